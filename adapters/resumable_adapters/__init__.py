@@ -1,0 +1,1 @@
+"""Adapters and bars for `resumable`. Each loads through an entry point, only when it is needed."""

@@ -1,0 +1,134 @@
+"""Keeps the open bars at the foot of a terminal, below whatever the program prints.
+
+The backends only render a line each. Their libraries disagree on nesting, narrow windows and prints, and
+two of them hide the cursor, which a kill would leave hidden. Here it is never hidden.
+"""
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any, TextIO, cast
+
+import wcwidth
+
+from resumable import Progress
+
+_UP, _CLEAR_DOWN = "\x1b[A", "\x1b[J"
+_screens: dict[int, "_Screen"] = {}
+
+
+class _Above:
+    """Stands in for a stream, and writes its whole lines above the bars."""
+
+    def __init__(self, stream: TextIO, screen: "_Screen") -> None:
+        self.stream, self._screen = stream, screen
+
+    def write(self, text: str) -> int:
+        return self._screen.print(self.stream, text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+class _Screen:
+    def __init__(self, file: TextIO) -> None:
+        self.file = file
+        self.lines: dict[object, str] = {}
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._height = 0  # of what is drawn; the cursor is on its last line
+        self._is_mid_line = False  # the program has printed part of a line, which the bars must not cover
+        self._replaced: list[tuple[Any, str, _Above]] = []
+        if file.isatty():
+            self._intercept()
+
+    def _intercept(self) -> None:
+        loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+        handlers = [handler for logger in loggers for handler in getattr(logger, "handlers", ())]
+        holders = [(sys, "stdout"), (sys, "stderr"), *((it, "stream") for it in handlers if "stream" in vars(it))]
+        for holder, name in holders:
+            stream = getattr(holder, name)
+            if hasattr(stream, "isatty") and not isinstance(stream, _Above) and not stream.closed and stream.isatty():
+                self._replaced.append((holder, name, _Above(stream, self)))
+                setattr(holder, name, self._replaced[-1][2])
+
+    def release(self) -> None:
+        for holder, name, above in self._replaced:
+            if getattr(holder, name) is above:
+                setattr(holder, name, above.stream)
+
+    def size(self) -> os.terminal_size:
+        found = os.get_terminal_size(self.file.fileno()) if self.file.isatty() else (0, 0)
+        return os.terminal_size((found[0] or 100, found[1] or 24))
+
+    def _erase(self) -> str:
+        height, self._height = self._height, 0
+        return "\r" + _UP * (height - 1) + _CLEAR_DOWN if height else ""
+
+    def redraw(self, kept: str | None = None) -> None:
+        """`kept` is a finished bar's line, to stay above the others."""
+        with self._lock:
+            if self._is_mid_line and kept is None:
+                return
+            columns, rows = self.size()
+            lines = [wcwidth.clip(line, 0, columns - 1) for line in list(self.lines.values())[-max(rows - 1, 1) :]]
+            above = "" if kept is None else "\n" * self._is_mid_line + wcwidth.clip(kept, 0, columns - 1) + "\n"
+            self._write(self._erase() + above + "\n".join(lines))
+            self._height, self._is_mid_line = len(lines), False
+
+    def _write(self, text: str) -> None:
+        encoding = getattr(self.file, "encoding", None) or "utf-8"
+        self.file.write(text.encode(encoding, "replace").decode(encoding))
+        self.file.flush()
+
+    def print(self, stream: TextIO, text: str) -> int:
+        if os.getpid() != self._process or not text:  # a forked worker does not own the bars
+            return stream.write(text)
+        with self._lock:
+            self._write(self._erase())
+            stream.write(text)
+            stream.flush()
+            self._is_mid_line = not text.endswith("\n")
+            self.redraw()
+        return len(text)
+
+
+class LineBar:
+    """A bar that is one line of text. Subclasses say what the line is."""
+
+    def __init__(
+        self, depth: int = 0, file: TextIO | None = None, leave: bool | None = None, mininterval: float = 0.1
+    ) -> None:
+        stream = file or sys.stderr
+        stream = stream.stream if isinstance(stream, _Above) else stream
+        if id(stream) not in _screens:
+            _screens[id(stream)] = _Screen(cast(TextIO, stream))
+        self._screen = _screens[id(stream)]
+        self._screen.lines[self] = ""
+        self._stays = depth == 0 if leave is None else leave
+        self.file, self.interval = self._screen.file, mininterval
+
+    @staticmethod
+    def own_options(options: dict[str, Any]) -> dict[str, Any]:
+        return {name: options[name] for name in ("depth", "file", "leave", "mininterval") if name in options}
+
+    def render(self, progress: Progress, width: int) -> str:
+        raise NotImplementedError
+
+    def draw(self, progress: Progress) -> None:
+        self._screen.lines[self] = self.render(progress, self._screen.size().columns - 1)
+        self._screen.redraw()
+
+    def close(self, progress: Progress) -> None:
+        screen = self._screen
+        del screen.lines[self]
+        try:
+            screen.redraw(self.render(progress, screen.size().columns - 1) if self._stays else None)
+        finally:
+            if not screen.lines:
+                _screens.pop(id(screen.file)).release()

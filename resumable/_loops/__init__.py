@@ -1,0 +1,1 @@
+"""Loops: their nesting, their save points and the way back into them."""

@@ -1,0 +1,178 @@
+"""How ranks come to save at the same step, through their framework's key-value store.
+
+Training threads never exchange anything. A helper thread on each rank waits for any rank to ask for a
+round. In a round all ranks tell their place; a save is then due at the first save point after the
+furthest of them, and is kept only if every rank got there.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import threading
+import time
+from collections import Counter
+from typing import Any
+
+from resumable._errors import SaveError
+from resumable._protocols import Team
+
+#: The indices of the open loops. Later save points compare greater.
+Place = list[float]
+FINISHED: Place = [math.inf]
+
+TIMEOUT = 1800.0
+_POLL = 0.05
+
+
+class Exchange:
+    """Gathers over a team's store. Each channel belongs to one thread."""
+
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        self._counts: Counter[str] = Counter()
+
+    def gather(self, channel: str, value: Any) -> list[Any]:
+        """Every rank's value, or None for a rank that has left the run."""
+        count = self._counts[channel] = self._counts[channel] + 1
+        self.team.put(f"{channel}/{count}/{self.team.rank}", json.dumps(value))
+        values = [self._await(f"{channel}/{count}/{rank}", rank, TIMEOUT) for rank in range(self.team.size)]
+        if count > 1:  # everyone has read the last one, or they could not have written this
+            self.team.delete(f"{channel}/{count - 1}/{self.team.rank}")
+        return values
+
+    def _await(self, key: str, rank: int, timeout: float) -> Any:
+        deadline, pause = time.monotonic() + timeout, 0.0002
+        while (text := self.team.get(key)) is None:
+            if self.team.get(f"left/{rank}") is not None:
+                return json.loads(self.team.get(key) or "null")
+            if time.monotonic() > deadline:
+                raise SaveError(f"rank {rank} has not answered for {timeout:.0f} s; every rank must enter the run")
+            time.sleep(pause)
+            pause = min(pause * 1.5, _POLL)
+        return json.loads(text)
+
+    def leave(self, is_orderly: bool) -> None:
+        self.team.put(f"left/{self.team.rank}", "true")
+        deadline = time.monotonic() + 30
+        # The store may live in rank 0, and must outlast the others' last use of it.
+        for rank in range(self.team.size) if self.team.rank == 0 and is_orderly else ():
+            while self.team.get(f"left/{rank}") is None and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+
+class Agreement:
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._changed = threading.Condition()
+        self._nudge = threading.Event()
+        self._place: Place = []  # no save point up to here is still to come
+        self._wish: dict[str, Any] | None = None
+        self._target: Place | None = None
+        self._at_top = False  # the target must be a save point of the top-level loop
+        self._claimed: Place | None = None  # captured here, and not yet agreed
+        self._awaited: Place | None = None  # captured elsewhere
+        self._verdict = self._is_holding = self._is_closed = False
+        #: Why the team stops at its next save, as `[exit code, reason]`.
+        self.stop: list[Any] | None = None
+        #: Set once a rank has left, or the store is gone. No further save can be agreed.
+        self.broken: str | None = None
+        self.is_cut_off = False
+        self._thread = threading.Thread(target=self._serve, name="resumable-agreement", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_idle(self) -> bool:
+        return self._wish is None and self._target is None
+
+    def ask(self, stop: list[Any] | None = None, at_top: bool = False) -> None:
+        with self._changed:
+            self._wish = {"stop": stop or self.stop or (self._wish or {}).get("stop"), "at_top": at_top}
+        self._nudge.set()
+
+    def arrive(self, place: Place, is_save_point: bool = True) -> tuple[bool, list[Any] | None]:
+        """Note that this rank has come to `place`. Whether the team saves here, and why it then stops."""
+        with self._changed:
+            while self._is_holding:
+                self._changed.wait()
+            self._place = place
+            if self._awaited is not None and place > self._awaited:
+                self._awaited = None
+                self._nudge.set()
+            is_due = self._target is not None and place > self._target and (len(place) == 1 or not self._at_top)
+            if not (is_due and is_save_point):
+                return False, None
+            self._target = None
+            return True, self.stop
+
+    def claim(self, place: Place) -> None:
+        with self._changed:
+            self._claimed = place
+        self._nudge.set()
+
+    def verdict(self) -> bool:
+        """Wait to learn whether every rank captured the place that this one claimed."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._claimed is None or self.broken, TIMEOUT):
+                raise SaveError(f"the other ranks have not reached this save point in {TIMEOUT:.0f} s")
+            return self._verdict and self._claimed is None
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._nudge.set()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        team, number = self._exchange.team, 0
+        try:
+            while self.broken is None:
+                is_asking = self._nudge.wait(_POLL)
+                self._nudge.clear()
+                if self._is_closed:
+                    return
+                if is_asking:
+                    team.put(f"round/{number}", "asked")
+                if is_asking or team.get(f"round/{number}") is not None:
+                    self._round()
+                    number += 1
+        except Exception as error:  # told to whoever next needs the team
+            self.broken, self.is_cut_off = f"the ranks' store failed: {error}", True
+        finally:
+            with self._changed:
+                self._is_holding = False
+                self._changed.notify_all()
+
+    def _round(self) -> None:
+        self._exchange.gather("ready", True)  # so that training is held only for the gather below
+        with self._changed:
+            self._is_holding = True
+            mine = {"place": self._place, "wish": self._wish, "claimed": self._claimed}
+        ranks = self._exchange.gather("place", mine)
+        with self._changed:
+            if None in ranks:
+                self.broken = f"rank {ranks.index(None)} has left the run"
+            else:
+                if self._wish is mine["wish"]:
+                    self._wish = None
+                self._decide(ranks, mine["claimed"])
+            self._is_holding = False
+            self._changed.notify_all()
+
+    def _decide(self, ranks: list[dict[str, Any]], claimed: Any) -> None:
+        """Every rank comes to the same result."""
+        wishes = [rank["wish"] for rank in ranks if rank["wish"]]
+        claims = [rank["claimed"] for rank in ranks if rank["claimed"]]
+        self._awaited = None
+        for place in sorted(claims):
+            absent = [rank for rank in ranks if rank["claimed"] != place]
+            if absent and all(rank["place"] <= place for rank in absent):
+                self._awaited = self._awaited or (place if claimed != place else None)
+                continue
+            if claimed == place:
+                self._claimed, self._verdict = None, not absent
+            if absent:  # passes of unequal length: the ranks meet again between two passes
+                wishes.append({"stop": None, "at_top": True})
+        if wishes:
+            self._target = max(rank["place"] for rank in ranks)
+            self._at_top = any(wish["at_top"] for wish in wishes)
+            self.stop = self.stop or next((wish["stop"] for wish in wishes if wish["stop"]), None)

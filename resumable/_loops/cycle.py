@@ -1,0 +1,119 @@
+"""An endless iterator whose position is saved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from resumable._errors import Mismatch
+from resumable._loops.nest import active_nest
+from resumable._loops.sources import END, source_for
+from resumable._protocols import Handler, Role
+from resumable._state.capture import Capture, freeze
+from resumable._state.generators import scan_data
+from resumable._state.restore import Restore
+from resumable._state.tracker import Tracker
+from resumable._state.tree import Decoder, Encoded
+
+T = TypeVar("T")
+
+
+class Cycle(Iterator[T]):
+    """Made by `cycle`. It tracks its own data, since it may start before the run does."""
+
+    def __init__(self, iterable: Iterable[T]) -> None:
+        self._iterable = iterable
+        self._source = source_for(iterable)
+        self._iterator: Iterator[T] | None = None
+        self._passes = self._index = 0
+        self._opening: Any = None  # generators and data as they were when the pass began
+        self._pending: dict[str, Any] | None = None
+        self._tracker = Tracker(hashes_large=False)
+        self._tracker.enter(scan_data(iterable), 0)
+
+    def __next__(self) -> T:
+        if self._pending is not None:
+            self._seek(self._pending)
+        item = END if self._iterator is None else next(self._iterator, END)
+        if item is END:
+            self._opening, self._source = self._capture(), source_for(self._iterable)
+            self._iterator, self._passes, self._index = self._source.open(), self._passes + 1, 0
+            item = next(self._iterator, END)
+        if item is END:
+            raise ValueError("cycle() got no item from a new pass over its data; is the data empty?")
+        self._index += 1
+        return item  # type: ignore[no-any-return]
+
+    def _capture(self, skip_data: bool = False) -> Any:
+        scan = scan_data(self._iterable)
+        skip = {id(node.value) for node, handler in scan.objects() if skip_data and handler.role < Role.GENERATOR}
+        return Capture(self._tracker, scan, full=False, skip=skip).moment.tree()
+
+    def _apply(self, moment: Any) -> None:
+        Restore(self._tracker, scan_data(self._iterable), moment).apply()
+
+    def _state(self) -> dict[str, Any]:
+        if self._pending is not None:
+            return self._pending
+        return {
+            "passes": self._passes,
+            "index": self._index,
+            "shape": self._source.shape(),
+            "opening": Encoded(self._opening),
+            "position": Encoded(freeze(self._source.position() if self._passes else None)),
+            "now": Encoded(self._capture(skip_data=True) | {"random": None}),
+        }
+
+    def _seek(self, state: dict[str, Any]) -> None:
+        """Put off until an item is wanted, since a resume loads the state more than once."""
+        self._pending, self._iterator = None, None
+        self._passes, self._index, self._opening = state["passes"], state["index"], state["opening"].tree
+        if not self._passes or state["shape"] != self._source.shape():
+            return
+        random = self._capture(skip_data=True)["random"]
+        self._apply(self._opening)
+        self._source = source_for(self._iterable)
+        position = Decoder().decode(state["position"].tree)
+        self._iterator = self._source.reopen(self._index, position, active_nest().skip)
+        self._apply(state["now"].tree | {"random": random})
+
+    def _resumable_handler(self) -> Handler:
+        return _CycleHandler(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts from the beginning."""
+        return Cycle, (self._iterable,)
+
+
+class _CycleHandler(Handler):
+    role = Role.DATA
+    target: Cycle[Any]
+
+    def state(self) -> dict[str, Any]:
+        return self.target._state()
+
+    def check(self, state: dict[str, Any]) -> None:
+        for name, found in self.target._source.shape().items():
+            if state["shape"].get(name, found) != found and not active_nest().allows_inexact:
+                raise Mismatch(name.replace(" ", "_"), state["shape"][name], found)
+
+    def load(self, state: dict[str, Any]) -> None:
+        for key in ("opening", "position", "now"):
+            state[key] = state[key].owned()
+        self.target._pending = state
+
+    def concerns(self) -> list[str]:
+        return self.target._source.concerns()
+
+
+def cycle(iterable: Iterable[T]) -> Iterator[T]:
+    """Pass over `iterable` again and again, for a loop body that calls `next()` itself.
+
+    Unlike `itertools.cycle` it keeps no items, so a loader shuffles anew on each pass.
+
+    >>> batches = resumable.cycle(loader)  # doctest: +SKIP
+    >>> x, y = next(batches)               # doctest: +SKIP
+    """
+    if isinstance(iterable, Iterator):
+        raise TypeError("cycle() needs data that can be iterated again, such as a loader, not an iterator")
+    return Cycle(iterable)

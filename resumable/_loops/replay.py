@@ -1,0 +1,181 @@
+"""The way back into the loops that were open at a save."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from resumable._errors import ResumeError, notify, warn
+from resumable._logs import open_logs
+from resumable._loops import passes
+from resumable._loops.passes import Pass
+from resumable._loops.saver import Saver
+from resumable._loops.scene import Scene
+from resumable._loops.sources import END, fingerprint
+from resumable._options import Options
+from resumable._progress import describe
+from resumable._state import slots
+from resumable._state.discovery import Scan, is_ignored
+from resumable._state.restore import set_random_state
+from resumable._state.settings import Difference, compare_settings
+from resumable._state.tree import Decoder
+from resumable._storage.checkpoint import Checkpoint
+
+_GO_ON = "Undo the change, or pass allow_inexact=True to restart the interrupted pass with the saved state."
+
+
+class Replay:
+    """`has_ended` says that the run left its loop by `break` after this checkpoint."""
+
+    def __init__(self, checkpoint: Checkpoint, options: Options, scene: Scene, saver: Saver, has_ended: bool) -> None:
+        self.checkpoint, self._options, self._scene, self._saver = checkpoint, options, scene, saver
+        self._has_ended = has_ended
+        self._differences: list[Difference] = []
+        size = saver.exchange.team.size if saver.exchange else 1
+        self._is_resized = size != len(checkpoint.ranks)
+        if self._is_resized and not options.allow_inexact:
+            raise ResumeError(f"the checkpoint's world size is {len(checkpoint.ranks)}, and now it is {size}. {_GO_ON}")
+        self._record = checkpoint.resharded(saver.rank) if self._is_resized else checkpoint.ranks[saver.rank]
+        self._loops: list[dict[str, Any]] = self._record["loops"]
+        self._history = Decoder().decode(self._record["history"])
+        self._innermost = len(self._loops) - 1
+
+    def reopens(self, current: Pass) -> bool:
+        return current.level <= self._innermost and current.key == self._loops[current.level]["key"]
+
+    def left_by(self, current: Pass) -> dict[str, Any] | None:
+        """What a loop left behind, if it had finished in the iteration that is being replayed."""
+        is_inner = 0 < current.level <= self._innermost
+        return dict(self._loops[current.level - 1]["finished"]).get(current.key) if is_inner else None
+
+    def is_set_up(self, current: Pass) -> bool:
+        """Whether this top-level loop came before the one that trains."""
+        return current.key in self._history
+
+    def is_last(self, current: Pass) -> bool:
+        return current.level == self._innermost
+
+    def astray(self, instead: str) -> ResumeError:
+        return ResumeError(
+            f"the checkpoint was saved at {describe(self.checkpoint.progress)}, but on the way back {instead}. "
+            "The code above an inner loop must lead to it again: undo the change, or use a new directory."
+        )
+
+    def check(self, scan: Scan) -> None:
+        """At the top-level loop's start, before anything is changed."""
+        scene, now = self._scene, self._record["now"]
+        restored = {record["path"] for record in now["nodes"] if "whole" in record} | {
+            slots.join(record["path"], (how, key))
+            for record in now["nodes"]
+            for (how, key), _ in record.get("slots", ())
+        }
+        saved = Decoder().decode(self._record["settings"])
+        found = compare_settings(saved, scene.settings, restored)
+        self._differences = [change for change in found if not is_ignored(change.path, self._options.ignore)]
+        fed = tuple(f"{loop['data']}." for loop in self._history.values() if "data" in loop)
+        for change in self._differences:
+            if change.kind == "shape" and change.path.startswith(fed):
+                self._refuse_change(change.path, change.saved, change.found)
+            if change.saved_wins:
+                scene.settings[change.path] = saved[change.path]
+        scene.restore(scan, now).check(self._record["owned"])
+        if self._has_ended:
+            self._refuse_reuse([change for change in self._differences if not change.is_limit])
+        scene.loops = Decoder().decode(self._record["history"])
+        scene.tracker.rewritten = set(self._record["rewritten"])
+
+    def _refuse_change(self, what: str, saved: Any, found: Any) -> None:
+        if not self._options.allow_inexact:
+            raise ResumeError(f"{what} was {saved} at the save, and now it is {found}. {_GO_ON}")
+        self._scene.warn_once(f"{what} was {saved} at the save, and now it is {found}; going on inexactly")
+
+    def _refuse_reuse(self, changes: list[Difference]) -> None:
+        changes = [change for change in changes if change.kind != "data"]
+        if changes:
+            listed = "; ".join(change.plainly() for change in changes)
+            raise ResumeError(
+                f"{self._options.directory} holds a finished run with other settings ({listed}). Give each job "
+                "of a sweep or a k-fold its own directory, or list a setting that does not matter in ignore=."
+            )
+
+    def reopen(self, current: Pass, skip: Any) -> bool:
+        """Bring a pass to its saved item. False if it had to start over, which ends the replay there."""
+        saved, source = self._loops[current.level], current.source
+        progress = self.checkpoint.progress[current.level]
+        current.opening = saved["opening"]
+        shape = source.shape()
+        changed = [(name, was) for name, was in saved["opening"]["shape"].items() if shape.get(name, was) != was]
+        for name, was in changed:
+            self._refuse_change(f"the {name} of the loop {current.spec.name!r}", was, shape[name])
+        is_range = isinstance(source.iterable, range)
+        if changed or (self._is_resized and not is_range):
+            current.base, current.opening = saved["base"] + saved["index"], saved["opening"] | {"shape": shape}
+            return False
+        assert current.data_generators is not None
+        current.index, current.base = saved["index"], saved["base"]
+        if saved.get("exhausted") and not is_range and current.total is not None and current.total == saved["total"]:
+            current.iterator = iter(())
+        else:
+            self._set_randomness(saved["opening"], current)
+            current.iterator = source.reopen(saved["index"], Decoder().decode(saved["position"]), skip)
+        if is_range and current.spec.total is None:
+            current.total = source.length()
+        current.data_generators.restore(saved["generators"])
+        current.elapsed, current.metrics = progress.elapsed, dict(progress.metrics)
+        current.desc, current.text = progress.desc, progress.text
+        return True
+
+    def _set_randomness(self, opening: dict[str, Any], current: Pass) -> None:
+        assert current.data_generators is not None
+        self._scene.generators.restore(opening["generators"])
+        current.data_generators.restore(opening["data_generators"])
+        set_random_state(opening["random"])
+
+    def rewind(self, current: Pass, scan: Scan) -> None:
+        """Give an outer loop the start of its iteration, and the weights of the save."""
+        if current.level == 0:
+            self._scene.restore(scan, self._record["now"]).preview()
+        self._scene.restore(scan, self._loops[current.level]["start"]).apply()
+
+    def look_ahead(self, current: Pass) -> None:
+        """Say where the run stands; refuse a finished one that was set up otherwise."""
+        stop_at, is_finished = current.spec.stop_at, False
+        if self._loops[-1].get("exhausted") or (current.level == 0 and isinstance(current.source.iterable, range)):
+            # The save came after this fetch, or the fetch does nothing: so it may come before the restore.
+            item = current.fetch()
+            current.iterator, is_finished = passes.prepend(item, current.iterator), item is END
+            current.was_finished = is_finished and bool(self._loops[-1].get("exhausted"))
+        if is_finished or (stop_at is not None and current.step >= stop_at):
+            self._refuse_reuse(self._differences)
+        if self._saver.rank == 0:
+            where = describe(self.checkpoint.progress)
+            notify(f"the run is finished ({where}); restoring its end" if is_finished else f"resuming at {where}")
+        for change in self._differences if self._saver.rank == 0 else ():
+            is_inexact = change.saved_wins or change.is_data
+            (warn if is_inexact else notify)(str(change))
+        if self._is_resized:
+            warn(f"the world size was {len(self.checkpoint.ranks)} at the save; going on inexactly")
+        for reason in self._record["lost"]:
+            self._scene.warn_once(f"not restored: {reason}")
+
+    def arrive(self, scan: Scan, chain: list[Pass]) -> None:
+        """Restore everything, which undoes whatever the replayed code did."""
+        for file in open_logs(scan):
+            file.flush()
+        restore = self._scene.restore(scan, self._record["now"])
+        self._saver.settle(scan, restore.apply())
+        self._scene.loops = Decoder().decode(self._record["history"])
+        for current in chain:
+            current.started, current.elapsed = passes.clock() - current.time(), None
+            current.saved_step = current.step
+
+    def compare_item(self, current: Pass, item: Any) -> None:
+        saved = self._loops[current.level]
+        expected = self._record["next_item"] if self.is_last(current) else saved["item"]
+        if item is END and not self.is_last(current):
+            raise self.astray(f"the loop {current.spec.name!r} had no item {current.index + 1}")
+        has_range = isinstance(current.source.iterable, range)
+        if expected is not None and not has_range and not self._is_resized and expected != fingerprint(item):
+            warn(
+                f"item {current.index + 1} of the loop {current.spec.name!r} is not the one it was at the save: "
+                "the data differs. Seed whatever builds or splits it, and do not change it between runs."
+            )

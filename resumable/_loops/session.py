@@ -1,0 +1,410 @@
+"""The loops of a run: which of them have save points, and what happens at one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from resumable._errors import ResumeError, Stopped, notify
+from resumable._loops import passes
+from resumable._loops.agreement import FINISHED, Place
+from resumable._loops.nest import Nest
+from resumable._loops.passes import Pass, Resumed, Start
+from resumable._loops.replay import Replay
+from resumable._loops.saver import Saver, owned_by, place_in_data
+from resumable._loops.scene import Scene
+from resumable._loops.schedule import Schedule
+from resumable._loops.sources import END, carries_state, fingerprint
+from resumable._options import Backend, Options
+from resumable._progress import Progress, describe
+from resumable._state.discovery import Scan
+from resumable._state.generators import Generators, scan_data
+from resumable._state.settings import read_settings
+from resumable._state.tracker import Tracker, hold
+from resumable._storage.store import Store
+
+#: Inner loops in one iteration that can have save points. Each that has finished is held in a checkpoint.
+MAX_SIBLINGS = 32
+
+
+class Host(Protocol):
+    """The run's dealings with its directory, as far as the loops need them."""
+
+    @property
+    def is_probed(self) -> bool:
+        """Whether a drill is watching, which needs each save to be durable at once."""
+
+    def find_replay(self) -> Replay | None:
+        """At the first top-level loop."""
+
+    def training_begins(self, scan: Scan, replay: Replay | None) -> None: ...
+
+    def training_ends(self) -> None: ...
+
+    def position_is_settled(self) -> None:
+        """A resume has arrived, or there is none: the directory may now be changed."""
+
+    def visit(self, chain: list[Pass]) -> bool | None:
+        """At each save point. An answer overrides the schedule."""
+
+    def tick(self, now: float) -> float:
+        """Whenever a loop looks up from its items. Returns when it next must."""
+
+
+class Session(Nest):
+    def __init__(self, options: Options, store: Store, bar: Backend, host: Host) -> None:
+        super().__init__(bar)
+        self._options, self._host = options, host
+        self.allows_inexact = options.allow_inexact
+        self.scene = Scene(options)
+        self.saver = Saver(options, store, self.scene, self.wake_up)
+        self.timer = Schedule(options, lambda: self.saver.writer.is_busy)
+        self.replay: Replay | None = None
+        self.top: Pass | None = None  # the top-level training loop
+        self.last_scan: Scan | None = None  # taken as that loop was left
+        self.deferred: Exception | None = None  # from a loop that closed where nothing can be raised
+        self.last_progress: list[Progress] = []  # where the run stopped
+        self._has_looked = False
+        self._baselines: dict[Pass, tuple[Tracker, Scan]] = {}
+        self._has_children: dict[str, bool] = {}  # by key: did its last iteration open a loop?
+        self._sources: dict[str, Any] = {}
+
+    def wake_up(self) -> None:
+        for current in list(self.open):
+            current.wake = -math.inf
+
+    @property
+    def can_save(self) -> bool:
+        return self.top is not None and not self.top.is_closed and not self.top.is_leaving and not self.replay
+
+    def chain(self) -> list[Pass]:
+        return [current for current in self.open if current.is_protected]
+
+    def raise_deferred(self) -> None:
+        error, self.deferred = self.deferred, None
+        if error is not None:
+            raise error
+        self.saver.writer.check()
+
+    # Opening a loop
+
+    def prepare(self, current: Pass) -> Iterator[Any]:
+        self.raise_deferred()
+        current.driver.adopt_package()
+        if not self._has_looked and not current.driver.suspends:
+            self._has_looked, self.replay = True, self._host.find_replay()
+        if self.replay and not current.driver.suspends:
+            if self.replay.reopens(current) or self.replay.left_by(current):
+                return Resumed(current)
+        elif self._may_protect(current):
+            if current.parent is None:  # before `iter`, which may change variables too
+                self._baselines = {current: self._baseline()}
+            current.data_generators = Generators(scan_data(current.spec.iterable))
+            current.opening = self._opening(current)
+        return super().prepare(current)
+
+    def _opening(self, current: Pass) -> dict[str, Any]:
+        assert current.data_generators is not None
+        data = {"data_generators": current.data_generators.capture(), "shape": current.source.shape()}
+        return self.scene.randomness() | data
+
+    def _baseline(self) -> tuple[Tracker, Scan]:
+        tracker, scan = Tracker(), self.scene.scan(everything=True)
+        tracker.enter(scan, 0)
+        return tracker, scan
+
+    def _may_protect(self, current: Pass) -> bool:
+        parent = current.parent
+        if current.driver.suspends:
+            return False
+        if parent is None:  # a loop that only evaluated, before training began, gives way to the next
+            top = self.top
+            return top is None or (top.is_closed and top.mark is not None and not top.trains)
+        start = parent.start
+        is_ready = start is not None and start.is_replayable and len(start.finished) < MAX_SIBLINGS
+        return is_ready and not parent.is_leaving and start is not None and start.mark == self.scene.weights.mark()
+
+    def begin(self, current: Pass) -> Any:
+        planned = current.parent
+        self.register(current)
+        current.base = current.saved_step = self.scene.loops.get(current.key, {}).get("step", 0)
+        baseline = self._baselines.pop(current, None)
+        if self.replay and current.is_driven and self._is_on_the_way(current, self.replay):
+            return self._resume(current, self.replay)
+        if current.iterator is None:
+            current.iterator = current.source.open()
+        if current.is_driven and current.opening and current.parent is planned:
+            self._protect(current, baseline)
+        elif current.parent is None and baseline is None:
+            self.scene.scan(everything=True)  # to learn of the weights that it must not train
+        self._watch(current)
+        self.show_bar(current)
+        return self.advance(current)
+
+    def _protect(self, current: Pass, baseline: tuple[Tracker, Scan] | None) -> Scan:
+        current.is_protected = True
+        if baseline is None:
+            scan = self.scene.scan()
+            self.scene.tracker.enter(scan, current.level)
+        else:
+            self.scene.tracker, scan = baseline
+            self.scene.settings = read_settings(scan, self.scene.tracker)
+            self.top, self.last_scan = current, None
+            self._host.training_begins(scan, self.replay)
+        node = scan.node(current.spec.iterable)
+        if node is not None and (known := self.scene.tracker.known(node)) is not None and known.level == 0:
+            self.scene.loops.setdefault(current.key, {})["data"] = known.name
+        return scan
+
+    def _watch(self, current: Pass) -> None:
+        current.mark = self.scene.weights.mark()
+        current.trains = self.scene.loops.get(current.key, {}).get("trains", False)
+        if current.parent is not None:
+            self._has_children[current.parent.key] = True
+        for reason in current.source.concerns():
+            self.scene.warn_once(f"the loop {current.spec.name!r}: {reason}")
+        iterable, last = current.spec.iterable, self._sources.get(current.key)
+        is_hidden = current.parent is not None and id(iterable) not in self.scene.in_reach
+        if is_hidden and last is not None and last() is iterable and carries_state(iterable):
+            self.scene.warn_once(
+                f"the data of the loop {current.spec.name!r} keeps state from pass to pass, but is out of "
+                "discovery's reach. Name it in state=."
+            )
+        if type(iterable).__weakrefoffset__:
+            self._sources[current.key] = hold(iterable)
+
+    # Resuming
+
+    def _is_on_the_way(self, current: Pass, replay: Replay) -> bool:
+        if current.parent is not None:
+            return current.parent.is_protected
+        return replay.reopens(current) or not replay.is_set_up(current)
+
+    def _resume(self, current: Pass, replay: Replay) -> Any:
+        scene = self.scene
+        if (left := replay.left_by(current)) is not None:
+            scene.restore(self._protect(current, None), left).apply()
+            current.is_exhausted, current.mark = True, scene.weights.mark()
+            assert current.parent is not None and current.parent.start is not None
+            current.parent.start.mark = current.mark
+            return END
+        if not replay.reopens(current):
+            raise replay.astray(f"the program began the loop {current.key!r} instead")
+        if current.parent is None:
+            replay.check(self._protect(current, self._baseline()))
+        else:
+            scene.scan()  # for the generators as they are now
+        current.data_generators = Generators(scan_data(current.spec.iterable))
+        has_reopened = replay.reopen(current, self.skip)
+        scan = self._protect(current, None) if current.parent else scene.scan(everything=True)
+        is_there = replay.is_last(current) or not has_reopened
+        if is_there:
+            if has_reopened:
+                replay.look_ahead(current)
+            replay.arrive(scan, self.chain())
+            self.replay = None
+            self._host.position_is_settled()
+            self._after_arrival()
+        else:
+            replay.rewind(current, scan)
+        del scan
+        if not has_reopened:
+            current.opening = self._opening(current)
+            current.iterator = current.source.open()
+        self._watch(current)
+        self.show_bar(current)
+        current.skips_save = True
+        item = self.advance(current)
+        if has_reopened and not current.is_leaving:
+            replay.compare_item(current, item)
+        return item
+
+    def _after_arrival(self) -> None:
+        """The restore has touched the weights, but that was no training."""
+        self.scene.scan()
+        mark = self.scene.weights.mark()
+        for current in self.chain():
+            current.mark = mark
+            if current.start is not None:
+                current.start.mark = mark
+        self.timer.saved()
+
+    # Handing out an item
+
+    def advance(self, current: Pass) -> Any:
+        self.raise_deferred()
+        if current.is_protected and not current.driver.is_asking():
+            return current.fetch()  # a `next` in the loop's body
+        if self.replay and current.start is not None:
+            raise self.replay.astray(f"an iteration of {current.spec.name!r} ended without it")
+        if current.index.bit_count() == 1:  # often at first, and ever more rarely
+            self._notice_training(current)
+        if not current.is_protected or current.is_leaving:
+            return super().advance(current)
+        self.end_iteration(current)
+        self.raise_deferred()
+        current.start = None
+        return self._save_point(current)
+
+    def _save_point(self, current: Pass) -> Any:
+        spec, writer = current.spec, self.saver.writer
+        is_at_limit = spec.stop_at is not None and current.step >= spec.stop_at
+        is_saving, stop = self._wants_save(current, is_at_limit)
+        if is_saving:
+            current.saved_step = current.step
+            self.saver.checkpoint(self.chain(), self._place(), self._options.background and not stop)
+            self.timer.saved()
+        if is_at_limit:
+            writer.finish()
+            self.leave_all(current)
+            item = END
+        else:
+            self.schedule(current)
+            item = self._fetch(current, is_saving, stop)
+        if is_saving and (stop or not self._options.background or self._host.is_probed):
+            writer.wait()
+            self.timer.saved()
+        # A save that the ranks could not agree on is tried again, and the stop with it.
+        if stop and (not is_saving or (self.saver.latest and self.saver.latest.name)):
+            raise self._stopped(stop, is_saving)
+        return item
+
+    def _wants_save(self, current: Pass, is_at_limit: bool) -> tuple[bool, list[Any] | None]:
+        is_first, current.skips_save = current.skips_save, False
+        if is_first:  # the checkpoint that was just restored is this very point
+            return False, None
+        if self.timer.agreement and current.parent and not current.trains:
+            self._notice_training(current)
+            if not current.trains and current.mark is not None:
+                return False, None  # not every rank may be running this loop
+        is_due, stop = self.timer.decide(self._place())
+        every = current.spec.save_every
+        is_due |= every is not None and current.step % every == 0 and current.step != current.saved_step
+        override = self._host.visit(self.chain())
+        return (is_due if override is None else override) or is_at_limit or bool(stop and is_due), stop
+
+    def _place(self) -> Place:
+        return [current.index for current in self.chain()]
+
+    def _fetch(self, current: Pass, is_saving: bool, stop: list[Any] | None) -> Any:
+        if self._has_children.get(current.key, True) or self._has_training_child(current):
+            self._has_children[current.key] = False
+            scan, place = self.scene.scan(), place_in_data(current)
+            moment = self.scene.capture(scan, full=False, skip=owned_by(self.chain()))
+            self.scene.tracker.watch_large(scan)
+            current.start, current.wake = Start(place, moment, self.scene.weights.mark()), -math.inf
+            del scan
+        try:
+            item = current.fetch()
+        except Exception as error:
+            self.saver.writer.finish()
+            if stop is None:
+                raise
+            self.saver.writer.wait()  # the signal has killed the loader's workers, but the save is whole
+            raise self._stopped(stop, is_saving) from error
+        if is_saving or current.start is not None:
+            mark = fingerprint(item)
+            if is_saving:
+                self.saver.writer.finish(mark)
+            if current.start is not None:
+                current.start.item = mark
+        return item
+
+    def _has_training_child(self, current: Pass) -> bool:
+        inside = f"{current.key}/"
+        return any(key.startswith(inside) and loop.get("trains") for key, loop in self.scene.loops.items())
+
+    def _stopped(self, stop: list[Any], has_saved: bool) -> Stopped:
+        self.last_progress = [current.progress() for current in self.chain()]
+        where = describe(self.last_progress)
+        if self.saver.rank == 0:
+            saved = "saved and stopped" if has_saved else "stopped without a new checkpoint"
+            notify(f"{stop[1]}: {saved} at {where}. Run the same command to go on.")
+        return Stopped(stop[0])
+
+    def schedule(self, current: Pass) -> None:
+        super().schedule(current)
+        if not current.trains:
+            current.due = min(current.due, 1 << current.index.bit_length())
+        current.wake = min(current.wake, self._host.tick(passes.clock()))
+        if current.is_protected:
+            if (every := current.spec.save_every) is not None:
+                current.due = min(current.due, current.index + every - current.step % every)
+            current.wake = min(current.wake, self.timer.wake)
+            if self.timer.wake == -math.inf:  # read again: a signal may have come in between
+                current.wake = -math.inf
+
+    def _notice_training(self, current: Pass) -> None:
+        if current.trains or self.replay or current.mark == self.scene.weights.mark():
+            return
+        current.trains = True
+        if current.is_driven:
+            self.scene.loops.setdefault(current.key, {})["trains"] = True
+        if not current.is_driven and not self._is_covered(current):
+            self.scene.warn_once(
+                f"the loop {current.spec.name!r} ({current.driver.where}) trains but has no save points, since "
+                "no `for` statement drives it directly. Put loop() outermost, as in `for a, b in "
+                "resumable.loop(zip(first, second)):`."
+            )
+        elif current.is_driven and current.parent is None and not current.is_protected and self.top is not None:
+            raise ResumeError(
+                f"the loop {current.spec.name!r} ({current.driver.where}) trains after the run's top-level loop "
+                f"{self.top.spec.name!r} has ended. Wrap the loop around both, or give each phase its own Run."
+            )
+
+    def _is_covered(self, floating: Pass) -> bool:
+        """Whether a loop with save points moves along with one that has none."""
+        innermost = self.innermost()
+        if innermost is None or not innermost.is_protected:
+            return False
+        return innermost is not floating.parent or innermost.index != floating.parent_index
+
+    # Closing a loop
+
+    def end(self, current: Pass) -> None:
+        self._notice_training(current)
+        if current is self.top and current.is_exhausted:
+            self._host.training_ends()
+            if not current.was_finished:
+                is_shared = self.timer.agreement is not None  # a rank must not wait here for one that trains on
+                self.saver.checkpoint([current], FINISHED, self._options.background or is_shared)
+                self.saver.writer.finish()
+                if not (self._options.background or is_shared):
+                    self.saver.writer.wait()
+            if self.timer.stop and self.timer.agreement is None:
+                self.saver.writer.wait()
+                raise self._stopped(self.timer.stop, has_saved=True)
+
+    def close(self, current: Pass) -> None:
+        if current.is_closed or current not in self.open:
+            return
+        self.end_iteration(current)
+        try:
+            self._record_end(current)
+        except Exception as error:  # this runs as a generator is finalized, which would swallow it
+            self.deferred = self.deferred or error
+            self.wake_up()
+        super().close(current)
+
+    def _record_end(self, current: Pass) -> None:
+        scene, start = self.scene, current.parent.start if current.parent else None
+        if current.is_driven:
+            scene.loops.setdefault(current.key, {})["step"] = current.step
+        self._notice_training(current)
+        if current.is_driven and start is not None:
+            is_untrained = start.mark == scene.weights.mark()
+            if current.is_protected and is_untrained and current.driver.is_leaving_plainly():
+                start.finished[current.key] = scene.capture(scene.scan(), full=False)
+            else:
+                start.is_replayable = False
+        if current.is_protected:
+            if self.timer.agreement is not None and (current.trains or current.parent is None):
+                self.timer.agreement.arrive([*self._place()[:-1], math.inf], is_save_point=False)
+            if current is self.top:
+                self.last_scan = scene.scan()
+            else:
+                scene.tracker.leave(current.level)
+
+    def closed(self, current: Pass) -> None:
+        """Keys and steps count over the whole run."""

@@ -1,0 +1,110 @@
+"""Positions in the iterables that need no framework, and the fingerprint of an item."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import xxhash
+
+from resumable._plugins import ask
+from resumable._protocols import Role, Skip, Source
+from resumable._state.capture import freeze
+from resumable._state.discovery import is_atom
+from resumable._state.generators import scan_data
+from resumable._state.tracker import tree_digest
+
+#: What a fetch gives when the source is exhausted.
+END: Any = object()
+
+
+def source_for(iterable: Iterable[Any]) -> Source:
+    if isinstance(iterable, range):
+        return _Range(iterable)
+    if type(iterable) is enumerate:
+        return _Enumerated(iterable)
+    if (source := ask("source", iterable)) is not None:
+        return source  # type: ignore[no-any-return]
+    handler = ask("handler", iterable)
+    return StatefulSource(iterable, iterable) if handler and handler.role is Role.PLAIN else Source(iterable)
+
+
+class _Range(Source):
+    """Resumes by value: a rerun may start the range elsewhere, as in `range(clock.epoch, n)`."""
+
+    iterable: range
+
+    def position(self) -> Any:
+        return self.iterable.start
+
+    def reopen(self, index: int, position: Any, skip: Skip) -> Iterator[Any]:
+        self.iterable = range(position, self.iterable.stop, self.iterable.step)
+        return iter(self.iterable[index:])
+
+    def length(self) -> int | None:
+        try:
+            return len(self.iterable)
+        except OverflowError:  # a range used as an endless counter
+            return None
+
+    def shape(self) -> dict[str, Any]:
+        return {"step": self.iterable.step}
+
+
+class _Enumerated(Source):
+    """`loop(enumerate(data))`: the pass has begun, so it can only be replayed. Its length is still known."""
+
+    def length(self) -> int | None:
+        inner = self.iterable.__reduce__()[1][0]
+        if not hasattr(self, "_length"):
+            self._length: int | None = getattr(inner, "__length_hint__", Source(inner).length)()
+        return self._length
+
+
+class StatefulSource(Source):
+    """Asks `owner` for its position. If its state has not moved since the pass began, that is none."""
+
+    def __init__(self, iterable: Iterable[Any], owner: Any) -> None:
+        super().__init__(iterable)
+        self._owner, self._first = owner, ""
+
+    def open(self) -> Iterator[Any]:
+        iterator = super().open()
+        self._first = tree_digest(freeze(self._owner.state_dict()))
+        return iterator
+
+    def position(self) -> Any:
+        state = self._owner.state_dict()
+        has_moved = tree_digest(freeze(state)) != self._first
+        self.owned = (self._owner,) if has_moved else ()
+        return state if has_moved else None
+
+    def reopen(self, index: int, position: Any, skip: Skip) -> Iterator[Any]:
+        if position is None or index == 0:
+            return super().reopen(index, position, skip)
+        self._owner.load_state_dict(position)
+        return iter(self.iterable)
+
+
+def carries_state(iterable: Any) -> bool:
+    """Whether one pass over `iterable` leaves something behind for the next."""
+    objects = scan_data(iterable).objects()
+    return any(handler.role in (Role.GENERATOR, Role.DATA) and handler.state() for _, handler in objects)
+
+
+def fingerprint(item: Any) -> str:
+    """A hash of the plain data in an item; of anything else, only its type counts."""
+    hasher = xxhash.xxh3_64()
+
+    def add(value: Any, depth: int) -> None:
+        if is_atom(value) and not isinstance(value, frozenset):
+            hasher.update(ascii(hex(value) if type(value) is int else value).encode())
+        elif (array := ask("array", value)) is not None:
+            hasher.update(array.digest().encode())
+        elif isinstance(value, Mapping | list | tuple) and depth < 6:
+            for part in islice(value.values() if isinstance(value, Mapping) else value, 1000):
+                add(part, depth + 1)
+        else:
+            hasher.update(type(value).__name__.encode())
+
+    add(item, 0)
+    return "end" if item is END else hasher.hexdigest()

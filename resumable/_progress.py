@@ -1,0 +1,57 @@
+"""One loop's place, as plain data."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+Metric = float | int | str
+
+
+@dataclass
+class Progress:
+    """Where a loop stands. It holds no bar and no stream, so it pickles.
+
+    `index` counts the finished items of this pass and `step` those of all passes. `elapsed` is the
+    seconds spent in this pass, without the time that the job was down.
+    """
+
+    name: str
+    index: int = 0
+    step: int = 0
+    total: int | None = None
+    elapsed: float = 0.0
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    desc: str | None = None
+    text: str | None = None
+
+    @property
+    def eta(self) -> float | None:
+        """Seconds left in this pass at its mean rate, if that can be told."""
+        if self.total is None or not self.index:
+            return None
+        return max(self.total - self.index, 0) * self.elapsed / self.index
+
+    @property
+    def label(self) -> str:
+        """What a bar calls this loop."""
+        return self.desc or self.name
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as JSON data; `Progress(**data)` is the inverse."""
+        return asdict(self)
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.index}" + ("" if self.total is None else f"/{self.total}")
+
+
+def describe(loops: list[Progress]) -> str:
+    """The position of nested loops, as in `epoch 2/10, train 109/391`."""
+    return ", ".join(map(str, loops))
+
+
+def to_metric(value: Any) -> Metric:
+    """Read a shown value. For a tensor this is where the device is waited for."""
+    if type(value) in (int, float, str):
+        return value  # type: ignore[no-any-return]
+    if hasattr(value, "shape") and all(size == 1 for size in value.shape):
+        return to_metric(value.item() if hasattr(value, "item") else value.numpy().item())
+    return str(value)

@@ -1,0 +1,231 @@
+"""The contracts between the core and what plugs into it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+if TYPE_CHECKING:
+    from resumable._progress import Progress
+    from resumable._state.arrays import Array, LiveArray
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """Anything with these two methods is saved and restored in place. No base class is needed."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Bar(Protocol):
+    """Draws a `Progress`. A backend is called as `backend(depth=..., **bar_options)` for each pass."""
+
+    def draw(self, progress: Progress) -> None:
+        """Show this state. The first call may be mid-pass, after a resume."""
+
+    def close(self, progress: Progress) -> None:
+        """Show the last state and let go of the screen."""
+
+
+class Role(IntEnum):
+    """What an object is for. Objects are restored in this order."""
+
+    WEIGHTS = 0
+    OPTIMIZER = 1
+    PLAIN = 2
+    DATA = 3
+    GENERATOR = 4
+    LOG = 5
+
+
+class Guard(Protocol):
+    """Keeps an object from changing some arrays, so that they can be copied while training goes on."""
+
+    def covers(self, array: Array) -> bool: ...
+
+    def hold(self) -> None:
+        """From now until `release`, whoever would reach the arrays waits."""
+
+    def release(self) -> None: ...
+
+
+class Handler:
+    """Saves and restores one object. The defaults serve a `Stateful`."""
+
+    role = Role.PLAIN
+    #: `load` copies what it keeps, so it may be given arrays that are views of the checkpoint's files.
+    borrows = False
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def state(self) -> dict[str, Any]:
+        """All the state, or nothing. Arrays under `"state_dict"` go in the object's own file."""
+        return {"state_dict": self.target.state_dict()}
+
+    def brief(self) -> dict[str, Any]:
+        """The part of `state` that is cheap enough to copy at the start of every epoch."""
+        return self.state()
+
+    def preview(self, state: dict[str, Any]) -> None:
+        """Load what replayed code must see of a save's `state`, and `brief` does not hold."""
+
+    def check(self, state: dict[str, Any]) -> None:
+        """Raise `Mismatch` if `state` does not fit. Changes nothing."""
+
+    def load(self, state: dict[str, Any]) -> None:
+        """Take on what `state` or `brief` returned."""
+        self.target.load_state_dict(state["state_dict"])
+
+    def settle(self) -> None:
+        """Called once every object, on every rank, has been loaded."""
+
+    def attributes(self) -> dict[str, Any]:
+        """Values inside the object for discovery to go on into."""
+        return {}
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        object.__setattr__(self.target, name, value)
+
+    def parts(self) -> dict[str, Any]:
+        """The arrays that `state` covers. A variable that is one of them is not saved again."""
+        return {}
+
+    def trained(self) -> list[Any]:
+        """Arrays that this object updates but does not save."""
+        return []
+
+    def layout(self) -> Hashable | None:
+        """Equal for two objects if a deep copy of one can take the other's state."""
+        return None
+
+    def settings(self) -> dict[str, Any]:
+        """Plain values that set the object up, to be compared on resume."""
+        return {}
+
+    def concerns(self) -> list[str]:
+        """Reasons why this object will not resume exactly, each with its remedy."""
+        return []
+
+    def is_sharded(self) -> bool:
+        """Whether each rank holds only a part of `state`."""
+        return False
+
+    def guard(self) -> Guard | None:
+        """Offer to have some arrays copied after the save point. Called before `state`."""
+        return None
+
+
+Skip = Callable[[Iterator[Any], int], None]
+
+
+class Source:
+    """One pass over an iterable. The defaults resume by replay: iterate again and discard."""
+
+    #: Objects whose state `position` holds, so that the core must not load it a second time.
+    owned: tuple[Any, ...] = ()
+
+    def __init__(self, iterable: Iterable[Any]) -> None:
+        self.iterable = iterable
+
+    def open(self) -> Iterator[Any]:
+        """Start the pass, just as `iter` would."""
+        return iter(self.iterable)
+
+    def position(self) -> Any:
+        """What `reopen` needs besides the index, as storable data."""
+        return None
+
+    def reopen(self, index: int, position: Any, skip: Skip) -> Iterator[Any]:
+        """Start the pass with `index` items done. `skip(iterator, n)` discards items under a bar."""
+        iterator = self.open()
+        skip(iterator, index)
+        return iterator
+
+    def length(self) -> int | None:
+        try:
+            return len(self.iterable)  # type: ignore[arg-type]
+        except TypeError:  # how Python, and a loader over a stream, say that there is none
+            return None
+
+    def shape(self) -> dict[str, Any]:
+        """What must be unchanged for a position to mean the same, by name."""
+        return {"length": self.length()}
+
+    def concerns(self) -> list[str]:
+        """Reasons why this pass will not resume exactly, each with its remedy."""
+        return []
+
+
+class Team(Protocol):
+    """The processes of one job, and a key-value store that they share. Each key is written once."""
+
+    rank: int
+    size: int
+
+    def connect(self) -> None:
+        """Called at the first loop, by when the program has joined its processes."""
+
+    def put(self, key: str, value: str) -> None: ...
+
+    def get(self, key: str) -> str | None:
+        """The value, or None if it is not there yet."""
+
+    def delete(self, key: str) -> None: ...
+
+
+class Adapter:
+    """Teaches the core one framework. Override what the framework has."""
+
+    #: Names this adapter's arrays and values in a checkpoint.
+    name = ""
+
+    def handler(self, value: Any) -> Handler | None:
+        """The handler for one of the framework's objects."""
+        return None
+
+    def is_transparent(self, value: Any) -> bool | None:
+        """True for an object whose attributes discovery should treat like those of the user's own."""
+        return None
+
+    def array(self, value: Any) -> LiveArray | None:
+        """A view of one of the framework's tensors."""
+        return None
+
+    def make_array(self, saved: Array, borrow: bool) -> Any:
+        """A tensor from a stored one. With `borrow` it may share the stored bytes."""
+        raise NotImplementedError(f"the adapter {self.name!r} has no arrays")
+
+    def reduce(self, value: Any) -> Any | None:
+        """Storable data from which `rebuild` makes a value such as a dtype or a generator."""
+        return None
+
+    def rebuild(self, data: Any) -> Any:
+        raise NotImplementedError(f"the adapter {self.name!r} has no values")
+
+    def random_state(self) -> Any:
+        """The state of the framework's global generators."""
+        return None
+
+    def set_random_state(self, state: Any) -> None:
+        """Take on what `random_state` returned."""
+
+    def source(self, iterable: Any) -> Source | None:
+        """A way to resume a pass over one of the framework's data sources."""
+        return None
+
+    def weights_mark(self, values: list[Any]) -> Hashable | None:
+        """A cheap value that changes when the weights among `values` do. None if there are none."""
+        return None
+
+    def team(self) -> Team | None:
+        """The other processes, if the job has several."""
+        return None
+
+    def running(self) -> AbstractContextManager[object]:
+        """Held for the length of a run. Whatever it patches, it puts back."""
+        return nullcontext()

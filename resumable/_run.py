@@ -1,0 +1,196 @@
+"""`Run`, as a context manager and as a decorator."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import signal
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Any, ParamSpec, Self, TypeVar
+
+from resumable import _options
+from resumable._job import Job
+from resumable._options import DEFAULT_SIGNALS, Backend, Duration, Location, Options
+from resumable._progress import Progress
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_current: ContextVar[Run | None] = ContextVar("resumable_run", default=None)
+
+
+class Run:
+    """Saves the loops inside its `with` block, and resumes them if `directory` holds a checkpoint.
+
+    >>> with resumable.Run("runs/digits"):                         # doctest: +SKIP
+    ...     for epoch in resumable.loop(range(10), "epoch"):
+    ...         for x, y in resumable.loop(loader, "train"):
+    ...             ...
+
+    Args:
+        directory: a path or an fsspec URL. One job writes to it at a time.
+        state: objects by name, saved along with whatever is discovered.
+        discover: find objects and variables in the program. With False, only `state` is saved.
+        ignore: names or paths that are neither saved nor restored.
+        every: the time between saves, or None for no timer.
+        keep: how many checkpoints to keep, besides snapshots.
+        bar: `"auto"`, `"tqdm"`, `"progress"`, `"rich"`, `"log"`, `"none"`, or a backend.
+        start_from: another run's checkpoint to fork from, used only while `directory` has none.
+        allow_inexact: after a changed batch size, data length or world size, restart the interrupted pass.
+        background: write while training goes on. With False, go on only once the checkpoint is durable.
+        max_time: save and raise `Stopped` after this long.
+        signals: save and raise `Stopped` on any of these.
+    """
+
+    def __init__(
+        self,
+        directory: Location,
+        state: Mapping[str, Any] | None = None,
+        *,
+        discover: bool = True,
+        ignore: str | Iterable[str] = (),
+        every: Duration = "10min",
+        keep: int = 3,
+        bar: str | Backend = "auto",
+        start_from: Location | None = None,
+        allow_inexact: bool = False,
+        background: bool = True,
+        max_time: Duration = None,
+        signals: Iterable[signal.Signals | int | str] | None = DEFAULT_SIGNALS,
+    ) -> None:
+        _options.backend(bar)
+        self._options = Options(
+            directory=_options.location("directory", directory),
+            state=_options.named_state(state),
+            discover=_options.flag("discover", discover),
+            ignore=_options.names("ignore", ignore),
+            every=_options.seconds("every", every),
+            keep=_options.count("keep", keep, 1),
+            bar=bar,
+            start_from=None if start_from is None else _options.location("start_from", start_from),
+            allow_inexact=_options.flag("allow_inexact", allow_inexact),
+            background=_options.flag("background", background),
+            max_time=_options.seconds("max_time", max_time),
+            signals=_options.signal_numbers(signals),
+        )
+        self._job: Job | None = None
+        self._running: AbstractContextManager[None] | None = None
+        self._resumed = False
+        self._progress: list[Progress] = []
+
+    def __enter__(self) -> Self:
+        if _current.get() is not None:
+            raise RuntimeError("a Run is already in effect; runs can follow each other, but do not nest")
+        job = Job(self._options)
+        self._running = job.running()
+        self._running.__enter__()
+        self._job = job
+        _current.set(self)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        running, self._resumed = self._running, self.resumed
+        self._job = self._running = None
+        _current.set(None)
+        assert running is not None
+        running.__exit__(kind, error, trace)
+
+    @property
+    def resumed(self) -> bool:
+        """Whether this run goes on from a checkpoint."""
+        return self._job.resumed if self._job else self._resumed
+
+    @property
+    def replaying(self) -> bool:
+        """Whether the code that is running has run before: true until a resume reaches its innermost loop."""
+        return self._job is not None and self._job.replaying
+
+    @property
+    def progress(self) -> list[Progress]:
+        """The open loops, outermost first."""
+        if self._job is None:
+            return self._progress
+        self._job.session.close_left()
+        return [current.progress() for current in self._job.session.open]
+
+    def save(self) -> None:
+        """Ask for a checkpoint at the next save point."""
+        session = self._entered("save").session
+        if not self.replaying:
+            session.timer.is_requested = True
+            session.wake_up()
+
+    def snapshot(self, name: str) -> None:
+        """Save the objects and variables now, as `name`. It is kept until replaced, and never resumed from."""
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"a snapshot's name must be text, such as 'best'; found {name!r:.60}")
+        self._entered("snapshot").snapshot(name)
+
+    def _entered(self, method: str) -> Job:
+        if self._job is None:
+            raise RuntimeError(f"run.{method}() works only inside the run's `with` block")
+        return self._job
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is a run that has not been entered, and remembers where this one stood."""
+        options = dataclasses.replace(self._options, state=dict(self._options.state))
+        return vars(self) | {"_options": options, "_job": None, "_running": None} | {
+            "_resumed": self.resumed,
+            "_progress": self.progress,
+        }
+
+    def __repr__(self) -> str:
+        return f"Run({self._options.directory!r})"
+
+
+def current() -> Run:
+    """The run in effect, for code under `checkpointed`."""
+    run = _current.get()
+    if run is None:
+        raise RuntimeError("no run is in effect; call current() inside `with resumable.Run(...)` or @checkpointed")
+    return run
+
+
+def checkpointed(
+    directory: Location | Callable[..., Location], **options: Any
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """`Run` as a decorator. `directory` is a path, a format string over the arguments, or a callable of them.
+
+    >>> @resumable.checkpointed("{self.cfg.model_dir}/run")  # doctest: +SKIP
+    ... def train(self): ...
+    """
+    Run("unused" if callable(directory) else directory, **options)  # a wrong option fails here, not at the call
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        if not callable(function) or inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+            raise TypeError(f"use @checkpointed(directory) on a plain function or method; found {function!r:.60}")
+        signature = inspect.signature(function)
+
+        @functools.wraps(function)
+        def run(*args: P.args, **kwargs: P.kwargs) -> R:
+            arguments = signature.bind(*args, **kwargs)
+            arguments.apply_defaults()
+            with Run(_directory_for(directory, arguments), **options):
+                return function(*args, **kwargs)
+
+        return run
+
+    return decorate
+
+
+def _directory_for(directory: Location | Callable[..., Location], arguments: inspect.BoundArguments) -> Location:
+    if callable(directory):
+        return directory(*arguments.args, **arguments.kwargs)
+    if not isinstance(directory, str):
+        return directory
+    try:
+        return directory.format(**arguments.arguments)
+    except (LookupError, AttributeError) as error:
+        known = ", ".join(arguments.arguments) or "none"
+        raise ValueError(f"cannot fill in {directory!r}: {error!r}. The function's arguments are: {known}") from error

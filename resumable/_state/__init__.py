@@ -1,0 +1,1 @@
+"""What a program holds: finding it, copying it and putting it back."""

@@ -1,0 +1,92 @@
+"""Tensors of any framework, as the core sees them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+SAMPLES = 64
+
+
+class Array:
+    """Bytes that will not change, in row-major order, with what is needed to make a tensor of them.
+
+    `kind` names the adapter, and `meta` is that adapter's JSON data. The core reads one key of it:
+    `"shard"`, the `[whole shape, offset]` of a tensor that is split over ranks.
+    """
+
+    key = ""  # its name in a file
+    identity: Hashable = None  # equal for views of the same memory in the same layout
+
+    def __init__(
+        self, kind: str, dtype: str, shape: tuple[int, ...], meta: dict[str, Any], data: Bytes | None = None
+    ) -> None:
+        self.kind, self.dtype, self.shape, self.meta = kind, dtype, shape, meta
+        self._data = data
+
+    @property
+    def nbytes(self) -> int:
+        return self.bytes().nbytes
+
+    def bytes(self) -> Bytes:
+        assert self._data is not None
+        return self._data
+
+    def copy(self, spare: Array | None = None) -> Array:
+        """An array that later training cannot touch. It may reuse the memory of `spare`, an older copy."""
+        return self
+
+    def digest(self) -> str:
+        hasher = xxhash.xxh3_64(f"{self.dtype}{self.shape}".encode())
+        hasher.update(self.bytes().data)
+        return hasher.hexdigest()
+
+    def elements(self) -> NDArray[np.uint8]:
+        """The bytes in this array's shape, with one more axis for those of an element."""
+        return self.bytes().reshape(*self.shape, self.nbytes // max(math.prod(self.shape), 1))
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class LiveArray(Array):
+    """A view of a tensor that the program holds. Adapters subclass it."""
+
+    mutable = True
+    storage: Hashable = None  # equal for all views of one allocation
+
+    def copy(self, spare: Array | None = None) -> Array:
+        raise NotImplementedError
+
+    def sample(self) -> Hashable:
+        """A few elements, cheaply: enough to notice a shuffle."""
+        raise NotImplementedError
+
+    def view(self) -> Any:
+        """Another tensor over the same memory."""
+        raise NotImplementedError
+
+    def fits(self, saved: Array) -> bool:
+        return (saved.dtype, saved.shape) == (self.dtype, self.shape)
+
+    def fill(self, saved: Array) -> bool:
+        """Overwrite the tensor in place. False if it cannot take `saved`."""
+        return False
+
+    def attributes(self) -> dict[str, Any]:
+        """Values that hang on the tensor, such as its gradient."""
+        return {}
+
+    def concerns(self) -> list[str]:
+        """Reasons why a stored copy will not behave like this tensor."""
+        return []
+
+
+def flat_bytes(array: NDArray[Any]) -> Bytes:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

@@ -1,0 +1,68 @@
+"""What a save tells the user about itself."""
+
+import inspect
+import io
+import types
+from collections.abc import Collection, Iterator
+
+from resumable._state import slots
+from resumable._state.capture import Moment, type_name
+from resumable._state.discovery import Kind, Scan
+
+_MOST_LISTED = 12
+
+
+def contents(scan: Scan, moment: Moment) -> str:
+    """Which objects and variables a save holds, and what it had to skip."""
+    objects = [record["path"] for record in moment.records if "state" in record]
+    variables = [record["path"] for record in moment.records if "whole" in record]
+    for record in moment.records:
+        variables += [slots.join(record["path"], (how, key)) for (how, key), _ in record.get("slots", ())]
+    stored = {record["path"] for record in moment.records}
+    skipped = [
+        f"{node.path} ({type_name(node.value)})"
+        for node in scan.nodes
+        if node.kind is Kind.OPAQUE and node.path not in stored and not _is_code(node.value)
+    ]
+    variables = [path for path in dict.fromkeys(variables) if path not in objects]
+    groups = {"objects": objects, "variables": variables, "skipped, as they cannot be stored": skipped}
+    return "; ".join(f"{title}: {_listed(names)}" for title, names in groups.items() if names) or "the position"
+
+
+def _listed(names: list[str]) -> str:
+    rest = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _is_code(value: object) -> bool:
+    is_ours = type(value).__module__.startswith("resumable")
+    return is_ours or callable(value) or isinstance(value, types.ModuleType | classmethod | property) or (
+        inspect.isdatadescriptor(value)
+    )
+
+
+def concerns(scan: Scan, moments: list[Moment], replayed: Collection[int]) -> Iterator[str]:
+    """Why a resume from this save would not be exact. `replayed` holds the iterators that loops make again."""
+    in_reach = {id(node.value) for node in scan.nodes}
+    for moment in moments:
+        for identity, reason in moment.lost.items():
+            if identity in in_reach:
+                yield (
+                    f"{reason}. It was made inside the loops, so a resume will not bring it back. Make it "
+                    "before the loops and change it in place, or list it in ignore= if it does not matter."
+                )
+    for node in scan.nodes:
+        if node.kind is Kind.OPAQUE and _is_live_iterator(node.value) and id(node.value) not in replayed:
+            yield (
+                f"{node.path} is a live iterator, whose position cannot be saved. Use resumable.cycle(data) "
+                "in its place, or list it in ignore= if it does not matter."
+            )
+        for reason in (node.handler or node.array).concerns() if node.handler or node.array else ():  # type: ignore[union-attr]
+            yield f"{node.path}: {reason}"
+
+
+def _is_live_iterator(value: object) -> bool:
+    if inspect.isgenerator(value):
+        return value.gi_frame is not None
+    is_ours = type(value).__module__.startswith("resumable.")
+    return issubclass(type(value), Iterator) and not isinstance(value, io.IOBase) and not is_ours

@@ -1,0 +1,18 @@
+"""Tells whether training has happened between two points."""
+
+from collections.abc import Hashable
+
+from resumable._plugins import adapters
+from resumable._state.discovery import Kind, Scan
+from resumable._state.tracker import hold
+
+
+class Weights:
+    def __init__(self, scan: Scan | None = None) -> None:
+        nodes = scan.nodes if scan else []
+        self._held = [hold(node.value) for node in nodes if node.kind in (Kind.OBJECT, Kind.ARRAY)]
+
+    def mark(self) -> Hashable | None:
+        """Changes when the weights do. None if no framework knows of any."""
+        values = [value for held in self._held if (value := held()) is not None]
+        return tuple(filter(None, (adapter.weights_mark(values) for adapter in adapters()))) or None

@@ -1,0 +1,1 @@
+"""Checkpoints at rest: their format, where they lie and how they are written."""

@@ -1,0 +1,91 @@
+"""A checkpoint in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from resumable._errors import ResumeError
+from resumable._plugins import ask
+from resumable._progress import Progress
+from resumable._state import slots
+from resumable._state.restore import check_object, load_object
+from resumable._state.tree import Decoder
+from resumable._storage.merge import merge_ranks
+
+
+@dataclass
+class Checkpoint:
+    """The `Progress` of the open loops, outermost first, and the state of the program at that point.
+
+    >>> checkpoint = resumable.load("runs/digits")      # doctest: +SKIP
+    >>> checkpoint.restore(model=model)                 # doctest: +SKIP
+    """
+
+    progress: list[Progress]
+    #: For each rank, its encoded record. See docs/format.md.
+    ranks: list[dict[str, Any]] = field(repr=False)
+    name: str = ""
+    created: float = 0.0
+
+    def _records(self, rank: int | None = None) -> dict[str, dict[str, Any]]:
+        parts = [{record["name"]: record for record in part["now"]["nodes"]} for part in self.ranks]
+        return parts[rank] if rank is not None else merge_ranks(parts)
+
+    def resharded(self, rank: int) -> dict[str, Any]:
+        """The record for `rank` of a job of another size: its own if it had one, with whole tensors."""
+        own, whole = self.ranks[rank if rank < len(self.ranks) else 0], self._records()
+        nodes = [
+            record | {key: whole[record["name"]][key] for key in ("state", "whole") if key in record}
+            if record["name"] in whole
+            else record
+            for record in own["now"]["nodes"]
+        ]
+        # A new rank keeps its own random numbers, or it would repeat rank 0's.
+        return own | {"now": {"nodes": nodes, "random": own["now"]["random"] if rank < len(self.ranks) else None}}
+
+    def _objects(self) -> dict[str, Any]:
+        return {record["path"]: record["state"] for record in self._records().values() if "state" in record}
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Each object's `state_dict`, by name. Tensors are NumPy arrays unless their framework is imported."""
+        decoded = {name: Decoder(classes=None).decode(tree) for name, tree in self._objects().items()}
+        return {name: state.get("state_dict", state) for name, state in decoded.items()}
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """The plain values that the loops had changed, by path, as rank 0 had them."""
+        decoder = Decoder(classes=None)
+        return {path: decoder.decode(tree) for path, tree in self.variable_trees()}
+
+    def variable_trees(self, rank: int = 0) -> Iterator[tuple[str, Any]]:
+        for record in self._records(rank).values():
+            if record.get("whole") is not None:
+                yield record["path"], record["whole"]
+            for (how, key), tree in record.get("slots", ()):
+                if not (isinstance(tree, dict) and "ref" in tree):
+                    yield slots.join(record["path"], (how, Decoder(classes=None).decode(key))), tree
+
+    def object_tree(self, name: str) -> Any:
+        """One object's encoded state. `model` also finds `self.model`, if nothing else ends that way."""
+        objects = self._objects()
+        matches = [name] if name in objects else [p for p in objects if p.endswith((f".{name}", f":{name}"))]
+        if len(matches) != 1:
+            raise ResumeError(f"the checkpoint has no single object {name!r}; it has: {', '.join(objects) or 'none'}")
+        return objects[matches[0]]
+
+    def restore(self, objects: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Fill the given objects in place. If any does not fit, none is changed."""
+        loads = []
+        for name, target in {**(objects or {}), **named}.items():
+            handler = ask("handler", target)
+            if handler is None:
+                raise TypeError(f"{name} is a {type(target).__name__}, which has no state_dict; see .variables")
+            loads.append((handler, self.object_tree(name)))
+            check_object(name, *loads[-1])
+        for handler, tree in sorted(loads, key=lambda load: load[0].role):
+            load_object(handler, tree)
+        for handler, _ in loads:
+            handler.settle()

@@ -1,0 +1,41 @@
+"""Opens whatever a user points at: a run, a checkpoint or a snapshot."""
+
+import os
+
+from resumable._errors import ResumeError, notify
+from resumable._storage.checkpoint import Checkpoint
+from resumable._storage.format import MANIFEST
+from resumable._storage.store import Store, snapshot_series
+
+
+def locate(path: str | os.PathLike[str]) -> tuple[Store, str | None]:
+    """The store at `path` and the series meant, or None if `path` is one checkpoint."""
+    store = Store(path)
+    files = store.volume.list("")
+    if store.names():
+        return store, ""
+    if MANIFEST in files or (str(store).rpartition("/")[2].startswith("ckpt-") and files):
+        return store, None
+    if store.names(snapshot_series("final")):
+        return store, snapshot_series("final")
+    parent, _, name = str(store).replace(os.sep, "/").rpartition("/")
+    for run in (parent, parent.removesuffix("/snapshots")):
+        if not files and run and Store(run).names(snapshot_series(name)):
+            return Store(run), snapshot_series(name)
+    problem = "holds no checkpoint" if files else "is missing or empty"
+    raise ResumeError(f"{store} {problem}; give the directory of a run, a checkpoint or a snapshot")
+
+
+def load(path: str | os.PathLike[str]) -> Checkpoint:
+    """Read and verify a run's newest checkpoint, one checkpoint, or a snapshot (`run/snapshots/best`).
+
+    It runs no code from the files and changes nothing on disk.
+    """
+    store, series = locate(path)
+    if series is None:
+        return store.read("")
+    checkpoint, damaged = store.newest(series)
+    assert checkpoint is not None
+    for problem in damaged.values():
+        notify(f"{problem}; using {checkpoint.name} instead")
+    return checkpoint

@@ -1,0 +1,159 @@
+"""Where a store's files lie: the protocol, and a disk."""
+
+from __future__ import annotations
+
+import errno
+import mmap
+import os
+import socket
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from resumable._errors import Damaged, ResumeError
+from resumable._plugins import load_plugin
+from resumable._state.arrays import Bytes
+
+LOCK = "writer.lock"
+HOLDER = "writer.txt"
+TEMPORARY = ".tmp"
+
+
+class Volume(Protocol):
+    """Files under one root. Paths are relative and use `/`."""
+
+    location: str
+
+    def list(self, folder: str) -> list[str]:
+        """The names in a folder; none if it is missing."""
+
+    def read(self, path: str) -> Bytes:
+        """A whole file, as a writable array. Raises `FileNotFoundError`."""
+
+    def put(self, path: str, write: Callable[[Path], object], durable: bool = True) -> None:
+        """Have `write` make a local file, and make it appear at `path`, whole or not at all."""
+
+    def remove(self, path: str) -> None:
+        """Delete a file or an empty folder, if it is there."""
+
+    def move(self, folder: str, target: str) -> None: ...
+
+    def writing(self) -> AbstractContextManager[None]:
+        """Be the only writer."""
+
+    def writer(self) -> str | None:
+        """Who is writing now, if anyone."""
+
+
+def open_volume(location: str | os.PathLike[str]) -> Volume:
+    text = os.fspath(location)
+    if "://" in text:
+        return load_plugin("volumes", "fsspec")(text)  # type: ignore[no-any-return]
+    return Disk(Path(text).expanduser().absolute())
+
+
+def this_process() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
+def map_file(path: Path) -> Bytes:
+    if not stat.S_ISREG(path.lstat().st_mode):  # a link could lead out of the checkpoint, a pipe could hang
+        raise Damaged(f"{path.name} is not a plain file; copy the checkpoint with its links followed")
+    with path.open("rb") as file:
+        if not os.fstat(file.fileno()).st_size:
+            return np.empty(0, np.uint8)
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
+
+
+class Disk:
+    def __init__(self, root: Path) -> None:
+        self.root, self.location = root, str(root)
+
+    def list(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self.root / folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def read(self, path: str) -> Bytes:
+        return map_file(self.root / path)
+
+    def put(self, path: str, write: Callable[[Path], object], durable: bool = True) -> None:
+        target = self.root / path
+        made = [folder for folder in target.parents if not folder.exists()]
+        target.parent.mkdir(parents=True, exist_ok=True)
+        temporary = target.with_name(f"{TEMPORARY}-{target.name}")
+        temporary.touch()
+        mode = temporary.stat().st_mode  # what the umask allows; safetensors would leave 0600
+        write(temporary)
+        if temporary.stat().st_mode != mode:
+            temporary.chmod(mode)
+        if durable:
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+        os.replace(temporary, target)
+        for folder in [target.parent, *(folder.parent for folder in made)] if durable else ():
+            _sync_folder(folder)
+
+    def remove(self, path: str) -> None:
+        target = self.root / path
+        if target.is_dir() and not target.is_symlink():
+            if not self.list(path):
+                target.rmdir()
+        else:
+            target.unlink(missing_ok=True)
+
+    def move(self, folder: str, target: str) -> None:
+        (self.root / target).parent.mkdir(parents=True, exist_ok=True)
+        os.rename(self.root / folder, self.root / target)
+        _sync_folder((self.root / folder).parent)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        from filelock import FileLock, Timeout
+
+        self.root.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.root / LOCK, thread_local=False)
+        try:
+            lock.acquire(timeout=1)  # `resumable status` holds it for an instant
+        except Timeout:
+            raise ResumeError(
+                f"{self.root} is being written by {self._holder()}. Stop that job, or use another directory."
+            ) from None
+        try:
+            (self.root / HOLDER).write_text(this_process())
+            yield
+        finally:
+            (self.root / HOLDER).unlink(missing_ok=True)
+            lock.release()
+
+    def writer(self) -> str | None:
+        from filelock import FileLock, Timeout
+
+        if not (self.root / HOLDER).exists():
+            return None
+        try:
+            with FileLock(self.root / LOCK, timeout=0):
+                return None
+        except (Timeout, PermissionError):  # another user's lock cannot be tried
+            return self._holder()
+
+    def _holder(self) -> str:
+        return (self.root / HOLDER).read_text() if (self.root / HOLDER).exists() else "another process"
+
+
+def _sync_folder(folder: Path) -> None:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Windows and some network file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.EACCES, errno.ENOTSUP, errno.ENOSYS, errno.EBADF):
+            raise
