@@ -11,7 +11,7 @@ from typing import Any
 from resumable._errors import Damaged, ResumeError, Stopped, notify
 from resumable._loops import passes
 from resumable._loops.agreement import Agreement, Exchange
-from resumable._loops.nest import local
+from resumable._loops.nest import local, running
 from resumable._loops.passes import Pass
 from resumable._loops.replay import Replay
 from resumable._loops.session import Session
@@ -66,6 +66,8 @@ class Job:
             self._stack.enter_context(catching(self._options.signals, self._on_signal))
             self._stack.callback(setattr, local, "nest", local.nest)
             local.nest = self.session
+            running.append(self.session)
+            self._stack.callback(running.remove, self.session)
             try:
                 yield
             except BaseException as error:

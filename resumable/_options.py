@@ -47,7 +47,9 @@ def seconds(option: str, value: Duration) -> float:
     else:
         parsed = value.total_seconds() if isinstance(value, timedelta) else value
     if isinstance(parsed, bool) or not isinstance(parsed, int | float) or not parsed >= 0:
-        raise ValueError(f"{option}={value!r} is no duration; give one such as '10min' or '1h30m', a timedelta, or None")
+        raise ValueError(
+            f"{option}={value!r} is no duration; give one such as '10min' or '1h30m', a timedelta, or None"
+        )
     return float(parsed)
 
 

@@ -128,6 +128,8 @@ class Source:
 
     #: Objects whose state `position` holds, so that the core must not load it a second time.
     owned: tuple[Any, ...] = ()
+    #: False if a pass that this process has already opened cannot be opened a second time.
+    can_reopen = True
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         self.iterable = iterable

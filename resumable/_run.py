@@ -140,10 +140,14 @@ class Run:
     def __getstate__(self) -> dict[str, Any]:
         """A copy is a run that has not been entered, and remembers where this one stood."""
         options = dataclasses.replace(self._options, state=dict(self._options.state))
-        return vars(self) | {"_options": options, "_job": None, "_running": None} | {
-            "_resumed": self.resumed,
-            "_progress": self.progress,
-        }
+        return (
+            vars(self)
+            | {"_options": options, "_job": None, "_running": None}
+            | {
+                "_resumed": self.resumed,
+                "_progress": self.progress,
+            }
+        )
 
     def __repr__(self) -> str:
         return f"Run({self._options.directory!r})"

@@ -1,10 +1,16 @@
 """What an adapter is built from. See docs/extending.md."""
 
 from resumable._errors import Mismatch, warn
-from resumable._loops.sources import StatefulSource
+from resumable._logs import set_tail_aside
+from resumable._loops.nest import is_looping, skip_items
+from resumable._loops.sources import StatefulSource, source_for
 from resumable._protocols import Adapter, Guard, Handler, Role, Skip, Source, Team
 from resumable._state.arrays import Array, LiveArray
+from resumable._state.classes import is_user_module
+from resumable._state.frames import calling_objects
+from resumable._state.generators import generators_in
 from resumable._state.python import StatefulHandler
+from resumable._storage.volume import Volume, this_process
 
 __all__ = [
     "Adapter",
@@ -19,5 +25,14 @@ __all__ = [
     "StatefulHandler",
     "StatefulSource",
     "Team",
+    "Volume",
+    "calling_objects",
+    "generators_in",
+    "is_looping",
+    "is_user_module",
+    "set_tail_aside",
+    "skip_items",
+    "source_for",
+    "this_process",
     "warn",
 ]

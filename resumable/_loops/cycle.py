@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from resumable._errors import Mismatch
-from resumable._loops.nest import active_nest
+from resumable._loops.nest import active_nest, skip_items
 from resumable._loops.sources import END, source_for
 from resumable._protocols import Handler, Role
 from resumable._state.capture import Capture, freeze
@@ -42,7 +42,7 @@ class Cycle(Iterator[T]):
         if item is END:
             raise ValueError("cycle() got no item from a new pass over its data; is the data empty?")
         self._index += 1
-        return item  # type: ignore[no-any-return]
+        return item
 
     def _capture(self, skip_data: bool = False) -> Any:
         scan = scan_data(self._iterable)
@@ -66,15 +66,20 @@ class Cycle(Iterator[T]):
 
     def _seek(self, state: dict[str, Any]) -> None:
         """Put off until an item is wanted, since a resume loads the state more than once."""
+        begun, done = self._iterator if self._passes == state["passes"] else None, self._index
         self._pending, self._iterator = None, None
         self._passes, self._index, self._opening = state["passes"], state["index"], state["opening"].tree
         if not self._passes or state["shape"] != self._source.shape():
             return
         random = self._capture(skip_data=True)["random"]
-        self._apply(self._opening)
-        self._source = source_for(self._iterable)
-        position = Decoder().decode(state["position"].tree)
-        self._iterator = self._source.reopen(self._index, position, active_nest().skip)
+        if begun is not None and not self._source.can_reopen and done <= self._index:
+            self._iterator = begun  # set-up code has drawn from it
+            skip_items(begun, self._index - done)
+        else:
+            self._apply(self._opening)
+            self._source = source_for(self._iterable)
+            position = Decoder().decode(state["position"].tree)
+            self._iterator = self._source.reopen(self._index, position, skip_items)
         self._apply(state["now"].tree | {"random": random})
 
     def _resumable_handler(self) -> Handler:

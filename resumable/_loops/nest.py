@@ -123,7 +123,7 @@ class Nest:
         started = passes.clock()
         redraw = started + _QUIET_REPLAY
         try:
-            for progress.index in range(1, count + 1):  # noqa: B020
+            for progress.index in range(1, count + 1):
                 if next(iterator, END) is END:
                     raise ResumeError(
                         f"the data ended after {progress.index - 1} items, but {count} had been done when it "
@@ -164,9 +164,21 @@ class _Local(threading.local):
 
 
 local = _Local()
+#: The nests of the runs in effect.
+running: list[Nest] = []
 
 
 def active_nest() -> Nest:
     if local.nest.process != os.getpid():  # a forked worker is no part of its parent's run
         local.nest = Nest()
     return local.nest
+
+
+def skip_items(iterator: Iterator[Any], count: int) -> None:
+    """Discard `count` items, under a bar if that takes a while."""
+    active_nest().skip(iterator, count)
+
+
+def is_looping() -> bool:
+    """Whether a run's loops have begun, in any thread."""
+    return any(nest.open for nest in running)

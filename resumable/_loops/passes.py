@@ -102,7 +102,9 @@ class Pass:
 
     def draw(self, now: float) -> None:
         options = self.spec.bar_options
-        if self.bar is not None and (not self.redraw or self.index - self.drawn_index >= (options.get("miniters") or 0)):
+        if self.bar is not None and (
+            not self.redraw or self.index - self.drawn_index >= (options.get("miniters") or 0)
+        ):
             self.bar.draw(self.progress())
             self.drawn_index = self.index
         self.redraw = now + getattr(self.bar, "interval", 0.1) if self.bar is not None else math.inf

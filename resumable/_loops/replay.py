@@ -108,7 +108,10 @@ class Replay:
             self._refuse_change(f"the {name} of the loop {current.spec.name!r}", was, shape[name])
         is_range = isinstance(source.iterable, range)
         if changed or (self._is_resized and not is_range):
-            current.base, current.opening = saved["base"] + saved["index"], saved["opening"] | {"shape": shape}
+            current.base, current.opening = (
+                saved["base"] + saved["index"],
+                saved["opening"] | {"shape": shape},
+            )
             return False
         assert current.data_generators is not None
         current.index, current.base = saved["index"], saved["base"]

@@ -65,24 +65,26 @@ class StatefulSource(Source):
 
     def __init__(self, iterable: Iterable[Any], owner: Any) -> None:
         super().__init__(iterable)
-        self._owner, self._first = owner, ""
+        self.owner, self._first = owner, ""
+        self.opened: Any = None
 
     def open(self) -> Iterator[Any]:
-        iterator = super().open()
-        self._first = tree_digest(freeze(self._owner.state_dict()))
-        return iterator
+        self.opened = super().open()
+        self._first = tree_digest(freeze(self.owner.state_dict()))
+        return self.opened  # type: ignore[no-any-return]
 
     def position(self) -> Any:
-        state = self._owner.state_dict()
+        state = self.owner.state_dict()
         has_moved = tree_digest(freeze(state)) != self._first
-        self.owned = (self._owner,) if has_moved else ()
+        self.owned = (self.owner,) if has_moved else ()
         return state if has_moved else None
 
     def reopen(self, index: int, position: Any, skip: Skip) -> Iterator[Any]:
         if position is None or index == 0:
             return super().reopen(index, position, skip)
-        self._owner.load_state_dict(position)
-        return iter(self.iterable)
+        self.owner.load_state_dict(position)
+        self.opened = iter(self.iterable)
+        return self.opened  # type: ignore[no-any-return]
 
 
 def carries_state(iterable: Any) -> bool:

@@ -21,12 +21,13 @@ def pack(values: list[Any], encode: Callable[[Any], Any]) -> list[Any] | None:
     """`[how, ...]`, or None if the values are few or unlike."""
     if len(values) < MIN_ROWS or len(set(map(type, values))) > 1:
         return None
-    first, cls = values[0], type(values[0])
+    first = values[0]
+    cls: Any = type(first)
     if cls in _NUMBERS:
         if cls is int and not -(2**63) <= min(values) <= max(values) < 2**63:
             return None
         return ["numbers", encode(np.array(values, _NUMBERS[cls]))]
-    if cls in (str, type(Path())):
+    if isinstance(first, Path) or cls is str:
         texts = list(map(str, values))
         text = "".join(texts).encode("utf-8", "surrogatepass")
         return ["strings" if cls is str else "paths", encode(text), encode(np.cumsum([0, *map(len, texts)]))]
@@ -61,8 +62,9 @@ def unpack(packed: Any, decode: Callable[[Any], Any], make_array: Callable[[Arra
                 raise ValueError("strings overlap")
             return [(str if how == "strings" else Path)(whole[start:end]) for start, end in pairwise(cuts)]
         case ["rows", first, list(fields)]:
-            cls, decoded = type(decode(first)), [decode(field) for field in fields]
-            if not issubclass(cls, list | tuple) or not all(isinstance(field, list) for field in decoded):
+            cls: Any = type(decode(first))
+            decoded = [decode(field) for field in fields]
+            if not {list, tuple} & set(cls.__mro__) or not all(isinstance(field, list) for field in decoded):
                 raise ValueError("rows are not sequences")
             return [list(row) if cls is list else tuple.__new__(cls, row) for row in zip(*decoded, strict=True)]
         case ["arrays", Array(shape=[count, *shape]) as stack] if 0 < count <= stack.nbytes:

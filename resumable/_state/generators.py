@@ -14,13 +14,20 @@ def scan_data(iterable: Any) -> Scan:
     return Scan([Scope("<data>", "", {"data": iterable})])
 
 
+def _generators(scan: Scan) -> dict[str, Handler]:
+    return {node.path: handler for node, handler in scan.objects() if handler.role is Role.GENERATOR}
+
+
+def generators_in(data: Any) -> dict[str, Handler]:
+    """The generator objects that `data` holds, by path."""
+    return _generators(scan_data(data))
+
+
 class Generators:
     """The generator objects of a scan, by path."""
 
     def __init__(self, scan: Scan) -> None:
-        self._handlers: dict[str, Handler] = {
-            node.path: handler for node, handler in scan.objects() if handler.role is Role.GENERATOR
-        }
+        self._handlers = _generators(scan)
 
     def capture(self) -> list[Any]:
         return [[path, freeze(handler.state())] for path, handler in self._handlers.items()]

@@ -36,8 +36,11 @@ def _listed(names: list[str]) -> str:
 
 def _is_code(value: object) -> bool:
     is_ours = type(value).__module__.startswith("resumable")
-    return is_ours or callable(value) or isinstance(value, types.ModuleType | classmethod | property) or (
-        inspect.isdatadescriptor(value)
+    return (
+        is_ours
+        or callable(value)
+        or isinstance(value, types.ModuleType | classmethod | property)
+        or (inspect.isdatadescriptor(value))
     )
 
 

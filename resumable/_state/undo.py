@@ -38,7 +38,7 @@ class Undo:
             record = {"name": known.name, "path": node.path, "type": kind, "old": True}
             if None in changed and known.name in self._contents:
                 record["whole"] = self._contents[known.name]
-            elif places := changed - {None}:
+            elif places := [key for key in changed if key]:
                 kept = {key: marks[key] for key in places if key in marks and key[0] != "nth"}
                 record["slots"] = [[[key[0], freeze(key[1])], _tree(mark)] for key, mark in kept.items() if _fits(mark)]
                 if isinstance(node.value, dict):

@@ -218,7 +218,13 @@ def _open(file: str, data: Bytes, size: int, digest: str) -> Callable[[str], Byt
 
 
 def _array(
-    files: dict[str, Callable[[str], Bytes]], file: str, key: str, kind: str, dtype: str, shape: Any, meta: Any
+    files: dict[str, Callable[[str], Bytes]],
+    file: str,
+    key: str,
+    kind: str,
+    dtype: str,
+    shape: Any,
+    meta: Any,
 ) -> Array:
     data = files[file](key)
     if len(shape) > 32 or not all(type(size) is int and 0 <= size < 2**48 for size in shape):

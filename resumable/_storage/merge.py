@@ -15,7 +15,8 @@ def merge_ranks(parts: list[dict[str, dict[str, Any]]]) -> dict[str, dict[str, A
     if len(parts) == 1:
         return parts[0]
     return {
-        name: record | {key: _merge([part[name][key] for part in parts if key in part.get(name, ())]) for key in sharded}
+        name: record
+        | {key: _merge([part[name][key] for part in parts if key in part.get(name, ())]) for key in sharded}
         for name, record in parts[0].items()
         for sharded in [record.keys() & {"state", "whole"}]
     }

@@ -50,7 +50,11 @@ class _Screen:
     def _intercept(self) -> None:
         loggers = [logging.root, *logging.root.manager.loggerDict.values()]
         handlers = [handler for logger in loggers for handler in getattr(logger, "handlers", ())]
-        holders = [(sys, "stdout"), (sys, "stderr"), *((it, "stream") for it in handlers if "stream" in vars(it))]
+        holders = [
+            (sys, "stdout"),
+            (sys, "stderr"),
+            *((it, "stream") for it in handlers if "stream" in vars(it)),
+        ]
         for holder, name in holders:
             stream = getattr(holder, name)
             if hasattr(stream, "isatty") and not isinstance(stream, _Above) and not stream.closed and stream.isatty():

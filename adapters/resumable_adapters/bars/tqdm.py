@@ -33,7 +33,7 @@ class TqdmBar(LineBar):
     def render(self, progress: Progress, width: int) -> str:
         return tqdm.format_meter(
             progress.index,
-            progress.total,
+            progress.total or 0,
             progress.elapsed,
             ncols=width if self._columns is None else min(self._columns, width),
             prefix=words.plain(progress.label),

@@ -29,5 +29,7 @@ def times(progress: Progress) -> str:
 
 
 def details(progress: Progress) -> str:
-    metrics = (f"{name}={value:.4g}" if type(value) is float else f"{name}={value}" for name, value in progress.metrics.items())
+    metrics = (
+        f"{name}={value:.4g}" if type(value) is float else f"{name}={value}" for name, value in progress.metrics.items()
+    )
     return plain(", ".join(filter(None, [progress.text, *metrics])))

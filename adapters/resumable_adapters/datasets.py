@@ -1,0 +1,57 @@
+"""The adapter for the streams of Hugging Face `datasets`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from datasets import IterableDataset
+from datasets.iterable_dataset import BufferShuffledExamplesIterable
+
+from resumable.adapter import Adapter, Handler, Role, Skip, Source, StatefulSource
+
+
+class _Epoch(Handler):
+    """Between passes a stream keeps only its epoch. Its `state_dict` would leave the next pass empty."""
+
+    role = Role.DATA
+
+    def state(self) -> dict[str, Any]:
+        return {"epoch": self.target.epoch}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.target.set_epoch(state["epoch"])
+
+
+class _Stream(StatefulSource):
+    def reopen(self, index: int, position: Any, skip: Skip) -> Iterator[Any]:
+        iterator = super().reopen(index, position, skip)
+        return iterator if position is None else self._forgetting(iterator)
+
+    def _forgetting(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """A stream would start every later pass of the same epoch at the loaded position too."""
+        try:
+            yield from iterator
+        finally:
+            self.owner._starting_state_dict = None
+
+    def position(self) -> Any:
+        position = super().position()
+        self.owned = ()
+        return position
+
+
+def _has_shuffle_buffer(examples: Any) -> bool:
+    inner = [*getattr(examples, "ex_iterables", ()), *filter(None, [getattr(examples, "ex_iterable", None)])]
+    return isinstance(examples, BufferShuffledExamplesIterable) or any(map(_has_shuffle_buffer, inner))
+
+
+class DatasetsAdapter(Adapter):
+    name = "datasets"
+
+    def handler(self, value: Any) -> Handler | None:
+        return _Epoch(value) if issubclass(type(value), IterableDataset) else None
+
+    def source(self, iterable: Any) -> Source | None:
+        if not isinstance(iterable, IterableDataset):
+            return None
+        # Its `state_dict` leaves out what a shuffle buffer holds, so such a stream is replayed.
+        return Source(iterable) if _has_shuffle_buffer(iterable._ex_iterable) else _Stream(iterable, iterable)

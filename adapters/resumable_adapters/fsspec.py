@@ -1,0 +1,116 @@
+"""A volume for any fsspec URL, such as `s3://bucket/run`."""
+
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import numpy as np
+from numpy.typing import NDArray
+
+from resumable import ResumeError
+from resumable.adapter import this_process
+
+HOLDER = "writer.txt"
+_SILENCE = 120.0  # seconds
+
+
+class Bucket:
+    """A bucket has no lock that a dead machine would let go of. So the newest writer takes over, and an
+    older one finds that out before it commits or deletes anything."""
+
+    def __init__(self, url: str) -> None:
+        self.location = url.rstrip("/")
+        try:
+            self._fs, self._root = fsspec.url_to_fs(self.location, use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise ResumeError(f"cannot open {url}: {error}") from error
+        self._token: str | None = None
+
+    def _path(self, path: str) -> str:
+        return f"{self._root}/{path}".rstrip("/")
+
+    def list(self, folder: str) -> list[str]:
+        path = self._path(folder)
+        try:
+            names = [str(name).rstrip("/") for name in self._fs.ls(path, detail=False)]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return [name.rpartition("/")[2] for name in names if name != path]
+
+    def read(self, path: str) -> NDArray[np.uint8]:
+        with tempfile.NamedTemporaryFile() as file:  # on disk, so that a restore needs no room in memory
+            self._fs.get_file(self._path(path), file.name)
+            is_empty = not Path(file.name).stat().st_size
+            return np.empty(0, np.uint8) if is_empty else np.asarray(np.memmap(file.name, np.uint8, "c"))
+
+    def put(self, path: str, write: Callable[[Path], object], durable: bool = True) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            write(Path(folder, "file"))
+            self._check_turn()
+            if "file" in self._fs.protocol or "sftp" in self._fs.protocol:  # these have real folders
+                self._fs.makedirs(self._path(path).rpartition("/")[0], exist_ok=True)
+            # Not `open`: that would commit a partial object if writing it failed.
+            with _as_os_error():
+                self._fs.put_file(str(Path(folder, "file")), self._path(path))
+
+    def remove(self, path: str) -> None:
+        self._check_turn()
+        with suppress(FileNotFoundError), _as_os_error():
+            if not self._fs.isdir(self._path(path)):
+                self._fs.rm_file(self._path(path))
+            elif not self.list(path):
+                self._fs.rmdir(self._path(path))
+
+    def move(self, folder: str, target: str) -> None:
+        # A bucket moves file by file. Cut short, this leaves a folder that reads as damaged, and is moved again.
+        self._check_turn()
+        with _as_os_error():
+            self._fs.mv(self._path(folder), self._path(target), recursive=True)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        token = f"{this_process()} ({uuid.uuid4().hex[:8]})"
+        self.put(HOLDER, lambda file: file.write_text(token))
+        self._token = token
+        try:
+            yield
+        finally:
+            self._token = None
+            if self._holder() == token:
+                self.remove(HOLDER)
+
+    def _holder(self) -> str | None:
+        try:
+            with _as_os_error():
+                return str(self._fs.cat_file(self._path(HOLDER)).decode())
+        except FileNotFoundError:
+            return None
+
+    def _check_turn(self) -> None:
+        if self._token is not None and (holder := self._holder()) != self._token:
+            raise ResumeError(f"{self.location} has been taken over by {holder or 'another job'}; this job must stop")
+
+    def writer(self) -> str | None:
+        """A writer that was killed leaves its name behind, but no longer updates the status."""
+        holder = self._holder()
+        return holder if holder is not None and self._seconds_idle() < _SILENCE else None
+
+    def _seconds_idle(self) -> float:
+        files = [name for name in (HOLDER, "status.json") if name in self.list("")]
+        return time.time() - max(float(self._fs.modified(self._path(name)).timestamp()) for name in files)
+
+
+@contextmanager
+def _as_os_error() -> Iterator[Any]:
+    """Each backend has errors of its own for a network that is down. The store retries an `OSError`."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise OSError(f"{type(error).__name__}: {error}") from error

@@ -1,0 +1,91 @@
+"""TensorBoard's event files, cut back to a save so that each step is in them once."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from resumable.adapter import Adapter, Handler, Role, set_tail_aside
+
+
+class EventLog(Handler):
+    """The event files in a writer's folders. Subclasses know the writer."""
+
+    role = Role.LOG
+
+    def directory(self) -> str:
+        raise NotImplementedError
+
+    def subfolders(self) -> list[str]:
+        """Those below `directory` that the writer has made, such as for `add_scalars`."""
+        return []
+
+    def flush(self) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Close the current file. `settle`, or the next event, opens a new one."""
+        raise NotImplementedError
+
+    def _files(self, subfolders: list[str]) -> dict[str, Path]:
+        root = Path(self.directory())
+        # Only what is really below the live writer's folder, whatever names a checkpoint gives.
+        found = {path.relative_to(root).as_posix(): path for path in root.rglob("events.out.tfevents.*")}
+        return {name: path for name, path in found.items() if name.rpartition("/")[0] in ["", *subfolders]}
+
+    def state(self) -> dict[str, Any]:
+        self.flush()
+        folders = sorted({*self.subfolders(), *vars(self.target).get("_resumable_folders", ())})
+        return {
+            "sizes": {name: path.stat().st_size for name, path in sorted(self._files(folders).items())},
+            "folders": folders,
+        }
+
+    def brief(self) -> dict[str, Any]:
+        return {}
+
+    def load(self, state: dict[str, Any]) -> None:
+        folders = [*state["folders"], *self.subfolders()]
+        vars(self.target)["_resumable_folders"] = folders  # their writers are made again only when next used
+        self.close()
+        for name, path in self._files(folders).items():
+            size = state["sizes"].get(name, 0)
+            try:
+                with path.open("rb+") as file:
+                    file.seek(size)
+                    if tail := file.read():  # under a name that TensorBoard does not read
+                        set_tail_aside(path, tail, path.name.replace("tfevents", "events"))
+                        file.truncate(size)
+            except FileNotFoundError:  # another rank has just done the same
+                continue
+            if not size:
+                path.unlink(missing_ok=True)
+
+    def concerns(self) -> list[str]:
+        if "://" not in self.directory():
+            return []
+        return ["its event files are not on a disk, so steps after the last save will be in them twice."]
+
+
+class _SummaryWriter(EventLog):
+    def directory(self) -> str:
+        return str(getattr(self.target, "logdir", None) or self.target.log_dir)
+
+    def subfolders(self) -> list[str]:
+        root = Path(self.directory())
+        folders = [Path(folder) for folder in self.target.all_writers or ()]
+        return [folder.relative_to(root).as_posix() for folder in folders if root in folder.parents]
+
+    def flush(self) -> None:
+        self.target.flush()
+
+    def close(self) -> None:
+        self.target.close()
+
+
+class TensorBoardAdapter(Adapter):
+    name = "tensorboard"
+
+    def handler(self, value: Any) -> Handler | None:
+        modules = (sys.modules.get(name) for name in ("torch.utils.tensorboard", "tensorboardX"))
+        is_writer = any(issubclass(type(value), module.SummaryWriter) for module in modules if module)
+        return _SummaryWriter(value) if is_writer else None

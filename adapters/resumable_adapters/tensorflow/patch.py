@@ -1,0 +1,26 @@
+"""Wraps an attribute for a while."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+
+@contextmanager
+def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Calls of `owner.name(...)` become `wrapper(original, ...)`."""
+    original, is_own = getattr(owner, name), name in vars(owner)
+
+    @wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    patched.autograph_info__ = None  # type: ignore[attr-defined]  # AutoGraph must not rewrite it
+    setattr(owner, name, patched)
+    try:
+        yield
+    finally:
+        if is_own:
+            setattr(owner, name, original)
+        else:
+            delattr(owner, name)

@@ -1,0 +1,82 @@
+"""`torch.distributed`: the ranks' store, and the order in which DDP sums gradients."""
+
+import os
+from itertools import count
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from resumable import ResumeError
+
+_runs = count()
+
+
+class TorchTeam:
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+
+    def connect(self) -> None:
+        if not dist.is_initialized():
+            raise ResumeError("under torchrun, call torch.distributed.init_process_group before the first loop")
+        # torchrun's store outlives a restart. A connection of our own never waits behind the program's.
+        prefix = f"resumable/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
+        c10d: Any = dist.distributed_c10d
+        self._store = c10d.PrefixStore(prefix, c10d._get_default_store().clone())
+
+    def put(self, key: str, value: str) -> None:
+        self._store.set(key, value)
+
+    def get(self, key: str) -> str | None:
+        return self._store.get(key).decode() if self._store.check([key]) else None
+
+    def delete(self, key: str) -> None:
+        self._store.delete_key(key)
+
+
+def find_team() -> TorchTeam | None:
+    if dist.is_available() and dist.is_initialized():
+        rank, size = dist.get_rank(), dist.get_world_size()
+    elif dist.is_available() and dist.is_torchelastic_launched():
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    else:
+        return None
+    return TorchTeam(rank, size) if size > 1 else None
+
+
+def bucket_order(model: DistributedDataParallel) -> list[int] | None:
+    """The order in which gradients became ready in the first step, by which DDP has regrouped its buckets."""
+    reducer: Any = model.reducer
+    if not model._has_rebuilt_buckets:
+        return None
+    places = {id(parameter): place for place, parameter in enumerate(_reduced(model))}
+    return [places[id(p)] for bucket in reducer._get_zeros_like_grad_buckets() for p in bucket.parameters()]
+
+
+def _reduced(model: Any) -> list[torch.Tensor]:
+    return model._build_parameters_for_reducer()[0]  # type: ignore[no-any-return]
+
+
+def order_buckets(model: DistributedDataParallel, order: list[int] | None) -> bool:
+    """Regroup the buckets as they were. With three ranks or more, a sum depends on its place in a bucket.
+
+    DDP can only be shown an order, so this runs a backward pass that reaches the parameters in it. Returns
+    whether it did, since that overwrites the gradients.
+    """
+    if not order or model._has_rebuilt_buckets or model.static_graph:
+        return False
+    parameters, reducer = _reduced(model), model.reducer
+    with torch.enable_grad():
+        reducer.prepare_for_forward()
+        terms = [parameters[place].sum() for place in reversed(order)]  # autograd takes the latest first
+        reducer.prepare_for_backward([])
+        torch.autograd.backward(terms)
+    model._has_rebuilt_buckets = reducer._rebuild_buckets()
+    return True
+
+
+def concerns(model: DistributedDataParallel) -> list[str]:
+    if model.static_graph and dist.get_world_size(model.process_group) > 2:
+        return ["with static_graph=True on three ranks or more, the first resumed steps sum in another order. Drop it."]
+    return []

@@ -1,0 +1,154 @@
+"""`DataLoader`: a position within a pass, and what persistent workers carry between passes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from resumable.adapter import Handler, Role, Skip, Source, StatefulSource, source_for
+from resumable_adapters.torch import workers
+
+
+def _shape(loader: DataLoader[Any]) -> dict[str, Any]:
+    dataset: Any = loader.dataset
+    batch_size = getattr(loader.batch_sampler, "batch_size", loader.batch_size)
+    return {
+        "batch size": batch_size,
+        "dataset length": Source(dataset).length(),
+        "workers": loader.num_workers,
+    }
+
+
+def _is_persistent(loader: DataLoader[Any]) -> bool:
+    return loader.persistent_workers and loader.num_workers > 0
+
+
+def _concerns(loader: DataLoader[Any]) -> list[str]:
+    reasons = []
+    kept = workers.kept_iterator(loader) if _is_persistent(loader) else None
+    is_unseen = _is_persistent(loader) and hasattr(loader, "state_dict")
+    if is_unseen or (kept is not None and not isinstance(kept, workers.Workers)):
+        reasons.append(
+            "its persistent workers were started outside the run's sight, so their generators cannot be "
+            "saved. Iterate it only inside the run (look at dataset[0] instead), or drop persistent_workers."
+        )
+    elif _is_persistent(loader) and isinstance(loader.dataset, IterableDataset):
+        reasons.append(
+            "persistent workers keep their copies of an IterableDataset from pass to pass, and those cannot "
+            "be saved. Drop persistent_workers."
+        )
+    if loader.num_workers > 0 and not getattr(loader, "in_order", True):
+        reasons.append("with in_order=False its batches come in no fixed order. Drop that option.")
+    return reasons
+
+
+class LoaderHandler(Handler):
+    role = Role.DATA
+
+    def state(self) -> dict[str, Any]:
+        if not _is_persistent(self.target):
+            return {}
+        kept = workers.kept_iterator(self.target)
+        position = kept.position() if isinstance(kept, workers.Workers) else workers.planned(self.target)
+        return {"shape": _shape(self.target), "workers": position}
+
+    def load(self, state: dict[str, Any]) -> None:
+        saved, kept = state["workers"], workers.kept_iterator(self.target)
+        if state["shape"] != _shape(self.target) or not _is_persistent(self.target):
+            return  # reported with the settings
+        if isinstance(kept, workers.Workers) and saved is not None:
+            now = kept.position()
+            if (now["passes"], now["done"]) == (saved["passes"], saved["done"]):
+                return  # a loop has already brought it here
+        if kept is None or isinstance(kept, workers.Workers):
+            workers.plan(self.target, saved, mid_pass=False)
+
+    def attributes(self) -> dict[str, Any]:
+        return {
+            name: getattr(self.target, name)
+            for name in ("dataset", "sampler", "batch_sampler", "generator", "collate_fn")
+        }
+
+    def settings(self) -> dict[str, Any]:
+        return {name.replace(" ", "_"): value for name, value in _shape(self.target).items()}
+
+    def concerns(self) -> list[str]:
+        return _concerns(self.target)
+
+
+def source(iterable: Any) -> Source | None:
+    if not isinstance(iterable, DataLoader):
+        return None
+    is_stream = isinstance(iterable.dataset, IterableDataset)
+    if hasattr(iterable, "state_dict"):
+        # torchdata's loader does not save its workers' generators, which augmentation draws from.
+        return (
+            _Asked(iterable, StatefulSource(iterable, iterable))
+            if is_stream or not iterable.num_workers
+            else _Replayed(iterable)
+        )
+    if not workers.is_stock(iterable):
+        return _Replayed(iterable)
+    if not is_stream:
+        return _Indexed(iterable)
+    stream = source_for(iterable.dataset)  # type: ignore[arg-type]
+    return (
+        _Asked(iterable, stream)
+        if isinstance(stream, StatefulSource) and not iterable.num_workers
+        else _Replayed(iterable)
+    )
+
+
+class _Replayed(Source):
+    iterable: DataLoader[Any]
+
+    def open(self) -> Iterator[Any]:
+        with workers.supervised():  # a `cycle` may start before the run does
+            return iter(self.iterable)
+
+    def shape(self) -> dict[str, Any]:
+        return _shape(self.iterable) | super().shape()
+
+
+class _Indexed(_Replayed):
+    """Skips indices, so that no skipped sample is loaded."""
+
+    _iterator: Any = None
+
+    def open(self) -> Iterator[Any]:
+        self._iterator = super().open()
+        return self._iterator  # type: ignore[no-any-return]
+
+    def position(self) -> Any:
+        return self._iterator.position() if isinstance(self._iterator, workers.Workers) else None
+
+    def reopen(self, index: int, position: Any, skip: Skip) -> Iterator[Any]:
+        if position is not None:
+            workers.plan(self.iterable, position, mid_pass=True)
+            return self.open()
+        if self.iterable.num_workers:
+            return super().reopen(index, position, skip)
+        workers.skip_indices(self.open(), index)
+        return self._iterator  # type: ignore[no-any-return]
+
+
+class _Asked(_Replayed):
+    """The loader, or its stream, can tell its own position."""
+
+    def __init__(self, loader: DataLoader[Any], owner: StatefulSource) -> None:
+        super().__init__(loader)
+        self._owner = owner
+        owner.iterable = loader
+
+    def open(self) -> Iterator[Any]:
+        return self._owner.open()
+
+    def position(self) -> Any:
+        # A stream that has ended may have rewound itself, and would then begin a whole new pass.
+        is_over = not hasattr(self.iterable, "state_dict") and workers.has_run_dry(self._owner.opened)
+        position = None if is_over else self._owner.position()
+        self.owned = () if is_over else self._owner.owned
+        return position
+
+    def reopen(self, index: int, position: Any, skip: Skip) -> Iterator[Any]:
+        return self._owner.reopen(index, position, skip)

@@ -1,0 +1,271 @@
+"""Tensors: to bytes and back, on any device and in any layout."""
+
+import sys
+from collections.abc import Hashable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from resumable.adapter import Array, Handler, LiveArray, Mismatch, Role
+
+_SAMPLES = 64
+_PINNED_FROM = 1 << 16  # bytes; pinning is slow, and pays only for buffers that are large and reused
+_MAX_GRAPH = 2000
+
+
+def is_split(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a tensor, outside autograd."""
+    return tensor.detach().to_local() if is_split(tensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+def _offset(tensor: Any) -> list[int]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return list(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
+
+
+def is_dense(value: Any) -> bool:
+    if not issubclass(type(value), torch.Tensor) or torch.nn.parameter.is_lazy(value):
+        return False
+    return value.layout is torch.strided and not (value.is_meta or value.is_quantized or value.is_nested)
+
+
+def is_sparse(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor) and value.layout in (torch.sparse_coo, torch.sparse_csr)
+
+
+def describe(tensor: Any) -> str:
+    if not isinstance(tensor, torch.Tensor):
+        return f"a {type(tensor).__name__}"
+    return f"{_dtype_name(tensor.dtype)}{list(tensor.shape)}"
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"torch has no dtype {name[:40]!r}")
+    return dtype
+
+
+def _bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
+    host = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+    return host.as_strided((host.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+class TorchArray(LiveArray):
+    def __init__(self, value: torch.Tensor) -> None:
+        self.value, self.tensor = value, local(value)
+        tensor = self.tensor
+        meta: dict[str, Any] = {}
+        if not tensor.is_cpu:
+            meta["device"] = str(tensor.device)
+        if not tensor.is_contiguous():
+            meta["order"] = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
+        if is_split(value):
+            meta["shard"] = [list(value.shape), _offset(value)]
+        super().__init__("torch", _dtype_name(tensor.dtype), tuple(tensor.shape), meta)
+        if tensor.numel():
+            self.storage = (tensor.device, tensor.untyped_storage().data_ptr())
+            view = (self.shape, tensor.stride(), self.dtype, tensor.is_conj(), tensor.is_neg())
+            self.identity = (tensor.device, tensor.data_ptr(), *view)
+        if value.requires_grad:
+            meta["grad"] = (
+                "parameter" if isinstance(value, torch.nn.Parameter) else "leaf" if value.is_leaf else "result"
+            )
+        #: Where to copy on, when that is done beside training.
+        self.stream: torch.cuda.Stream | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.tensor.nbytes
+
+    def bytes(self) -> NDArray[np.uint8]:
+        return _bytes(self.tensor)
+
+    def copy(self, spare: Array | None = None) -> Array:
+        tensor = self.tensor
+        if not (isinstance(spare, _HostCopy) and self.fits(spare) and spare.meta == self.meta):
+            # With the tensor's own strides, a copy from the device needs no room there.
+            with torch.inference_mode(False):
+                is_pinned = tensor.is_cuda and self.nbytes >= _PINNED_FROM
+                spare = _HostCopy(self, torch.empty_like(tensor, device="cpu", pin_memory=is_pinned))
+        with torch.cuda.stream(self.stream) if self.stream else nullcontext():
+            spare.tensor.copy_(tensor)
+        return spare
+
+    def sample(self) -> Hashable:
+        flat = self.tensor
+        while flat.dim() > 1 and flat.numel():  # the first column: rows are what gets shuffled
+            flat = flat[..., flat.shape[-1] // 2]
+        return _bytes(flat.reshape(-1)[:: flat.numel() // _SAMPLES + 1]).tobytes()
+
+    def view(self) -> Any:
+        return self.value.detach()
+
+    def fits(self, saved: Array) -> bool:
+        return saved.dtype == self.dtype and saved.shape in (self.shape, tuple(self.value.shape))
+
+    def fill(self, saved: Array) -> bool:
+        is_expanded = any(size > 1 and not step for size, step in zip(self.shape, self.tensor.stride()))
+        if is_expanded or not self.fits(saved):
+            return False
+        assign(self.value, make(saved, borrow=True))
+        return True
+
+    def attributes(self) -> dict[str, Any]:
+        return {"grad": self.value.grad} if self.value.is_leaf and self.value.requires_grad else {}
+
+    def concerns(self) -> list[str]:
+        if not _awaits_backward(self.value):
+            return []
+        return [
+            "it carries an autograd graph from one step to the next, and a graph cannot be saved. Detach it, "
+            "or wrap only the loop around each whole backward pass."
+        ]
+
+
+def _awaits_backward(tensor: torch.Tensor) -> bool:
+    """Whether the tensor has a graph of which no part has been through a backward pass."""
+    nodes: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
+    seen, holds_tensors = set(nodes), False
+    for node in nodes:
+        for name in dir(node):
+            if name.startswith("_raw_saved_"):
+                try:
+                    holds_tensors |= getattr(node, name.removeprefix("_raw")) is not None
+                except RuntimeError:  # freed by `backward`
+                    return False
+        fresh = [parent for parent, _ in node.next_functions if parent and parent not in seen]
+        seen.update(fresh)
+        nodes += fresh if len(nodes) < _MAX_GRAPH else []
+    return holds_tensors
+
+
+class _HostCopy(Array):
+    def __init__(self, source: TorchArray, tensor: torch.Tensor) -> None:
+        super().__init__(source.kind, source.dtype, source.shape, source.meta)
+        self.tensor = tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.tensor.nbytes
+
+    def bytes(self) -> NDArray[np.uint8]:
+        return _bytes(self.tensor)
+
+
+def make(saved: Array, borrow: bool) -> torch.Tensor:
+    dtype = _dtype(saved.dtype)
+    data = saved.bytes()
+    if data.ctypes.data % dtype.itemsize:  # a dtype that safetensors lacks is stored as bytes, unaligned
+        data = data.copy()
+    tensor = torch.from_numpy(data).view(dtype).reshape(saved.shape) if data.size else torch.empty(0, dtype=dtype)
+    tensor = tensor.reshape(saved.shape)
+    if borrow:
+        return tensor
+    order = saved.meta.get("order", range(len(saved.shape)))
+    made = torch.empty_permuted(saved.shape, order, dtype=dtype, device=_usable(saved.meta.get("device", "cpu")))
+    made.copy_(tensor)
+    match saved.meta.get("grad"):
+        case "parameter":
+            return torch.nn.Parameter(made)
+        case "leaf":
+            return made.requires_grad_()
+        case "result":  # not a leaf, so that `total += loss` stays legal
+            with torch.enable_grad():
+                return made.requires_grad_().clone()
+    return made
+
+
+def _usable(name: str) -> torch.device:
+    """The device of that name, or the CPU if this machine has none."""
+    device, accelerator = torch.device(name), torch.accelerator.current_accelerator()
+    is_there = accelerator is not None and accelerator.type == device.type
+    return device if is_there and (device.index or 0) < torch.accelerator.device_count() else torch.device("cpu")
+
+
+def assign(target: torch.Tensor, saved: torch.Tensor) -> None:
+    """Copy into `target`. If that is split over ranks, `saved` is this rank's part or the whole."""
+    mine = local(target)
+    if saved.shape != mine.shape:
+        saved = saved[tuple(slice(start, start + size) for start, size in zip(_offset(target), mine.shape))]
+    with torch.inference_mode(mine.is_inference()):
+        mine.data.copy_(saved)
+
+
+def placed_like(saved: torch.Tensor, parameter: torch.Tensor, existing: Any = None) -> torch.Tensor:
+    """`saved` as a tensor of its own, on the device of `parameter` and laid out or split like it."""
+    if saved.layout is not torch.strided:
+        return saved.to(parameter.device, copy=True)
+    if saved.shape not in (parameter.shape, local(parameter).shape):
+        return saved.to(parameter.device, copy=True)
+    if not (is_dense(existing) and (existing.shape, existing.dtype) == (parameter.shape, saved.dtype)):
+        existing = torch.empty_like(parameter, dtype=saved.dtype, requires_grad=False)
+    assign(existing, saved)
+    return existing  # type: ignore[no-any-return]
+
+
+def check_fit(key: str, saved: Any, live: Any) -> None:
+    if not isinstance(live, torch.Tensor) or torch.nn.parameter.is_lazy(live):
+        return
+    shapes = (live.shape, local(live).shape)
+    if not isinstance(saved, torch.Tensor) or saved.dtype != live.dtype or saved.shape not in shapes:
+        raise Mismatch(key, describe(saved), describe(live))
+
+
+def reduce(value: Any) -> list[Any] | None:
+    if type(value) is torch.dtype:
+        return ["dtype", _dtype_name(value)]
+    if type(value) is torch.device:
+        return ["device", str(value)]
+    if type(value) is torch.Size:
+        return ["size", list(value)]
+    if not is_sparse(value):
+        return None
+    if value.layout is torch.sparse_csr:
+        return ["csr", value.crow_indices(), value.col_indices(), value.values().detach(), list(value.shape)]
+    # As it is, not coalesced: that would change the order in which gradients are summed.
+    return ["coo", value._indices(), value._values().detach(), list(value.shape), value.is_coalesced()]
+
+
+def rebuild(data: list[Any]) -> Any:
+    match data:
+        case ["dtype", name]:
+            return _dtype(name)
+        case ["device", name]:
+            return torch.device(name)
+        case ["size", sizes]:
+            return torch.Size(sizes)
+        case ["csr", rows, columns, values, shape]:
+            return torch.sparse_csr_tensor(rows, columns, values, shape, check_invariants=True)
+        case ["coo", indices, values, shape, is_coalesced]:
+            return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=is_coalesced, check_invariants=True)
+    raise ValueError("unknown torch value")
+
+
+class SparseHandler(Handler):
+    """A sparse tensor has no cheap hash, so it is saved whether or not it has changed."""
+
+    role = Role.WEIGHTS
+
+    def state(self) -> dict[str, Any]:
+        return {"state_dict": {"tensor": self.target}}
+
+    def brief(self) -> dict[str, Any]:
+        return {}
+
+    def load(self, state: dict[str, Any]) -> None:
+        with torch.no_grad():
+            self.target.copy_(state["state_dict"]["tensor"])

@@ -1,0 +1,234 @@
+"""A loader's worker processes. This file alone knows the private parts of `DataLoader`.
+
+Each batch comes back with its worker's generator states. So a pass can be reopened at any batch by
+skipping indices, without loading what it skips.
+"""
+
+import os
+import pickle
+import random
+import signal
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+from resumable.adapter import generators_in
+
+_STOP_SIGNALS = {getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)}
+_CAN_SHIELD = hasattr(signal, "sigwaitinfo")
+_stock_get_iterator = DataLoader._get_iterator
+
+#: Where each loader's next iterator is to pick up, as `Workers.position` gave it, and whether mid-pass.
+_plans: weakref.WeakKeyDictionary[DataLoader[Any], tuple[dict[str, Any], bool]] = weakref.WeakKeyDictionary()
+_own_generators: dict[str, Any] = {}  # in a worker: those of its copy of the dataset
+
+
+def _exit_if_the_parent_asks(parent: int) -> None:
+    """A signal to the whole job must leave the workers running until the save is made."""
+    while True:
+        info = signal.sigwaitinfo(_STOP_SIGNALS)
+        if info.si_signo == signal.SIGTERM and info.si_pid == parent:
+            os._exit(0)
+
+
+class _Start:
+    def __init__(self, loader: DataLoader[Any], states: dict[int, Any]) -> None:
+        self._own, self._states, self._parent = loader.worker_init_fn, states, os.getpid()
+
+    def __call__(self, worker: int) -> None:
+        if _CAN_SHIELD:
+            signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+            threading.Thread(target=_exit_if_the_parent_asks, args=[self._parent], daemon=True).start()
+        if self._own is not None:
+            self._own(worker)
+        info = get_worker_info()
+        assert info is not None
+        found = generators_in(info.dataset).items()
+        _own_generators.update({path: it for path, it in found if "tensorflow" not in type(it).__module__})
+        if worker in self._states:
+            state = self._states[worker]
+            torch.set_rng_state(torch.from_numpy(state["torch"].copy()))
+            random.setstate(state["random"])
+            np.random.set_state(state["numpy"])
+            for path, saved in state["own"].items():
+                _own_generators[path].load(saved)
+
+
+class _Collate:
+    def __init__(self, own: Callable[[Any], Any]) -> None:
+        self._own = own
+
+    def __call__(self, samples: Any) -> tuple[Any, int, bytes]:
+        batch, info = self._own(samples), get_worker_info()
+        assert info is not None
+        state = {
+            "torch": torch.get_rng_state().numpy(),
+            "random": random.getstate(),
+            "numpy": np.random.get_state(),
+            "own": {path: handler.state() for path, handler in _own_generators.items()},
+        }
+        return batch, info.id, pickle.dumps(state)  # only for the pipe; it is read only at a save
+
+
+@contextmanager
+def _shielded(loader: DataLoader[Any]) -> Iterator[None]:
+    """Workers inherit the blocked signals, so that none can hit one before it is set up."""
+    method = (loader.multiprocessing_context or torch.multiprocessing).get_start_method()
+    if not _CAN_SHIELD or method == "forkserver":  # the server would keep them blocked for good
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class Workers(_MultiProcessingDataLoaderIter):
+    def __init__(self, loader: DataLoader[Any], saved: dict[str, Any] | None = None, mid_pass: bool = False) -> None:
+        self._seed = saved["seed"] if saved else None
+        self._states: dict[int, Any] = dict(saved["states"]) if saved else {}  # after the batches handed out
+        self._received = dict(self._states)  # after those fetched ahead too
+        self._in_flight: deque[Any] = deque()
+        self._passes = self._skip = self._rotation = 0
+        self._replacements: deque[Any] = deque()
+        self._is_mapped = not isinstance(loader.dataset, IterableDataset)
+        twin = copy(loader)
+        vars(twin)["worker_init_fn"] = _Start(loader, self._states)
+        if self._is_mapped:
+            vars(twin)["collate_fn"] = _Collate(loader.collate_fn)
+        is_later_pass = saved is not None and (saved["passes"] > 1 or not mid_pass)
+        if saved is not None and is_later_pass:
+            # Persistent workers were started in an earlier pass: so starting them now must draw nothing.
+            vars(twin).update(
+                generator=torch.Generator(),
+                sampler=[],
+                batch_sampler=None if loader.batch_sampler is None else [],
+            )
+            if not mid_pass:  # an abandoned pass still runs what it had been sent
+                vars(twin)["sampler" if loader.batch_sampler is None else "batch_sampler"] = saved["in_flight"]
+                self._rotation = saved["done"]
+        elif saved is not None:
+            self._plan(saved)
+        with _shielded(loader):
+            super().__init__(twin)
+        if saved is not None and is_later_pass:
+            self._index_sampler, self._passes = loader._index_sampler, saved["passes"] - mid_pass
+            if mid_pass:
+                self._plan(saved)
+            self._reset(loader)
+
+    def _plan(self, saved: dict[str, Any]) -> None:
+        self._skip = self._rotation = saved["done"]
+        self._replacements = deque(saved["in_flight"])
+
+    @property
+    def _base_seed(self) -> Any:
+        return self._seed
+
+    @_base_seed.setter
+    def _base_seed(self, drawn: Any) -> None:
+        self._seed = drawn if self._seed is None else self._seed
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        self._passes += 1
+        self._done = self._skip
+        self._in_flight.clear()
+        super()._reset(loader, first_iter)
+        self._states = dict(self._received)
+
+    def _next_index(self) -> Any:
+        skip, rotation, self._skip, self._rotation = self._skip, self._rotation, 0, 0
+        skip_indices(self, skip)
+        for _ in range(rotation % self._num_workers):  # batch n is always worker n's turn
+            next(self._worker_queue_idx_cycle)
+        index = super()._next_index()  # type: ignore[no-untyped-call]
+        if self._replacements:  # a sampler may have drawn these between training's own draws
+            index = self._replacements.popleft()
+        if self._is_mapped:
+            self._in_flight.append(index)
+        return index
+
+    def _get_data(self) -> Any:
+        index, data = super()._get_data()  # type: ignore[no-untyped-call]
+        if self._is_mapped and isinstance(data, tuple | list):
+            self._received[data[1]] = data[2]
+        return index, data
+
+    def _next_data(self) -> Any:
+        data = super()._next_data()  # type: ignore[no-untyped-call]
+        self._done += 1
+        if not self._is_mapped:
+            return data
+        self._in_flight.popleft()
+        self._states[data[1]] = data[2]
+        return data[0]
+
+    def position(self) -> dict[str, Any]:
+        states = {worker: pickle.loads(it) if isinstance(it, bytes) else it for worker, it in self._states.items()}
+        return {
+            "passes": self._passes,
+            "done": self._done,
+            "seed": self._seed,
+            "states": dict(sorted(states.items())),
+            "in_flight": list(self._in_flight),
+        }
+
+
+def skip_indices(iterator: Any, count: int) -> None:
+    indices = iterator._sampler_iter
+    for _ in range(count):
+        next(indices, None)
+
+
+def has_run_dry(iterator: Any) -> bool:
+    """Whether a stream has ended inside the batch that was last handed out."""
+    return bool(iterator._dataset_fetcher.ended)
+
+
+def is_stock(loader: DataLoader[Any]) -> bool:
+    """Whether no subclass has a way of its own to iterate."""
+    return type(loader).__iter__ is DataLoader.__iter__ and type(loader)._get_iterator is DataLoader._get_iterator
+
+
+def kept_iterator(loader: DataLoader[Any]) -> Any:
+    return loader._iterator
+
+
+def planned(loader: DataLoader[Any]) -> dict[str, Any] | None:
+    return _plans[loader][0] if loader in _plans else None
+
+
+def plan(loader: DataLoader[Any], position: dict[str, Any] | None, mid_pass: bool) -> None:
+    """Have the loader's next `iter` pick up from `position`, with new workers."""
+    loader._iterator = None
+    _plans.pop(loader, None)
+    if position is not None:
+        _plans[loader] = position, mid_pass
+
+
+def _get_iterator(loader: DataLoader[Any]) -> Any:
+    if loader.num_workers == 0:
+        return _stock_get_iterator(loader)
+    loader.check_worker_number_rationality()
+    return Workers(loader, *_plans.pop(loader, ()))
+
+
+@contextmanager
+def supervised() -> Iterator[None]:
+    """Give every loader our workers, wrapped in a loop or not."""
+    before = DataLoader._get_iterator
+    DataLoader._get_iterator = _get_iterator  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        DataLoader._get_iterator = before  # type: ignore[method-assign]

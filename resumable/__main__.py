@@ -1,0 +1,5 @@
+import sys
+
+from resumable._tools.cli import main
+
+sys.exit(main())

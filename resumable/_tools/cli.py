@@ -1,0 +1,163 @@
+"""The `resumable` command."""
+
+import argparse
+import dataclasses
+import json
+import re
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from resumable._errors import Damaged, ResumeError
+from resumable._storage.format import MALFORMED
+from resumable._storage.load import load, locate
+from resumable._storage.store import Store
+from resumable._tools import compare, overview
+from resumable._tools.drill import drill
+from resumable._tools.export import export
+
+_PATH = "a run (its newest checkpoint), a checkpoint or a snapshot; a path or a URL"
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def _report(arguments: argparse.Namespace, data: Any, lines: Sequence[str]) -> None:
+    text = json.dumps(data) if arguments.json else _CONTROL.sub(" ", "\n".join(lines))
+    print(text.encode(errors="replace").decode(), flush=True)
+
+
+def _drill(arguments: argparse.Namespace) -> int:
+    def say(line: str) -> None:
+        print(f"drill: {line}", file=sys.stderr, flush=True)
+
+    command = arguments.command[arguments.command[:1] == ["--"] :]
+    if not command:
+        raise ResumeError("give the command to drill, as in: resumable drill -- python train.py")
+    say("the command will run several times, and its own side effects (logs, files, uploads) will happen each time.")
+    say("its run directory is left alone: checkpoints go to scratch directories.")
+    report = drill(command, steps=arguments.steps, everywhere=arguments.everywhere, say=say)
+    _report(arguments, dataclasses.asdict(report), [str(report)])
+    return ["exact", "differs", "unknown"].index(report.verdict)
+
+
+def _status(arguments: argparse.Namespace) -> int:
+    store = Store(arguments.run)
+    while True:
+        status = overview.run_status(store)
+        if arguments.watch and not arguments.json and sys.stdout.isatty():
+            print("\x1b[H\x1b[J", end="")
+        _report(arguments, status, overview.status_lines(status))
+        if not arguments.watch or status["state"] != "running":
+            return 0
+        time.sleep(1)
+
+
+def _show(arguments: argparse.Namespace) -> int:
+    contents = overview.checkpoint_contents(load(arguments.path))
+    _report(arguments, contents, overview.contents_lines(contents))
+    return 0
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    store, series = locate(arguments.path)
+    names = [""] if series is None else store.names(series) if series else store.names() + store.snapshots()
+    damage: dict[str, str | None] = {}
+    for name in names:
+        try:
+            store.read(name)
+            damage[name or str(store)] = None
+        except Damaged as error:
+            damage[name or str(store)] = str(error)
+    _report(arguments, damage, [f"damaged: {why}" if why else f"whole: {name}" for name, why in damage.items()])
+    return int(any(damage.values()))
+
+
+def _diff(arguments: argparse.Namespace) -> int:
+    first, second = (compare.contents(load(path)) for path in (arguments.first, arguments.second))
+    found = {str(leaf): how for leaf, how in compare.differences(first, second).items()}
+    _report(arguments, found, [f"{name}: {how}" for name, how in found.items()] or ["identical"])
+    return int(bool(found))
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    target = Path(arguments.file).expanduser().absolute()
+    if target.exists() and not arguments.force:
+        raise ResumeError(f"{target} exists; pass --force to replace it")
+    export(load(arguments.path), arguments.object, target)
+    _report(arguments, {"file": str(target)}, [f"wrote {target}"])
+    return 0
+
+
+def _rollback(arguments: argparse.Namespace) -> int:
+    store = Store(arguments.run)
+    overview.require_run(store)
+    if writer := store.volume.writer():
+        raise ResumeError(f"{store} is being written by {writer}; stop that job first")
+    with store.volume.writing():
+        names, wanted = store.names(), str(arguments.checkpoint or "").rstrip("/").rpartition("/")[2]
+        target = f"ckpt-{int(wanted):08d}" if wanted.isdecimal() else wanted or "".join(names[-2:-1])
+        if target not in names:
+            raise ResumeError(f"{store} has no {target or 'earlier checkpoint'}; it has: {', '.join(names) or 'none'}")
+        store.read(target)
+        moved = [store.set_aside(name, "rolled-back") for name in reversed(names[names.index(target) + 1 :])]
+        store.volume.remove("status.json")
+    lines = [*(f"set aside as {name}" for name in moved), f"the run will resume from {target}"]
+    _report(arguments, {"checkpoint": target, "set_aside": moved}, lines)
+    return 0
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="resumable",
+        description="Prove that a training script resumes exactly, and look after its checkpoints.",
+        epilog="Exit codes: 0, all is well; 1, something differs or is damaged; 2, an error, or could not tell.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, run: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_argument("--json", action="store_true", help="report as JSON")
+        command.set_defaults(run_command=run)
+        return command
+
+    command = add("drill", _drill, "run a command straight, then with real kills, and compare the ends")
+    command.add_argument("--steps", type=_positive, metavar="N", help="end each run after N save points")
+    command.add_argument("--everywhere", action="store_true", help="kill at every save point, not at a few")
+    command.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...", help="the unchanged command")
+    command = add("status", _status, "say whether a run is running, where it stands and what it has saved")
+    command.add_argument("run", help="the run's directory or URL")
+    command.add_argument("--watch", action="store_true", help="follow a live job until it ends")
+    add("show", _show, "list what a checkpoint holds").add_argument("path", help=_PATH)
+    add("verify", _verify, "check every checksum").add_argument("path", help="a whole run, or one checkpoint")
+    command = add("diff", _diff, "list what differs between two checkpoints")
+    command.add_argument("first", help=_PATH)
+    command.add_argument("second", help="the same")
+    command = add("export", _export, "write one object as plain safetensors, or as a .pt file")
+    command.add_argument("path", help=_PATH)
+    command.add_argument("object", help="its name, as `show` lists it")
+    command.add_argument("file", help="ends in .safetensors, .pt or .pth")
+    command.add_argument("--force", action="store_true", help="replace the file if it exists")
+    command = add("rollback", _rollback, "go back to an earlier checkpoint; later ones are set aside, not deleted")
+    command.add_argument("run", help="the run's directory or URL")
+    command.add_argument("checkpoint", nargs="?", help="its name or number (default: the one before the newest)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return int(arguments.run_command(arguments))
+    except (ResumeError, OSError, ImportError) as error:
+        print(f"resumable: {_CONTROL.sub(' ', str(error))}", file=sys.stderr)
+    except MALFORMED as error:
+        print(f"resumable: a file of the run is malformed: {error!r}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    return 2

@@ -1,0 +1,64 @@
+"""Lists what a checkpoint holds leaf by leaf, and where two differ."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from resumable._state.arrays import Array
+from resumable._state.tracker import tree_digest
+from resumable._storage.checkpoint import Checkpoint
+
+GENERATORS = "global generators"
+
+
+def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """An encoded tree's arrays and other values, by their keys joined with dots."""
+    pairs = (
+        next((tree[tag] for tag in ("dict", "OrderedDict") if tag in tree), None) if isinstance(tree, dict) else None
+    )
+    if pairs is not None and all(isinstance(half, list) for half in pairs):
+        for key, item in zip(*pairs):
+            yield from leaves(item, f"{path}.{key}".lstrip("."))
+    else:
+        yield path, tree
+
+
+@dataclass(frozen=True)
+class Leaf:
+    owner: str  # the object or variable
+    key: str  # within it
+    kind: str  # `object`, `variable` or `generator`
+
+    def __str__(self) -> str:
+        return f"{self.owner}.{self.key}".rstrip(".")
+
+
+def contents(checkpoint: Checkpoint) -> dict[Leaf, Any]:
+    found = {}
+    for rank, part in enumerate(checkpoint.ranks):
+        suffix = f" (rank {rank})" if rank else ""
+        for record in part["now"]["nodes"]:
+            for key, tree in leaves(record["state"]) if "state" in record else ():
+                found[Leaf(record["path"] + suffix, key.removeprefix("state_dict."), "object")] = tree
+        found |= {Leaf(path + suffix, "", "variable"): tree for path, tree in checkpoint.variable_trees(rank)}
+        found |= {Leaf(GENERATORS + suffix, key, "generator"): tree for key, tree in leaves(part["now"]["random"])}
+    return found
+
+
+def shown(tree: Any) -> str:
+    if isinstance(tree, Array):
+        return str(tree)
+    if isinstance(tree, dict):
+        return f"a {next(iter(tree))}"
+    return f"a list of {len(tree)}" if isinstance(tree, list) else f"{tree!r:.60}"
+
+
+def differences(first: dict[Leaf, Any], second: dict[Leaf, Any]) -> dict[Leaf, str]:
+    found = {}
+    for leaf in {**first, **second}:
+        if leaf not in first or leaf not in second:
+            found[leaf] = f"only in the {'first' if leaf in first else 'second'}"
+        elif tree_digest(first[leaf]) != tree_digest(second[leaf]):
+            one, other = shown(first[leaf]), shown(second[leaf])
+            found[leaf] = f"{one}, other values" if one == other else f"{one} and {other}"
+    return found

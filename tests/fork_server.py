@@ -1,0 +1,61 @@
+"""Imports the modules named in its arguments once, then runs each requested script in a forked child."""
+
+import importlib
+import json
+import os
+import runpy
+import signal
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import resumable
+from resumable._plugins import adapters
+
+
+def run(request):
+    os.setsid()
+    os.chdir(request["cwd"])
+    os.environ.update(request["env"])
+    output = os.open(request["output"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.argv, sys.path[0] = request["argv"], str(Path(request["argv"][0]).parent)
+    if request["strict"]:
+        warnings.simplefilter("error", resumable.InexactWarning)
+    if request["unwrapped"]:
+        del sys.modules["resumable"]
+        sys.path.insert(0, str(Path(__file__).with_name("unwrapped")))
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as stop:
+        return stop.code or 0
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+def serve():
+    for module in [*sys.argv[1:], "filelock", "tenacity", "safetensors", "pytimeparse2", "numpy.random"]:
+        importlib.import_module(module)
+    adapters()
+    for line in sys.stdin:
+        request = json.loads(line)
+        if "wait" in request:
+            print(os.waitstatus_to_exitcode(os.waitpid(request["wait"], 0)[1]), flush=True)
+        elif child := os.fork():
+            print(child, flush=True)
+        else:
+            code = run(request)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(code if isinstance(code, int) else 1)
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,144 @@
+"""Runs trainers in real processes, kills them, and compares them with their unwrapped selves."""
+
+import atexit
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from resumable._tools.drill import run_killed, run_once
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES, TRAINERS = ROOT / "examples", ROOT / "tests" / "trainers"
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2", "GLOO_SOCKET_IFNAME": "lo"}
+_IMPORTS = {
+    "python": [],
+    "torch": ["torch", "torch._dynamo", "sklearn.datasets"],
+    "torch+": [
+        "torch",
+        "torch._dynamo",
+        "torch.utils.tensorboard",
+        "tensorboardX",
+        "datasets",
+        "torchdata.stateful_dataloader",
+    ],
+    "ranks": [
+        "torch",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.optim",
+        "torch.distributed.tensor",
+    ],
+    "tensorflow": ["tensorflow", "keras", "sklearn.datasets", "tensorboard.summary.v2"],
+}
+_outputs = itertools.count()
+
+
+@cache
+def _server(imports):
+    command = [sys.executable, str(Path(__file__).with_name("fork_server.py")), *_IMPORTS[imports]]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    server = subprocess.Popen(command, env=os.environ | ENVIRONMENT, **pipes)
+    atexit.register(server.communicate)
+    return server
+
+
+def _ask(imports, **request):
+    server = _server(imports)
+    print(json.dumps(request), file=server.stdin, flush=True)
+    return int(server.stdout.readline())
+
+
+class Child:
+    """A script running in its own process group."""
+
+    def __init__(self, argv, cwd, imports="python", env=None, unwrapped=False, strict=True):
+        Path(cwd).mkdir(parents=True, exist_ok=True)
+        self._imports, self._output = imports, Path(cwd, f"output-{next(_outputs)}.txt")
+        self._output.touch()
+        options = {"env": dict(env or {}), "unwrapped": unwrapped, "strict": strict}
+        self.pid = _ask(imports, argv=list(map(str, argv)), cwd=str(cwd), output=str(self._output), **options)
+
+    @property
+    def output(self):
+        return self._output.read_text(errors="replace")
+
+    def wait_for(self, text):
+        wait_until(lambda: text in self.output, lambda: self.output)
+
+    def wait(self, clean_up=True):
+        try:
+            self.code = _ask(self._imports, wait=self.pid)
+        finally:
+            with suppress(ProcessLookupError):
+                if clean_up:
+                    os.killpg(self.pid, signal.SIGKILL)
+        return self
+
+
+def wait_until(condition, explain=lambda: "", seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"timed out: {explain()}"
+        time.sleep(0.005)
+
+
+def results(output):
+    return sorted(line[line.index("result:") :] for line in output.splitlines() if "result:" in line)
+
+
+def scalars(folder):
+    """What TensorBoard's own reader finds, with nothing purged."""
+    from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+
+    found = []
+    for path in sorted(folder.rglob("*tfevents*")):
+        for event in EventFileLoader(str(path)).Load():
+            place = str(path.parent.relative_to(folder))
+            found += [(place, value.tag, event.step, value.tensor.SerializeToString()) for value in event.summary.value]
+    return sorted(found)
+
+
+def outcome(output, folder):
+    logs = {path.name: path.read_text() for pattern in ("*.log", "*.csv") for path in folder.glob(pattern)}
+    assert results(output), output
+    return results(output), logs, scalars(folder) if any(folder.rglob("*tfevents*")) else None
+
+
+def launcher(argv, cwd, imports="python", **options):
+    def launch(variables):
+        child = Child(argv, cwd, imports, variables, **options).wait()
+        return child.code, child.output
+
+    return launch
+
+
+def assert_exact(folder, *argv, imports="python", stride=1, launcher=launcher, **options):
+    """Kill the trainer at every save point, resume it in a new process, and compare with the unwrapped one.
+
+    `run_killed` also proves that the rerun skipped the finished steps. Returns the save points.
+    """
+    code, output = launcher(argv, folder / "plain", imports, unwrapped=True)({})
+    assert code == 0, output
+    expected = outcome(output, folder / "plain")
+    straight = run_once(launcher(argv, folder / "straight", imports, **options), folder / "straight")
+    assert straight.code == 0, straight.output
+    assert outcome(straight.output, folder / "straight") == expected, "wrapping alone changed the result"
+    assert len(straight.points) > 2
+    # First each point by itself, then all in a row, so that resumed runs are resumed too.
+    trials = [[point] for point in straight.points[stride // 2 :: stride]] + [straight.points[1 :: stride + 2]]
+    for number, kills in enumerate(trials):
+        cwd = folder / f"kill-{number}"
+        ended = run_killed(launcher(argv, cwd, imports, **options), cwd, kills, straight.points)
+        assert outcome(ended.output, cwd) == expected, f"killed at {kills}"
+    return [label for _, label in straight.points]
+
+
+class Crash(Exception):
+    """For tests within one process: an exception never saves, so it leaves what a kill would."""
