@@ -1,11 +1,12 @@
 """An agent with a clock of its own, driven by a script that draws validation batches from an endless iterator."""
 
 import argparse
+import os
 
 import torch
 from tensorboardX import SummaryWriter
-from toy import digest, network, points
 from torch.utils.data import DataLoader
+from toy import digest, network, points
 
 import resumable
 
@@ -34,7 +35,9 @@ class BaseAgent:
         self.optimizer = torch.optim.Adam(self.net.parameters(), lr=0.01)
         self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, step_size=1, gamma=0.7)
         self.clock = Clock()
-        self.train_writer, self.val_writer = SummaryWriter("events/train"), SummaryWriter("events/val")
+        # tensorboardX names a file by the second, so a quick restart would overwrite the last one.
+        self.train_writer = SummaryWriter("events/train", filename_suffix=f".{os.getpid()}")
+        self.val_writer = SummaryWriter("events/val", filename_suffix=f".{os.getpid()}")
 
     def train_batch(self, batch):
         self.net.train()

@@ -3,8 +3,8 @@
 import argparse
 
 import torch
-from toy import digest, network, points
 from torch.utils.data import DataLoader
+from toy import digest, network, points
 
 import resumable
 

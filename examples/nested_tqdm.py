@@ -3,9 +3,9 @@
 import argparse
 
 import torch
-from toy import digest, network, points
 from torch.utils.data import DataLoader
 from torch.utils.tensorboard import SummaryWriter
+from toy import digest, network, points
 
 import resumable
 

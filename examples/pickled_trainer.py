@@ -8,8 +8,8 @@ import pickle
 from pathlib import Path
 
 import torch
-from toy import digest, network, points
 from torch.utils.data import DataLoader
+from toy import digest, network, points
 
 import resumable
 

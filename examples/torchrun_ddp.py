@@ -5,8 +5,8 @@ import os
 
 import torch
 import torch.distributed as dist
-from toy import digest, network, points
 from torch.utils.data import DataLoader, DistributedSampler
+from toy import digest, network, points
 
 import resumable
 

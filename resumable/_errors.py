@@ -4,6 +4,9 @@ import logging
 import sys
 import warnings
 
+#: What Python raises on data of the wrong shape.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+
 
 class ResumeError(RuntimeError):
     """The run cannot go on. Nothing on disk was changed."""

@@ -1,5 +1,6 @@
 """Imports the modules named in its arguments once, then runs each requested script in a forked child."""
 
+import gc
 import importlib
 import json
 import os
@@ -11,7 +12,7 @@ import warnings
 from pathlib import Path
 
 import resumable
-from resumable._plugins import adapters
+from resumable._plugins import adapters, registered
 
 
 def run(request):
@@ -41,9 +42,21 @@ def run(request):
 
 
 def serve():
-    for module in [*sys.argv[1:], "filelock", "tenacity", "safetensors", "pytimeparse2", "numpy.random"]:
+    for module in [
+        *sys.argv[1:],
+        "filelock",
+        "tenacity",
+        "safetensors",
+        "pytimeparse2",
+        "numpy.random",
+        "tqdm",
+        "wcwidth",
+    ]:
         importlib.import_module(module)
     adapters()
+    registered("bars")
+    gc.collect()
+    gc.freeze()  # or each child would copy the whole heap as it collects
     for line in sys.stdin:
         request = json.loads(line)
         if "wait" in request:

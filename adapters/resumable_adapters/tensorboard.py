@@ -52,8 +52,10 @@ class EventLog(Handler):
             try:
                 with path.open("rb+") as file:
                     file.seek(size)
-                    if tail := file.read():  # under a name that TensorBoard does not read
+                    tail = file.read()
+                    if tail and (size or not _is_only_a_header(tail)):  # under a name that TensorBoard does not read
                         set_tail_aside(path, tail, path.name.replace("tfevents", "events"))
+                    if tail:
                         file.truncate(size)
             except FileNotFoundError:  # another rank has just done the same
                 continue
@@ -66,6 +68,11 @@ class EventLog(Handler):
         return ["its event files are not on a disk, so steps after the last save will be in them twice."]
 
 
+def _is_only_a_header(data: bytes) -> bool:
+    """A record is its length in 8 bytes, the event, and two checksums of 4."""
+    return len(data) == int.from_bytes(data[:8], "little") + 16
+
+
 class _SummaryWriter(EventLog):
     def directory(self) -> str:
         return str(getattr(self.target, "logdir", None) or self.target.log_dir)
@@ -76,6 +83,12 @@ class _SummaryWriter(EventLog):
         return [folder.relative_to(root).as_posix() for folder in folders if root in folder.parents]
 
     def flush(self) -> None:
+        for writer in (self.target.all_writers or {}).values():
+            events = writer.event_writer
+            if type(events).__module__.startswith("tensorboardX") and not events._closed:
+                events._worker.stop()  # its `flush` does not wait for the queue
+                events._closed = True
+                events.reopen()
         self.target.flush()
 
     def close(self) -> None:

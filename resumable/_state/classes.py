@@ -17,9 +17,15 @@ user_packages: set[str] = set()
 
 
 @cache
-def _is_installed(file: str) -> bool:
+def _library_folders() -> tuple[str, ...]:
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return os.path.realpath(file).startswith(tuple(os.path.realpath(folder) + os.sep for folder in folders))
+    return tuple(spelling + os.sep for folder in folders for spelling in (folder, os.path.realpath(folder)))
+
+
+@cache
+def _is_installed(file: str) -> bool:
+    is_made_up = not os.path.isabs(file) and not os.path.exists(file)  # as by a library's virtual module
+    return file.startswith(_library_folders()) or is_made_up or os.path.realpath(file).startswith(_library_folders())
 
 
 def is_user_module(name: str | None) -> bool:

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from resumable._errors import ResumeError
+from resumable._errors import MALFORMED, Damaged, ResumeError
 from resumable._plugins import ask
 from resumable._progress import Progress
 from resumable._state import slots
 from resumable._state.restore import check_object, load_object
 from resumable._state.tree import Decoder
 from resumable._storage.merge import merge_ranks
+
+
+@contextmanager
+def _well_formed() -> Iterator[None]:
+    try:
+        yield
+    except MALFORMED as error:
+        raise Damaged(f"the checkpoint is malformed: {error!r:.200}") from error
 
 
 @dataclass
@@ -51,14 +60,16 @@ class Checkpoint:
     @property
     def state(self) -> dict[str, Any]:
         """Each object's `state_dict`, by name. Tensors are NumPy arrays unless their framework is imported."""
-        decoded = {name: Decoder(classes=None).decode(tree) for name, tree in self._objects().items()}
-        return {name: state.get("state_dict", state) for name, state in decoded.items()}
+        with _well_formed():
+            decoded = {name: Decoder(classes=None).decode(tree) for name, tree in self._objects().items()}
+            return {name: state.get("state_dict", state) for name, state in decoded.items()}
 
     @property
     def variables(self) -> dict[str, Any]:
         """The plain values that the loops had changed, by path, as rank 0 had them."""
         decoder = Decoder(classes=None)
-        return {path: decoder.decode(tree) for path, tree in self.variable_trees()}
+        with _well_formed():
+            return {path: decoder.decode(tree) for path, tree in self.variable_trees()}
 
     def variable_trees(self, rank: int = 0) -> Iterator[tuple[str, Any]]:
         for record in self._records(rank).values():

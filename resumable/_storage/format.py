@@ -14,7 +14,7 @@ from urllib.parse import quote
 import numpy as np
 import xxhash
 
-from resumable._errors import Damaged, ResumeError, Unstorable
+from resumable._errors import MALFORMED, Damaged, ResumeError, Unstorable
 from resumable._progress import Progress
 from resumable._state.arrays import Array, Bytes
 from resumable._state.capture import Later
@@ -164,10 +164,6 @@ def read_manifest(data: Bytes) -> dict[str, Any]:
     except MALFORMED as error:
         raise Damaged(f"{MANIFEST} is malformed: {error}") from error
     return dict(manifest)
-
-
-#: What Python raises on data of the wrong shape.
-MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
 def _progress(fields: dict[str, Any]) -> Progress:

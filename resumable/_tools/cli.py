@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from resumable._errors import Damaged, ResumeError
-from resumable._storage.format import MALFORMED
+from resumable._errors import MALFORMED, Damaged, ResumeError
 from resumable._storage.load import load, locate
 from resumable._storage.store import Store
 from resumable._tools import compare, overview

@@ -2,9 +2,9 @@ import pickle
 
 import pytest
 import torch
-from harness import EXAMPLES, Child, assert_exact, results
 
 import resumable
+from harness import EXAMPLES, Child, assert_exact, results
 
 SMALL = {
     "quickstart.py": ["--epochs", 3, "--batch-size", 700],

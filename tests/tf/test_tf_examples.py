@@ -1,4 +1,5 @@
 import pytest
+
 from harness import EXAMPLES, assert_exact
 
 

@@ -34,7 +34,8 @@ class LogBar:
 
     def _print(self, progress: Progress) -> None:
         _last_line[self._depth], self._shown = time.monotonic(), progress.index
-        line = f"{words.plain(progress.label)}: {words.count(progress)} [{words.times(progress)}] {words.details(progress)}"
+        place = f"{words.count(progress)} [{words.times(progress)}]"
+        line = f"{words.plain(progress.label)}: {place} {words.details(progress)}"
         print("  " * self._depth + line.rstrip(), file=self._file or sys.stderr, flush=True)
 
 

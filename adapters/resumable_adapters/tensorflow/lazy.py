@@ -15,18 +15,20 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from resumable import ResumeError
 from resumable.adapter import calling_objects, is_looping, warn
 from resumable_adapters.tensorflow import randomness
 from resumable_adapters.tensorflow.patch import around
-from resumable_adapters.tensorflow.structure import Structure, keras_is, replicas
+from resumable_adapters.tensorflow.structure import Structure, is_optimizer, keras_is, replicas
 
 
 @dataclass
 class Waiting:
     values: list[Any]  # one for each replica, or one for all
     order: int
+    is_trainable: bool
 
 
 class _Registry(threading.local):
@@ -35,6 +37,7 @@ class _Registry(threading.local):
 
 _thread = _Registry()
 _restored: dict[int, tuple[Any, dict[str, Waiting]]] = {}
+_held_back: list[tuple[Any, str, Any]] = []
 _patches = ExitStack()
 _counts = {"created": 0, "watchers": 0}
 
@@ -50,12 +53,9 @@ def waiting_in(target: Any) -> dict[str, Waiting]:
 
 
 def expect(target: Any, waiting: dict[str, Waiting], replace: bool) -> None:
-    if waiting and not _counts["watchers"]:
-        raise ResumeError(f"{next(iter(waiting))} does not exist yet. Build the object before restoring it.")
-    if not _counts["watchers"]:
-        return
     if waiting and not _is_waiting() and "keras" in sys.modules:
         _patches.enter_context(around(sys.modules["keras"].Layer, "_maybe_build", _build_without_drawing))
+    _held_back[:] = [held for held in _held_back if not replace or id(held[0]) not in Structure(target).paths]
     _restored[id(target)] = target, waiting if replace else waiting_in(target) | waiting
     _counts["created"] = max([_counts["created"], *(it.order for it in waiting.values())])
     randomness.keep_last_draw(_is_waiting())
@@ -107,7 +107,7 @@ def _shape_of(initial: Any, callers: list[Any], options: dict[str, Any]) -> Any:
 
 
 def _create(create: Callable[..., Any], cls: type, *args: Any, **options: Any) -> Any:
-    if _thread.is_creating or randomness.is_substituting():  # a strategy makes a variable for each replica
+    if _thread.is_creating or cls is ResourceVariable:  # a strategy makes a variable for each replica
         return create(cls, *args, **options)
     _thread.is_creating = True
     try:
@@ -138,6 +138,7 @@ def _check_shape(name: str, waiting: Waiting, shape: Any) -> None:
 
 def _finish(name: str, variable: Any, waiting: Waiting) -> None:
     vars(variable)["_resumable_order"] = waiting.order
+    _held_back[:] = [held for held in _held_back if not any(held[0] is caller for caller in calling_objects())]
     randomness.keep_last_draw(_is_waiting())
     if all(np.array_equal(value.numpy(), waiting.values[0].numpy()) for value in waiting.values[1:]):
         return
@@ -156,4 +157,40 @@ def watching() -> Iterator[None]:
             yield
     finally:
         _counts["watchers"] -= 1
+        restored, flags = list(_restored.values()), _held_back.copy()
         _restored.clear()
+        _held_back.clear()
+        for target, waiting in restored:
+            _create_the_rest(target, waiting)
+        for holder, name, value in flags:
+            vars(holder)[name] = value
+
+
+def _create_the_rest(target: Any, waiting: dict[str, Waiting]) -> None:
+    """A run that had nothing left to train has built nothing, but the code after it may use the model."""
+    holders, missing = Structure(target).holders, []
+    for path, saved in waiting.items():
+        parent, _, name = path.rpartition(".")
+        if isinstance(holders.get(parent), tf.Module) and name.isidentifier() and not name.startswith("__"):
+            setattr(holders[parent], name, tf.Variable(saved.values[0], trainable=saved.is_trainable))
+        elif not any(is_optimizer(holder) and path.startswith(prefix) for prefix, holder in holders.items()):
+            missing.append(path)
+    if missing and not is_optimizer(target):
+        warn(f"{type(target).__name__}.{missing[0]} was never created, so it is not restored. Build the model first.")
+
+
+def hold_back(holder: Any, name: str, value: Any) -> None:
+    """An attribute that building sets, such as `is_built`. It is set here only if building never happens."""
+    if not keras_is(holder, "Layer"):
+        _held_back.append((holder, name, value))
+
+
+def build(target: Any, configs: dict[str, Any]) -> None:
+    """Have Keras build what it can now, from the input shapes of the first run."""
+    with ExitStack() as stack, randomness.preserved():
+        if not _counts["watchers"]:  # `Checkpoint.restore`, outside a run
+            stack.enter_context(watching())
+        stack.callback(random.setstate, random.getstate())
+        for path, layer in Structure(target).holders.items():
+            if path in configs and keras_is(layer, "Model") and not layer.built and waiting_in(target):
+                layer.build_from_config(configs[path])

@@ -62,20 +62,22 @@ class VariablesHandler(Handler):
 
     def _state(self, only_scalars: bool) -> dict[str, Any]:
         state: dict[str, Any] = {"state_dict": {}, "replicas": {}, "created": {}}
-        for path, variable in Structure(self.target).variables.items():
+        for path, variable in self._structure.variables.items():
             if not (only_scalars and variable.shape):
                 first, *others = (replica.read_value() for replica in replicas(variable))
                 state["state_dict"][path] = first
                 if others and not variable.trainable:
                     state["replicas"][path] = others
                 if (order := lazy.creation_order(variable)) is not None:
-                    state["created"][path] = order
+                    state["created"][path] = [order, variable.trainable]
         for path, waiting in lazy.waiting_in(self.target).items() if not only_scalars else ():
             state["state_dict"][path], *others = waiting.values
             state["replicas"] |= {path: others} if others else {}
-            state["created"][path] = waiting.order
+            state["created"][path] = [waiting.order, waiting.is_trainable]
         layers = self._structure.holders.items()
         state["frozen"] = [path for path, it in layers if keras_is(it, "Layer") and not it.trainable]
+        if not only_scalars:
+            state["built"] = {path: it.get_build_config() for path, it in layers if keras_is(it, "Model") and it.built}
         return state | {"is_whole": not only_scalars}
 
     def state(self) -> dict[str, Any]:
@@ -106,10 +108,12 @@ class VariablesHandler(Handler):
         for path, first in state["state_dict"].items():
             values = [tf.constant(np.array(value)) for value in (first, *state["replicas"].get(path, ()))]
             if path not in live:
-                waiting[path] = lazy.Waiting(values, state["created"].get(path, 0))
+                waiting[path] = lazy.Waiting(values, *state["created"][path])
             elif not data.is_written_by_a_pipeline(live[path]):
                 lazy.assign(live[path], values)
         lazy.expect(self.target, waiting, replace=state["is_whole"])
+        if state["is_whole"]:
+            lazy.build(self.target, {path: config for path, config in state["built"].items() if config})
 
     def load(self, state: dict[str, Any]) -> None:
         self._assign(state)
@@ -121,7 +125,8 @@ class VariablesHandler(Handler):
         found = {}
         for path, holder in self._structure.holders.items():
             for name, value in vars(holder).items() if is_user_module(type(holder).__module__) else ():
-                if not name.startswith("_") and name not in _KERAS_OWN and not _has_holder(value):
+                is_own = not name.startswith(_private_prefixes(holder)) and name not in _KERAS_OWN
+                if is_own and not _has_holder(value):
                     found[f"{path}.{name}".lstrip(".")] = value
         return found
 
@@ -131,7 +136,11 @@ class VariablesHandler(Handler):
         is_unbuilt = any(waiting.startswith(path) for waiting in lazy.waiting_in(self.target))
         # What building sets, such as `is_built`, must be left for it to set.
         is_building = is_unbuilt and (type(value) is bool or vars(holder or self).get(attribute) is None)
-        if holder is not None and not is_building and not attribute.startswith("_"):
+        if holder is None or attribute.startswith(_private_prefixes(holder)):
+            return
+        if is_building:
+            lazy.hold_back(holder, attribute, value)
+        else:
             vars(holder)[attribute] = value
 
     def settings(self) -> dict[str, Any]:
@@ -139,6 +148,10 @@ class VariablesHandler(Handler):
             return {}
         config = getattr(self.target, "inner_optimizer", self.target).get_config()
         return {key: value for key, value in config.items() if isinstance(value, bool | int | float)}
+
+
+def _private_prefixes(holder: Any) -> tuple[str, ...]:
+    return ("__", "_self_", "_name", "_scope_name") if isinstance(holder, tf.Module) else ("_",)
 
 
 def _has_holder(value: Any) -> bool:

@@ -20,6 +20,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.framework import random_seed
 from tensorflow.python.ops import control_flow_util, gen_random_ops, gradients_util, stateful_random_ops
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from resumable.adapter import calling_objects, is_looping, warn
 from resumable_adapters.tensorflow.patch import around
@@ -46,7 +47,8 @@ class _Kernel:
         self.graph = weakref.ref(graph)
         self.key, self.fresh = key, np.array([0, seeds[1], seeds[0]], np.int64)
         self.first = self.fresh if saved is None else saved
-        self.generator = tf.random.Generator.from_state(self.first, alg="philox")
+        # Not `tf.Variable`, which a function that is being traced would take for one of its own.
+        self.generator = tf.random.Generator(state=ResourceVariable(self.first, trainable=False), alg="philox")
 
     def state(self) -> Any:
         with tf.init_scope():
@@ -64,7 +66,7 @@ class _State:
         self.in_graph: weakref.WeakKeyDictionary[Any, Counter[str]] = weakref.WeakKeyDictionary()
         self.modes: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
         self.warned: set[str] = set()
-        self.is_seed_explicit = self.is_substituting = self.keeps_last_draw = False
+        self.is_seed_explicit = self.keeps_last_draw = False
         self.before_draw: Any = None
         self.drawn_shape: Any = None
 
@@ -113,18 +115,11 @@ def set_global_state(state: dict[str, Any]) -> None:
     elif state["generator"] is not None:
         tf.random.get_global_generator().reset(state["generator"])
     if state["global_step"] is not None:
-        _state.is_substituting = True
         tf.compat.v1.train.get_or_create_global_step().assign(state["global_step"])
-        _state.is_substituting = False
     _state.saved = dict(state["kernels"])
     for kernel in _state.kernels:
         kernel.first = _state.saved.get(kernel.key, kernel.fresh)
         kernel.generator.reset(kernel.first)
-
-
-def is_substituting() -> bool:
-    """Whether a variable that is being made is ours."""
-    return _state.is_substituting
 
 
 def keep_last_draw(keep: bool) -> None:
@@ -195,12 +190,8 @@ def _draw(op: str, legacy: Callable[..., Any], *args: Any, **options: Any) -> An
     if any(kernel.key == key and kernel.has_run for kernel in _state.kernels):
         _state.saved.pop(key, None)
         _warn_once(f"{LEGACY[op][1]} is in {graph.name}, which is traced more than once for the same inputs")
-    _state.is_substituting = True
-    try:
-        with tf.init_scope():
-            _state.kernels.append(_Kernel(key, seeds, graph, _state.saved.get(key)))
-    finally:
-        _state.is_substituting = False
+    with tf.init_scope():
+        _state.kernels.append(_Kernel(key, seeds, graph, _state.saved.get(key)))
     return _SUBSTITUTES[op](
         _state.kernels[-1].generator,
         *args,

@@ -4,9 +4,9 @@ Names will not do (`dense`, `dense_1`), and neither will `.variables`: a `tf.Mod
 and generators, and a Keras model's misses raw variables, modules and metrics.
 """
 
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, cast
 
 import tensorflow as tf
 
@@ -15,27 +15,36 @@ _LISTS = ("_trainable_variables", "_non_trainable_variables", "_variables", "_se
 _NOT_STRUCTURE = ("_functional", "_tracker", "_save_counter")
 
 
+_KERAS = {"Layer", "Model", "Sequential", "Function", "Metric", "Optimizer", "Variable", "SeedGenerator"}
+
+
+@lru_cache(maxsize=1024)
+def _kinds(cls: type) -> frozenset[str]:
+    """By name, so that Keras is never imported for a program that does not use it."""
+    kinds = {base.__name__ for base in cls.__mro__ if base.__module__.startswith("keras.src.")} & _KERAS
+    if "Variable" in kinds or issubclass(cls, tf.Variable):
+        kinds.add("variable")
+    if "Optimizer" in kinds or issubclass(cls, tf.compat.v1.train.Optimizer):
+        kinds.add("optimizer")
+    if kinds - {"Function"} or issubclass(cls, tf.Module | tf.random.Generator | tf.train.ExponentialMovingAverage):
+        kinds.add("holder")
+    return frozenset(kinds)
+
+
 def keras_is(value: Any, *names: str) -> bool:
-    """Whether `value` is of one of these Keras classes. Never imports Keras."""
-    keras = sys.modules.get("keras")
-    if keras is None or not hasattr(keras, "Variable"):
-        return False
-    classes = (keras.random.SeedGenerator if name == "SeedGenerator" else getattr(keras, name) for name in names)
-    return issubclass(type(value), tuple(classes))
+    return not _kinds(cast(Hashable, type(value))).isdisjoint(names)
 
 
 def is_variable(value: Any) -> bool:
-    return issubclass(type(value), tf.Variable) or keras_is(value, "Variable")
+    return keras_is(value, "variable")
 
 
 def is_optimizer(value: Any) -> bool:
-    return issubclass(type(value), tf.compat.v1.train.Optimizer) or keras_is(value, "Optimizer")
+    return keras_is(value, "optimizer")
 
 
 def is_holder(value: Any) -> bool:
-    kinds = (tf.Module, tf.random.Generator, tf.train.ExponentialMovingAverage)
-    is_keras = keras_is(value, "Layer", "Metric", "SeedGenerator")
-    return issubclass(type(value), kinds) or is_keras or is_optimizer(value) or is_variable(value)
+    return keras_is(value, "holder")
 
 
 def _children(holder: Any) -> Iterator[tuple[str, Any]]:

@@ -175,7 +175,7 @@ def make(saved: Array, borrow: bool) -> torch.Tensor:
     tensor = tensor.reshape(saved.shape)
     if borrow:
         return tensor
-    order = saved.meta.get("order", range(len(saved.shape)))
+    order = list(saved.meta.get("order", range(len(saved.shape))))
     made = torch.empty_permuted(saved.shape, order, dtype=dtype, device=_usable(saved.meta.get("device", "cpu")))
     made.copy_(tensor)
     match saved.meta.get("grad"):

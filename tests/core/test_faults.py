@@ -1,0 +1,286 @@
+import errno
+import fcntl
+import json
+import os
+import shutil
+import signal
+import stat
+import subprocess
+import sys
+import threading
+import time
+from itertools import count
+
+import numpy as np
+import pytest
+from harness import EXAMPLES, TRAINERS, Child, Crash, results, wait_until
+
+import resumable
+from resumable import ResumeError, Run, SaveError, Stopped, Store, loop
+from resumable._storage import format
+
+PLAIN = TRAINERS / "plain.py"
+
+
+@pytest.fixture
+def unbroken(tmp_path):
+    child = Child([PLAIN], tmp_path / "unbroken", unwrapped=True).wait()
+    return results(child.output), (tmp_path / "unbroken/steps.csv").read_text()
+
+
+def finish(folder, env=None):
+    child = Child([PLAIN], folder, env=env).wait()
+    assert child.code == 0, child.output
+    return child, (results(child.output), (folder / "steps.csv").read_text())
+
+
+def steps(child):
+    return [line for line in child.output.splitlines() if line.startswith("step ")]
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_f1_a_kill_at_each_file_operation_of_a_save_and_a_prune(tmp_path, unbroken, background):
+    env = {"OPTIONS": json.dumps({"keep": 1, "background": background}), "SAVE_EVERY": "5"}
+    for operation in count(1):
+        folder = tmp_path / str(operation)
+        killed = Child([TRAINERS / "die_in_save.py", operation], folder, env=env).wait()
+        if killed.code == 0:
+            break
+        had_checkpoint = any(folder.glob("run/ckpt-*/manifest.json"))
+        child, outcome = finish(folder, env)
+        assert outcome == unbroken, operation
+        assert (len(steps(child)) < 12) == had_checkpoint and "damaged" not in child.output
+        left = [path.name for path in folder.glob("run/ckpt-*/*")]
+        assert "incomplete" not in left and not any(name.startswith(".tmp") for name in left), operation
+    assert operation > 40
+
+
+def train(crash_at=None, **options):
+    weights, done = np.zeros(100), []
+    with Run("run", ignore=["crash_at", "options"], **options):
+        for item in loop(range(6), save_every=1):
+            if item == crash_at:
+                raise Crash
+            weights += item
+            done.append(crash_at)
+    return weights[0], done
+
+
+def crashed(**options):
+    with pytest.raises(Crash):
+        train(4, **options)
+
+
+def flip(path, place=-5):
+    data = bytearray(path.read_bytes())
+    data[place] ^= 1
+    path.write_bytes(data)
+
+
+DAMAGE = {
+    "flipped data": lambda folder: flip(folder / "@rest.safetensors"),
+    "flipped header": lambda folder: flip(folder / "@rest.safetensors", 12),
+    "flipped manifest": lambda folder: flip(folder / "manifest.json", 300),
+    "cut data": lambda folder: os.truncate(folder / "@rest.safetensors", 100),
+    "cut manifest": lambda folder: os.truncate(folder / "manifest.json", 0),
+    "missing data": lambda folder: (folder / "@rest.safetensors").unlink(),
+    "missing manifest": lambda folder: (folder / "manifest.json").unlink(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_f2_damage_to_the_newest_falls_back_and_sets_it_aside(tmp_path, damage):
+    crashed()
+    DAMAGE[damage](tmp_path / "run/ckpt-00000004")
+    with pytest.warns(UserWarning, match="ckpt-00000004: .*resuming from ckpt-00000003"):
+        assert train() == (15, [4, 4, 4, None, None, None])
+    assert any((tmp_path / "run/set-aside/ckpt-00000004-damaged").iterdir())
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_f2_damage_to_all_is_an_error_every_time(tmp_path, damage):
+    crashed()
+    for folder in tmp_path.glob("run/ckpt-*"):
+        DAMAGE[damage](folder)
+    for _ in range(2):
+        with pytest.raises(ResumeError, match="no checkpoint is whole"):
+            train()
+    assert len(list(tmp_path.glob("run/ckpt-*"))) == 3
+
+
+@pytest.fixture
+def disk_full(monkeypatch):
+    """Real writes to /dev/full, for as many attempts as the list holds."""
+    failures, write = [], format.write_arrays
+
+    def write_arrays(arrays, path):
+        if failures and failures.pop():
+            with open("/dev/full", "wb", buffering=0) as full:
+                full.write(b"x")
+        write(arrays, path)
+
+    monkeypatch.setattr(format, "write_arrays", write_arrays)
+    return failures
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_f3_a_full_disk_is_retried_and_then_an_error(tmp_path, disk_full, background):
+    disk_full.append(True)
+    crashed(background=background)
+    assert not disk_full and resumable.load("run").progress[0].index == 4
+    before = {path: path.read_bytes() for path in tmp_path.glob("run/ckpt-*/*")}
+    disk_full.extend([True] * 99)
+    with pytest.raises(SaveError, match=r"run/ckpt-00000005/@rest.safetensors.*No space left"):
+        train(background=background)
+    assert {path: path.read_bytes() for path in tmp_path.glob("run/ckpt-*/*")} == before
+
+
+def test_a_write_error_of_safetensors_is_an_os_error(tmp_path):
+    with pytest.raises(OSError, match="No such file"):
+        format.write_arrays({}, tmp_path / "missing/file")
+
+
+def test_f4_a_held_back_writer_writes_the_state_of_the_save_point(monkeypatch):
+    gate, write = threading.Event(), format.write_arrays
+    monkeypatch.setattr(format, "write_arrays", lambda *given: gate.wait() and write(*given))
+    weights, history = np.zeros(1 << 16), []
+    with pytest.raises(Crash), Run("run") as run:
+        for item in loop(range(9)):
+            weights += 1
+            history.append(item)
+            if item == 1:
+                run.save()
+            if item == 4:
+                gate.set()
+                raise Crash
+    saved = resumable.load("run").variables
+    assert set(saved["weights"]) == {2} and saved["history"] == [0, 1]
+
+
+def test_f6_a_second_writer_is_refused_and_a_restart_after_a_kill_is_not(tmp_path, unbroken):
+    first = Child([PLAIN], tmp_path, env={"PAUSE": "30"})
+    first.wait_for("step 0.0")
+    with pytest.raises(ResumeError, match=f"being written by process {first.pid} on"), Run(tmp_path / "run"):
+        pass
+    os.kill(first.pid, signal.SIGKILL)
+    first.wait()
+    assert finish(tmp_path)[1] == unbroken
+
+
+def test_f7_saves_succeed_on_a_poor_file_system(monkeypatch):
+    fsync, replace, refusals = os.fsync, os.replace, [PermissionError(errno.EACCES, "in use")]
+
+    def refuse(number):
+        def refusing(*arguments):
+            raise OSError(number, os.strerror(number))
+
+        return refusing
+
+    def replace_but_once(source, target):
+        if refusals and "ckpt-" in str(target):
+            raise refusals.pop()
+        replace(source, target)
+
+    monkeypatch.setattr(os, "fsync", lambda fd: (refuse(errno.EINVAL) if stat.S_ISDIR(os.fstat(fd).st_mode) else fsync)(fd))
+    monkeypatch.setattr(os, "replace", replace_but_once)
+    monkeypatch.setattr(os, "symlink", refuse(errno.EPERM))
+    monkeypatch.setattr(fcntl, "flock", refuse(errno.ENOSYS))
+    crashed()
+    assert train() == (15, [4, 4, 4, 4, None, None]) and not refusals
+
+
+def test_f7_no_sigusr1():
+    code = "import signal; del signal.SIGUSR1\nimport resumable as r\nwith r.Run('run'):\n for _ in r.loop([1]): pass"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert Store("run").names() == ["ckpt-00000001"]
+
+
+def test_files_follow_the_umask_and_strangers_are_never_deleted(tmp_path):
+    before = os.umask(0o027)
+    try:
+        crashed()
+    finally:
+        os.umask(before)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob("run/ckpt-*/*")} == {0o640}
+    (tmp_path / "run/ckpt-00000002/mine.safetensors").write_text("mine")
+    (tmp_path / "run/20260101").mkdir()
+    train()
+    assert [path.read_text() for path in tmp_path.rglob("mine.*")] == ["mine"] and (tmp_path / "run/20260101").exists()
+
+
+def test_m3_a_checkpoint_copied_by_hand_loads(tmp_path):
+    crashed()
+    shutil.copytree(tmp_path / "run/ckpt-00000003", tmp_path / "elsewhere")
+    assert resumable.load("elsewhere").variables["done"] == [4, 4, 4]
+
+
+@pytest.mark.parametrize("mode", ["w", "a"])
+@pytest.mark.parametrize("die_at", ["0.1", "1.3"])
+def test_b3_a_log_killed_mid_row_has_each_step_once(tmp_path, unbroken, mode, die_at):
+    env = {"MODE": mode, "SAVE_EVERY": "5", "OPTIONS": '{"background": false}'}
+    assert Child([PLAIN], tmp_path, env=env | {"DIE_AT": die_at}).wait().code == -9
+    assert finish(tmp_path, env)[1] == unbroken
+    if mode == "a":
+        assert "half a ro" in (tmp_path / "steps.csv.cut-1").read_text()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_b4_a_signal_saves_and_the_rerun_goes_on_at_the_first_unfinished_item(tmp_path, unbroken, number):
+    first = Child([PLAIN], tmp_path, env={"PAUSE": "0.1"})
+    first.wait_for("step 1.1")
+    os.kill(first.pid, number)
+    assert first.wait().code == 128 + number
+    assert f"{number.name}: saved and stopped at epoch 1/3" in first.output and "Run the same command" in first.output
+    second, outcome = finish(tmp_path)
+    assert outcome == unbroken and len(steps(first) + steps(second)) == 12
+
+
+def test_a_second_ctrl_c_stops_at_once(tmp_path):
+    child = Child([PLAIN], tmp_path, env={"PAUSE": "100"})
+    child.wait_for("step 0.0")
+    os.kill(child.pid, signal.SIGINT)
+    time.sleep(0.3)
+    os.kill(child.pid, signal.SIGINT)
+    assert "KeyboardInterrupt" in child.wait().output
+
+
+def test_the_users_handler_still_runs_and_is_put_back():
+    calls = []
+
+    def own(number, frame):
+        calls.append(number)
+
+    before = signal.signal(signal.SIGUSR1, own)
+    try:
+        with pytest.raises(Stopped) as stop, Run("run"):
+            for _ in loop(range(5)):
+                signal.raise_signal(signal.SIGUSR1)
+        assert signal.getsignal(signal.SIGUSR1) is own and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert (calls, stop.value.code) == ([signal.SIGUSR1], 128 + signal.SIGUSR1)
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("resumable")]
+
+
+def test_max_time_saves_and_stops():
+    with pytest.raises(Stopped) as stop, Run("run", max_time="0.3s"):
+        for item in loop(range(10**6)):
+            time.sleep(0.01)
+    assert stop.value.code == 124 and resumable.load("run").progress[0].index == item + 1
+
+
+@pytest.mark.parametrize(("number", "requeued"), [(signal.SIGUSR1, "requeue 42\n"), (signal.SIGTERM, "")])
+def test_the_slurm_script(tmp_path, unbroken, number, requeued):
+    (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" >> calls\n')
+    (tmp_path / "scontrol").chmod(0o755)
+    (tmp_path / "calls").touch()
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "42"}
+    command = [EXAMPLES / "slurm_requeue.sh", sys.executable, PLAIN]
+    with open("out", "w") as out:
+        job = subprocess.Popen(command, env=env | {"PAUSE": "0.2"}, stdout=out)
+    wait_until(lambda: "step 0.1" in (tmp_path / "out").read_text())
+    job.send_signal(number)
+    assert job.wait() == 128 + number
+    rerun = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+    assert results(rerun.stdout) == unbroken[0] and "step 0.0" not in rerun.stdout
+    assert (tmp_path / "calls").read_text() == requeued

@@ -1,0 +1,75 @@
+"""Each case is killed at its save points, resumed in a new process, and compared with its unwrapped self."""
+
+import pytest
+import torch
+
+from harness import TRAINERS, assert_exact
+
+CASES = TRAINERS / "torch_cases.py"
+
+
+@pytest.mark.parametrize(
+    ("options", "stride"),
+    [
+        pytest.param("", 1, id="D1-D3-shuffled-and-augmented"),
+        pytest.param("set_epoch", 1, id="D1-set_epoch"),
+        ("generator", 2),
+        ("inside", 2),
+        pytest.param("workers long", 1, id="D3-workers"),
+        pytest.param("workers persistent", 1, id="D3-persistent"),
+        ("workers persistent long break generator", 1),
+        ("workers persistent validation inside", 3),
+        ("workers lazy", 3),
+        pytest.param("stream", 2, id="D5-stream"),
+        pytest.param("stream stateful", 1, id="D5-stream-with-state_dict"),
+        ("stream workers", 3),
+    ],
+)
+def test_data_order(tmp_path, options, stride):
+    assert_exact(tmp_path, CASES, "data_order", *options.split(), imports="torch", stride=stride)
+
+
+def test_d3_spawned_workers(tmp_path):
+    assert_exact(tmp_path, CASES, "data_order", "workers", "persistent", "spawn", imports="torch", stride=14)
+
+
+@pytest.mark.parametrize("options", ["torchdata", "huggingface", "huggingface loader", "huggingface loader buffer"])
+def test_sources_with_their_own_state_dict(tmp_path, options):
+    assert_exact(tmp_path, CASES, "data_order", *options.split(), imports="torch+", stride=3)
+
+
+@pytest.mark.parametrize(("options", "stride"), [("", 1), ("workers persistent", 3), ("stream", 3)])
+def test_cycle(tmp_path, options, stride):
+    assert_exact(tmp_path, CASES, "two_loaders", *options.split(), imports="torch", stride=stride)
+
+
+STATE = [
+    pytest.param("end_of_epoch", id="D2-end-of-epoch"),
+    pytest.param("accumulation", id="D6-accumulation"),
+    pytest.param("schedulers", id="S1-S13-schedulers"),
+    pytest.param("scaler", id="S3-scaler"),
+    pytest.param("early_stopping", id="S4-S11-best-and-patience"),
+    "replay_buffer",
+]
+CPU_ONLY = [
+    pytest.param("awkward_module", id="S6-tied-views-bf16-sparse-lazy"),
+    pytest.param("closures", id="S11-closures"),
+    "shuffled_in_place",
+    "phases",
+]
+
+
+@pytest.mark.parametrize("case", STATE + CPU_ONLY)
+def test_state(tmp_path, case):
+    assert_exact(tmp_path, CASES, case, imports="torch")
+
+
+@pytest.mark.parametrize("case", ["accumulation", "awkward_module"])
+def test_state_with_blocking_saves(tmp_path, case):
+    assert_exact(tmp_path, CASES, case, "blocking", imports="torch", stride=2)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("case", STATE)
+def test_state_on_cuda(tmp_path, case):
+    assert_exact(tmp_path, CASES, case, "cuda", imports="torch", stride=3)
