@@ -210,6 +210,11 @@ class Job:
         session.raise_deferred()
         if session.replay is not None:
             raise session.replay.astray("the run ended")
+        if self.replaying:
+            raise ResumeError(
+                f"{self._store} holds a checkpoint, but the run ended without reaching a loop to resume, so "
+                "nothing was restored. To use saved weights without training, call resumable.load()."
+            )
         if top is None or session.last_scan is None:
             notify("nothing was saved: no `for` statement drove a resumable.loop() in this run")
             return
@@ -223,7 +228,7 @@ class Job:
     def _release(self, outcome: str) -> None:
         session = self.session
         if self._undo is not None and session.last_scan is not None:
-            self._undo.finish(session.scene.tracker, session.last_scan, session.scene.settings)
+            self._undo.keep(session.scene.tracker, session.last_scan, session.scene.settings)
             _undos[str(self._store)] = self._undo
         if session.saver.agreement is not None:
             session.saver.agreement.close()

@@ -1,4 +1,5 @@
 import pytest
+from hypothesis import Phase, settings
 
 from resumable import _job
 
@@ -10,3 +11,8 @@ def _as_in_a_new_process(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("RESUMABLE_BAR", raising=False)
     _job._undos.clear()
+
+
+# Shrinking is slow where each example writes a checkpoint.
+settings.register_profile("quick", derandomize=True, deadline=None, phases=[Phase.generate])
+settings.load_profile("quick")

@@ -14,6 +14,7 @@ from resumable._state.generators import scan_data
 from resumable._state.restore import Restore
 from resumable._state.tracker import Tracker
 from resumable._state.tree import Decoder, Encoded
+from resumable._state.undo import Undo
 
 T = TypeVar("T")
 
@@ -29,7 +30,9 @@ class Cycle(Iterator[T]):
         self._opening: Any = None  # generators and data as they were when the pass began
         self._pending: dict[str, Any] | None = None
         self._tracker = Tracker(hashes_large=False)
-        self._tracker.enter(scan_data(iterable), 0)
+        scan = scan_data(iterable)
+        self._tracker.enter(scan, 0)
+        self._undo = Undo(self._tracker, scan)
 
     def __next__(self) -> T:
         if self._pending is not None:
@@ -76,6 +79,7 @@ class Cycle(Iterator[T]):
             self._iterator = begun  # set-up code has drawn from it
             skip_items(begun, self._index - done)
         else:
+            self._apply(self._undo.moment(self._tracker, scan_data(self._iterable)))
             self._apply(self._opening)
             self._source = source_for(self._iterable)
             position = Decoder().decode(state["position"].tree)

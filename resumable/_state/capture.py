@@ -88,6 +88,7 @@ class Capture:
         while self._waiting:
             node, self._quiet = self._waiting.popleft()
             self._add(node, None, self._new[node])
+        del self._encoder, self._state_encoder  # they refer back here; the cycle would keep tensors alive
 
     def _keep(self, array: LiveArray) -> Array:
         by_reference = self._full or (array.nbytes > LARGE_BYTES and not self._copies)

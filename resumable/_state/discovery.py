@@ -270,7 +270,7 @@ def _is_bulk(container: Any) -> bool:
 
 
 def _has_attributes(value: Any) -> bool:
-    return not isinstance(value, (Iterator, *_CODE)) and bool(slots.attributes(value))
+    return type(value).__new__ is object.__new__ and not isinstance(value, Iterator) and bool(slots.attributes(value))
 
 
 def _is_transparent(value: Any) -> bool:
@@ -279,11 +279,11 @@ def _is_transparent(value: Any) -> bool:
         return cls is not types.ModuleType and is_user_module(getattr(value, "__module__", None) or "builtins")
     if issubclass(cls, dict | list | deque) or is_user_module(cls.__module__) or is_rebuildable(cls):
         return True
-    if cls.__module__.startswith("resumable"):
+    if cls.__module__.startswith("resumable") or ask("reduce", value) is not None:
         return False
     # A library's object counts if it holds only data, as a meter or a config does.
-    held = slots.attributes(value).values()
-    return bool(ask("is_transparent", value) or (held and all(map(_is_data, held))))
+    held, is_pure_python = slots.attributes(value).values(), cls.__new__ is object.__new__
+    return bool(ask("is_transparent", value) or (is_pure_python and held and all(map(_is_data, held))))
 
 
 def _is_data(value: Any) -> bool:

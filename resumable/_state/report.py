@@ -65,7 +65,9 @@ def concerns(scan: Scan, moments: list[Moment], replayed: Collection[int]) -> It
 
 
 def _is_live_iterator(value: object) -> bool:
+    if type(value) is enumerate:
+        return _is_live_iterator(value.__reduce__()[1][0])
     if inspect.isgenerator(value):
-        return value.gi_frame is not None
+        return value.gi_frame is not None and not value.gi_frame.f_globals["__name__"].startswith("resumable.")
     is_ours = type(value).__module__.startswith("resumable.")
     return issubclass(type(value), Iterator) and not isinstance(value, io.IOBase) and not is_ours

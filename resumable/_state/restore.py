@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -57,7 +58,9 @@ class Restore:
         self._ignore = ignore
         self._scopes = {node.value.name: node for node in scan.nodes if node.kind is Kind.SCOPE}
         self._classes = {type(node.value) for node in scan.nodes if node.kind is Kind.SLOTS}
-        self._decoder = Decoder(resolve=self._resolve, classes=self._classes)
+        # Weakly: a cycle would keep the replaced tensors alive.
+        resolve = weakref.WeakMethod(self._resolve)
+        self._decoder = Decoder(resolve=lambda name: resolve()(name), classes=self._classes)  # type: ignore[misc]
         self._values: dict[str, Any] = {}
         self._filled: set[str] = set()
 

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
 from types import SimpleNamespace
@@ -17,7 +18,6 @@ from resumable._state.tracker import Tracker
 
 _CONFIG = re.compile(r"(.*_)?(cfg|conf|config|args|opts?|options|hp|hparams|params|settings|flags)", re.I)
 _LIMIT = re.compile(r"epoch|step|iter|patience|limit|max|budget|until|stop|target", re.I)
-_MAX_DEPTH = 8
 
 #: By path: `[kind, value]`. The kinds are `setting`; `turn`, the variable of a `for` around the run;
 #: `object`, what a saved object was made with; `shape`, the same for a data source; and `data`, the hash
@@ -39,38 +39,36 @@ def _shown(value: Any) -> Any:
 def read_settings(scan: Scan, tracker: Tracker) -> Settings:
     found: Settings = {}
     visited: set[Node] = set()
-
-    def add(path: str, value: Any, kind: str, depth: int = 0) -> None:
+    waiting = list(_roots(scan))
+    for path, value, kind in waiting:
         node = scan.node(value)
-        if node is None:
+        if node is None or (node.kind is Kind.BULK and not node.large and type(value) is list):
             found[path] = [kind, _shown(value)]
-        elif node not in visited and depth < _MAX_DEPTH:
+        elif node.kind in (Kind.BULK, Kind.ARRAY) and (known := tracker.known(node)) and known.digest:
+            found[node.path] = ["argument data", known.digest]
+        elif node.kind is Kind.SLOTS and node not in visited:
             visited.add(node)
-            if node.kind is Kind.BULK and not node.large and type(value) is list:
-                found[path] = [kind, _shown(value)]
-            elif node.kind in (Kind.BULK, Kind.ARRAY) and (known := tracker.known(node)) and known.digest:
-                found[node.path] = ["argument data", known.digest]
-            elif node.kind is Kind.SLOTS and (isinstance(value, dict | list) or _is_config(path, value)):
-                for key, item in node.slots.items():
-                    add(slots.join(path, key), item, kind, depth + 1)
-            elif node.kind is Kind.SLOTS:  # a trainer: its texts and floats are often run names and times
-                for key, item in node.slots.items():
-                    if type(item) in (int, bool) or scan.node(item):
-                        add(slots.join(path, key), item, kind, depth + 1)
-
-    for node in scan.nodes:
-        for key, value in node.slots.items() if node.kind is Kind.SCOPE else ():
-            scope, name, path = node.value, key[1], slots.join(node.path, key)
-            if name in scope.targets:
-                add(path, value, "turn")
-            elif (name in scope.arguments or name.isupper() or _is_config(name, value)) and not callable(value):
-                add(path, value, "setting")
+            # In any other object, such as a trainer, texts and floats are often run names and times.
+            is_config = isinstance(value, dict | list) or _is_config(path, value)
+            for key, item in node.slots.items():
+                if not callable(item) and (is_config or type(item) in (int, bool) or scan.node(item)):
+                    waiting.append((slots.join(path, key), item, kind))
     for node in scan.nodes:
         known = tracker.known(node)
         if known is not None and known.digest is not None and (node.array or node.large):
             found.setdefault(node.path, ["data", known.digest])
         found |= object_settings(node)
     return found
+
+
+def _roots(scan: Scan) -> Iterator[tuple[str, Any, str]]:
+    for node in scan.nodes:
+        for key, value in node.slots.items() if node.kind is Kind.SCOPE else ():
+            scope, name, path = node.value, key[1], slots.join(node.path, key)
+            if name in scope.targets:
+                yield path, value, "turn"
+            elif (name in scope.arguments or name.isupper() or _is_config(name, value)) and not callable(value):
+                yield path, value, "setting"
 
 
 def object_settings(node: Node) -> Settings:

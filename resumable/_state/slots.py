@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from resumable._state.classes import is_user_module
+
 #: How a place is reached (`name`, `attr`, `cell`, `item` or `nth`), and its name, key or index.
 Key = tuple[str, Any]
 
@@ -49,7 +51,11 @@ def read(value: Any) -> dict[Key, Any]:
             slots[("item", key) if _is_plain_key(key) else ("nth", place)] = item
     elif isinstance(value, list | deque):
         slots = {("item", place): item for place, item in enumerate(value)}
-    return slots | {("attr", name): item for name, item in attributes(value).items()}
+    held = attributes(value)
+    if isinstance(value, dict | list | deque) and not is_user_module(type(value).__module__):
+        # A library's container may mirror its keys as attributes; any others are its own machinery.
+        held = {name: item for name, item in held.items() if ("item", name) in slots}
+    return slots | {("attr", name): item for name, item in held.items()}
 
 
 def _cells(function: types.FunctionType) -> dict[Key, Any]:

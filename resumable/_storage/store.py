@@ -151,8 +151,9 @@ class Store:
             for name in self._folders(series):
                 if self._is_leftover(name):
                     self.delete(name)
-                elif INCOMPLETE in self.volume.list(name):
-                    self._remove(f"{name}/{INCOMPLETE}")
+                for file in self.volume.list(name):
+                    if file in (INCOMPLETE, f"{TEMPORARY}-{INCOMPLETE}"):
+                        self._remove(f"{name}/{file}")
 
     def set_aside(self, name: str, reason: str, keep_marker: bool = True) -> str:
         """Move a checkpoint out of its series, and say where to."""

@@ -71,7 +71,7 @@ def test_export(run, cli):
 
 def test_rollback_sets_later_checkpoints_aside(run, cli):
     assert cli("rollback", run, "2")[0] == 0
-    assert Store(run).names() == ["ckpt-00000001", "ckpt-00000002"]
+    assert Store(run).names() == ["ckpt-00000002"]
     assert sorted(os.listdir(run / "set-aside")) == ["ckpt-00000003-rolled-back", "ckpt-00000004-rolled-back"]
     assert cli("status", run, "--json")[1]["state"] == "stopped"
 

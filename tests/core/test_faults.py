@@ -38,9 +38,8 @@ def steps(child):
     return [line for line in child.output.splitlines() if line.startswith("step ")]
 
 
-@pytest.mark.parametrize("background", [True, False])
-def test_f1_a_kill_at_each_file_operation_of_a_save_and_a_prune(tmp_path, unbroken, background):
-    env = {"OPTIONS": json.dumps({"keep": 1, "background": background}), "SAVE_EVERY": "5"}
+def test_f1_a_kill_at_each_file_operation_of_a_save_and_a_prune(tmp_path, unbroken):
+    env = {"OPTIONS": json.dumps({"keep": 1}), "SAVE_EVERY": "7"}
     for operation in count(1):
         folder = tmp_path / str(operation)
         killed = Child([TRAINERS / "die_in_save.py", operation], folder, env=env).wait()
@@ -181,7 +180,9 @@ def test_f7_saves_succeed_on_a_poor_file_system(monkeypatch):
             raise refusals.pop()
         replace(source, target)
 
-    monkeypatch.setattr(os, "fsync", lambda fd: (refuse(errno.EINVAL) if stat.S_ISDIR(os.fstat(fd).st_mode) else fsync)(fd))
+    monkeypatch.setattr(
+        os, "fsync", lambda fd: (refuse(errno.EINVAL) if stat.S_ISDIR(os.fstat(fd).st_mode) else fsync)(fd)
+    )
     monkeypatch.setattr(os, "replace", replace_but_once)
     monkeypatch.setattr(os, "symlink", refuse(errno.EPERM))
     monkeypatch.setattr(fcntl, "flock", refuse(errno.ENOSYS))

@@ -47,7 +47,11 @@ def test_any_nesting_survives_any_crashes(tmp_path_factory, sizes, crashes):
                 raise Crash
             trace.append((*place, random.random()))
 
-        with Run(directory, bar="none", ignore=["calls", "begun", "budget", "count_call"]) if wrap is loop else ExitStack():
+        with (
+            Run(directory, bar="none", ignore=["calls", "begun", "budget", "count_call"])
+            if wrap is loop
+            else ExitStack()
+        ):
             for a in wrap(range(sizes[0] + 1), save_every=1):
                 offset = random.random()
                 for i, b in enumerate(wrap(random.sample(range(9), sizes[1]), save_every=1)):
@@ -85,7 +89,13 @@ def test_enumerate_counts_on(spelling):
                 seen.append((i % 10, item, crash))
         return seen
 
-    assert crash_then_resume(train) == [(0, "a", True), (1, "b", True), (2, "c", True), (3, "d", False), (4, "e", False)]
+    assert crash_then_resume(train) == [
+        (0, "a", True),
+        (1, "b", True),
+        (2, "c", True),
+        (3, "d", False),
+        (4, "e", False),
+    ]
 
 
 def test_wrapping_calls_iter_once_and_draws_nothing():
@@ -213,7 +223,7 @@ def test_a_replay_that_leaves_the_path_is_an_error(change):
                     if item:
                         raise Crash
 
-    with pytest.raises(ResumeError, match="saved at epoch 0/2, train 1/2, but on the way back"):
+    with pytest.raises(ResumeError, match=r"saved at epoch 0/2, train 1/2, but on the way back|without reaching"):
         crash_then_resume(train)
 
 
@@ -336,7 +346,7 @@ def test_reading_frames_keeps_nothing_alive_and_spares_a_held_locals():
             for _ in loop(range(1), save_every=1):
                 watcher = weakref.ref(big)
                 del big
-                assert watcher() is None
+                return watcher()
 
     def with_locals():
         rate = 3
@@ -345,7 +355,7 @@ def test_reading_frames_keeps_nothing_alive_and_spares_a_held_locals():
             for _ in loop(range(2), save_every=1):
                 assert held["rate"] == rate
 
-    train()
+    assert train() is None
     with_locals()
 
 

@@ -68,7 +68,14 @@ def awkward_values():
         [math.inf, -math.inf, math.nan, -0.0, 10**5000, -(2**63), 1j, b"\0", "\ud800é"],
         [np.arange(6).reshape(2, 3).T, np.arange(9)[::2], np.zeros((0, 2)), np.array(["ab"]), np.ones(1, ">i4")],
         np.zeros(2, [("a", "i1"), ("b", "f4", (2,))]),
-        [Path("a b"), Decimal("1.10"), Fraction(1, 3), range(1, 5), datetime.datetime(2020, 1, 1), datetime.timedelta(1)],
+        [
+            Path("a b"),
+            Decimal("1.10"),
+            Fraction(1, 3),
+            range(1, 5),
+            datetime.datetime(2020, 1, 1),
+            datetime.timedelta(1),
+        ],
         [Point(1, [2]), Phase.WARM, Meter(2.5)],
         [[i / 3 for i in range(2000)], [str(i) for i in range(2000)], [Point(np.full(2, i), "é") for i in range(999)]],
     ]
@@ -86,14 +93,13 @@ _trees = st.recursive(
         st.lists(inner, max_size=3)
         | st.lists(inner, max_size=3).map(tuple)
         | st.dictionaries(st.integers() | st.text(max_size=3), inner, max_size=3)
-        | inner.map(lambda item: [item] * 1100)
     ),
     max_leaves=5,
-).filter(lambda tree: len(repr(tree)) < 100_000)
+)
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
-@given(_trees)
+@given(_trees | _trees.map(lambda tree: [tree] * 1100))
 def test_any_tree_round_trips(tmp_path_factory, tree):
     def fresh():
         return copy.deepcopy(holder.args[0])
@@ -151,12 +157,15 @@ def test_containers_are_restored_in_place_and_aliases_stay_aliases():
 
 
 def test_a_dead_local_is_left_out_and_unchanged_data_too(tmp_path):
-    data, total = np.ones(1 << 18), 0.0
-    with Run("run"):
-        for _ in loop(range(3), save_every=1):
-            batch = data * 2
-            total += batch.sum()
-    assert resumable.load("run").variables["total"] == total
+    def train():
+        data, total = np.ones(1 << 18), 0.0
+        with Run("run"):
+            for _ in loop(range(3), save_every=1):
+                batch = data * 2
+                total += batch.sum()
+        return total
+
+    assert train() == resumable.load("run").variables["total"]
     assert sum(path.stat().st_size for path in tmp_path.glob("run/ckpt-*/*")) < 200_000
 
 
@@ -205,7 +214,7 @@ def test_what_cannot_be_stored_is_listed_if_discovered_and_an_error_if_given(cap
         with Run("run"):
             for _ in loop(range(1)):
                 connection.fileno()
-        assert "skipped, as they cannot be stored: connection (socket)" in caplog.text
+        assert "connection (socket)" in caplog.text.partition("skipped, as they cannot be stored")[2]
         with pytest.raises(TypeError, match=r"tools\['net'\].*socket"), Run("given", {"tools": {"net": connection}}):
             for _ in loop(range(1)):
                 pass
@@ -213,7 +222,7 @@ def test_what_cannot_be_stored_is_listed_if_discovered_and_an_error_if_given(cap
 
 def test_nesting_past_the_limit_is_refused_by_name():
     deep = ()
-    for _ in range(80):
+    for _ in range(200):
         deep = (deep,)
     with pytest.raises(TypeError, match="nested more than 64 deep"), Run("run", {"deep": deep}):
         for _ in loop(range(1)):

@@ -27,7 +27,7 @@ with open("steps.csv", os.environ.get("MODE", "w"), newline="") as file:
     writer = csv.writer(file)
     if not file.tell():
         writer.writerow(["epoch", "step", "loss"])
-    with resumable.Run("run", {"log": resumable.LogFile("steps.csv")}, **options):
+    with resumable.Run(os.environ.get("RUN", "run"), {"log": resumable.LogFile("steps.csv")}, **options):
         for epoch in resumable.loop(range(epochs), "epoch"):
             total = 0.0
             writer.writerow([epoch, "start", ""])

@@ -67,7 +67,8 @@ def _capture(dataset: Any) -> dict[str, Any]:
 def _restore(dataset: Any, state: dict[str, Any]) -> None:
     """Put off until the dataset is next opened: it can only go forward, and a later restore may want less."""
     history = _history(dataset)
-    if "passes" in state:
+    history.due.pop("passes", None)
+    if len(state.get("passes", history.passes)) != len(history.passes):  # else a loop has brought it here
         history.due["passes"] = state["passes"]
     for step, opened in zip(history.steps, state.get("opened", ())):
         _history(step()).due["opened"] = opened

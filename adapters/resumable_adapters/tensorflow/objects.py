@@ -19,7 +19,7 @@ from resumable_adapters.tensorflow.structure import (
 )
 
 _KERAS_OWN = frozenset(
-    """built name input_spec supports_jit activity_regularizer autocast compiled loss
+    """built call_signature_parameters name input_spec supports_jit activity_regularizer autocast compiled loss
     steps_per_execution history stop_training train_function test_function predict_function compiled_metrics""".split()
 )
 

@@ -45,14 +45,18 @@ class _Kernel:
 
     def __init__(self, key: str, seeds: Any, graph: Any, saved: Any) -> None:
         self.graph = weakref.ref(graph)
-        self.key, self.fresh = key, np.array([0, seeds[1], seeds[0]], np.int64)
-        self.first = self.fresh if saved is None else saved
+        # The saved seeds win: the first run may have traced this under an earlier global seed.
+        self.key, self.first = key, np.array([0, seeds[1], seeds[0]], np.int64) if saved is None else saved
         # Not `tf.Variable`, which a function that is being traced would take for one of its own.
         self.generator = tf.random.Generator(state=ResourceVariable(self.first, trainable=False), alg="philox")
 
     def state(self) -> Any:
         with tf.init_scope():
             return self.generator.state.numpy()
+
+    def reset(self, state: Any) -> None:
+        self.first = state
+        self.generator.reset(state)
 
     @property
     def has_run(self) -> bool:
@@ -74,9 +78,19 @@ class _State:
 _state = _State()
 
 
+def _rewound(state: Any) -> Any:
+    return np.array([0, *state[1:]], np.int64)
+
+
 def _stream() -> Any:
     """What eager ops take their seeds from, once `tf.random.set_seed` has been called."""
     return getattr(context.context(), "_rng", None)
+
+
+def _set_stream(state: Any) -> None:
+    if state != _stream().getstate():
+        _stream().setstate(state)
+        context.context().clear_kernel_cache()  # a seed that comes again would find its kernel already advanced
 
 
 def _keras_generator(create: bool = False) -> Any:
@@ -99,7 +113,7 @@ def global_state() -> dict[str, Any]:
         "keras": None if keras is None else keras.state.numpy(),
         "generator": None if generator is None else generator.state.numpy(),
         "global_step": None if step is None else step.numpy(),
-        "kernels": _state.saved | {kernel.key: kernel.state() for kernel in _state.kernels if kernel.has_run},
+        "kernels": _state.saved | {kernel.key: kernel.state() for kernel in _state.kernels},
     }
 
 
@@ -107,7 +121,7 @@ def set_global_state(state: dict[str, Any]) -> None:
     if state["stream"] is not None:
         if context.global_seed() != state["seed"]:
             tf.random.set_seed(state["seed"])
-        _stream().setstate((3, tuple(state["stream"].tolist()), None))
+        _set_stream((3, tuple(state["stream"].tolist()), None))
     if state["keras"] is not None and "keras" in sys.modules:
         _keras_generator(create=True).state.assign(state["keras"])
     if state["generator"] is not None and stateful_random_ops.global_generator is None:
@@ -118,8 +132,7 @@ def set_global_state(state: dict[str, Any]) -> None:
         tf.compat.v1.train.get_or_create_global_step().assign(state["global_step"])
     _state.saved = dict(state["kernels"])
     for kernel in _state.kernels:
-        kernel.first = _state.saved.get(kernel.key, kernel.fresh)
-        kernel.generator.reset(kernel.first)
+        kernel.reset(_state.saved.get(kernel.key, _rewound(kernel.first)))
 
 
 def keep_last_draw(keep: bool) -> None:
@@ -129,7 +142,7 @@ def keep_last_draw(keep: bool) -> None:
 def undo_last_draw(shape: Any) -> None:
     """In `tf.Variable(tf.random.normal(shape))`, the draw is one that the first run made before the save."""
     if _state.before_draw is not None and tf.executing_eagerly() and _state.drawn_shape == shape:
-        _stream().setstate(_state.before_draw)
+        _set_stream(_state.before_draw)
     _state.before_draw = None
 
 
@@ -138,7 +151,7 @@ def preserved() -> Iterator[None]:
     before = _stream() and _stream().getstate()
     yield
     if before:
-        _stream().setstate(before)
+        _set_stream(before)
 
 
 def _warn_once(message: str) -> None:
@@ -157,10 +170,9 @@ def _get_seed(get_seed: Callable[..., Any], op_seed: Any) -> Any:
 def _reseed(set_seed: Callable[..., Any], *args: Any) -> None:
     """Seeding clears TensorFlow's kernels, and their counters with them."""
     set_seed(*args)
-    _state.saved = {}
+    _state.saved = {key: _rewound(state) for key, state in _state.saved.items()}
     for kernel in _state.kernels:
-        kernel.first = kernel.fresh
-        kernel.generator.reset(kernel.fresh)
+        kernel.reset(_rewound(kernel.first))
 
 
 def _has_one_kernel(graph: Any) -> bool:
@@ -184,7 +196,7 @@ def _draw(op: str, legacy: Callable[..., Any], *args: Any, **options: Any) -> An
     counts = _state.in_graph.setdefault(graph, Counter())
     inputs = tf.nest.flatten(graph.structured_input_signature)
     shown = [it if isinstance(it, tf.TensorSpec | int | float | str) else type(it).__name__ for it in inputs]
-    key = f"{graph.name} {shown} {op} {seeds}"
+    key = f"{graph.name} {shown} {op}"
     counts[key] += 1
     key = f"{key} {counts[key]}"
     if any(kernel.key == key and kernel.has_run for kernel in _state.kernels):

@@ -1,0 +1,135 @@
+"""Real processes over gloo on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from functools import partial
+
+import pytest
+import torch
+from harness import ENVIRONMENT, EXAMPLES, TRAINERS, Child, assert_exact, results
+
+import resumable
+from resumable._tools.cli import main
+
+CASES = TRAINERS / "rank_cases.py"
+pytestmark = pytest.mark.timeout(150)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(size, argv, cwd, env=None, **options):
+    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)} | dict(env or {})
+    return [Child(argv, cwd, "ranks", world | {"RANK": str(rank)}, **options) for rank in range(size)]
+
+
+def finish(ranks):
+    codes = [rank.wait().code for rank in ranks]
+    return codes, "".join(rank.output for rank in ranks)
+
+
+def world(size, argv, cwd, imports, **options):
+    def launch(variables):
+        codes, output = finish(start(size, argv, cwd, variables, **options))
+        return max(codes, key=abs), output
+
+    return launch
+
+
+@pytest.mark.parametrize(("kind", "size", "stride"), [("ddp", 2, 2), ("ddp", 3, 1), ("fsdp", 2, 2), ("zero", 2, 4)])
+def test_ranks_resume_exactly(tmp_path, kind, size, stride):
+    assert_exact(tmp_path, CASES, kind, launcher=partial(world, size), stride=stride)
+
+
+def test_the_example(tmp_path):
+    assert_exact(
+        tmp_path, EXAMPLES / "torchrun_ddp.py", "--epochs", 2, "--samples", 16, launcher=partial(world, 2), stride=5
+    )
+
+
+def test_shared_state_is_written_once_and_only_rank_0_draws(tmp_path):
+    ranks = start(2, [CASES, "ddp"], tmp_path)
+    assert finish(ranks)[0] == [0, 0]
+    files = {path.name for path in tmp_path.glob("run/ckpt-*/*")}
+    assert (
+        "optimizer.safetensors" in files and "optimizer@1.safetensors" not in files and "@rest@1.safetensors" in files
+    )
+    assert "epoch: " in ranks[0].output and "epoch: " not in ranks[1].output
+
+
+def values(output):
+    return {line for line in results(output) if not line.startswith("result: rank")}
+
+
+@pytest.mark.parametrize(("kind", "size"), [("fsdp", 3), ("fsdp", 1), ("zero", 3)])
+def test_resharding_keeps_every_value(tmp_path, kind, size):
+    _, saved = finish(start(2, [CASES, kind], tmp_path))
+    codes, refused = finish(start(size, [CASES, kind], tmp_path))
+    assert all(codes) and f"world size is 2, and now it is {size}" in refused
+    codes, output = finish(start(size, [CASES, kind, "inexact"], tmp_path, strict=False))
+    assert not any(codes) and " step " not in output, output
+    assert values(output) == values(saved)
+    assert main(["export", str(tmp_path / "run"), "model", "model.pt"]) == 0
+    assert str(torch.load("model.pt")["middle.weight"].flatten().tolist()) in saved
+
+
+def saved_places(folder):
+    store = resumable.Store(folder / "run")
+    found = [[[loop["index"] for loop in rank["loops"]] for rank in store.read(name).ranks] for name in store.names()]
+    assert all(places[0] == places[1] for places in found)
+    return [places[0] for places in found]
+
+
+LONG = {"BATCHES": "20", "PAUSE": "0.02"}
+
+
+def test_m1_timed_saves_with_skewed_clocks_fall_on_one_step(tmp_path):
+    codes, output = finish(start(2, [CASES, "ddp", "skewed"], tmp_path, LONG | {"EVERY": "0.3s"}))
+    assert codes == [0, 0], output
+    assert len(saved_places(tmp_path)) > 2
+
+
+@pytest.mark.parametrize("options", [[], ["validation"], ["uneven"]], ids=["M1", "M2-rank-0-validates", "M2-uneven"])
+def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path, options):
+    argv, env = [CASES, "ddp", *options], LONG | {"EPOCHS": "3", "EVERY": "0.2s", "SAVE_EVERY": "7"}
+    expected = results(finish(start(2, argv, tmp_path / "plain", env | {"PAUSE": "0"}, unwrapped=True))[1])
+    ranks = start(2, argv, tmp_path, env)
+    ranks[1].wait_for("step 0.19")
+    os.kill(ranks[1].pid, signal.SIGTERM)
+    codes, first = finish(ranks)
+    assert codes == [143, 143], first
+    assert saved_places(tmp_path)
+    codes, second = finish(start(2, argv, tmp_path, env | {"PAUSE": "0"}))
+    assert results(second) == expected, second
+    assert (first + second).count("rank 0 step") == 60
+
+
+def test_m1_a_write_that_fails_on_one_rank_fails_on_all(tmp_path):
+    ranks = start(2, [CASES, "ddp", "full_disk"], tmp_path, {"BATCHES": "6", "SAVE_EVERY": "2"})
+    assert all(finish(ranks)[0])
+    assert all("No space left" in rank.output for rank in ranks)
+    assert resumable.Store(tmp_path / "run").names() == []
+
+
+def test_torchrun_restarts_a_killed_rank_and_the_result_is_exact(tmp_path):
+    env = {"BATCHES": "5", "SAVE_EVERY": "1"}
+    expected = results(finish(start(2, [CASES, "ddp"], tmp_path / "plain", env, unwrapped=True))[1])
+    endpoint = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--local-addr", "127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", *endpoint, "--nproc-per-node", "2", "--max-restarts", "1"]
+    # A store for each attempt: gloo would read the dead ranks' addresses from a shared one.
+    env = os.environ | ENVIRONMENT | env | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    with subprocess.Popen([*command, CASES, "ddp"], env=env, stdout=subprocess.PIPE, text=True) as job:
+        try:
+            output = job.communicate(timeout=120)[0]
+        finally:
+            with suppress(ProcessLookupError):
+                job.terminate()
+    assert job.returncode == 0 and results(output) == expected
+    assert output.count("rank 0 step 0.0") == 1 and output.count("rank 1 step 1.3") == 2

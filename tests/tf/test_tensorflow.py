@@ -1,0 +1,139 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+from harness import Crash
+from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+from tensorflow.python.ops import gen_random_ops
+
+import resumable
+from resumable import InexactWarning, ResumeError, Run, loop
+from resumable.testing import AdapterConformance
+
+
+class TestConformance(AdapterConformance):
+    def seed(self, seed):
+        keras.utils.set_random_seed(seed)
+
+    def make_objects(self, width):
+        model = keras.Sequential([keras.layers.Dense(width), keras.layers.Dropout(0.5), keras.layers.Dense(1)])
+        return {"model": model, "optimizer": keras.optimizers.Adam()}
+
+    def make_data(self):
+        return tf.data.Dataset.from_tensor_slices(tf.random.normal([4, 3])).shuffle(4).batch(2)
+
+    def step(self, objects, batch):
+        model = objects["model"]
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(batch + tf.random.normal([3]), training=True))
+        objects["optimizer"].apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+        return loss
+
+    def make_tensors(self):
+        grid = tf.reshape(tf.range(6.0), [2, 3])
+        dtypes = [tf.bool, tf.uint16, tf.bfloat16, tf.complex128]
+        return [tf.constant(1.5), tf.zeros([0, 2]), tf.constant(["é"]), *(tf.cast(grid, dtype) for dtype in dtypes)]
+
+
+def one_pass(data, step=lambda: None):
+    tf.random.set_seed(0)
+    with Run("run"):
+        for _ in loop(data(), save_every=1):
+            step()
+    assert resumable.load("run").progress[0].index == 2
+
+
+def rows():
+    return tf.data.Dataset.range(2)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (lambda: rows().map(lambda x: tf.py_function(lambda x: x, [x], tf.int64)), "py_function"),
+        (lambda: tf.data.Dataset.from_generator(lambda: [1, 2], output_signature=tf.TensorSpec([])), "from_generator"),
+        (lambda: rows().map(lambda x: tf.random.uniform([]), num_parallel_calls=2), "tf.random.uniform.* parallel map"),
+        (lambda: tf.random.set_seed(None) or rows().shuffle(2), "no seed at all"),
+    ],
+)
+def test_t3_a_pipeline_that_may_not_be_exact_is_saved_with_a_warning(data, cause):
+    with pytest.warns(InexactWarning, match=cause):
+        one_pass(data)
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (lambda: tf.function(lambda: tf.random.shuffle([1, 2])), "tf.random.shuffle in the tf.function"),
+        (lambda: tf.function(lambda: tf.function(lambda: tf.random.normal([]))()), "tf.random.normal in the tf.func"),
+        (lambda: lambda: tf.random.normal([], seed=1), "tf.random.normal is called with seed="),
+    ],
+)
+def test_a_legacy_op_that_cannot_be_replaced_is_named_with_its_replacement(step, cause):
+    with pytest.warns(InexactWarning, match=f"{cause}.*tf.random.Generator"):
+        one_pass(rows, step())
+
+
+@pytest.mark.parametrize("is_built", [True, False])
+def test_a_changed_architecture_is_refused_with_path_and_shapes(is_built):
+    def train(model, crash):
+        if is_built:
+            model.build((None, 3))
+        with Run("run"):
+            for step in loop(range(3), save_every=1):
+                model(tf.ones([1, 3]))
+                if crash and step:
+                    raise Crash
+
+    with pytest.raises(Crash):
+        train(keras.Sequential([keras.layers.Dense(4)]), True)
+    with pytest.raises(ResumeError, match=r"layers\.0\.kernel.*\[3, 4\].*\[3, 5\]"):
+        train(keras.Sequential([keras.layers.Dense(5)]), False)
+
+
+def test_restore_builds_an_unbuilt_model_outside_a_run():
+    model = keras.Sequential([keras.layers.Dense(2)])
+    with Run("run"):
+        for _ in loop(range(1)):
+            expected = model(tf.ones([1, 3]))
+    fresh = keras.Sequential([keras.layers.Dense(2)])
+    resumable.load("run").restore(model=fresh)
+    assert np.array_equal(fresh(tf.ones([1, 3])), expected)
+
+
+def test_both_frameworks_in_one_run():
+    def train(directory, crash=False):
+        torch.manual_seed(0)
+        tf.random.set_seed(0)
+        left, right = torch.zeros(()), tf.Variable(0.0)
+        with Run(directory):
+            for step in loop(range(4), save_every=1):
+                if crash and step == 2:
+                    raise Crash
+                left += torch.rand(())
+                right.assign_add(tf.random.uniform([]))
+        return left.item(), float(right)
+
+    with pytest.raises(Crash):
+        train("run", crash=True)
+    assert train("run") == train("straight")
+
+
+def test_a_snapshot_of_a_variable_is_no_copy_and_does_not_change():
+    from resumable_adapters.tensorflow.tensors import TensorArray
+
+    variable = tf.Variable(tf.zeros([1000]))
+    first, second = (TensorArray(variable.read_value()).copy() for _ in range(2))
+    assert np.shares_memory(first.bytes(), second.bytes())
+    variable.assign_add(tf.ones([1000]))
+    assert not first.bytes().any()
+
+
+def test_no_patch_is_left_behind():
+    def patched():
+        return type(tf.Variable).__call__, OwnedIterator._create_iterator, gen_random_ops.random_uniform
+
+    before = patched()
+    one_pass(rows)
+    assert patched() == before

@@ -1,0 +1,87 @@
+"""Trainers for several ranks. Run as `rank_cases.py KIND [OPTION...]`, with the usual variables of torchrun."""
+
+import os
+import sys
+import time
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+import resumable
+from resumable import loop
+
+kind, options = sys.argv[1], sys.argv[2:]
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        # Defined in another order than it is used, so that DDP regroups its buckets after the first step.
+        self.last, self.first, self.middle = nn.Linear(7, 1), nn.Linear(4, 7), nn.Linear(7, 7)
+        self.norm, self.dropout = nn.BatchNorm1d(7) if kind != "fsdp" else nn.Identity(), nn.Dropout(0.2)
+
+    def forward(self, x):
+        return self.last(self.dropout(self.middle(self.norm(self.first(x)).tanh())))
+
+
+torch.manual_seed(0)
+model = fully_shard(Net()) if kind == "fsdp" else DistributedDataParallel(Net())
+if kind == "zero":
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
+else:
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+torch.manual_seed(rank + 1)
+batches = int(os.environ.get("BATCHES", 2)) + 3 * rank * ("uneven" in options)
+loader = torch.utils.data.DataLoader(torch.randn(3 * batches, 4), 3, shuffle=True)
+pause, every = float(os.environ.get("PAUSE", 0)), os.environ.get("EVERY")
+
+if "skewed" in options:
+    from resumable._loops import passes
+
+    passes.clock = lambda: time.monotonic() * (1 + 3 * rank) + 1000 * rank
+if "full_disk" in options and rank == 1:
+    from resumable._storage import format
+
+    format.write_arrays = lambda arrays, path: open("/dev/full", "wb", buffering=0).write(b"x")
+
+with resumable.Run("run", every=every, keep=99, allow_inexact="inexact" in options):
+    for epoch in loop(range(int(os.environ.get("EPOCHS", 2))), "epoch"):
+        total = 0.0
+        if "validation" in options and rank == 0:
+            for x in loop([torch.ones(2, 4)] * 3, "val"):
+                model.module.first(x)
+        with model.join() if "uneven" in options else nullcontext():
+            for step, x in enumerate(loop(loader, "train", save_every=int(os.environ.get("SAVE_EVERY", 99)))):
+                print(f"rank {rank} step {epoch}.{step}\n", end="", flush=True)
+                optimizer.zero_grad()
+                loss = model(x).square().mean()
+                loss.backward()
+                optimizer.step()
+                total += loss.item()
+                time.sleep(pause)
+                if os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0" and (rank, epoch, step) == (1, 1, 3):
+                    os.kill(os.getpid(), 9)
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).flatten().tolist()
+
+
+weights = [whole(tensor) for tensor in model.parameters()]
+local = getattr(optimizer, "optim", optimizer).state
+moments = {i: whole(local[p]["exp_avg"]) for i, p in enumerate(model.parameters()) if p in local}
+print(
+    f"result: rank {rank} {total} {whole(getattr(getattr(model, 'module', model).norm, 'running_mean', torch.ones(1)))}"
+)
+print(f"result: weights {weights}")
+for place, moment in moments.items():
+    print(f"result: moment {place} {moment}")
+dist.barrier()
+dist.destroy_process_group()
