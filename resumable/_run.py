@@ -16,6 +16,8 @@ from resumable import _options
 from resumable._job import Job
 from resumable._options import DEFAULT_SIGNALS, Backend, Duration, Location, Options
 from resumable._progress import Progress
+from resumable._state.classes import adopt
+from resumable._state.frames import calling_module
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -85,6 +87,7 @@ class Run:
     def __enter__(self) -> Self:
         if _current.get() is not None:
             raise RuntimeError("a Run is already in effect; runs can follow each other, but do not nest")
+        adopt(calling_module())
         job = Job(self._options)
         self._running = job.running()
         self._running.__enter__()
@@ -174,6 +177,7 @@ def checkpointed(
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         if not callable(function) or inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
             raise TypeError(f"use @checkpointed(directory) on a plain function or method; found {function!r:.60}")
+        adopt(function.__module__)
         signature = inspect.signature(function)
 
         @functools.wraps(function)

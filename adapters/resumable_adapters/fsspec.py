@@ -52,8 +52,7 @@ class Bucket:
         with tempfile.TemporaryDirectory() as folder:
             write(Path(folder, "file"))
             self._check_turn()
-            if "file" in self._fs.protocol or "sftp" in self._fs.protocol:  # these have real folders
-                self._fs.makedirs(self._path(path).rpartition("/")[0], exist_ok=True)
+            self._make_folder(path.rpartition("/")[0])
             # Not `open`: that would commit a partial object if writing it failed.
             with _as_os_error():
                 self._fs.put_file(str(Path(folder, "file")), self._path(path))
@@ -69,8 +68,17 @@ class Bucket:
     def move(self, folder: str, target: str) -> None:
         # A bucket moves file by file. Cut short, this leaves a folder that reads as damaged, and is moved again.
         self._check_turn()
+        files = self.list(folder)
         with _as_os_error():
-            self._fs.mv(self._path(folder), self._path(target), recursive=True)
+            self._make_folder(target)
+            for file in files:
+                self._fs.cp_file(self._path(f"{folder}/{file}"), self._path(f"{target}/{file}"))
+        for path in [*(f"{folder}/{file}" for file in files), folder]:
+            self.remove(path)
+
+    def _make_folder(self, folder: str) -> None:
+        if fsspec.utils.get_protocol(self.location) in ("file", "sftp", "smb"):  # a bucket has none
+            self._fs.makedirs(self._path(folder), exist_ok=True)
 
     @contextmanager
     def writing(self) -> Iterator[None]:

@@ -109,7 +109,7 @@ class Saver:
             for _ in range(3):
                 inner = (it for it in gc.get_referents(*feeding) if isinstance(it, Iterator | tuple))
                 feeding += [it for it in inner if not isinstance(it, tuple) or len(it) < 100]
-            yield from (id(it) for it in feeding if current.level == 0 or id(it) not in self._scene.tracker.old)
+            yield from (id(it) for it in feeding if current.level == 0 or not self._scene.tracker.is_old(it))
 
     def snapshot(self, name: str, scan: Scan, chain: list[Pass], notes: dict[str, Any] | None = None) -> None:
         """Rank 0 writes it alone, unless the state is sharded: then every rank must ask for it."""

@@ -37,7 +37,7 @@ class Scene:
         options = self._options
         given = [Scope("<state>", "", options.state)]  # type: ignore[arg-type]
         scopes, code = self._stack.scopes() if options.discover else ([], [])
-        scan = Scan(given, scopes, code, options.ignore, None if everything else self.tracker.old)
+        scan = Scan(given, scopes, code, options.ignore, lambda value: everything or self.tracker.is_old(value))
         self.weights, self.generators = Weights(scan), Generators(scan)
         self.in_reach = {id(node.value) for node in scan.nodes}
         return scan

@@ -91,7 +91,6 @@ class Session(Nest):
 
     def prepare(self, current: Pass) -> Iterator[Any]:
         self.raise_deferred()
-        current.driver.adopt_package()
         if not self._has_looked and not current.driver.suspends:
             self._has_looked, self.replay = True, self._host.find_replay()
         if self.replay and not current.driver.suspends:

@@ -7,7 +7,7 @@ import functools
 import io
 import types
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,8 +69,8 @@ def is_ignored(path: str, names: Collection[str]) -> bool:
 class Scan:
     """The nodes that some scopes reach, each under its shortest path.
 
-    A variable that cannot be read again is left out, unless its value is among `old`, the identities
-    from before the loops, which may be held elsewhere too. With `old=None` nothing is left out.
+    A variable that cannot be read again is left out, unless its value `is_old`: one from before the loops
+    may be held elsewhere too.
     """
 
     def __init__(
@@ -79,13 +79,13 @@ class Scan:
         found: Iterable[Scope] = (),
         code: Iterable[tuple[types.CodeType, dict[str, Any]]] = (),
         ignore: Collection[str] = (),
-        old: Collection[int] | None = None,
+        is_old: Callable[[Any], bool] = lambda value: True,
     ) -> None:
         self.nodes: list[Node] = []
         self._by_id: dict[int, Node] = {}
         self._globals: dict[int, Node] = {}
         self._waiting: deque[tuple[str, Any, bool]] = deque()
-        self._ignore, self._old = ignore, old
+        self._ignore, self._is_old = ignore, is_old
         self._follows_code = bool(found)
         for scope in given:
             self._add_scope(scope, forced=scope.name == "<state>")
@@ -114,7 +114,7 @@ class Scan:
 
     def _add_variable(self, node: Node, name: str, value: Any) -> None:
         scope = node.value
-        if name in scope.dead and self._old is not None and id(value) not in self._old:
+        if name in scope.dead and not self._is_old(value):
             is_result = isinstance(scope, Globals) and type(value) in (int, float, bool)
             if not (is_result or issubclass(type(value), io.IOBase)):  # files are flushed at a save
                 return

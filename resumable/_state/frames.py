@@ -14,6 +14,7 @@ from resumable._state import classes
 from resumable._state.bytecode import REFLECTIVE, flow
 
 _SNAPSHOTS = sys.version_info < (3, 13)  # until then, `f_locals` is a copy that the frame keeps
+_LOOP_CODE = ("resumable._loops.", "resumable._state.")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
@@ -28,8 +29,13 @@ def _module(frame: FrameType) -> str:
 
 
 def _caller() -> FrameType:
-    """The innermost frame that is not the library's."""
-    return next(frame for frame in _outward(sys._getframe(1)) if not _module(frame).startswith("resumable."))
+    """The innermost frame outside the loops' own code."""
+    return next(frame for frame in _outward(sys._getframe(1)) if not _module(frame).startswith(_LOOP_CODE))
+
+
+def calling_module() -> str:
+    """The module of whoever called the function that calls this."""
+    return _module(sys._getframe(2))
 
 
 def _read_locals(frame: FrameType) -> dict[str, Any]:
@@ -180,15 +186,13 @@ class Driver:
             if not _is_counted_at[code, head]:
                 return False
         self._head = head
+        classes.adopt(_module(self._frame))
         return True
 
     def release(self) -> None:
         """Let go of the frame, which holds every variable in it."""
         self._head = None
         del self._frame
-
-    def adopt_package(self) -> None:
-        classes.adopt(_module(self._frame))
 
     def is_asking(self) -> bool:
         """Whether the `for` itself wants the next item, rather than a `next` in its body."""

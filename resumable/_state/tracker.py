@@ -103,8 +103,6 @@ class Tracker:
         self._settings: set[tuple[Any, Any]] = set()
         self._texts: set[str] = set(os.environ.values())
         self._samples: dict[int, Hashable] = {}
-        #: Identities from before the loops.
-        self.old: set[int] = set()
         #: Other paths of level-0 objects, for a rerun that reaches one by another way first.
         self.aliases: dict[str, list[str]] = {}
         #: Level-0 places that have ever differed, `None` being the whole content. Once in, always in:
@@ -118,6 +116,11 @@ class Tracker:
             return self._names.get(node.value.name)
         known = self._ids.get(id(node.value))
         return known if known is not None and known.value() is node.value else None
+
+    def is_old(self, value: Any) -> bool:
+        """Whether `value` is from before the loops."""
+        known = self._ids.get(id(value))
+        return known is not None and known.level == 0 and (known.value() is value or known.wrapper() is value)
 
     def named(self, name: str) -> Known | None:
         return self._names.get(name)
@@ -152,7 +155,8 @@ class Tracker:
         return known
 
     def _remember(self, node: Node, known: Known) -> None:
-        self.old |= {id(node.value), id(node.wrapper)} - {id(None)}
+        if node.wrapper is not None:
+            self._ids[id(node.wrapper)] = known
         if self._hashes_large or not node.large:
             known.digest = digest(node)
         if node.handler is not None:

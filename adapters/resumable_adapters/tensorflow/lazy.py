@@ -83,7 +83,7 @@ def _build_without_drawing(build: Callable[..., Any], layer: Any, *args: Any, **
     return result
 
 
-def _take(callers: list[Any]) -> tuple[str, Waiting] | None:
+def _take(callers: list[Any], shape_of: Callable[[], Any]) -> tuple[str, Waiting] | None:
     structures = [(Structure(target), waiting) for target, waiting in _restored.values()]
     owner = next((it for it in callers if any(id(it) in structure.paths for structure, _ in structures)), None)
     taken = None
@@ -91,6 +91,8 @@ def _take(callers: list[Any]) -> tuple[str, Waiting] | None:
         if (prefix := structure.paths.get(id(owner))) is not None:
             below = [path for path in waiting if not prefix or path == prefix or path.startswith(f"{prefix}.")]
             if path := min(below, key=lambda path: waiting[path].order, default=None):
+                if taken is None:  # before it is taken, since Keras may swallow the error and try again
+                    _check_shape(f"{type(owner).__name__} {path}", waiting[path], shape_of())
                 taken = f"{type(owner).__name__} {path}", waiting.pop(path)
     return taken
 
@@ -112,15 +114,15 @@ def _create(create: Callable[..., Any], cls: type, *args: Any, **options: Any) -
     _thread.is_creating = True
     try:
         callers = list(calling_objects()) if _is_waiting() else []
-        taken = _take(callers) if callers else None
+        initial = args[0] if args else options.get("initial_value")
+        taken = _take(callers, lambda: _shape_of(initial, callers, options)) if callers else None
         if taken is None:
             variable = create(cls, *args, **options)
             if is_looping():
                 vars(variable)["_resumable_order"] = _counts["created"] = _counts["created"] + 1
             return variable
         name, waiting = taken
-        initial = args[0] if args else options.pop("initial_value")
-        _check_shape(name, waiting, _shape_of(initial, callers, options))
+        options.pop("initial_value", None)
         variable = create(cls, lambda: waiting.values[0], *args[1:], **options)
         _finish(name, variable, waiting)
         return variable

@@ -1,7 +1,7 @@
 """The adapter for PyTorch."""
 
-from collections.abc import Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -64,5 +64,7 @@ class TorchAdapter(Adapter):
     def team(self) -> Team | None:
         return distributed.find_team()
 
-    def running(self) -> AbstractContextManager[object]:
-        return workers.supervised()
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with workers.supervised(), distributed.watching():
+            yield

@@ -1,6 +1,10 @@
 """`torch.distributed`: the ranks' store, and the order in which DDP sums gradients."""
 
 import os
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -11,6 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from resumable import ResumeError
 
 _runs = count()
+_orders: weakref.WeakKeyDictionary[DistributedDataParallel, list[int]] = weakref.WeakKeyDictionary()
+_hooks: list[ExitStack] = []
 
 
 class TorchTeam:
@@ -45,17 +51,38 @@ def find_team() -> TorchTeam | None:
     return TorchTeam(rank, size) if size > 1 else None
 
 
-def bucket_order(model: DistributedDataParallel) -> list[int] | None:
-    """The order in which gradients became ready in the first step, by which DDP has regrouped its buckets."""
-    reducer: Any = model.reducer
-    if not model._has_rebuilt_buckets:
-        return None
-    places = {id(parameter): place for place, parameter in enumerate(_reduced(model))}
-    return [places[id(p)] for bucket in reducer._get_zeros_like_grad_buckets() for p in bucket.parameters()]
-
-
 def _reduced(model: Any) -> list[torch.Tensor]:
-    return model._build_parameters_for_reducer()[0]  # type: ignore[no-any-return]
+    return list(model._build_params_for_reducer()[0])
+
+
+def watch(model: DistributedDataParallel) -> None:
+    """Note the order in which gradients become ready in the first step. DDP regroups its buckets by it."""
+    if model in _orders or model._has_rebuilt_buckets or model.find_unused_parameters or not _hooks:
+        return
+    order = _orders[model] = []
+    parameters, held = _reduced(model), weakref.ref(model)
+
+    def note(place: int, parameter: torch.Tensor) -> None:
+        if getattr(held(), "require_backward_grad_sync", False):
+            order.append(place)
+            handles[place].remove()
+
+    handles = [
+        parameter.register_post_accumulate_grad_hook(partial(note, place)) for place, parameter in enumerate(parameters)
+    ]
+    _hooks[-1].callback(lambda: [handle.remove() for handle in handles])
+
+
+@contextmanager
+def watching() -> Iterator[None]:
+    with ExitStack() as hooks:
+        _hooks.append(hooks)
+        hooks.callback(_hooks.pop)
+        yield
+
+
+def bucket_order(model: DistributedDataParallel) -> list[int] | None:
+    return list(_orders.get(model, ())) or None
 
 
 def order_buckets(model: DistributedDataParallel, order: list[int] | None) -> bool:
@@ -64,7 +91,8 @@ def order_buckets(model: DistributedDataParallel, order: list[int] | None) -> bo
     DDP can only be shown an order, so this runs a backward pass that reaches the parameters in it. Returns
     whether it did, since that overwrites the gradients.
     """
-    if not order or model._has_rebuilt_buckets or model.static_graph:
+    is_complete = order is not None and sorted(order) == list(range(len(_reduced(model))))
+    if not order or not is_complete or model._has_rebuilt_buckets or model.static_graph:
         return False
     parameters, reducer = _reduced(model), model.reducer
     with torch.enable_grad():

@@ -41,6 +41,8 @@ class ModuleHandler(Handler):
     def __init__(self, module: Module) -> None:
         self._outermost = module
         while (name := _wrapped_name(module)) is not None:
+            if isinstance(module, DistributedDataParallel):
+                distributed.watch(module)
             module = getattr(module, name)
         super().__init__(module)
         self._loaded: dict[str, Any] = {}
