@@ -52,7 +52,11 @@ def _server(imports):
 def _ask(imports, **request):
     server = _server(imports)
     print(json.dumps(request), file=server.stdin, flush=True)
-    return int(server.stdout.readline())
+    try:
+        return int(server.stdout.readline())
+    except BaseException:  # a time-out: its late answer must not reach the next test
+        _server.cache_clear()
+        raise
 
 
 class Child:

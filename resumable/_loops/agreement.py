@@ -126,8 +126,8 @@ class Agreement:
         team, number = self._exchange.team, 0
         try:
             while self.broken is None:
-                is_asking = self._nudge.wait(_POLL)
-                self._nudge.clear()
+                if is_asking := self._nudge.wait(_POLL):
+                    self._nudge.clear()  # only then, or a nudge that has just come would be lost
                 if self._is_closed:
                     return
                 if is_asking:

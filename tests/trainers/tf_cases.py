@@ -108,7 +108,8 @@ def lazy_variables():
                 level.assign(loss + random.random())
                 average.apply([level])
         predictions = model(tf.ones([2, 3]))
-    report(loss, predictions, holder.seen.numpy(), model(tf.ones([2, 3])))
+        average.apply([level])
+    report(loss, predictions, average.average(level).numpy(), holder.seen.numpy(), model(tf.ones([2, 3])))
 
 
 def legacy_noise():

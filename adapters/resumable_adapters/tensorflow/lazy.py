@@ -157,15 +157,14 @@ def watching() -> Iterator[None]:
     try:
         with around(type(tf.Variable), "__call__", _create), _patches:
             yield
+        for target, waiting in _restored.values():
+            _create_the_rest(target, waiting)
+        for holder, name, value in _held_back:
+            vars(holder)[name] = value
     finally:
         _counts["watchers"] -= 1
-        restored, flags = list(_restored.values()), _held_back.copy()
         _restored.clear()
         _held_back.clear()
-        for target, waiting in restored:
-            _create_the_rest(target, waiting)
-        for holder, name, value in flags:
-            vars(holder)[name] = value
 
 
 def _create_the_rest(target: Any, waiting: dict[str, Waiting]) -> None:
@@ -178,7 +177,7 @@ def _create_the_rest(target: Any, waiting: dict[str, Waiting]) -> None:
         elif not any(is_optimizer(holder) and path.startswith(prefix) for prefix, holder in holders.items()):
             missing.append(path)
     if missing and not is_optimizer(target):
-        warn(f"{type(target).__name__}.{missing[0]} was never created, so it is not restored. Build the model first.")
+        warn(f"{type(target).__name__}.{missing[0]} was never created, so it is not restored. Create it before the loops.")
 
 
 def hold_back(holder: Any, name: str, value: Any) -> None:

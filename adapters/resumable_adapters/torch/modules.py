@@ -167,7 +167,7 @@ class ModuleHandler(Handler):
         for prefix, module in self._modules.items():
             is_torchs = all(cls.__module__.startswith(("torch.", "builtins")) for cls in type(module).__mro__)
             for name in vars(module).keys() - _BOOKKEEPING:
-                if not (is_torchs and name.startswith("_")):
+                if not name.startswith("_" if is_torchs else "__"):
                     found[prefix + name] = vars(module)[name]
         return dict(sorted(found.items()))
 
