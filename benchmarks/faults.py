@@ -99,8 +99,13 @@ if __name__ == "__main__":
     args = parser.parse_args()
     random.seed(0)
     with tempfile.TemporaryDirectory() as scratch:
-        found = {run.__name__: run(Path(scratch, run.__name__), vars(args)[run.__name__]) for run in (kills, flips, signals)}
-    table(["campaign", "outcome"], [(name, ", ".join(f"{n} {what}" for what, n in tally.items())) for name, tally in found.items()])
+        found = {
+            run.__name__: run(Path(scratch, run.__name__), vars(args)[run.__name__]) for run in (kills, flips, signals)
+        }
+    table(
+        ["campaign", "outcome"],
+        [(name, ", ".join(f"{n} {what}" for what, n in tally.items())) for name, tally in found.items()],
+    )
     total = sum(found.values(), Counter())
     bad = ("unresumable", "wrong", "missed", "processes left", "steps redone")
     sys.exit(any(total[what] for what in bad) or total["saved"] != total["signals"])

@@ -80,7 +80,10 @@ def real_trainer(epochs=3, steps=300):
 
     torch.set_num_threads(1)
     (whole, plain), (_, wrapped) = train(lambda items: items), train(loop)
-    yield "a trainer with 1 GB and a million names in scope", f"{wrapped - plain:+.2f} s on {whole:.0f} s ({(wrapped - plain) / whole:+.1%})"
+    yield (
+        "a trainer with 1 GB and a million names in scope",
+        f"{wrapped - plain:+.2f} s on {whole:.0f} s ({(wrapped - plain) / whole:+.1%})",
+    )
 
 
 def resume_time(at):

@@ -77,7 +77,9 @@ def measure_saves(way, folder):
     device_before = torch.cuda.max_memory_allocated() if ON_GPU else 0
     marks = type(os)("marks")  # out of discovery's sight
     marks.left = None
-    run = resumable.Run(folder + "/run", every=None, keep=1, bar="none", background="blocking" not in way, ignore="peak")
+    run = resumable.Run(
+        folder + "/run", every=None, keep=1, bar="none", background="blocking" not in way, ignore="peak"
+    )
     with suppress(Measured), Peak() as peak, run:
         for _ in resumable.loop(range(SAVES + 1)):
             if marks.left is not None:
@@ -144,8 +146,16 @@ elif __name__ == "__main__":
         found = in_new_process(__file__, way)
         if isinstance(found, dict):
             return way, found["error"], "", "", ""
-        return way, f"{found[0] * 1e3:.0f}", f"{found[1] * 1e3:.0f}", f"{found[2] / size:.2f}x", f"{found[3] / size:.2f}x"
+        return (
+            way,
+            f"{found[0] * 1e3:.0f}",
+            f"{found[1] * 1e3:.0f}",
+            f"{found[2] / size:.2f}x",
+            f"{found[3] / size:.2f}x",
+        )
 
     table(["way", "blocked, ms", "training time lost, ms", "extra host memory", "device memory"], map(row, WAYS))
     ours, theirs = in_new_process(__file__, "restore")
-    table(["restore", "ms"], [["resumable", f"{ours * 1e3:.0f}"], ["torch.load, load_state_dict", f"{theirs * 1e3:.0f}"]])
+    table(
+        ["restore", "ms"], [["resumable", f"{ours * 1e3:.0f}"], ["torch.load, load_state_dict", f"{theirs * 1e3:.0f}"]]
+    )

@@ -42,7 +42,10 @@ def blocked():
                 run.save()
                 left = time.perf_counter()
     ours, copying = statistics.median(gaps[2:]), statistics.median(updates[2:]) - usual
-    yield "blocked per save, 0.9 GB", f"{ours * 1e3:.0f} ms, {ours / theirs:.2f}x tf.train.Checkpoint's {theirs * 1e3:.0f} ms"
+    yield (
+        "blocked per save, 0.9 GB",
+        f"{ours * 1e3:.0f} ms, {ours / theirs:.2f}x tf.train.Checkpoint's {theirs * 1e3:.0f} ms",
+    )
     yield "the next update, which copies on write", f"{copying * 1e3:+.0f} ms"
 
 

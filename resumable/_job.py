@@ -17,6 +17,7 @@ from resumable._loops.replay import Replay
 from resumable._loops.session import Session
 from resumable._options import Options, backend
 from resumable._plugins import adapters, ask, load_plugin
+from resumable._probe import Probe
 from resumable._signals import catching
 from resumable._state.discovery import Scan
 from resumable._state.undo import Undo
@@ -24,7 +25,6 @@ from resumable._storage import status
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.load import load
 from resumable._storage.store import Store, snapshot_series
-from resumable._tools.probe import Probe
 
 FINAL = "final"
 #: For each directory, how to undo what its last run in this process did. See `Undo`.

@@ -17,7 +17,7 @@ from resumable._tools.drill import run_killed, run_once
 ROOT = Path(__file__).parent.parent
 EXAMPLES, TRAINERS = ROOT / "examples", ROOT / "tests" / "trainers"
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2", "GLOO_SOCKET_IFNAME": "lo"}
-_IMPORTS = {
+IMPORTS = {
     "python": [],
     "torch": ["torch", "torch._dynamo", "sklearn.datasets"],
     "torch+": [
@@ -42,7 +42,7 @@ _outputs = itertools.count()
 
 @cache
 def _server(imports):
-    command = [sys.executable, str(Path(__file__).with_name("fork_server.py")), *_IMPORTS[imports]]
+    command = [sys.executable, str(Path(__file__).with_name("fork_server.py")), *IMPORTS[imports]]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     server = subprocess.Popen(command, env=os.environ | ENVIRONMENT, **pipes)
     atexit.register(server.communicate)

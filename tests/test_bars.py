@@ -13,10 +13,10 @@ from contextlib import suppress
 
 import pyte
 import pytest
-from harness import TRAINERS, Crash
 from jupyter_client.manager import start_new_kernel
 
 import resumable
+from harness import TRAINERS, Crash
 from resumable._loops import nest
 
 

@@ -8,6 +8,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+
 from harness import EXAMPLES, ROOT, TRAINERS, results
 
 pytestmark = pytest.mark.timeout(600)
@@ -23,7 +24,9 @@ def fresh(python, folder, *requirements):
 def resumes(python):
     def run(**env):
         env = os.environ | {"SAVE_EVERY": "1", "OPTIONS": '{"background": false}'} | env
-        return subprocess.run([python, shutil.copy(TRAINERS / "plain.py", ".")], env=env, capture_output=True, text=True)
+        return subprocess.run(
+            [python, shutil.copy(TRAINERS / "plain.py", ".")], env=env, capture_output=True, text=True
+        )
 
     killed, resumed, straight = run(DIE_AT="1.2"), run(), run(RUN="straight")
     assert killed.returncode == -9 and resumed.stdout.startswith("step 1.2"), resumed.stderr

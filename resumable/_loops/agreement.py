@@ -54,9 +54,9 @@ class Exchange:
 
     def leave(self, is_orderly: bool) -> None:
         self.team.put(f"left/{self.team.rank}", "true")
-        deadline = time.monotonic() + 30
+        deadline = time.monotonic() + (30 if is_orderly else 1)
         # The store may live in rank 0, and must outlast the others' last use of it.
-        for rank in range(self.team.size) if self.team.rank == 0 and is_orderly else ():
+        for rank in range(self.team.size) if self.team.rank == 0 else ():
             while self.team.get(f"left/{rank}") is None and time.monotonic() < deadline:
                 time.sleep(0.01)
 

@@ -6,22 +6,23 @@ import math
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from resumable._errors import ResumeError, Stopped, notify
+from resumable._errors import Stopped, notify
 from resumable._loops import passes
 from resumable._loops.agreement import FINISHED, Place
+from resumable._loops.history import History
 from resumable._loops.nest import Nest
 from resumable._loops.passes import Pass, Resumed, Start
 from resumable._loops.replay import Replay
 from resumable._loops.saver import Saver, owned_by, place_in_data
 from resumable._loops.scene import Scene
 from resumable._loops.schedule import Schedule
-from resumable._loops.sources import END, carries_state, fingerprint
+from resumable._loops.sources import END, fingerprint
 from resumable._options import Backend, Options
 from resumable._progress import Progress, describe
 from resumable._state.discovery import Scan
 from resumable._state.generators import Generators, scan_data
 from resumable._state.settings import read_settings
-from resumable._state.tracker import Tracker, hold
+from resumable._state.tracker import Tracker
 from resumable._storage.store import Store
 
 #: Inner loops in one iteration that can have save points. Each that has finished is held in a checkpoint.
@@ -67,8 +68,7 @@ class Session(Nest):
         self.last_progress: list[Progress] = []  # where the run stopped
         self._has_looked = False
         self._baselines: dict[Pass, tuple[Tracker, Scan]] = {}
-        self._has_children: dict[str, bool] = {}  # by key: did its last iteration open a loop?
-        self._sources: dict[str, Any] = {}
+        self._history = History(self.scene)
 
     def wake_up(self) -> None:
         for current in list(self.open):
@@ -121,13 +121,14 @@ class Session(Nest):
             top = self.top
             return top is None or (top.is_closed and top.mark is not None and not top.trains)
         start = parent.start
-        is_ready = start is not None and start.is_replayable and len(start.finished) < MAX_SIBLINGS
-        return is_ready and not parent.is_leaving and start is not None and start.mark == self.scene.weights.mark()
+        if start is None or parent.is_leaving or not start.is_replayable or len(start.finished) >= MAX_SIBLINGS:
+            return False
+        return start.mark == self.scene.weights.mark()
 
     def begin(self, current: Pass) -> Any:
         planned = current.parent
         self.register(current)
-        current.base = current.saved_step = self.scene.loops.get(current.key, {}).get("step", 0)
+        current.base = current.saved_step = self._history.steps_before(current)
         baseline = self._baselines.pop(current, None)
         if self.replay and current.is_driven and self._is_on_the_way(current, self.replay):
             return self._resume(current, self.replay)
@@ -137,7 +138,7 @@ class Session(Nest):
             self._protect(current, baseline)
         elif current.parent is None and baseline is None:
             self.scene.scan(everything=True)  # to learn of the weights that it must not train
-        self._watch(current)
+        self._history.begin(current)
         self.show_bar(current)
         return self.advance(current)
 
@@ -153,25 +154,8 @@ class Session(Nest):
             self._host.training_begins(scan, self.replay)
         node = scan.node(current.spec.iterable)
         if node is not None and (known := self.scene.tracker.known(node)) is not None and known.level == 0:
-            self.scene.loops.setdefault(current.key, {})["data"] = known.name
+            self._history.note(current, data=known.name)
         return scan
-
-    def _watch(self, current: Pass) -> None:
-        current.mark = self.scene.weights.mark()
-        current.trains = self.scene.loops.get(current.key, {}).get("trains", False)
-        if current.parent is not None:
-            self._has_children[current.parent.key] = True
-        for reason in current.source.concerns():
-            self.scene.warn_once(f"the loop {current.spec.name!r}: {reason}")
-        iterable, last = current.spec.iterable, self._sources.get(current.key)
-        is_hidden = current.parent is not None and id(iterable) not in self.scene.in_reach
-        if is_hidden and last is not None and last() is iterable and carries_state(iterable):
-            self.scene.warn_once(
-                f"the data of the loop {current.spec.name!r} keeps state from pass to pass, but is out of "
-                "discovery's reach. Name it in state=."
-            )
-        if type(iterable).__weakrefoffset__:
-            self._sources[current.key] = hold(iterable)
 
     # Resuming
 
@@ -211,7 +195,7 @@ class Session(Nest):
         if not has_reopened:
             current.opening = self._opening(current)
             current.iterator = current.source.open()
-        self._watch(current)
+        self._history.begin(current)
         self.show_bar(current)
         current.skips_save = True
         item = self.advance(current)
@@ -281,14 +265,13 @@ class Session(Nest):
         every = current.spec.save_every
         is_due |= every is not None and current.step % every == 0 and current.step != current.saved_step
         override = self._host.visit(self.chain())
-        return (is_due if override is None else override) or is_at_limit or bool(stop and is_due), stop
+        return (is_due if override is None else override) or is_at_limit or (is_due and bool(stop)), stop
 
     def _place(self) -> Place:
         return [current.index for current in self.chain()]
 
     def _fetch(self, current: Pass, is_saving: bool, stop: list[Any] | None) -> Any:
-        if self._has_children.get(current.key, True) or self._has_training_child(current):
-            self._has_children[current.key] = False
+        if self._history.needs_start(current):
             scan, place = self.scene.scan(), place_in_data(current)
             moment = self.scene.capture(scan, full=False, skip=owned_by(self.chain()))
             self.scene.tracker.watch_large(scan)
@@ -309,10 +292,6 @@ class Session(Nest):
             if current.start is not None:
                 current.start.item = mark
         return item
-
-    def _has_training_child(self, current: Pass) -> bool:
-        inside = f"{current.key}/"
-        return any(key.startswith(inside) and loop.get("trains") for key, loop in self.scene.loops.items())
 
     def _stopped(self, stop: list[Any], has_saved: bool) -> Stopped:
         self.last_progress = [current.progress() for current in self.chain()]
@@ -335,29 +314,8 @@ class Session(Nest):
                 current.wake = -math.inf
 
     def _notice_training(self, current: Pass) -> None:
-        if current.trains or self.replay or current.mark == self.scene.weights.mark():
-            return
-        current.trains = True
-        if current.is_driven:
-            self.scene.loops.setdefault(current.key, {})["trains"] = True
-        if not current.is_driven and not self._is_covered(current):
-            self.scene.warn_once(
-                f"the loop {current.spec.name!r} ({current.driver.where}) trains but has no save points, since "
-                "no `for` statement drives it directly. Put loop() outermost, as in `for a, b in "
-                "resumable.loop(zip(first, second)):`."
-            )
-        elif current.is_driven and current.parent is None and not current.is_protected and self.top is not None:
-            raise ResumeError(
-                f"the loop {current.spec.name!r} ({current.driver.where}) trains after the run's top-level loop "
-                f"{self.top.spec.name!r} has ended. Wrap the loop around both, or give each phase its own Run."
-            )
-
-    def _is_covered(self, floating: Pass) -> bool:
-        """Whether a loop with save points moves along with one that has none."""
-        innermost = self.innermost()
-        if innermost is None or not innermost.is_protected:
-            return False
-        return innermost is not floating.parent or innermost.index != floating.parent_index
+        if not self.replay:
+            self._history.notice_training(current, self.innermost(), self.top)
 
     # Closing a loop
 
@@ -388,8 +346,7 @@ class Session(Nest):
 
     def _record_end(self, current: Pass) -> None:
         scene, start = self.scene, current.parent.start if current.parent else None
-        if current.is_driven:
-            scene.loops.setdefault(current.key, {})["step"] = current.step
+        self._history.note(current, step=current.step)
         self._notice_training(current)
         if current.is_driven and start is not None:
             is_untrained = start.mark == scene.weights.mark()

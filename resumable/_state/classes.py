@@ -3,13 +3,13 @@
 import argparse
 import enum
 import os
-import site
 import sys
-import sysconfig
 import types
 from collections import UserDict
 from collections.abc import Iterable, Iterator
 from functools import cache
+
+from resumable._plugins import registered
 
 _OURS = ("resumable", "resumable_adapters")
 #: Installed packages that hold a run or a loop, and so count as the user's.
@@ -17,22 +17,18 @@ user_packages: set[str] = set()
 
 
 @cache
-def _library_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return tuple(spelling + os.sep for folder in folders for spelling in (folder, os.path.realpath(folder)))
-
-
-@cache
 def _is_installed(file: str) -> bool:
+    # By the folder's name: on a cluster, packages often come from several environments through PYTHONPATH.
+    is_packaged = "site-packages" in file or "dist-packages" in file
     is_made_up = not os.path.isabs(file) and not os.path.exists(file)  # as by a library's virtual module
-    return file.startswith(_library_folders()) or is_made_up or os.path.realpath(file).startswith(_library_folders())
+    return is_packaged or is_made_up or file.startswith(os.path.dirname(os.__file__) + os.sep)
 
 
 def is_user_module(name: str | None) -> bool:
     package = str(name).partition(".")[0]
     if package == "__main__" or package in user_packages:
         return True
-    if package in _OURS:
+    if package in _OURS or package in registered("adapters"):  # a framework may be run from its source tree
         return False
     module = sys.modules.get(str(name))
     if module is None:  # run by `exec` or `runpy`
@@ -44,7 +40,7 @@ def is_user_module(name: str | None) -> bool:
 def adopt(module: str) -> None:
     """Count the package of `module` as the user's, even though it is installed."""
     package = module.partition(".")[0]
-    if package not in _OURS and package not in sys.stdlib_module_names and not is_user_module(module):
+    if package not in (*_OURS, *registered("adapters"), *sys.stdlib_module_names) and not is_user_module(module):
         user_packages.add(package)
 
 

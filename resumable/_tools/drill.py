@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from resumable._probe import VARIABLE
 from resumable._state.arrays import Array
 from resumable._storage.load import load
 from resumable._tools import compare
 from resumable._tools.compare import Leaf
-from resumable._tools.probe import VARIABLE
 
 Point = tuple[int, str]
 #: Runs the program once, with these variables added to its environment. Returns its exit code and output.

@@ -7,9 +7,9 @@ import textwrap
 
 import numpy as np
 import pytest
-from harness import TRAINERS, Child, launcher, wait_until
 from safetensors.numpy import load_file
 
+from harness import TRAINERS, Child, launcher, wait_until
 from resumable import Run, Store, loop
 from resumable._tools.cli import main
 from resumable.testing import drill

@@ -13,9 +13,9 @@ from itertools import count
 
 import numpy as np
 import pytest
-from harness import EXAMPLES, TRAINERS, Child, Crash, results, wait_until
 
 import resumable
+from harness import EXAMPLES, TRAINERS, Child, Crash, results, wait_until
 from resumable import ResumeError, Run, SaveError, Stopped, Store, loop
 from resumable._storage import format
 

@@ -12,11 +12,11 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from harness import TRAINERS, Crash, assert_exact
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import resumable
+from harness import TRAINERS, Crash, assert_exact
 from resumable import InexactWarning, Progress, ResumeError, Run, loop
 
 

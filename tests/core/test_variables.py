@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import Crash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import resumable
+from harness import Crash
 from resumable import InexactWarning, ResumeError, Run, _job, loop
 
 Point = namedtuple("Point", "x y")

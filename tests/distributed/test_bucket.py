@@ -7,10 +7,10 @@ import uuid
 import fsspec
 import numpy as np
 import pytest
-from harness import TRAINERS, Child, Crash, results
 from moto.server import ThreadedMotoServer
 
 import resumable
+from harness import TRAINERS, Child, Crash, results
 from resumable import ResumeError, Run, Store, loop
 from resumable._tools.cli import main
 

@@ -10,9 +10,9 @@ from functools import partial
 
 import pytest
 import torch
-from harness import ENVIRONMENT, EXAMPLES, TRAINERS, Child, assert_exact, results
 
 import resumable
+from harness import ENVIRONMENT, EXAMPLES, TRAINERS, Child, assert_exact, results
 from resumable._tools.cli import main
 
 CASES = TRAINERS / "rank_cases.py"
@@ -73,7 +73,7 @@ def test_resharding_keeps_every_value(tmp_path, kind, size):
     _, saved = finish(start(2, [CASES, kind], tmp_path))
     codes, refused = finish(start(size, [CASES, kind], tmp_path))
     assert all(codes) and f"world size is 2, and now it is {size}" in refused
-    codes, output = finish(start(size, [CASES, kind, "inexact"], tmp_path, strict=False))
+    codes, output = finish(start(size, [CASES, kind], tmp_path, {"INEXACT": "1"}, strict=False))
     assert not any(codes) and " step " not in output, output
     assert values(output) == values(saved)
     assert main(["export", str(tmp_path / "run"), "model", "model.pt"]) == 0

@@ -8,12 +8,12 @@ import time
 import psutil
 import pytest
 import torch
-from harness import TRAINERS, Child, Crash, results, wait_until
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, random_split
 
 import resumable
+from harness import TRAINERS, Child, Crash, results, wait_until
 from resumable import InexactWarning, ResumeError, Run, _job, loop
 from resumable._storage import format
 from resumable._tools.cli import main

@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from harness import Crash
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.ops import gen_random_ops
 
 import resumable
+from harness import Crash
 from resumable import InexactWarning, ResumeError, Run, loop
 from resumable.testing import AdapterConformance
 

@@ -51,7 +51,7 @@ if "full_disk" in options and rank == 1:
 
     format.write_arrays = lambda arrays, path: open("/dev/full", "wb", buffering=0).write(b"x")
 
-with resumable.Run("run", every=every, keep=99, allow_inexact="inexact" in options):
+with resumable.Run("run", every=every, keep=99, allow_inexact="INEXACT" in os.environ):
     for epoch in loop(range(int(os.environ.get("EPOCHS", 2))), "epoch"):
         total = 0.0
         if "validation" in options and rank == 0:
