@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import torch
@@ -67,7 +67,7 @@ def real_trainer(epochs=3, steps=300):
         optimizer = torch.optim.Adam(model.parameters())
         sampler = torch.utils.data.RandomSampler(range(256 * steps))
         loader, inside, start = DataLoader(rows, 256, sampler=sampler, num_workers=1), 0.0, time.perf_counter()
-        with tempfile.TemporaryDirectory() as folder, Run(folder, bar="none") if wrap is loop else suppress():
+        with tempfile.TemporaryDirectory() as folder, Run(folder, bar="none") if wrap is loop else nullcontext():
             for _ in wrap(range(epochs)):
                 for batch in wrap(loader):
                     begun = time.perf_counter()

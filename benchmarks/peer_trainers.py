@@ -161,9 +161,9 @@ def with_accelerate():
 
 
 def with_ignite():
-    from ignite.contrib.handlers import ProgressBar
+    import torch
     from ignite.engine import DeterministicEngine, Events
-    from ignite.handlers import Checkpoint, DiskSaver
+    from ignite.handlers import Checkpoint, DiskSaver, ProgressBar
     from ignite.metrics import Average
 
     model, optimizer, loader = build()
@@ -185,7 +185,7 @@ def with_ignite():
     saver = Checkpoint(saved, DiskSaver("run", require_empty=False))
     trainer.add_event_handler(Events.ITERATION_COMPLETED(every=EVERY), saver)
     for name in os.listdir("run"):
-        Checkpoint.load_objects(saved, f"run/{name}", weights_only=False)
+        Checkpoint.load_objects(saved, torch.load(f"run/{name}", weights_only=False))
     trainer.run(loader, max_epochs=EPOCHS)
     finish(model, averages)
 

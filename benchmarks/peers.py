@@ -52,12 +52,13 @@ def trial(function, scenario):
         expected, _ = run(Path(folder, "straight"), {})
         _, killed = run(Path(folder, "killed"), {"KILL": "1"})
         resumed, child = run(Path(folder, "killed"), {})
+        output = child.output
     if expected is None or resumed is None or killed.code != -9:
         return "fails", False, ""
     if resumed["steps"] >= expected["steps"]:
         return "starts over", False, ""
     is_exact = resumed["weights"] == expected["weights"]
-    return "exact" if is_exact else "differs", resumed["averages"] == expected["averages"], child.output
+    return "exact" if is_exact else "differs", resumed["averages"] == expected["averages"], output
 
 
 def lines_changed(function):
@@ -75,7 +76,8 @@ def row(library):
     found = {scenario: trial(function, scenario) for scenario in scenarios}
     _, has_average, output = found["plain"]
     counts = re.findall(rf"(\d+)/{peer_trainers.BATCHES}\b", output)
-    bar = "none" if not counts else "yes" if int(counts[0]) == peer_trainers.SAVED % peer_trainers.BATCHES else "no"
+    place = peer_trainers.SAVED % peer_trainers.BATCHES  # some bars first draw after a step
+    bar = "none" if not counts else "yes" if int(counts[0]) in (place, place + 1) else "no"
     verdicts = [found[scenario][0] if scenario in found else "n/a" for scenario in SCENARIOS]
     return library, *verdicts, lines_changed(function), "yes" if has_average else "no", bar
 

@@ -77,7 +77,7 @@ class Replay:
                 self._refuse_change(change.path, change.saved, change.found)
             if change.saved_wins:
                 scene.settings[change.path] = saved[change.path]
-        scene.restore(scan, now).check(self._record["owned"])
+        scene.restore(scan, now).check(set(self._record["objects"]))
         if self._has_ended:
             self._refuse_reuse([change for change in self._differences if not change.is_limit])
         scene.loops = Decoder().decode(self._record["history"])

@@ -64,7 +64,7 @@ class Saver:
         record = {
             "loops": loops,
             "now": moment.tree(),
-            "owned": [node.path for node, _ in scan.objects() if id(node.value) in owned_by(chain)],
+            "objects": sorted(path for paths in scene.tracker.aliases.values() for path in paths),
             "lost": list(moment.lost.values()),
             "history": Encoder().encode(scene.loops),
             "settings": Encoder().encode(scene.settings),

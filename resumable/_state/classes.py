@@ -48,7 +48,9 @@ def is_rebuildable(cls: type) -> bool:
     """Whether a checkpoint may name `cls` to have an instance made, without any of its code running."""
     if hasattr(cls, "__del__"):
         return False
-    is_record = issubclass(cls, enum.Enum | UserDict) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
+    is_record = issubclass(cls, enum.Enum | UserDict | dict | list) or (
+        issubclass(cls, tuple) and hasattr(cls, "_fields")
+    )
     return is_record or cls in (types.SimpleNamespace, argparse.Namespace) or is_user_module(cls.__module__)
 
 

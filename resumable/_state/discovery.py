@@ -269,8 +269,13 @@ def _is_bulk(container: Any) -> bool:
     return is_sequence and all(type(item) in slots.SCALARS for item in container)
 
 
+def _is_pure_python(cls: Any) -> bool:
+    """If not, its attributes are not all of its state."""
+    return cls.__new__ is object.__new__
+
+
 def _has_attributes(value: Any) -> bool:
-    return type(value).__new__ is object.__new__ and not isinstance(value, Iterator) and bool(slots.attributes(value))
+    return _is_pure_python(type(value)) and not isinstance(value, Iterator) and bool(slots.attributes(value))
 
 
 def _is_transparent(value: Any) -> bool:
@@ -282,8 +287,8 @@ def _is_transparent(value: Any) -> bool:
     if cls.__module__.startswith("resumable") or ask("reduce", value) is not None:
         return False
     # A library's object counts if it holds only data, as a meter or a config does.
-    held, is_pure_python = slots.attributes(value).values(), cls.__new__ is object.__new__
-    return bool(ask("is_transparent", value) or (is_pure_python and held and all(map(_is_data, held))))
+    held = slots.attributes(value).values()
+    return bool(ask("is_transparent", value) or (_is_pure_python(cls) and held and all(map(_is_data, held))))
 
 
 def _is_data(value: Any) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 
 from resumable._state import slots
 from resumable._state.capture import Moment, type_name
-from resumable._state.discovery import Kind, Scan
+from resumable._state.discovery import Kind, Node, Scan
 
 _MOST_LISTED = 12
 
@@ -60,8 +60,19 @@ def concerns(scan: Scan, moments: list[Moment], replayed: Collection[int]) -> It
                 f"{node.path} is a live iterator, whose position cannot be saved. Use resumable.cycle(data) "
                 "in its place, or list it in ignore= if it does not matter."
             )
-        for reason in (node.handler or node.array).concerns() if node.handler or node.array else ():  # type: ignore[union-attr]
+        if _is_keyed_by_id(node, scan):
+            yield f"{node.path} is keyed by id(), which differs in every process. Key it by the object or its name."
+        subject = node.handler or node.array
+        for reason in subject.concerns() if subject else ():
             yield f"{node.path}: {reason}"
+
+
+def _is_keyed_by_id(node: Node, scan: Scan) -> bool:
+    key = next(iter(node.value), None) if issubclass(type(node.value), dict) else None
+    if type(key) is not int or key < 1 << 32:
+        return False
+    parts = (part for _, handler in scan.objects() for part in handler.parts().values())
+    return any(id(value) == key for value in (*parts, *(other.value for other in scan.nodes)))
 
 
 def _is_live_iterator(value: object) -> bool:

@@ -64,16 +64,18 @@ class Restore:
         self._values: dict[str, Any] = {}
         self._filled: set[str] = set()
 
-    def check(self, owned: Collection[str]) -> None:
-        """Refuse a program that does not fit, before anything is changed. Sources restore the `owned` paths."""
-        saved = {id(node.value) for node, _ in self._scan.objects() if node.path in owned}
+    def check(self, first_objects: set[str]) -> None:
+        """Refuse a program that does not fit, before anything is changed.
+
+        `first_objects` are the paths of those that the saved run began with. It may have dropped some since.
+        """
         for name, record in self._records.items():
             if record["old"] and record["type"] == "scope":
                 self._check_scope(name, record)
             elif record["old"]:
-                saved.add(id(self._check_node(name, record)))
+                self._check_node(name, record)
         for node, handler in self._scan.objects():
-            if id(node.value) not in saved and handler.role <= Role.PLAIN and handler.state():
+            if first_objects.isdisjoint(node.aliases) and handler.role <= Role.PLAIN and handler.state():
                 found = f"the checkpoint has nothing, the program has a {type_name(node.value)}"
                 raise _refusal(node.path, found, node.path)
 
@@ -84,7 +86,7 @@ class Restore:
             if not is_ignored(path, self._ignore) and not (scope and scope.value.has(variable)):
                 raise _refusal(path, "the checkpoint has this variable, the program has none of that name", path)
 
-    def _check_node(self, name: str, record: Record) -> Any:
+    def _check_node(self, name: str, record: Record) -> None:
         value, path = self._counterpart(name), record["path"]
         if value is None:
             raise _refusal(path, f"the checkpoint has a {record['type']}, the program has nothing", path)
@@ -102,7 +104,6 @@ class Restore:
             place = f"{path}.{attribute}"
             if ("attr", attribute) not in node.slots and not is_ignored(place, self._ignore):
                 raise _refusal(place, "the checkpoint has this attribute, the program has none", place)
-        return value
 
     def preview(self) -> None:
         """Before a replay: the weights and the large values, which no iteration's start holds."""

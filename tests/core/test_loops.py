@@ -1,4 +1,5 @@
 import copy
+import importlib
 import inspect
 import json
 import pickle
@@ -18,6 +19,7 @@ from hypothesis import strategies as st
 import resumable
 from harness import TRAINERS, Crash, assert_exact
 from resumable import InexactWarning, Progress, ResumeError, Run, loop
+from resumable._state.classes import is_user_module
 
 
 def test_a_script_with_a_generator_and_a_log_is_exact_at_every_save_point(tmp_path):
@@ -357,6 +359,15 @@ def test_reading_frames_keeps_nothing_alive_and_spares_a_held_locals():
 
     assert train() is None
     with_locals()
+
+
+def test_a_package_from_another_environment_is_not_taken_for_the_users(tmp_path, monkeypatch):
+    for folder, name in (("site-packages", "stacked_library"), ("project", "own_module")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / f"{name}.py").touch()
+        monkeypatch.syspath_prepend(tmp_path / folder)
+        importlib.import_module(name)
+    assert is_user_module("own_module") and not is_user_module("stacked_library")
 
 
 def test_a_run_works_off_the_main_thread():

@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from sklearn.utils import Bunch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, random_split
 
@@ -240,6 +241,24 @@ def test_training_that_has_no_save_points_is_warned_of_or_refused():
         for name in ("first", "second"):
             for _ in loop(range(3), name):
                 step()
+
+
+def test_a_dictionary_keyed_by_id_is_warned_of():
+    model, momentum = nn.Linear(1, 1), {}
+    with pytest.warns(InexactWarning, match=r"momentum is keyed by id\(\)"), Run("run"):
+        for _ in loop(range(1)):
+            momentum[id(model.weight)] = 0.5
+
+
+def test_a_librarys_dictionary_such_as_a_models_output_comes_back():
+    def last_output():
+        with Run("run"):
+            for _ in loop(range(1)):
+                output = Bunch(loss=torch.rand(()))
+        return output
+
+    first, second = last_output(), last_output()
+    assert type(second) is Bunch and second.loss == first.loss
 
 
 def test_a_graph_carried_across_steps_is_warned_of():

@@ -85,7 +85,7 @@ class Block(keras.layers.Layer):
 
 def lazy_variables():
     model = LazyDense() if "module" in OPTIONS else Block()
-    optimizer = keras.optimizers.Adam(0.1)
+    optimizer = keras.optimizers.Adam(0.1, gradient_accumulation_steps=2 if "module" in OPTIONS else None)
     if "scaled" in OPTIONS:
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer, dynamic_growth_steps=2)
     average, level = tf.train.ExponentialMovingAverage(0.5), tf.Variable(0.0)

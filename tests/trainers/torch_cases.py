@@ -254,7 +254,7 @@ def scaler():
 
 def early_stopping():
     model, optimizer, loader = parts()
-    best, patience, best_model, best_state, live_state = float("inf"), 0, None, None, None
+    best, patience, best_model, best_state, live_state = float("inf"), 0, copy.deepcopy(model), None, None
     with run():
         for epoch in loop(range(9), "epoch"):
             for batch in loop(loader, "train"):

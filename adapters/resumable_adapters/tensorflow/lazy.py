@@ -177,9 +177,7 @@ def _create_the_rest(target: Any, waiting: dict[str, Waiting]) -> None:
         elif not any(is_optimizer(holder) and path.startswith(prefix) for prefix, holder in holders.items()):
             missing.append(path)
     if missing and not is_optimizer(target):
-        warn(
-            f"{type(target).__name__}.{missing[0]} was never created, so it is not restored. Create it before the loops."
-        )
+        warn(f"{type(target).__name__}.{missing[0]} was never created, so is not restored. Create it before the loops.")
 
 
 def hold_back(holder: Any, name: str, value: Any) -> None:

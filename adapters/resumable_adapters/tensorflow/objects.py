@@ -162,7 +162,8 @@ def _has_holder(value: Any) -> bool:
 
 def weights_mark(values: list[Any]) -> Hashable | None:
     # An optimizer's count is preferred: it does not take a model that builds itself for one that trains.
-    counts = [int(replicas(value.iterations.value)[0].read_value()) for value in values if keras_is(value, "Optimizer")]
+    optimizers = (getattr(value, "inner_optimizer", value) for value in values if keras_is(value, "Optimizer"))
+    counts = [int(replicas(optimizer._iterations.value)[0].read_value()) for optimizer in optimizers]
     if counts:
         return "steps", *counts
     models = [value for value in values if isinstance(value, tf.Module | tf.Variable) or keras_is(value, "Layer")]
