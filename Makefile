@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start many interpreters, and the import benchmark must not time the compiler.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test bench
 

@@ -119,8 +119,8 @@ def growth():
         yield f"ten times the {'bytes' if name == 'size' else name}", f"{ratio:.1f}x the time"
 
 
-def import_time():
-    code = "import time, numpy; t = time.perf_counter(); import resumable; print(time.perf_counter() - t)"
+def import_time(statement):
+    code = f"import time, numpy; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
     return statistics.median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9))
 
 
@@ -130,7 +130,8 @@ def rows():
     early, late = resume_time(1), resume_time(9000)
     yield "resume at 90% of a million samples", f"{late:.2f} s, {late - early:+.2f} s on its start"
     yield from growth()
-    yield "import resumable", f"{import_time() * 1e3:.0f} ms beyond NumPy"
+    for statement in ("import resumable", "from resumable import Run, loop"):
+        yield statement, f"{import_time(statement) * 1e3:.0f} ms beyond NumPy"
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from contextlib import suppress
 import torch
 import torch.distributed.checkpoint as dcp
 from common import Peak, in_new_process, table, timed
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import resumable
 
@@ -63,8 +64,9 @@ def peer(way, model, optimizer, folder):
         live = [*model.state_dict().values(), *(t for it in optimizer.state.values() for t in it.values())]
         spares = [torch.empty_like(tensor, device="cpu", pin_memory=ON_GPU) for tensor in live]
         return lambda: [spare.copy_(tensor, non_blocking=True) for spare, tensor in zip(spares, live)], pending
-    writer = dcp.FileSystemWriter(folder, cache_staged_state_dict=way.endswith("stager"))
-    return lambda: pending.append(dcp.async_save(state(), storage_writer=writer, no_dist=True)), pending
+    options = StagingOptions(ON_GPU, use_shared_memory=ON_GPU, use_async_staging=False, use_non_blocking_copy=ON_GPU)
+    stager = {"async_stager": DefaultStager(options)} if way.endswith("stager") else {}
+    return lambda: pending.append(dcp.async_save(state(), checkpoint_id=folder, no_dist=True, **stager)), pending
 
 
 def measure_saves(way, folder):

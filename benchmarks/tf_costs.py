@@ -1,5 +1,6 @@
 """TensorFlow: the time a save blocks, and the time a resume takes early and late in a run."""
 
+import logging
 import statistics
 import tempfile
 import time
@@ -10,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from common import table, timed
 
-from resumable import Run, loop
+from resumable import Run, Store, loop
 
 
 class Crash(Exception):
@@ -41,12 +42,15 @@ def blocked():
                     raise Crash
                 run.save()
                 left = time.perf_counter()
+        assert Store(f"{folder}/run").names() == ["ckpt-00000004"]
     ours, copying = statistics.median(gaps[2:]), statistics.median(updates[2:]) - usual
-    yield (
-        "blocked per save, 0.9 GB",
-        f"{ours * 1e3:.0f} ms, {ours / theirs:.2f}x tf.train.Checkpoint's {theirs * 1e3:.0f} ms",
-    )
-    yield "the next update, which copies on write", f"{copying * 1e3:+.0f} ms"
+    return [
+        (
+            "blocked per save, 0.9 GB",
+            f"{ours * 1e3:.0f} ms, {ours / theirs:.2f}x tf.train.Checkpoint's {theirs * 1e3:.0f} ms",
+        ),
+        ("the next update, which copies on write", f"{copying * 1e3:+.0f} ms"),
+    ]
 
 
 def resume_time(epoch):
@@ -74,4 +78,5 @@ def rows():
 
 
 if __name__ == "__main__":
+    logging.getLogger("resumable").disabled = True
     table(["measure", "result"], rows())

@@ -1,15 +1,19 @@
 """Wrap the loops of a trainer, kill it anywhere, and run it again: the result is bit-identical."""
 
-from resumable._errors import InexactWarning, ResumeError, SaveError, Stopped
-from resumable._logs import LogFile
-from resumable._loops.cycle import cycle
-from resumable._loops.loop import Loop, loop, show
-from resumable._progress import Progress
-from resumable._protocols import Adapter, Bar, Stateful
-from resumable._run import Run, checkpointed, current
-from resumable._storage.checkpoint import Checkpoint
-from resumable._storage.load import load
-from resumable._storage.store import Store
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from resumable._errors import InexactWarning, ResumeError, SaveError, Stopped
+    from resumable._logs import LogFile
+    from resumable._loops.cycle import cycle
+    from resumable._loops.loop import Loop, loop, show
+    from resumable._progress import Progress
+    from resumable._protocols import Adapter, Bar, Stateful
+    from resumable._run import Run, checkpointed, current
+    from resumable._storage.checkpoint import Checkpoint
+    from resumable._storage.load import load
+    from resumable._storage.store import Store
 
 __all__ = [
     "Adapter",
@@ -32,3 +36,29 @@ __all__ = [
     "loop",
     "show",
 ]
+
+_HOMES = {
+    "_errors": "InexactWarning ResumeError SaveError Stopped",
+    "_logs": "LogFile",
+    "_loops.cycle": "cycle",
+    "_loops.loop": "Loop loop show",
+    "_progress": "Progress",
+    "_protocols": "Adapter Bar Stateful",
+    "_run": "Run checkpointed current",
+    "_storage.checkpoint": "Checkpoint",
+    "_storage.load": "load",
+    "_storage.store": "Store",
+}
+
+if not TYPE_CHECKING:  # which would take any misspelt name for one of these
+
+    def __getattr__(name: str) -> object:
+        """Loads on first use: every spawned worker imports the training script, and needs none of this."""
+        for module, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

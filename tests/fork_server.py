@@ -3,6 +3,7 @@
 import gc
 import importlib
 import json
+import multiprocessing.util
 import os
 import runpy
 import signal
@@ -44,6 +45,7 @@ def run(request):
 def serve():
     for module in [
         *sys.argv[1:],
+        "resumable._run",
         "filelock",
         "tenacity",
         "safetensors",
@@ -65,6 +67,7 @@ def serve():
             print(child, flush=True)
         else:
             code = run(request)
+            multiprocessing.util._exit_function()  # as at a real exit, which ends a loader's workers
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(code if isinstance(code, int) else 1)

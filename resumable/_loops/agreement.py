@@ -64,7 +64,8 @@ class Exchange:
 class Agreement:
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._nudge = threading.Event()
         self._place: Place = []  # no save point up to here is still to come
         self._wish: dict[str, Any] | None = None
@@ -104,6 +105,14 @@ class Agreement:
                 return False, None
             self._target = None
             return True, self.stop
+
+    def pass_by(self, place: Place) -> bool:
+        """The quick form of `arrive`. False, with nothing noted, if anything is under way."""
+        with self._lock:
+            if self._is_holding or self._target is not None or self._awaited is not None or self.broken:
+                return False
+            self._place = place
+            return True
 
     def claim(self, place: Place) -> None:
         with self._changed:

@@ -72,7 +72,7 @@ class Nest:
         if current.is_driven:
             (parent.children if parent else self.top_level)[current.spec.name] += 1
         if parent is not None:
-            parent.wake = -math.inf  # so that it comes back here to end its iteration
+            parent.rouse()  # so that it comes back here to end its iteration
             current.parent_index = parent.index
         current.started = passes.clock()
         self.open.append(current)
@@ -105,7 +105,8 @@ class Nest:
     def leave_all(self, current: Pass) -> None:
         leaving: Pass | None = current
         while leaving is not None:
-            leaving.is_leaving, leaving.wake = True, -math.inf
+            leaving.is_leaving = True
+            leaving.rouse()
             leaving = leaving.parent
 
     def schedule(self, current: Pass) -> None:

@@ -51,6 +51,7 @@ class Pass:
         self.base = spec.done  # items done in earlier passes
         self.due: float = 0
         self.wake = 0.0
+        self.quiet_until = -math.inf  # in place of `wake`, with several ranks
 
         self.parent: Pass | None = None
         self.parent_index = 0
@@ -86,6 +87,10 @@ class Pass:
     @property
     def level(self) -> int:
         return self.parent.level + 1 if self.parent else 0
+
+    def rouse(self) -> None:
+        """Have the pass ask its nest before the next item."""
+        self.wake = self.quiet_until = -math.inf
 
     def time(self) -> float:
         return clock() - self.started if self.elapsed is None else self.elapsed

@@ -27,7 +27,7 @@ class Schedule:
     @property
     def wake(self) -> float:
         """When a loop must next ask."""
-        if self.is_requested or self.stop or self.agreement:
+        if self.is_requested or self.stop:
             return -math.inf
         return min(self._next_save, self._deadline)
 

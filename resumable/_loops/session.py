@@ -72,7 +72,7 @@ class Session(Nest):
 
     def wake_up(self) -> None:
         for current in list(self.open):
-            current.wake = -math.inf
+            current.rouse()
 
     @property
     def can_save(self) -> bool:
@@ -216,6 +216,8 @@ class Session(Nest):
     # Handing out an item
 
     def advance(self, current: Pass) -> Any:
+        if self._passes_quietly(current):
+            return current.fetch()
         self.raise_deferred()
         if current.is_protected and not current.driver.is_asking():
             return current.fetch()  # a `next` in the loop's body
@@ -229,6 +231,13 @@ class Session(Nest):
         self.raise_deferred()
         current.start = None
         return self._save_point(current)
+
+    def _passes_quietly(self, current: Pass) -> bool:
+        """With several ranks, every item comes here to note its place. Mostly that is all there is to do."""
+        team = self.timer.agreement
+        if team is None or current.index >= current.due or passes.clock() >= current.quiet_until:
+            return False
+        return team.pass_by(self._place())
 
     def _save_point(self, current: Pass) -> Any:
         spec, writer = current.spec, self.saver.writer
@@ -257,25 +266,30 @@ class Session(Nest):
         is_first, current.skips_save = current.skips_save, False
         if is_first:  # the checkpoint that was just restored is this very point
             return False, None
-        if self.timer.agreement and current.parent and not current.trains:
+        if self.timer.agreement and not self._is_shared(current):
             self._notice_training(current)
-            if not current.trains and current.mark is not None:
-                return False, None  # not every rank may be running this loop
+            if not self._is_shared(current):
+                return False, None
         is_due, stop = self.timer.decide(self._place())
         every = current.spec.save_every
         is_due |= every is not None and current.step % every == 0 and current.step != current.saved_step
         override = self._host.visit(self.chain())
         return (is_due if override is None else override) or is_at_limit or (is_due and bool(stop)), stop
 
+    def _is_shared(self, current: Pass) -> bool:
+        """Whether every rank can be trusted to run this loop. Only one may validate."""
+        return current.parent is None or current.trains or current.mark is None
+
     def _place(self) -> Place:
-        return [current.index for current in self.chain()]
+        return [current.index for current in self.open if current.is_protected]
 
     def _fetch(self, current: Pass, is_saving: bool, stop: list[Any] | None) -> Any:
         if self._history.needs_start(current):
             scan, place = self.scene.scan(), place_in_data(current)
             moment = self.scene.capture(scan, full=False, skip=owned_by(self.chain()))
             self.scene.tracker.watch_large(scan)
-            current.start, current.wake = Start(place, moment, self.scene.weights.mark()), -math.inf
+            current.start = Start(place, moment, self.scene.weights.mark())
+            current.rouse()
             del scan
         try:
             item = current.fetch()
@@ -310,8 +324,10 @@ class Session(Nest):
             if (every := current.spec.save_every) is not None:
                 current.due = min(current.due, current.index + every - current.step % every)
             current.wake = min(current.wake, self.timer.wake)
+            if self.timer.agreement is not None:
+                current.quiet_until, current.wake = current.wake if self._is_shared(current) else -math.inf, -math.inf
             if self.timer.wake == -math.inf:  # read again: a signal may have come in between
-                current.wake = -math.inf
+                current.rouse()
 
     def _notice_training(self, current: Pass) -> None:
         if not self.replay:
@@ -355,7 +371,7 @@ class Session(Nest):
             else:
                 start.is_replayable = False
         if current.is_protected:
-            if self.timer.agreement is not None and (current.trains or current.parent is None):
+            if self.timer.agreement is not None and self._is_shared(current):
                 self.timer.agreement.arrive([*self._place()[:-1], math.inf], is_save_point=False)
             if current is self.top:
                 self.last_scan = scene.scan()

@@ -196,7 +196,8 @@ class Driver:
 
     def is_asking(self) -> bool:
         """Whether the `for` itself wants the next item, rather than a `next` in its body."""
-        return flow(self._frame.f_code).start(self._frame.f_lasti) == self._head
+        offset = self._frame.f_lasti
+        return offset == self._head or flow(self._frame.f_code).start(offset) == self._head
 
     def has_left(self) -> bool:
         """Whether the `for` was left while something still refers to its iterator."""

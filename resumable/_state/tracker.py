@@ -8,6 +8,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -52,6 +53,9 @@ def digest(node: Node) -> str | None:
     if node.kind is not Kind.BULK:
         return None
     content = node.value if type(node.value) in (list, dict, tuple) else _as_list(node.value)
+    if node.large and type(content) is list and type(content[0]) is str:
+        with suppress(TypeError):  # not all are text, which is the usual case and much the fastest
+            return xxhash.xxh3_64_hexdigest("\0".join(content).encode("utf-8", "surrogatepass"))
     try:
         return xxhash.xxh3_64_hexdigest(marshal.dumps(content, 2))  # version 2 ignores which items are shared
     except ValueError:  # more than Python's own types

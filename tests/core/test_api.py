@@ -26,6 +26,7 @@ def test_names():
         "Store checkpointed current cycle load loop show"
     )
     assert " ".join(resumable.testing.__all__) == "AdapterConformance Report drill"
+    assert all(hasattr(resumable, name) for name in resumable.__all__)
     assert all(hasattr(resumable.adapter, name) for name in resumable.adapter.__all__)
     assert members(resumable.Run) == "progress replaying resumed save snapshot"
     assert members(resumable.Loop) == (

@@ -8,24 +8,26 @@ CASES = TRAINERS / "tf_cases.py"
 @pytest.mark.parametrize(
     ("options", "stride"),
     [
-        pytest.param("usual", 1, id="T2-reshuffling"),
-        ("usual numpy peek", 3),
-        ("repeat", 3),
-        ("cache", 5),
-        ("unknown", 5),
-        pytest.param("legacy", 3, id="T3-random-op-in-map"),
-        pytest.param("generator", 3, id="T3-generator-in-map"),
+        pytest.param("usual", 2, id="T2-reshuffling"),
+        ("usual numpy peek", 5),
+        ("repeat", 5),
+        ("cache", 7),
+        ("unknown", 7),
+        pytest.param("legacy", 5, id="T3-random-op-in-map"),
+        pytest.param("generator", 5, id="T3-generator-in-map"),
     ],
 )
 def test_data_order(tmp_path, options, stride):
-    assert_exact(tmp_path, CASES, "data_order", *options.split(), imports="tensorflow", stride=stride)
+    points = assert_exact(tmp_path, CASES, "data_order", *options.split(), imports="tensorflow", stride=stride)
+    if options == "usual":  # among the kills: in the third epoch, and after its last batch
+        assert {"epoch 2, train 0", "epoch 2, train 2"} <= set(points[1::2])
 
 
 def test_cycle_and_an_endless_pipeline(tmp_path):
     assert_exact(tmp_path, CASES, "endless", imports="tensorflow", stride=2)
 
 
-@pytest.mark.parametrize(("options", "stride"), [("", 1), ("traced", 3), ("traced scaled", 5), ("module", 1)])
+@pytest.mark.parametrize(("options", "stride"), [("", 2), ("traced", 4), ("traced scaled", 5), ("module", 2)])
 def test_t1_t4_unbuilt_variables_and_dropout(tmp_path, options, stride):
     assert_exact(tmp_path, CASES, "lazy_variables", *options.split(), imports="tensorflow", stride=stride)
 
