@@ -197,6 +197,8 @@ class Job:
                 self._finish()
                 outcome = "finished"
             session.saver.writer.wait()
+            if isinstance(error, Stopped) and not session.last_progress and self._rank == 0:
+                notify("stopped outside the training loop, with nothing new to save. Run the same command to go on.")
         except Exception as late:
             outcome = "failed"
             if error is None or isinstance(error, SystemExit):

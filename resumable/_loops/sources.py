@@ -53,10 +53,12 @@ class _Range(Source):
 class _Enumerated(Source):
     """`loop(enumerate(data))`: the pass has begun, so it can only be replayed. Its length is still known."""
 
+    def __init__(self, iterable: Any) -> None:
+        super().__init__(iterable)
+        inner = iterable.__reduce__()[1][0]
+        self._length: int | None = getattr(inner, "__length_hint__", Source(inner).length)()
+
     def length(self) -> int | None:
-        inner = self.iterable.__reduce__()[1][0]
-        if not hasattr(self, "_length"):
-            self._length: int | None = getattr(inner, "__length_hint__", Source(inner).length)()
         return self._length
 
 

@@ -123,6 +123,9 @@ class Capture:
                 raise Unstorable(f"state[{node.path!r}] cannot be saved: {error}") from error
             self._lose(node, str(error))
             return
+        except Exception as error:
+            error.add_note(f"While reading the state of {node.path}. To leave it out, pass ignore=[{node.path!r}].")
+            raise
         keys = [key for key in node.slots if is_whole or key in changed]
         if known is not None and known.level:
             keys = [key for key in keys if not self._tracker.is_handed_down(known, key, node.slots[key])]

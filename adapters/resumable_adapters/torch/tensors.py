@@ -96,12 +96,13 @@ class TorchArray(LiveArray):
 
     def copy(self, spare: Array | None = None) -> Array:
         tensor = self.tensor
-        if not (isinstance(spare, _HostCopy) and self.fits(spare) and spare.meta == self.meta):
-            # With the tensor's own strides, a copy from the device needs no room there.
-            with torch.inference_mode(False):
-                is_pinned = tensor.is_cuda and self.nbytes >= _PINNED_FROM
-                spare = _HostCopy(self, torch.empty_like(tensor, device="cpu", pin_memory=is_pinned))
-        with torch.cuda.stream(self.stream) if self.stream else nullcontext():
+        # The stream also selects the device, which the writer's thread would take to be the first.
+        with nullcontext() if self.stream is None else torch.cuda.stream(self.stream):
+            if not (isinstance(spare, _HostCopy) and self.fits(spare) and spare.meta == self.meta):
+                # With the tensor's own strides, a copy from the device needs no room there.
+                with torch.inference_mode(False):
+                    is_pinned = tensor.is_cuda and self.nbytes >= _PINNED_FROM
+                    spare = _HostCopy(self, torch.empty_like(tensor, device="cpu", pin_memory=is_pinned))
             spare.tensor.copy_(tensor)
         return spare
 
