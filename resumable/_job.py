@@ -20,6 +20,7 @@ from resumable._plugins import adapters, ask, load_plugin
 from resumable._probe import Probe
 from resumable._signals import catching
 from resumable._state.discovery import Scan
+from resumable._state.settings import compare_settings, refuse_reuse
 from resumable._state.undo import Undo
 from resumable._storage import status
 from resumable._storage.checkpoint import Checkpoint
@@ -107,7 +108,7 @@ class Job:
         checkpoint = self._agreed_checkpoint()
         if saver.exchange is not None:
             saver.agreement = self.session.timer.agreement = Agreement(saver.exchange)
-        has_ended = checkpoint is not None and self._ended_after(checkpoint)
+        has_ended = checkpoint is not None and self._last_ending().get("after") == checkpoint.name
         if checkpoint is None and self._options.start_from is not None:
             checkpoint = load(self._options.start_from)
             if "loops" not in checkpoint.ranks[0]:
@@ -131,13 +132,14 @@ class Job:
             raise ResumeError(f"the ranks see different checkpoints in {self._store} ({seen}); they must share it")
         return checkpoint
 
-    def _ended_after(self, checkpoint: Checkpoint) -> bool:
+    def _last_ending(self) -> dict[str, Any]:
+        """What the `final` snapshot of an earlier run says of its end."""
         for name in self._store.names(snapshot_series(FINAL))[-1:]:
             try:
-                return bool(self._store.manifest(name)["ranks"][0]["record"]["notes"].get("after") == checkpoint.name)
+                return dict(self._store.manifest(name)["ranks"][0]["record"]["notes"])
             except Damaged as error:
                 notify(f"{self._store}/{name}: {error}")
-        return False
+        return {}
 
     def training_begins(self, scan: Scan, replay: Replay | None) -> None:
         scene, earlier = self.session.scene, _undos.pop(str(self._store), None)
@@ -145,6 +147,9 @@ class Job:
             earlier.apply(scene.tracker, scan, scene.settings)
         self._undo = Undo(scene.tracker, scan)
         if not self.resumed and not self._store.names():
+            # A job that ended before its first checkpoint has left only `final`, which this one would replace.
+            changes = compare_settings(self._last_ending().get("settings", {}), scene.settings, set())
+            refuse_reuse(self._options.directory, [change for change in changes if not change.is_limit])
             self.session.saver.mark_log_origins(scan)
 
     def position_is_settled(self) -> None:
@@ -223,7 +228,7 @@ class Job:
         session.saver.writer.wait()
         if not top.is_exhausted:
             notes: dict[str, Any] = {"after": "" if top.is_leaving else "".join(self._store.names()[-1:])}
-            session.saver.snapshot(FINAL, session.last_scan, [top], notes)
+            session.saver.snapshot(FINAL, session.last_scan, [top], notes | {"settings": session.scene.settings})
         if self._probe:
             self._probe.finish(lambda: self._dump(session.last_scan))
 

@@ -145,15 +145,16 @@ class Nest:
         if current.is_closed or current not in self.open:
             return
         self.end_iteration(current)
+        self.closing(current)
         current.is_closed = True
         current.elapsed = passes.clock() - current.started
         self.open.remove(current)
-        self.closed(current)
         if current.bar is not None and os.getpid() == self.process:
             current.bar.close(current.progress())
         current.release()
 
-    def closed(self, current: Pass) -> None:
+    def closing(self, current: Pass) -> None:
+        """Outside a run, each `Loop` counts its own steps."""
         current.spec.done = current.step
         if current.parent is None:
             self.top_level.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 from resumable._errors import ResumeError, notify, warn
@@ -16,7 +17,7 @@ from resumable._progress import describe
 from resumable._state import slots
 from resumable._state.discovery import Scan, is_ignored
 from resumable._state.restore import set_random_state
-from resumable._state.settings import Difference, compare_settings
+from resumable._state.settings import Difference, compare_settings, refuse_reuse
 from resumable._state.tree import Decoder
 from resumable._storage.checkpoint import Checkpoint
 
@@ -79,23 +80,14 @@ class Replay:
                 scene.settings[change.path] = saved[change.path]
         scene.restore(scan, now).check(set(self._record["objects"]))
         if self._has_ended:
-            self._refuse_reuse([change for change in self._differences if not change.is_limit])
-        scene.loops = Decoder().decode(self._record["history"])
+            refuse_reuse(self._options.directory, [change for change in self._differences if not change.is_limit])
+        scene.loops = copy.deepcopy(self._history)
         scene.tracker.rewritten = set(self._record["rewritten"])
 
     def _refuse_change(self, what: str, saved: Any, found: Any) -> None:
         if not self._options.allow_inexact:
             raise ResumeError(f"{what} was {saved} at the save, and now it is {found}. {_GO_ON}")
         self._scene.warn_once(f"{what} was {saved} at the save, and now it is {found}; going on inexactly")
-
-    def _refuse_reuse(self, changes: list[Difference]) -> None:
-        changes = [change for change in changes if change.kind != "data"]
-        if changes:
-            listed = "; ".join(change.plainly() for change in changes)
-            raise ResumeError(
-                f"{self._options.directory} holds a finished run with other settings ({listed}). Give each job "
-                "of a sweep or a k-fold its own directory, or list a setting that does not matter in ignore=."
-            )
 
     def reopen(self, current: Pass, skip: Any) -> bool:
         """Bring a pass to its saved item. False if it had to start over, which ends the replay there."""
@@ -115,6 +107,8 @@ class Replay:
             return False
         assert current.data_generators is not None
         current.index, current.base = saved["index"], saved["base"]
+        if is_range and current.parent is not None:
+            self._keep_stop(current, saved["opening"]["stop"])
         if saved.get("exhausted") and not is_range and current.total is not None and current.total == saved["total"]:
             current.iterator = iter(())
         else:
@@ -126,6 +120,14 @@ class Replay:
         current.elapsed, current.metrics = progress.elapsed, dict(progress.metrics)
         current.desc, current.text = progress.desc, progress.text
         return True
+
+    def _keep_stop(self, current: Pass, stop: int) -> None:
+        """Replayed code may work out an inner range from later values, such as a buffer that has grown."""
+        found: Any = current.source.iterable
+        if found.stop != stop and self._differences:
+            warn(f"the range of the loop {current.spec.name!r} ended at {stop} at the save, and now at {found.stop}")
+        elif found.stop != stop:
+            current.source.iterable = range(found.start, stop, found.step)
 
     def _set_randomness(self, opening: dict[str, Any], current: Pass) -> None:
         assert current.data_generators is not None
@@ -148,7 +150,7 @@ class Replay:
             current.iterator, is_finished = passes.prepend(item, current.iterator), item is END
             current.was_finished = is_finished and bool(self._loops[-1].get("exhausted"))
         if is_finished or (stop_at is not None and current.step >= stop_at):
-            self._refuse_reuse(self._differences)
+            refuse_reuse(self._options.directory, self._differences)
         if self._saver.rank == 0:
             where = describe(self.checkpoint.progress)
             notify(f"the run is finished ({where}); restoring its end" if is_finished else f"resuming at {where}")
@@ -166,7 +168,7 @@ class Replay:
             file.flush()
         restore = self._scene.restore(scan, self._record["now"])
         self._saver.settle(scan, restore.apply())
-        self._scene.loops = Decoder().decode(self._record["history"])
+        self._scene.loops = self._history
         for current in chain:
             current.started, current.elapsed = passes.clock() - current.time(), None
             current.saved_step = current.step

@@ -106,7 +106,8 @@ class Session(Nest):
     def _opening(self, current: Pass) -> dict[str, Any]:
         assert current.data_generators is not None
         data = {"data_generators": current.data_generators.capture(), "shape": current.source.shape()}
-        return self.scene.randomness() | data
+        iterable = current.spec.iterable
+        return self.scene.randomness() | data | {"stop": iterable.stop if isinstance(iterable, range) else None}
 
     def _baseline(self) -> tuple[Tracker, Scan]:
         tracker, scan = Tracker(), self.scene.scan(everything=True)
@@ -136,8 +137,16 @@ class Session(Nest):
             current.iterator = current.source.open()
         if current.is_driven and current.opening and current.parent is planned:
             self._protect(current, baseline)
+            if current.parent is not None and self.scene.tracker.has_missed_a_rewrite:
+                current.is_protected = False  # for this iteration: the next one's start will hold a copy
+                self.scene.tracker.leave(current.level)
         elif current.parent is None and baseline is None:
             self.scene.scan(everything=True)  # to learn of the weights that it must not train
+            if current.is_driven and self.top is not None and self.scene.weights.mark() is None:
+                notify(
+                    f"the loop {current.spec.name!r} has no save points: the run's one top-level loop was "
+                    f"{self.top.spec.name!r}. If this one does the work, unwrap that one or move it before the run."
+                )
         self._history.begin(current)
         self.show_bar(current)
         return self.advance(current)
@@ -349,16 +358,12 @@ class Session(Nest):
                 self.saver.writer.wait()
                 raise self._stopped(self.timer.stop, has_saved=True)
 
-    def close(self, current: Pass) -> None:
-        if current.is_closed or current not in self.open:
-            return
-        self.end_iteration(current)
+    def closing(self, current: Pass) -> None:
         try:
             self._record_end(current)
         except Exception as error:  # this runs as a generator is finalized, which would swallow it
             self.deferred = self.deferred or error
             self.wake_up()
-        super().close(current)
 
     def _record_end(self, current: Pass) -> None:
         scene, start = self.scene, current.parent.start if current.parent else None
@@ -377,6 +382,3 @@ class Session(Nest):
                 self.last_scan = scene.scan()
             else:
                 scene.tracker.leave(current.level)
-
-    def closed(self, current: Pass) -> None:
-        """Keys and steps count over the whole run."""

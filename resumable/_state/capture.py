@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -170,7 +170,9 @@ class Capture:
         if is_deferred and node.kind is Kind.BULK:
             record["whole"] = Later(node.value)
         else:
-            record["whole"] = self._encoder.content(node.value, node.path)
+            # An old container is filled in place, so what it takes to make one, such as a factory, is not needed.
+            is_filled = is_old and isinstance(node.value, defaultdict)
+            record["whole"] = self._encoder.content(dict(node.value) if is_filled else node.value, node.path)
         if node.large and is_old and not self._copies:
             record["early"] = True
 

@@ -31,6 +31,7 @@ class NumpyArray(LiveArray):
         self.value = value
         # A memory map keeps itself, and may be larger than is wise to read.
         self.mutable = value.flags.writeable and not isinstance(value, np.memmap)
+        self.storage = id(value if value.base is None else value.base)
         self.identity = (value.ctypes.data, value.shape, value.strides, value.dtype.str, scalar)
 
     @property

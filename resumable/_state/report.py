@@ -6,8 +6,8 @@ import types
 from collections.abc import Collection, Iterator
 
 from resumable._state import slots
-from resumable._state.capture import Moment, type_name
-from resumable._state.discovery import Kind, Node, Scan
+from resumable._state.capture import NEW, Moment, type_name
+from resumable._state.discovery import Kind, Node, Scan, is_atom
 
 _MOST_LISTED = 12
 
@@ -54,6 +54,7 @@ def concerns(scan: Scan, moments: list[Moment], replayed: Collection[int]) -> It
                     f"{reason}. It was made inside the loops, so a resume will not bring it back. Make it "
                     "before the loops and change it in place, or list it in ignore= if it does not matter."
                 )
+    yield from _split_aliases(scan, moments[0])
     for node in scan.nodes:
         if node.kind is Kind.OPAQUE and _is_live_iterator(node.value) and id(node.value) not in replayed:
             yield (
@@ -65,6 +66,27 @@ def concerns(scan: Scan, moments: list[Moment], replayed: Collection[int]) -> It
         subject = node.handler or node.array
         for reason in subject.concerns() if subject else ():
             yield f"{node.path}: {reason}"
+
+
+def _split_aliases(scan: Scan, moment: Moment) -> Iterator[str]:
+    """What shares memory now, and would come back as separate copies."""
+    saved = {record["path"]: record["name"].rstrip("'").endswith(NEW) for record in moment.records if "whole" in record}
+    nodes = [node for node in scan.nodes if node.path in saved]
+    bases = {node.array.storage: node.path for node in nodes if node.array and not saved[node.path]}
+    for node in nodes:
+        if node.array and saved[node.path] and node.array.storage is not None and node.array.storage in bases:
+            yield (
+                f"{node.path} is a view of {bases[node.array.storage]} that was made inside the loops, and will come "
+                "back as a copy. Take the view where it is used, or copy it."
+            )
+    holders: dict[int, str] = {}
+    for node in (node for node in nodes if node.kind is Kind.BULK and node.large):
+        items = node.value.values() if isinstance(node.value, dict) else node.value
+        first = next(iter(items))
+        if isinstance(first, dict | list) or (slots.attributes(first) and not is_atom(first)):
+            if other := next((holders[id(item)] for item in items if id(item) in holders), None):
+                yield f"{other} and {node.path} hold the same objects, and will come back with copies. Index one."
+            holders.update(dict.fromkeys(map(id, items), node.path))
 
 
 def _is_keyed_by_id(node: Node, scan: Scan) -> bool:

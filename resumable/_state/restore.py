@@ -18,6 +18,8 @@ from resumable._state.discovery import Kind, Node, Scan, is_ignored
 from resumable._state.tracker import Tracker
 from resumable._state.tree import Decoder
 
+_REFILLABLE = (list, dict, set, deque, bytearray)
+
 
 class _Absent(Exception):
     """A thing that was lost at the save. The place that held it keeps what it has."""
@@ -198,7 +200,7 @@ class Restore:
                 self._check_scope(name, record)
                 self._fill_slots(self._scopes[name].value, self._scopes[name], record)
         elif (value := self._find(name)) is not None:
-            is_container = isinstance(value, list | dict | set | deque | bytearray)
+            is_container = isinstance(value, _REFILLABLE)
             if record.get("whole") is not None and name not in self._filled and is_container:
                 slots.replace_content(value, self._decoder.decode(record["whole"]))
             self._reshape(value, record)
@@ -256,5 +258,5 @@ class Restore:
 
 def _is_replaced(record: Record, value: Any) -> bool:
     """Whether the record, rather than what the replay made, is the value to use."""
-    is_mutable = isinstance(value, list | dict | set | deque | bytearray)
+    is_mutable = isinstance(value, _REFILLABLE)
     return "part" in record or (record.get("whole") is not None and not is_mutable)

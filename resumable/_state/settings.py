@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from resumable._errors import ResumeError
 from resumable._protocols import Role
 from resumable._state import slots
 from resumable._state.discovery import Kind, Node, Scan, is_atom
@@ -118,3 +119,12 @@ def compare_settings(saved: Settings, found: Settings, restored: set[str]) -> li
         for path, (kind, value) in found.items()
         if path in saved and saved[path][1] != value and not (kind.endswith("data") and path in restored)
     ]
+
+
+def refuse_reuse(directory: str, changes: list[Difference]) -> None:
+    """For a run that has ended: these changes mean that another job has come to its directory."""
+    if listed := "; ".join(change.plainly() for change in changes if change.kind != "data"):
+        raise ResumeError(
+            f"{directory} holds a finished run with other settings ({listed}). Give each job of a sweep or a "
+            "k-fold its own directory, or list a setting that does not matter in ignore=."
+        )

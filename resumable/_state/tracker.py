@@ -39,6 +39,7 @@ class Known:
     wrapper: Callable[[], Any]
     marks: dict[Key, Any] | None = None
     digest: str | None = None
+    sample: Hashable = None
 
 
 def hold(value: Any) -> Callable[[], Any]:
@@ -114,6 +115,8 @@ class Tracker:
         self.changed: dict[str, set[Key | None]] = {}
         #: Paths of large values that the code above an inner loop rewrites in place.
         self.rewritten: set[str] = set()
+        #: Whether the last `enter` found such a value only now, when what it held before is lost.
+        self.has_missed_a_rewrite = False
 
     def known(self, node: Node) -> Known | None:
         if node.kind is Kind.SCOPE:
@@ -163,6 +166,8 @@ class Tracker:
             self._ids[id(node.wrapper)] = known
         if self._hashes_large or not node.large:
             known.digest = digest(node)
+        if node.large and _is_mutable(node):
+            known.sample = _sample(node)
         if node.handler is not None:
             self.aliases[known.name] = node.aliases
         for (_, name), value in node.slots.items():
@@ -214,12 +219,19 @@ class Tracker:
         self._samples = {id(node.value): _sample(node) for node in large if _is_mutable(node)}
 
     def _notice_rewrites(self, scan: Scan) -> None:
+        self.has_missed_a_rewrite = False
         for node in scan.nodes:
-            if node.large and id(node.value) in self._samples and _sample(node) != self._samples[id(node.value)]:
+            if not node.large or node.path in self.rewritten or node.kind is Kind.PART or not _is_mutable(node):
+                continue
+            known, before = self.known(node), self._samples.get(id(node.value))
+            changed = self.changed.setdefault(known.name, set()) if known and known.level == 0 else None
+            has_grown_large = before is None and changed is not None
+            if has_grown_large or (before is not None and before != _sample(node)):
+                is_as_set_up = known is not None and changed is not None and not changed and before == known.sample
+                self.has_missed_a_rewrite |= not (has_grown_large or is_as_set_up)
                 self.rewritten.add(node.path)
-                if (known := self.known(node)) is not None and known.level == 0:
-                    self.changed.setdefault(known.name, set()).add(None)
-        self._samples = {}
+                if changed is not None:
+                    changed.add(None)
 
 
 def _is_mutable(node: Node) -> bool:

@@ -319,3 +319,76 @@ def test_b2_a_rerun_on_the_same_objects_rolls_the_half_step_back():
         cell(True)
     cell(False)
     assert state == {"total": 6, "best": 3, "log": [2]}
+
+
+@pytest.mark.parametrize("growth", ["in the body", "above the loop", "in the body, then above the loop"])
+def test_an_inner_range_over_a_growing_buffer_keeps_its_length(growth):
+    def train(directory, crash_at=None):
+        buffer, steps = [0] * 1200 * ("body" in growth), 0
+        with Run(directory, bar="none", ignore="crash_at"):
+            for epoch in loop(range(3), save_every=1):
+                if "above" in growth and (epoch or "body" not in growth):
+                    buffer.extend([1] * 1200)
+                for _ in loop(range(len(buffer) // 600), save_every=1):
+                    if steps == crash_at:
+                        raise Crash
+                    steps += 1
+                    buffer.extend([2] * 200 * ("body" in growth))
+        return steps, buffer
+
+    expected = train("straight")
+    for crash_at in range(1, expected[0]):
+        with pytest.raises(Crash):
+            train(str(crash_at), crash_at)
+        _job._undos.clear()
+        assert train(str(crash_at)) == expected, crash_at
+
+
+def test_a_large_defaultdict_with_a_lambda_comes_back():
+    def train(crash=False):
+        table = defaultdict(lambda: [0.0])
+        with Run("run"):
+            for item in loop(range(3), save_every=1):
+                if crash and item == 2:
+                    raise Crash
+                for key in range(1500):
+                    table[key][0] += 1
+        return sum(values[0] for values in table.values())
+
+    interrupted(train)
+    assert train() == 4500
+
+
+def test_aliases_that_would_come_back_as_copies_are_warned_of():
+    theta, head = np.zeros(4), None
+    with pytest.warns(InexactWarning, match="head is a view of theta"), Run("views"):
+        for _ in loop(range(2)):
+            head = theta[:2] if head is None else head
+            head += 1
+    population = [{"score": 0} for _ in range(1500)]
+    by_id = dict(enumerate(population))
+    with pytest.warns(InexactWarning, match="hold the same objects"), Run("shared"):
+        for item in loop(range(2)):
+            by_id[item]["score"] += 1
+
+
+def test_s10_a_job_that_ended_before_its_first_checkpoint_keeps_its_result():
+    @resumable.checkpointed("run")
+    def train(fold):
+        for _ in loop(range(5)):
+            score = fold
+            break
+        return score
+
+    assert train(1) == train(1)
+    with pytest.raises(ResumeError, match="fold was 1 and is 2"):
+        train(2)
+    assert resumable.load("run").variables["score"] == 1
+
+
+def test_a_second_top_level_loop_is_told_that_it_has_no_save_points(caplog):
+    with Run("run"):
+        for name in ("statistics", "train"):
+            for _ in loop(range(2), name):
+                pass
+    assert "the loop 'train' has no save points" in caplog.text
