@@ -42,7 +42,7 @@ class Probe:
         return cls(json.loads(plan), directory) if plan else None
 
     def _tell(self, event: str, **details: Any) -> None:
-        if self._is_first_rank:
+        if self._is_first_rank or event == "kill":  # the first rank to die may take the others with it
             with (self._folder / "events.jsonl").open("a") as file:
                 print(json.dumps({"event": event, "run": self._run} | details), file=file)
 

@@ -12,6 +12,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import psutil
+
 from resumable._tools.drill import run_killed, run_once
 
 ROOT = Path(__file__).parent.parent
@@ -84,6 +86,15 @@ class Child:
                 if clean_up:
                     os.killpg(self.pid, signal.SIGKILL)
         return self
+
+
+def wait_for_job(ranks, variables):
+    """Once a planned kill has hit one rank, end the others as a launcher would: they may hang in a collective."""
+    if "save_at" in variables.get("RESUMABLE_DRILL", ""):
+        wait_until(lambda: any(psutil.Process(rank.pid).status() == "zombie" for rank in ranks))
+        for rank in ranks:
+            os.kill(rank.pid, signal.SIGKILL)
+    return max([rank.wait().code for rank in ranks], key=abs), "".join(rank.output for rank in ranks)
 
 
 def wait_until(condition, explain=lambda: "", seconds=60):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import resumable
-from harness import ENVIRONMENT, EXAMPLES, TRAINERS, Child, assert_exact, results
+from harness import ENVIRONMENT, EXAMPLES, TRAINERS, Child, assert_exact, results, wait_for_job
 from resumable._tools.cli import main
 
 CASES = TRAINERS / "rank_cases.py"
@@ -37,8 +37,7 @@ def finish(ranks):
 
 def world(size, argv, cwd, imports, **options):
     def launch(variables):
-        codes, output = finish(start(size, argv, cwd, variables, **options))
-        return max(codes, key=abs), output
+        return wait_for_job(start(size, argv, cwd, variables, **options), variables)
 
     return launch
 

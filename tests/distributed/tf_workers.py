@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from harness import TRAINERS, Child, assert_exact
+from harness import TRAINERS, Child, assert_exact, wait_for_job
 
 ports = itertools.count(20000)
 
@@ -19,7 +19,7 @@ def workers(argv, cwd, imports, **options):
         cluster = {"worker": [f"127.0.0.1:{next(ports)}" for _ in range(2)]}
         configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}}) for i in range(2)]
         children = [Child(argv, cwd, imports, variables | {"TF_CONFIG": config}, **options) for config in configs]
-        return max([child.wait().code for child in children], key=abs), "".join(child.output for child in children)
+        return wait_for_job(children, variables)
 
     return launch
 
