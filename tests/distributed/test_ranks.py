@@ -121,6 +121,7 @@ def test_torchrun_restarts_a_killed_rank_and_the_result_is_exact(tmp_path):
     env = {"BATCHES": "5", "SAVE_EVERY": "1"}
     expected = results(finish(start(2, [CASES, "ddp"], tmp_path / "plain", env, unwrapped=True))[1])
     endpoint = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--local-addr", "127.0.0.1"]
+    endpoint += ["--rdzv-conf", "last_call_timeout=1"]
     command = [sys.executable, "-m", "torch.distributed.run", *endpoint, "--nproc-per-node", "2", "--max-restarts", "1"]
     # A store for each attempt: gloo would read the dead ranks' addresses from a shared one.
     env = os.environ | ENVIRONMENT | env | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}

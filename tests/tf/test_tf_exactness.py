@@ -37,4 +37,4 @@ def test_t4_legacy_random_ops_in_tf_function(tmp_path):
 
 
 def test_mirrored_strategy(tmp_path):
-    assert_exact(tmp_path, CASES, "strategy", imports="tensorflow", stride=4)
+    assert_exact(tmp_path, CASES, "strategy", imports="tensorflow", stride=7)
