@@ -4,6 +4,9 @@ import logging
 import sys
 import warnings
 
+from resumable._frames import module_of, outward
+from resumable._state.classes import is_user_module
+
 #: What Python raises on data of the wrong shape.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
@@ -29,7 +32,11 @@ class Damaged(ResumeError):
 
 
 class Unstorable(TypeError):
-    """A value has no form in a checkpoint."""
+    """A value has no form in a checkpoint. `remedy` says what the user can do, if there is more than ignoring it."""
+
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(reason)
+        self.remedy = remedy
 
 
 class Mismatch(Exception):
@@ -40,9 +47,14 @@ class Mismatch(Exception):
         self.where = where
 
 
-def warn(message: str) -> None:
-    """Give an `InexactWarning`."""
-    warnings.warn(message, InexactWarning, stacklevel=2)
+def warn(message: str, line: tuple[str, int] | None = None) -> None:
+    """Give an `InexactWarning`, at a file's line, or else at the user's line that is running."""
+    if line is not None:
+        warnings.warn_explicit(message, InexactWarning, *line)
+        return
+    frames = enumerate(outward(sys._getframe()), 1)
+    level = next((level for level, frame in frames if is_user_module(module_of(frame))), 2)
+    warnings.warn(message, InexactWarning, stacklevel=level)
 
 
 def notify(message: str) -> None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from pathlib import Path
 
 from resumable._errors import Damaged, ResumeError, Stopped, notify
+from resumable._logs import watching_appends
 from resumable._loops import passes
 from resumable._loops.agreement import Agreement, Exchange
 from resumable._loops.nest import local, running
@@ -19,8 +21,9 @@ from resumable._options import Options, backend
 from resumable._plugins import adapters, ask, load_plugin
 from resumable._probe import Probe
 from resumable._signals import catching
-from resumable._state.discovery import Scan
-from resumable._state.settings import compare_settings, refuse_reuse
+from resumable._state.graph import Scan
+from resumable._state.records import Ending
+from resumable._state.settings import compare_settings, retrace
 from resumable._state.undo import Undo
 from resumable._storage import status
 from resumable._storage.checkpoint import Checkpoint
@@ -65,6 +68,8 @@ class Job:
             self.resumed = bool(self._store.names()) or self._options.start_from is not None
             self._activate_adapters()
             self._stack.enter_context(catching(self._options.signals, self._on_signal))
+            if self._options.discover:
+                self._stack.enter_context(watching_appends(self._on_append))
             self._stack.callback(setattr, local, "nest", local.nest)
             local.nest = self.session
             running.append(self.session)
@@ -108,10 +113,11 @@ class Job:
         checkpoint = self._agreed_checkpoint()
         if saver.exchange is not None:
             saver.agreement = self.session.timer.agreement = Agreement(saver.exchange)
-        has_ended = checkpoint is not None and self._last_ending().get("after") == checkpoint.name
+        ending = self._last_ending() if checkpoint is not None else None
+        ending = ending if checkpoint is not None and ending is not None and ending.after == checkpoint.name else None
         if checkpoint is None and self._options.start_from is not None:
             checkpoint = load(self._options.start_from)
-            if "loops" not in checkpoint.ranks[0]:
+            if not checkpoint.ranks[0].loops:
                 raise ResumeError(
                     f"start_from={self._options.start_from!r} is a snapshot, which holds no position. "
                     "Use resumable.load(path).restore(model=model) before the loops."
@@ -122,7 +128,7 @@ class Job:
             return None
         for problem in self._damaged.values():  # no `InexactWarning`: an older checkpoint is as exact
             warnings.warn(f"{problem}; resuming from {checkpoint.name} instead", stacklevel=2)
-        return Replay(checkpoint, self._options, self.session.scene, saver, has_ended)
+        return Replay(checkpoint, self._options, self.session.scene, saver, ending)
 
     def _agreed_checkpoint(self) -> Checkpoint | None:
         checkpoint, self._damaged = self._store.newest()
@@ -132,14 +138,14 @@ class Job:
             raise ResumeError(f"the ranks see different checkpoints in {self._store} ({seen}); they must share it")
         return checkpoint
 
-    def _last_ending(self) -> dict[str, Any]:
+    def _last_ending(self) -> Ending | None:
         """What the `final` snapshot of an earlier run says of its end."""
         for name in self._store.names(snapshot_series(FINAL))[-1:]:
             try:
-                return dict(self._store.manifest(name)["ranks"][0]["record"]["notes"])
+                return self._store.manifest(name).ranks[0].record.ending
             except Damaged as error:
                 notify(f"{self._store}/{name}: {error}")
-        return {}
+        return None
 
     def training_begins(self, scan: Scan, replay: Replay | None) -> None:
         scene, earlier = self.session.scene, _undos.pop(str(self._store), None)
@@ -148,13 +154,15 @@ class Job:
         self._undo = Undo(scene.tracker, scan)
         if not self.resumed and not self._store.names():
             # A job that ended before its first checkpoint has left only `final`, which this one would replace.
-            changes = compare_settings(self._last_ending().get("settings", {}), scene.settings, set())
-            refuse_reuse(self._options.directory, [change for change in changes if not change.is_limit])
+            if (ending := self._last_ending()) is not None:
+                changes = compare_settings(ending.settings, scene.settings, set())
+                scene.retrace = retrace(self._options.directory, changes, ending.steps)
             self.session.saver.mark_log_origins(scan)
 
     def position_is_settled(self) -> None:
         self._is_settled = True
         if self._rank == 0:
+            self.session.saver.writer.wait()  # a snapshot that is being written looks like a leftover
             for name in self._damaged:
                 notify(f"moved the damaged {name} to {self._store.set_aside(name, 'damaged')}")
             self._store.clear_leftovers()
@@ -174,7 +182,7 @@ class Job:
 
     def _dump(self, scan: Scan | None = None) -> None:
         saver = self.session.saver
-        saver.snapshot("drill", scan or self.session.scene.scan(), self.session.chain(), {"drill": True})
+        saver.snapshot("drill", scan or self.session.scene.scan(full=True), self.session.chain(), Ending())
         saver.writer.wait()
 
     def tick(self, now: float) -> float:
@@ -188,8 +196,20 @@ class Job:
 
     def snapshot(self, name: str) -> None:
         session = self.session
-        if not self.replaying:  # replayed code took it the first time, with the weights it had then
-            session.saver.snapshot(name, session.scene.scan(everything=session.top is None), session.chain())
+        # Replayed code took it the first time, with the weights it had then.
+        if self.replaying or session.scene.is_retracing(session.open):
+            return
+        tracker, scan = session.scene.baseline() if session.top is None else (None, session.scene.scan(full=True))
+        session.saver.snapshot(name, scan, session.chain(), tracker=tracker)
+
+    def _on_append(self, path: Path) -> None:
+        session = self.session
+        is_training = session.top is not None and not session.top.is_closed and os.getpid() == session.process
+        if is_training and path.resolve() not in session.scene.logs and not path.is_char_device():
+            session.scene.warn_once(
+                f"the loops append to {path}, so a resume will write the rows since the last save a second time. "
+                f"Pass state={{'log': resumable.LogFile({str(path)!r})}}."
+            )
 
     def _leave(self, error: BaseException | None) -> None:
         self._is_leaving, session = True, self.session
@@ -227,8 +247,9 @@ class Job:
             return
         session.saver.writer.wait()
         if not top.is_exhausted:
-            notes: dict[str, Any] = {"after": "" if top.is_leaving else "".join(self._store.names()[-1:])}
-            session.saver.snapshot(FINAL, session.last_scan, [top], notes | {"settings": session.scene.settings})
+            after = "" if top.is_leaving else "".join(self._store.names()[-1:])
+            ending = Ending(after, session.scene.settings, session.scene.steps())
+            session.saver.snapshot(FINAL, session.last_scan, [top], ending)
         if self._probe:
             self._probe.finish(lambda: self._dump(session.last_scan))
 

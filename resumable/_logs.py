@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import builtins
+import functools
 import io
 import os
-from itertools import count
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from resumable._errors import Unstorable, notify
+from resumable._frames import module_of, outward
 from resumable._protocols import Handler, Role
-from resumable._state.discovery import Scan
+from resumable._state import files
+from resumable._state.classes import is_user_module
+from resumable._state.graph import Scan
 
-MAX_LOG_BYTES = 256 << 20
+#: Packages that open a file only because their caller asked them to.
+_GO_BETWEENS = ("pathlib", "codecs", "pandas")
 
 
 class LogFile:
@@ -37,48 +44,48 @@ class LogFile:
 
 
 class _LogHandler(Handler):
-    """Saves the content, not just the length: set-up code may open the file with "w", or the disk may be new."""
-
     role = Role.LOG
 
-    def _read(self) -> bytes | None:
-        path = Path(self.target)
-        if not path.exists():
-            return None
-        if path.stat().st_size > MAX_LOG_BYTES:
-            raise Unstorable(f"{path} is over the limit of {MAX_LOG_BYTES >> 20} MiB for a LogFile")
-        return path.read_bytes()
-
     def state(self) -> dict[str, Any]:
-        return {"content": self._read()}
+        return {"content": files.read_content(Path(self.target))}
 
     def brief(self) -> dict[str, Any]:
         return {}
 
     def load(self, state: dict[str, Any]) -> None:
-        path, saved, found = Path(self.target), state["content"] or b"", self._read() or b""
-        if found == saved:
-            return
-        kept = len(saved) if found.startswith(saved) else 0
-        if not saved.startswith(found):
-            notify(f"{path} is back to the save; the rest is in {set_tail_aside(path, found[kept:], path.name).name}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:  # the same file, since the program may have it open
-            file.truncate(kept)
-            file.write(saved[kept:])
+        files.put_back(Path(self.target), state["content"] or b"")
 
 
-def set_tail_aside(log: Path, tail: bytes, stem: str) -> Path:
-    """Keep what is about to be cut from a log, in a new file beside it."""
-    target = next(path for n in count(1) if not (path := log.with_name(f"{stem}.cut-{n}")).exists())
-    target.write_bytes(tail)
-    return target
+def log_paths(scan: Scan) -> set[Path]:
+    return {Path(node.value).resolve() for node in scan.nodes if type(node.value) is LogFile}
 
 
 def open_logs(scan: Scan) -> list[Any]:
     """The program's open handles on its `LogFile`s."""
-    paths = [node.value for node in scan.nodes if type(node.value) is LogFile and os.path.exists(node.value)]
-    kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
-    files = [node.value for node in scan.nodes if paths and type(node.value) in kinds]
-    writing = [file for file in files if not file.closed and file.writable() and hasattr(file, "name")]
-    return [f for f in writing if any(os.path.samestat(os.fstat(f.fileno()), os.stat(path)) for path in paths)]
+    paths = [path for path in log_paths(scan) if path.exists()]
+    handles = [node.value for node, handler in scan.objects() if isinstance(handler, files.OutputFile)]
+    return [it for it in handles if any(os.path.samestat(os.fstat(it.fileno()), path.stat()) for path in paths)]
+
+
+@contextmanager
+def watching_appends(on_append: Callable[[Path], None]) -> Iterator[None]:
+    """Tell of each text file that the user's code opens to append. No variable holds it by the time of a save."""
+    original = builtins.open
+
+    @functools.wraps(original)
+    def watched(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if isinstance(mode, str) and "a" in mode and "b" not in mode and isinstance(file, str | os.PathLike):
+            modules = map(module_of, outward(sys._getframe(1)))
+            if is_user_module(next((it for it in modules if it.partition(".")[0] not in _GO_BETWEENS), "builtins")):
+                on_append(Path(file))
+        return original(file, mode, *args, **kwargs)
+
+    homes = [home for home in (builtins, io) if home.open is original]
+    for home in homes:
+        vars(home)["open"] = watched
+    try:
+        yield
+    finally:
+        for home in homes:
+            if home.open is watched:  # else the program has put in one of its own meanwhile
+                vars(home)["open"] = original

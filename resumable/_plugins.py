@@ -24,15 +24,18 @@ def load_plugin(group: str, name: str) -> Any:
 
 
 def adapters() -> tuple[Adapter, ...]:
-    """The adapters of the frameworks that the program has imported, then the one for Python and NumPy."""
+    """The adapters of the frameworks that the program has imported, then those for NumPy and Python."""
     return _adapters(tuple(name for name in registered("adapters") if name in sys.modules))
 
 
 @cache
 def _adapters(names: tuple[str, ...]) -> tuple[Adapter, ...]:
     from resumable._state.python import PythonAdapter
+    from resumable._state.standard import StandardAdapter
 
-    classes = dict.fromkeys([*(load_plugin("adapters", name) for name in sorted(names)), PythonAdapter])
+    classes = dict.fromkeys(
+        [*(load_plugin("adapters", name) for name in sorted(names)), PythonAdapter, StandardAdapter]
+    )
     return tuple(map(_instance, classes))
 
 

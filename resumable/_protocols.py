@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
@@ -59,6 +59,9 @@ class Handler:
     role = Role.PLAIN
     #: `load` copies what it keeps, so it may be given arrays that are views of the checkpoint's files.
     borrows = False
+    #: `attributes` and `state` together are all of the object, so one that the loops made can be built again
+    #: from a bare instance. Its attributes are then set before `load` as well as after it.
+    is_complete = False
 
     def __init__(self, target: Any) -> None:
         self.target = target
@@ -91,8 +94,15 @@ class Handler:
     def set_attribute(self, name: str, value: Any) -> None:
         object.__setattr__(self.target, name, value)
 
+    def drop_attribute(self, name: str) -> None:
+        vars(self.target).pop(name, None)
+
+    def covers(self, name: str) -> bool:
+        """Whether this attribute needs no warning if it cannot be saved, as `load` or the next step remakes it."""
+        return False
+
     def parts(self) -> dict[str, Any]:
-        """The arrays that `state` covers. A variable that is one of them is not saved again."""
+        """The arrays, containers and inner objects that `state` covers. A variable that is one stays an alias."""
         return {}
 
     def trained(self) -> list[Any]:
@@ -100,7 +110,7 @@ class Handler:
         return []
 
     def layout(self) -> Hashable | None:
-        """Equal for two objects if a deep copy of one can take the other's state."""
+        """Equal for two objects if one can take the other's state. Its `repr` is the same in every process."""
         return None
 
     def settings(self) -> dict[str, Any]:
@@ -191,7 +201,23 @@ class Adapter:
         return None
 
     def is_transparent(self, value: Any) -> bool | None:
-        """True for an object whose attributes discovery should treat like those of the user's own."""
+        """False for an object that its attributes cannot restore. True for one whose attributes are input data."""
+        return None
+
+    def is_harmless(self, value: Any) -> bool | None:
+        """True for a value that no result depends on, or that cannot change. It is neither saved nor warned of."""
+        return None
+
+    def allows(self, module: str, name: str) -> bool | None:
+        """Whether a checkpoint may name this class or function. None if it is not the framework's."""
+        return None
+
+    def blank(self, cls: type) -> Any | None:
+        """An instance that has only the framework's own bookkeeping, ready to be given its attributes."""
+        return None
+
+    def settings(self, value: Any) -> Mapping[str, Any] | None:
+        """The values of one of the framework's config objects, by name."""
         return None
 
     def array(self, value: Any) -> LiveArray | None:
@@ -202,12 +228,20 @@ class Adapter:
         """A tensor from a stored one. With `borrow` it may share the stored bytes."""
         raise NotImplementedError(f"the adapter {self.name!r} has no arrays")
 
+    def make_view(self, memory: Any, offset: int, strides: list[int], like: Array) -> Any:
+        """A tensor of the dtype and shape of `like` over `memory`, which `LiveArray.memory` gave. In bytes."""
+        raise NotImplementedError(f"the adapter {self.name!r} has no views")
+
     def reduce(self, value: Any) -> Any | None:
         """Storable data from which `rebuild` makes a value such as a dtype or a generator."""
         return None
 
     def rebuild(self, data: Any) -> Any:
         raise NotImplementedError(f"the adapter {self.name!r} has no values")
+
+    def refill(self, value: Any, data: Any) -> bool:
+        """Make `value` what `rebuild(data)` would give, in place. If False, its holders are given a new one."""
+        return False
 
     def random_state(self) -> Any:
         """The state of the framework's global generators."""

@@ -13,11 +13,11 @@ from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
 
 from resumable import _options
+from resumable._frames import calling_module
 from resumable._job import Job
 from resumable._options import DEFAULT_SIGNALS, Backend, Duration, Location, Options
 from resumable._progress import Progress
 from resumable._state.classes import adopt
-from resumable._state.frames import calling_module
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -1,13 +1,13 @@
 """What an adapter is built from. See docs/extending.md."""
 
-from resumable._errors import Mismatch, warn
-from resumable._logs import set_tail_aside
+from resumable._errors import Mismatch, Unstorable, warn
+from resumable._frames import calling_objects
 from resumable._loops.nest import is_looping, skip_items
 from resumable._loops.sources import StatefulSource, source_for
 from resumable._protocols import Adapter, Guard, Handler, Role, Skip, Source, Team
-from resumable._state.arrays import Array, LiveArray
+from resumable._state.arrays import Array, LiveArray, Span
 from resumable._state.classes import is_user_module
-from resumable._state.frames import calling_objects
+from resumable._state.files import set_tail_aside
 from resumable._state.generators import generators_in
 from resumable._state.python import StatefulHandler
 from resumable._storage.volume import Volume, this_process
@@ -22,9 +22,11 @@ __all__ = [
     "Role",
     "Skip",
     "Source",
+    "Span",
     "StatefulHandler",
     "StatefulSource",
     "Team",
+    "Unstorable",
     "Volume",
     "calling_objects",
     "generators_in",

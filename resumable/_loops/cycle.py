@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+import msgspec
+
 from resumable._errors import Mismatch
 from resumable._loops.nest import active_nest, skip_items
 from resumable._loops.sources import END, source_for
 from resumable._protocols import Handler, Role
-from resumable._state.capture import Capture, freeze
+from resumable._state.capture import capture
 from resumable._state.generators import scan_data
+from resumable._state.graph import Scan
+from resumable._state.records import Moment, set_fields
 from resumable._state.restore import Restore
 from resumable._state.tracker import Tracker
-from resumable._state.tree import Decoder, Encoded
+from resumable._state.tree import Encoded, freeze, thaw
 from resumable._state.undo import Undo
 
 T = TypeVar("T")
@@ -29,7 +33,7 @@ class Cycle(Iterator[T]):
         self._passes = self._index = 0
         self._opening: Any = None  # generators and data as they were when the pass began
         self._pending: dict[str, Any] | None = None
-        self._tracker = Tracker(hashes_large=False)
+        self._tracker = Tracker()
         scan = scan_data(iterable)
         self._tracker.enter(scan, 0)
         self._undo = Undo(self._tracker, scan)
@@ -47,13 +51,18 @@ class Cycle(Iterator[T]):
         self._index += 1
         return item
 
-    def _capture(self, skip_data: bool = False) -> Any:
-        scan = scan_data(self._iterable)
-        skip = {id(node.value) for node, handler in scan.objects() if skip_data and handler.role < Role.GENERATOR}
-        return Capture(self._tracker, scan, full=False, skip=skip).moment.tree()
+    def _scan(self) -> Scan:
+        """The large data that it began with is left to the run, which reads it only at a save."""
+        return scan_data(self._iterable, self._tracker, lambda node: self._tracker.is_old(node.value))
 
-    def _apply(self, moment: Any) -> None:
-        Restore(self._tracker, scan_data(self._iterable), moment).apply()
+    def _capture(self, skip_data: bool = False) -> dict[str, Any]:
+        scan = self._scan()
+        skip = {id(node.value) for node, handler in scan.objects() if skip_data and handler.role < Role.GENERATOR}
+        moment = capture(self._tracker, scan, skip).moment
+        return {"nodes": list(map(set_fields, moment.nodes)), "random": moment.random}
+
+    def _apply(self, moment: Moment | dict[str, Any]) -> None:
+        Restore(self._tracker, self._scan(), msgspec.convert(moment, Moment)).apply()
 
     def _state(self) -> dict[str, Any]:
         if self._pending is not None:
@@ -79,10 +88,10 @@ class Cycle(Iterator[T]):
             self._iterator = begun  # set-up code has drawn from it
             skip_items(begun, self._index - done)
         else:
-            self._apply(self._undo.moment(self._tracker, scan_data(self._iterable)))
+            self._apply(self._undo.moment(self._tracker, self._scan()))
             self._apply(self._opening)
             self._source = source_for(self._iterable)
-            position = Decoder().decode(state["position"].tree)
+            position = thaw(state["position"].tree)
             self._iterator = self._source.reopen(self._index, position, skip_items)
         self._apply(state["now"].tree | {"random": random})
 

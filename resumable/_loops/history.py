@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from resumable._errors import ResumeError, notify
 from resumable._loops.passes import Pass
 from resumable._loops.scene import Scene
 from resumable._loops.sources import carries_state
+from resumable._state.records import LoopHistory
 from resumable._state.tracker import hold
 
 
@@ -14,21 +17,31 @@ class History:
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
         self._has_children: dict[str, bool] = {}  # by key: did its last iteration open a loop?
+        self._told: set[str] = set()  # the names of loops that have been without save points
         self._sources: dict[str, Callable[[], Any]] = {}
 
     def steps_before(self, current: Pass) -> int:
-        return int(self._scene.loops.get(current.key, {}).get("step", 0))
+        return self._scene.loops.get(current.key, LoopHistory()).step
 
     def note(self, current: Pass, **facts: Any) -> None:
         if current.is_driven:
-            self._scene.loops.setdefault(current.key, {}).update(facts)
+            loops = self._scene.loops
+            loops[current.key] = replace(loops.get(current.key, LoopHistory()), **facts)
 
     def begin(self, current: Pass) -> None:
         scene, name, iterable = self._scene, current.spec.name, current.spec.iterable
         current.mark = scene.weights.mark()
-        current.trains = scene.loops.get(current.key, {}).get("trains", False)
+        current.trains = scene.loops.get(current.key, LoopHistory()).trains
         if current.parent is not None:
             self._has_children[current.parent.key] = True
+            if (
+                current.is_driven
+                and not current.is_protected
+                and current.parent.is_protected
+                and name not in self._told
+            ):
+                self._told.add(name)
+                self._tell_of_no_save_points(current)
         for reason in current.source.concerns():
             scene.warn_once(f"the loop {name!r}: {reason}")
         is_hidden = current.parent is not None and id(iterable) not in scene.in_reach
@@ -41,6 +54,12 @@ class History:
         if type(iterable).__weakrefoffset__:
             self._sources[current.key] = hold(iterable)
 
+    def _tell_of_no_save_points(self, current: Pass) -> None:
+        if not current.is_exhausted:
+            notify(
+                f"no save points in {current.spec.name} ({current.driver.where}) this time: a save waits for it to end"
+            )
+
     def needs_start(self, current: Pass) -> bool:
         """Whether to record the iteration that begins now, since a loop may be resumed inside it.
 
@@ -49,7 +68,7 @@ class History:
         had_children = self._has_children.get(current.key, True)
         self._has_children[current.key] = False
         inner = (loop for key, loop in self._scene.loops.items() if key.startswith(f"{current.key}/"))
-        return had_children or any(loop.get("trains") for loop in inner)
+        return had_children or any(loop.trains for loop in inner)
 
     def notice_training(self, current: Pass, innermost: Pass | None, top: Pass | None) -> None:
         """Learn whether a pass trains, and speak up if it does so without save points."""
@@ -70,8 +89,6 @@ class History:
                 f"{which} after the run's top-level loop {top.spec.name!r} has ended. Wrap the loop around both, "
                 "or give each phase its own Run."
             )
-        elif (start := current.parent.start) is not None and start.mark != current.mark:
-            notify(f"{which} after weights have already changed in that iteration, so saves wait for it to end")
 
 
 def _moves_along(innermost: Pass | None, floating: Pass) -> bool:

@@ -9,15 +9,16 @@ from collections.abc import Generator, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from resumable._loops.driver import Driver, counters
 from resumable._loops.sources import END, source_for
 from resumable._progress import Progress, to_metric
 from resumable._protocols import Bar, Source
-from resumable._state.frames import Driver, counters
 
 if TYPE_CHECKING:
     from resumable._loops.nest import Nest
-    from resumable._state.capture import Moment
+    from resumable._state.capture import Captured
     from resumable._state.generators import Generators
+    from resumable._state.records import LoopRecord, Opening
 
 clock = time.monotonic
 
@@ -73,7 +74,7 @@ class Pass:
         self.is_protected = False  # it has save points
         self.mark: Hashable = None  # of the weights when the pass began
         self.trains = False
-        self.opening: dict[str, Any] = {}  # how to open the source again
+        self.opening: Opening | None = None
         self.data_generators: Generators | None = None
         self.start: Start | None = None
         self.saved_step = 0
@@ -124,7 +125,7 @@ class Pass:
         """Keep only the counts: a loader's workers, for one, end with their iterator."""
         self.driver.release()
         self.iterator = self.bar = self.start = self.data_generators = None
-        self.source, self.opening = Source(()), {}
+        self.source, self.opening = Source(()), None
 
     def items(self) -> Generator[Any, None, None]:
         nest, now = self.nest, clock
@@ -155,12 +156,12 @@ def prepend(item: Any, iterator: Any) -> Iterator[Any]:
 class Start:
     """An iteration's start, recorded because an inner loop may be resumed in it."""
 
-    place: dict[str, Any]
-    moment: Moment
+    place: LoopRecord
+    captured: Captured
     mark: Hashable
     item: str = ""
     #: What each inner loop that has finished left behind, by key.
-    finished: dict[str, Moment] = field(default_factory=dict)
+    finished: dict[str, Captured] = field(default_factory=dict)
     #: False once something has happened in the iteration that a replay could not do again.
     is_replayable: bool = True
 

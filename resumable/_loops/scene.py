@@ -2,56 +2,84 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 from resumable._errors import warn
+from resumable._logs import log_paths
 from resumable._options import Options
-from resumable._state.capture import Capture, Moment, random_state
-from resumable._state.discovery import Scan
-from resumable._state.frames import Scope, Stack
+from resumable._state.capture import Captured, capture
 from resumable._state.generators import Generators
+from resumable._state.graph import Scan
+from resumable._state.records import LoopHistory, Moment, Settings
 from resumable._state.restore import Restore
-from resumable._state.settings import Settings
+from resumable._state.scopes import GIVEN, HELD, Reach, Scope
+from resumable._state.settings import Retrace
 from resumable._state.tracker import Tracker
+from resumable._state.verdicts import Concern
 from resumable._state.weights import Weights
 
 
 class Scene:
     def __init__(self, options: Options) -> None:
-        self._options, self._stack = options, Stack()
+        self._options, self._reach = options, Reach
+        if options.discover:
+            from resumable._discovery.frames import Stack
+
+            self._reach = Stack().program  # type: ignore[assignment]
         self._warned: set[str] = set()
         self.tracker = Tracker()
         #: Of the latest scan, for the moments at which a new one would cost too much.
         self.weights = Weights()
         self.generators = Generators(Scan([]))
         self.in_reach: set[int] = set()
+        self.logs: set[Path] = set()
+        self.retrace: Retrace | None = None
 
         # These are saved with a checkpoint.
         self.settings: Settings = {}
-        #: By loop key: `step`, the items done in finished passes; `trains`, if weights changed in one;
-        #: `data`, the path of its iterable.
-        self.loops: dict[str, dict[str, Any]] = {}
+        self.loops: dict[str, LoopHistory] = {}
 
-    def scan(self, everything: bool = False) -> Scan:
-        options = self._options
-        given = [Scope("<state>", "", options.state)]  # type: ignore[arg-type]
-        scopes, code = self._stack.scopes() if options.discover else ([], [])
-        scan = Scan(given, scopes, code, options.ignore, lambda value: everything or self.tracker.is_old(value))
+    def scan(self, everything: bool = False, full: bool = False, held: Iterable[Any] = ()) -> Scan:
+        """With `everything`, as if no loop had begun. `held` are values to take in though no variable has them."""
+        options, rewritten = self._options, self.tracker.rewritten
+        reach = self._reach()
+        if extra := {str(place): value for place, value in enumerate(held)}:
+            reach.scopes.append(Scope(HELD, HELD, extra))
+        given = [Scope(GIVEN, "", options.state)]  # type: ignore[arg-type]
+        past = None if everything else self.tracker
+        scan = Scan(given, reach, options.ignore, past, lambda node: node.path not in rewritten, full)
         self.weights, self.generators = Weights(scan), Generators(scan)
-        self.in_reach = {id(node.value) for node in scan.nodes}
+        self.in_reach, self.logs = {id(node.value) for node in scan.nodes}, log_paths(scan)
         return scan
 
-    def capture(self, scan: Scan, full: bool, skip: Collection[int] = ()) -> Moment:
-        return Capture(self.tracker, scan, full, skip).moment
+    def baseline(self) -> tuple[Tracker, Scan]:
+        """The program as set-up code has made it."""
+        tracker, scan = Tracker(), self.scan(everything=True, full=True)
+        tracker.enter(scan, 0)
+        tracker.catalog.freeze()
+        return tracker, scan
 
-    def restore(self, scan: Scan, moment: dict[str, Any]) -> Restore:
-        return Restore(self.tracker, scan, moment, self._options.ignore)
+    def capture(self, scan: Scan, skip: Collection[int] = ()) -> Captured:
+        return capture(self.tracker, scan, skip)
 
-    def randomness(self) -> dict[str, Any]:
-        return {"random": random_state(), "generators": self.generators.capture()}
+    def restore(self, scan: Scan, moment: Moment, save: Restore | None = None) -> Restore:
+        return Restore(self.tracker, scan, moment, self._options.ignore, save)
+
+    def steps(self, open_loops: Iterable[Any] = ()) -> dict[str, int]:
+        """The items that each loop has done."""
+        return {key: loop.step for key, loop in self.loops.items()} | {it.key: it.step for it in open_loops}
+
+    def is_retracing(self, open_loops: Iterable[Any] = ()) -> bool:
+        if self.retrace is not None and self.retrace.is_passed(self.steps(open_loops)):
+            self.retrace = None
+        return self.retrace is not None
 
     def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(message)
+        self.tell(Concern(message, message, None))
+
+    def tell(self, concern: Concern) -> None:
+        if concern.cause not in self._warned:
+            self._warned.add(concern.cause)
+            warn(concern.message, concern.line)

@@ -19,9 +19,11 @@ from resumable._loops.schedule import Schedule
 from resumable._loops.sources import END, fingerprint
 from resumable._options import Backend, Options
 from resumable._progress import Progress, describe
-from resumable._state.discovery import Scan
+from resumable._state.capture import random_state
 from resumable._state.generators import Generators, scan_data
-from resumable._state.settings import read_settings
+from resumable._state.graph import Scan
+from resumable._state.records import Opening
+from resumable._state.settings import read_settings, refuse_reuse
 from resumable._state.tracker import Tracker
 from resumable._storage.store import Store
 
@@ -67,6 +69,7 @@ class Session(Nest):
         self.deferred: Exception | None = None  # from a loop that closed where nothing can be raised
         self.last_progress: list[Progress] = []  # where the run stopped
         self._has_looked = False
+        self._rehearsed: set[int] = set()  # levels
         self._baselines: dict[Pass, tuple[Tracker, Scan]] = {}
         self._history = History(self.scene)
 
@@ -94,25 +97,20 @@ class Session(Nest):
         if not self._has_looked and not current.driver.suspends:
             self._has_looked, self.replay = True, self._host.find_replay()
         if self.replay and not current.driver.suspends:
-            if self.replay.reopens(current) or self.replay.left_by(current):
+            if self.replay.reopens(current) or self.replay.left_by(current) is not None:
                 return Resumed(current)
         elif self._may_protect(current):
             if current.parent is None:  # before `iter`, which may change variables too
-                self._baselines = {current: self._baseline()}
+                self._baselines = {current: self.scene.baseline()}
             current.data_generators = Generators(scan_data(current.spec.iterable))
             current.opening = self._opening(current)
         return super().prepare(current)
 
-    def _opening(self, current: Pass) -> dict[str, Any]:
+    def _opening(self, current: Pass) -> Opening:
         assert current.data_generators is not None
-        data = {"data_generators": current.data_generators.capture(), "shape": current.source.shape()}
-        iterable = current.spec.iterable
-        return self.scene.randomness() | data | {"stop": iterable.stop if isinstance(iterable, range) else None}
-
-    def _baseline(self) -> tuple[Tracker, Scan]:
-        tracker, scan = Tracker(), self.scene.scan(everything=True)
-        tracker.enter(scan, 0)
-        return tracker, scan
+        iterable, generators = current.spec.iterable, self.scene.generators.capture()
+        stop = iterable.stop if isinstance(iterable, range) else None
+        return Opening(random_state(), generators, current.data_generators.capture(), current.source.shape(), stop)
 
     def _may_protect(self, current: Pass) -> bool:
         parent = current.parent
@@ -176,7 +174,7 @@ class Session(Nest):
     def _resume(self, current: Pass, replay: Replay) -> Any:
         scene = self.scene
         if (left := replay.left_by(current)) is not None:
-            scene.restore(self._protect(current, None), left).apply()
+            replay.restore_left(self._protect(current, None), left)
             current.is_exhausted, current.mark = True, scene.weights.mark()
             assert current.parent is not None and current.parent.start is not None
             current.parent.start.mark = current.mark
@@ -184,12 +182,12 @@ class Session(Nest):
         if not replay.reopens(current):
             raise replay.astray(f"the program began the loop {current.key!r} instead")
         if current.parent is None:
-            replay.check(self._protect(current, self._baseline()))
+            replay.check(self._protect(current, self.scene.baseline()))
         else:
             scene.scan()  # for the generators as they are now
         current.data_generators = Generators(scan_data(current.spec.iterable))
         has_reopened = replay.reopen(current, self.skip)
-        scan = self._protect(current, None) if current.parent else scene.scan(everything=True)
+        scan = self._protect(current, None) if current.parent else scene.scan()
         is_there = replay.is_last(current) or not has_reopened
         if is_there:
             if has_reopened:
@@ -256,6 +254,10 @@ class Session(Nest):
             current.saved_step = current.step
             self.saver.checkpoint(self.chain(), self._place(), self._options.background and not stop)
             self.timer.saved()
+        if current.index and current.level not in self._rehearsed:  # after the first step, and the first epoch
+            self._rehearsed.add(current.level)
+            if not is_saving:
+                self.saver.rehearse(self.chain())
         if is_at_limit:
             writer.finish()
             self.leave_all(current)
@@ -283,6 +285,8 @@ class Session(Nest):
         every = current.spec.save_every
         is_due |= every is not None and current.step % every == 0 and current.step != current.saved_step
         override = self._host.visit(self.chain())
+        if self.scene.is_retracing(self.open):
+            return False, stop
         return (is_due if override is None else override) or is_at_limit or (is_due and bool(stop)), stop
 
     def _is_shared(self, current: Pass) -> bool:
@@ -295,9 +299,9 @@ class Session(Nest):
     def _fetch(self, current: Pass, is_saving: bool, stop: list[Any] | None) -> Any:
         if self._history.needs_start(current):
             scan, place = self.scene.scan(), place_in_data(current)
-            moment = self.scene.capture(scan, full=False, skip=owned_by(self.chain()))
+            captured = self.scene.capture(scan, skip=owned_by(self.chain()))
             self.scene.tracker.watch_large(scan)
-            current.start = Start(place, moment, self.scene.weights.mark())
+            current.start = Start(place, captured, self.scene.weights.mark())
             current.rouse()
             del scan
         try:
@@ -326,7 +330,7 @@ class Session(Nest):
 
     def schedule(self, current: Pass) -> None:
         super().schedule(current)
-        if not current.trains:
+        if not current.trains or current.level not in self._rehearsed:
             current.due = min(current.due, 1 << current.index.bit_length())
         current.wake = min(current.wake, self._host.tick(passes.clock()))
         if current.is_protected:
@@ -348,6 +352,7 @@ class Session(Nest):
         self._notice_training(current)
         if current is self.top and current.is_exhausted:
             self._host.training_ends()
+            self._refuse_retrace()
             if not current.was_finished:
                 is_shared = self.timer.agreement is not None  # a rank must not wait here for one that trains on
                 self.saver.checkpoint([current], FINISHED, self._options.background or is_shared)
@@ -357,6 +362,11 @@ class Session(Nest):
             if self.timer.stop and self.timer.agreement is None:
                 self.saver.writer.wait()
                 raise self._stopped(self.timer.stop, has_saved=True)
+
+    def _refuse_retrace(self) -> None:
+        if self.scene.is_retracing(self.open) and self.scene.retrace is not None:
+            changes, self.scene.retrace = self.scene.retrace.changes, None
+            refuse_reuse(self._options.directory, changes)
 
     def closing(self, current: Pass) -> None:
         try:
@@ -372,13 +382,14 @@ class Session(Nest):
         if current.is_driven and start is not None:
             is_untrained = start.mark == scene.weights.mark()
             if current.is_protected and is_untrained and current.driver.is_leaving_plainly():
-                start.finished[current.key] = scene.capture(scene.scan(), full=False)
+                start.finished[current.key] = scene.capture(scene.scan())
             else:
                 start.is_replayable = False
         if current.is_protected:
             if self.timer.agreement is not None and self._is_shared(current):
                 self.timer.agreement.arrive([*self._place()[:-1], math.inf], is_save_point=False)
             if current is self.top:
-                self.last_scan = scene.scan()
+                self.last_scan = scene.scan(full=not current.is_exhausted)  # for the `final` snapshot
+                self._refuse_retrace()
             else:
                 scene.tracker.leave(current.level)

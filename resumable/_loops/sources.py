@@ -8,10 +8,8 @@ import xxhash
 
 from resumable._plugins import ask
 from resumable._protocols import Role, Skip, Source
-from resumable._state.capture import freeze
-from resumable._state.discovery import is_atom
 from resumable._state.generators import scan_data
-from resumable._state.tracker import tree_digest
+from resumable._state.tree import freeze, is_atom, tree_digest
 
 #: What a fetch gives when the source is exhausted.
 END: Any = object()
@@ -100,7 +98,7 @@ def fingerprint(item: Any) -> str:
     hasher = xxhash.xxh3_64()
 
     def add(value: Any, depth: int) -> None:
-        if is_atom(value) and not isinstance(value, frozenset):
+        if is_atom(value):
             hasher.update(ascii(hex(value) if type(value) is int else value).encode())
         elif (array := ask("array", value)) is not None:
             hasher.update(array.digest().encode())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -14,11 +14,18 @@ Bytes = NDArray[np.uint8]
 SAMPLES = 64
 
 
+class Span(NamedTuple):
+    device: str
+    start: int
+    end: int
+
+
 class Array:
     """Bytes that will not change, in row-major order, with what is needed to make a tensor of them.
 
     `kind` names the adapter, and `meta` is that adapter's JSON data. The core reads one key of it:
-    `"shard"`, the `[whole shape, offset]` of a tensor that is split over ranks.
+    `"shard"`, the `[whole shape, offset]` of a tensor that is split over ranks. It adds one, `"detached"`, when the
+    tensor is for a `load_state_dict`.
     """
 
     key = ""  # its name in a file
@@ -60,6 +67,10 @@ class LiveArray(Array):
 
     mutable = True
     storage: Hashable = None  # equal for all views of one allocation
+    #: It lives in a file, which a rerun finds as the kill left it. So it is saved even if it has not changed.
+    outlives_process = False
+    #: Its class, if `make_array` would give it another.
+    subclass: type | None = None
 
     def copy(self, spare: Array | None = None) -> Array:
         raise NotImplementedError
@@ -82,6 +93,22 @@ class LiveArray(Array):
     def attributes(self) -> dict[str, Any]:
         """Values that hang on the tensor, such as its gradient."""
         return {}
+
+    def structure(self) -> dict[str, Any]:
+        """Those of its `attributes` that an object which owns the tensor does not save, such as its hooks."""
+        return {}
+
+    def span(self) -> Span | None:
+        """Where it lies in memory. None if nothing can change it there."""
+        return None
+
+    def memory(self, span: Span | None = None) -> Any:
+        """A flat tensor over its span, or over another `span` of the same allocation."""
+        raise NotImplementedError
+
+    def strides(self) -> list[int]:
+        """In bytes."""
+        raise NotImplementedError
 
     def concerns(self) -> list[str]:
         """Reasons why a stored copy will not behave like this tensor."""

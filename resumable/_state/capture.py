@@ -2,56 +2,51 @@
 
 from __future__ import annotations
 
-import io
 import types
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 from resumable._errors import Unstorable
 from resumable._plugins import adapters, ask
+from resumable._state import digests, reading, sets, slots
 from resumable._state.arrays import Array, LiveArray
-from resumable._state.discovery import LARGE_BYTES, Kind, Node, Scan
+from resumable._state.functions import Recipes
+from resumable._state.graph import Scan
+from resumable._state.nodes import Kind, Node
+from resumable._state.python import StatefulHandler
+from resumable._state.records import SCOPE, Moment, Place, Record, set_fields
+from resumable._state.scopes import HELD
 from resumable._state.slots import Key
-from resumable._state.tracker import Known, Tracker
-from resumable._state.tree import Encoder
+from resumable._state.tracker import ORDER, Known, Tracker, hold
+from resumable._state.tree import Encoder, freeze
+from resumable._state.views import find_views
 
-Record = dict[str, Any]
 WRAPPED = "<wrapped>"
 NEW = "<new>"
+_NO_CONTENT = 4  # the fields that every record has
 
 
 @dataclass
-class Moment:
-    """The state at one point: a record for each node that needs one, and the global generators.
+class Loss:
+    """Why a thing will not come back, and what the user can do about it."""
 
-    `lost` says, by identity, why a thing made inside the loops will not come back.
-    """
-
-    records: list[Record] = field(default_factory=list)
-    random: Any = None
-    lost: dict[int, str] = field(default_factory=dict)
-
-    def tree(self) -> dict[str, Any]:
-        return {"nodes": self.records, "random": self.random}
+    value: Callable[[], Any]
+    reason: str
+    remedy: str = ""
+    #: Set if it is a value without a node, such as a tuple, in this place of `value`.
+    place: Key | None = None
 
 
-class Later:
-    """A large container in an iteration's start, encoded only if a save comes to need it."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def encode(self) -> Any:
-        try:
-            return Encoder().content(self.value)
-        except Unstorable:  # the save itself reports it, if it is still in reach
-            return None
-
-
-def type_name(value: Any) -> str:
-    return type(value).__qualname__
+@dataclass
+class Captured:
+    moment: Moment
+    losses: list[Loss]
+    #: Large containers that were made inside the loops. Their records are completed if a save comes to need them.
+    held: list[tuple[Record, Any]]
+    #: The name of each node that has a record, by the identity of its value.
+    names: dict[int, str]
 
 
 def random_state() -> Any:
@@ -59,176 +54,315 @@ def random_state() -> Any:
     return freeze({name: state for name, state in states.items() if state is not None})
 
 
-def freeze(value: Any) -> Any:
-    """Encode `value` with copies of its arrays."""
-    return Encoder(lambda array: array.copy()).encode(value)
+def capture(tracker: Tracker, scan: Scan, skip: Collection[int] = ()) -> Captured:
+    """From a full scan, all of the state, as views that hold until training goes on.
 
-
-class Capture:
-    """With `full`, all of the state, as views that hold until training goes on.
-
-    Without, what replayed code reads: copies of variables and of small objects. Large values are then
+    From any other, what replayed code reads: copies of variables and of small objects. Large values are then
     held by reference, or left for the save to supply. `skip` holds the objects that a source restores.
     """
+    return _Capture(tracker, scan, skip).run()
 
-    def __init__(self, tracker: Tracker, scan: Scan, full: bool, skip: Collection[int] = ()) -> None:
-        self._tracker, self._scan, self._full, self._skip = tracker, scan, full, skip
-        self._new: dict[Node, str] = {}
+
+class _Capture:
+    def __init__(self, tracker: Tracker, scan: Scan, skip: Collection[int]) -> None:
+        self._tracker, self._scan, self._skip = tracker, scan, skip
+        self._names: dict[Node, str] = {}
         self._taken: set[str] = set()
-        self._waiting: deque[tuple[Node, bool]] = deque()
-        self._quiet = self._copies = False
-        classes = {type(node.value) for node in scan.nodes if node.kind is Kind.SLOTS and tracker.known(node)}
-        self._encoder = Encoder(self._keep, self._reference, classes)
-        self._state_encoder = Encoder(self._keep, classes=classes)
-        self.moment = Moment(random=random_state())
-        tracker.compare(scan, large=full)
-        for node in scan.nodes:
-            if (known := tracker.known(node)) is not None:
-                self._add(node, known, known.name)
-        while self._waiting:
-            node, self._quiet = self._waiting.popleft()
-            self._add(node, None, self._new[node])
-        del self._encoder, self._state_encoder  # they refer back here; the cycle would keep tensors alive
+        self._waiting: deque[Node] = deque()
+        self._records: dict[Node, Record] = {}
+        self._referrers: dict[Node, list[Node]] = defaultdict(list)
+        self._incomplete: list[Node] = []
+        self._losses: list[Loss] = []
+        self._held: list[tuple[Record, Any]] = []
+        self._views = find_views(scan, lambda node: tracker.is_old(node.value))
+        self._functions = Recipes(scan, tracker.known)
+        self._node = Node("", None)  # the one that is being written
+
+    def run(self) -> Captured:
+        tracker, scan = self._tracker, self._scan
+        self._encoder = Encoder(self._keep, self._reference, tracker.catalog)
+        self._state_encoder = Encoder(self._keep, catalog=tracker.catalog)
+        try:
+            random = random_state()
+            tracker.compare(scan)
+            for node in scan.nodes:
+                if tracker.name(node, scan) is not None or _is_held(node):
+                    self._add(node)
+            while self._waiting:
+                self._add(self._waiting.popleft())
+        finally:
+            del self._encoder, self._state_encoder  # they refer back here; the cycle would keep tensors alive
+        self._drop_incomplete()
+        records = {node: record for node, record in self._records.items() if not _is_held(node)}
+        names = {id(node.value): record.name for node, record in records.items()}
+        return Captured(Moment(list(records.values()), random), self._losses, self._held, names)
 
     def _keep(self, array: LiveArray) -> Array:
-        by_reference = self._full or (array.nbytes > LARGE_BYTES and not self._copies)
+        node = self._node
+        is_wanted_now = node.is_large and not node.is_deferred
+        by_reference = self._scan.is_full or (array.nbytes > reading.LARGE_BYTES and not is_wanted_now)
         return array if by_reference else array.copy()
 
     def _reference(self, value: Any) -> Any | None:
         node = self._scan.node(value)
         if node is None:
             return None
-        known = self._tracker.known(node)
-        if known is None and isinstance(value, type):
-            return None
-        if known is None and node not in self._new:
+        if isinstance(value, type) and (self._tracker.known(node) is None or self._tracker.catalog.can_look_up(value)):
+            return None  # its own name is surer than a path
+        is_wrapper = value is node.wrapper
+        if is_wrapper and not self._tracker.knows_wrapper(value):
+            reason = f"{node.path} was wrapped in a {type(value).__name__} inside the loops"
+            self._losses.append(Loss(hold(value), reason, "Wrap it before the loops"))
+        return {"ref": self._name(node) + WRAPPED * is_wrapper}
+
+    def _name(self, node: Node) -> str:
+        """A new node gets a name, and a record, when something first refers to it."""
+        if (name := self._tracker.name(node, self._scan)) is not None:
+            return name
+        if node not in self._names:
             name = node.path + NEW
             while name in self._taken:
                 name += "'"
-            self._new[node] = name
+            self._names[node] = name
             self._taken.add(name)
-            self._waiting.append((node, self._quiet))
-        return {"ref": (known.name if known else self._new[node]) + WRAPPED * (value is node.wrapper)}
+            self._waiting.append(node)
+        self._referrers[node].append(self._node)
+        return self._names[node]
 
-    def _add(self, node: Node, known: Known | None, name: str) -> None:
+    def _add(self, node: Node) -> None:
+        self._node, known = node, self._tracker.known(node)
         is_old = known is not None and known.level == 0
-        changed = self._tracker.changed.get(name, set()) if is_old else set()
-        is_whole = not is_old or None in changed or (node.forced and node.kind is not Kind.OBJECT)
-        self._copies = node.path in self._tracker.rewritten
-        record: Record = {}
+        name = self._names.get(node) or self._tracker.name(node, self._scan) or HELD
+        kind = SCOPE if node.kind is Kind.SCOPE else known.cls.__qualname__ if known and is_old else node.type_name
+        record = Record(name, node.path, kind, is_old)
+        changed = self._tracker.changed[name] if is_old else {None}
+        is_whole = None in changed or (node.forced and node.kind not in (Kind.OBJECT, Kind.PART))
+        if id(node.value) in self._skip:
+            return
         try:
             self._add_content(record, node, known, is_whole)
         except Unstorable as error:
             if node.forced:
                 raise Unstorable(f"state[{node.path!r}] cannot be saved: {error}") from error
-            self._lose(node, str(error))
+            self._lose(node, str(error), error.remedy)
             return
-        except Exception as error:
-            error.add_note(f"While reading the state of {node.path}. To leave it out, pass ignore=[{node.path!r}].")
-            raise
-        keys = [key for key in node.slots if is_whole or key in changed]
-        if known is not None and known.level:
-            keys = [key for key in keys if not self._tracker.is_handed_down(known, key, node.slots[key])]
-        if id(node.value) in self._skip:
-            return
-        self._add_slots(record, node, keys)
-        if node.kind in (Kind.SLOTS, Kind.OBJECT, Kind.ARRAY):
-            self._add_shape(record, node, known, is_whole, changed)
-        if record:
-            kind = "scope" if node.kind is Kind.SCOPE else type_name(node.value)
-            self.moment.records.append({"name": name, "path": node.path, "type": kind, "old": is_old} | record)
+        if node.slots or changed - {None} or (is_whole and node.kind in (Kind.SLOTS, Kind.OBJECT)):
+            self._add_slots(record, node, known, set(node.slots) if is_whole else changed)
+            self._add_places(record, node, known, is_whole, changed)
+        if len(set_fields(record)) > _NO_CONTENT:
+            self._records[node] = record
 
     def _add_content(self, record: Record, node: Node, known: Known | None, is_whole: bool) -> None:
-        is_old = known is not None and known.level == 0
-        if node.handler is not None:
-            state = {} if id(node.value) in self._skip else node.handler.state() if self._full else node.handler.brief()
-            if state:
-                record["state"] = self._state_encoder.encode(state)
-            if is_old and state and self._full:
-                record["aliases"] = node.aliases
-            if not is_old:
-                self._add_recipe(record, node, known)
-        elif node.owner is not None and not is_old:
-            owner, key = node.owner
-            is_itself = owner.handler is not None and owner.handler.parts()[key] is node.value
-            record["part"] = [self._reference(owner.value), key, is_itself]
-        elif node.kind in (Kind.ARRAY, Kind.BULK) and is_whole:
-            self._add_whole(record, node, is_old)
-        elif node.kind is Kind.OPAQUE and (known is None or node.forced):
-            record["whole"] = self._encoder.content(node.value, node.path)
-        elif node.kind is Kind.SLOTS and not is_old:
+        """What the node holds outside its places; and how to make it, unless set-up code does."""
+        what = f"{node.path} is a {node.type_name}"
+        if known is not None and known.kind is Kind.OBJECT and node.kind is not Kind.OBJECT:
+            raise Unstorable(f"{what} that was closed inside the loops", "Close it after them")
+        if node.kind is Kind.OPAQUE:
+            raise Unstorable(f"{what}, {node.reason}")
+        if node.kind is Kind.SEALED:
+            is_same = known and known.digest and (not self._scan.is_full or self._is_unchanged(node, known))
+            if not is_same:
+                raise Unstorable(f"{what}, whose state is in C and cannot be brought back")
+        elif node.kind is Kind.OBJECT:
+            self._add_state(record, node, known)
+        elif node.kind is Kind.PART and not record.old:
+            self._add_part(record, node)
+        elif node.kind in digests.HASHED and is_whole:
+            self._add_whole(record, node, known)
+        if record.old and known is not None and node.kind in (Kind.SLOTS, Kind.OBJECT):
+            if type(node.value) is not known.cls:
+                record.cls = self._encoder.content(type(node.value), f"the class of {node.path}")
+        elif not record.old and node.kind in (Kind.SLOTS, Kind.OBJECT, Kind.CODE, Kind.HARMLESS):
             try:
-                record["shell"] = self._encoder.shell(node.value, node.path)
+                self._add_recipe(record, node)
             except Unstorable:
-                if known is None:  # otherwise the replay makes it again
+                if self._tracker.name(node, self._scan) is None:  # otherwise the replay makes it again
                     raise
 
-    def _add_whole(self, record: Record, node: Node, is_old: bool) -> None:
-        is_deferred = node.large and not self._full and not self._copies
-        if is_deferred and is_old:
-            return
-        if is_deferred and node.kind is Kind.BULK:
-            record["whole"] = Later(node.value)
-        else:
-            # An old container is filled in place, so what it takes to make one, such as a factory, is not needed.
-            is_filled = is_old and isinstance(node.value, defaultdict)
-            record["whole"] = self._encoder.content(dict(node.value) if is_filled else node.value, node.path)
-        if node.large and is_old and not self._copies:
-            record["early"] = True
+    def _is_unchanged(self, node: Node, known: Known) -> bool:
+        if known.level == 0:
+            return None not in self._tracker.changed[known.name]
+        return self._tracker.digest(node, self._scan) == known.digest
 
-    def _add_recipe(self, record: Record, node: Node, known: Known | None) -> None:
-        """How to get an object that set-up does not make: from its own data, or as a copy of one it does."""
-        assert node.handler is not None
-        if ask("reduce", node.value) is not None:
-            record["shell"] = self._state_encoder.content(node.value, node.path)
+    def _add_state(self, record: Record, node: Node, known: Known | None) -> None:
+        handler, is_full = node.handler, self._scan.is_full
+        if handler is None or node.owner is not None:
             return
-        layout = node.handler.layout()
-        for other in self._tracker.first_level() if layout is not None else ():
-            if type(other.value()) is type(node.value) and ask("handler", other.value()).layout() == layout:
-                record["like"] = other.name
-                return
-        if known is None:
-            raise Unstorable(f"{node.path} is a new {type_name(node.value)} and no copy of an older object")
-
-    def _add_slots(self, record: Record, node: Node, keys: list[Key]) -> None:
-        was_quiet, found = self._quiet, []
-        for key in keys:
-            # A copied object brings its own attributes along, and a notebook's leftovers may be junk.
-            is_idle = node.kind is Kind.SCOPE and key[1] in node.value.idle
-            self._quiet = was_quiet or is_idle or "like" in record
+        try:
+            state = handler.state() if is_full else handler.brief()
+        except Unstorable:
+            raise
+        except Exception as error:
+            if node.forced:
+                error.add_note(f"While reading the state of {node.path}. To leave it out, pass ignore=[{node.path!r}].")
+                raise
+            raise Unstorable(
+                f"{node.path} is a {node.type_name}, and reading its state raised {error!r:.200}"
+            ) from error
+        if state:
             try:
-                found.append([self._key(node, key), self._encoder.encode(node.slots[key], node.path)])
+                record.state = self._state_encoder.encode(state)
+            except Unstorable as error:
+                raise Unstorable(f"in the state of {node.path}, {error}", error.remedy) from error
+        if record.old and known is not None and state and is_full:
+            record.aliases = node.aliases
+            if known.layout != digests.layout(node):
+                record.was = known.layout or ""
+
+    def _add_part(self, record: Record, node: Node) -> None:
+        """What an object holds as an attribute is needed before its state can be loaded; the rest comes with that."""
+        assert node.owner is not None
+        owner, key = node.owner
+        if node.array is not None and id(node.value) in self._attributes():
+            self._add_array(record, node)
+        else:
+            record.part = ({"ref": self._name(owner)}, key, True)
+
+    def _attributes(self) -> set[int]:
+        if not hasattr(self, "_attribute_ids"):
+            holders = (node for node in self._scan.nodes if node.handler is not None and node.handler.is_complete)
+            self._attribute_ids = {id(value) for node in holders for value in node.slots.values()}
+        return self._attribute_ids
+
+    def _add_whole(self, record: Record, node: Node, known: Known | None) -> None:
+        value, encoder = node.value, self._encoder
+        record.early = node.is_large and record.old and self._scan.is_full and node.path not in self._tracker.rewritten
+        if node.is_deferred and record.old:
+            return
+        if node.array is not None:
+            self._add_array(record, node)
+            if known is not None and record.old and known.kind is Kind.ARRAY and known.layout != digests.layout(node):
+                record.was = known.layout
+        elif node.is_deferred:
+            record.from_save = ""
+            self._held.append((record, value))
+        elif node.kind is Kind.REDUCED:
+            record.whole = encoder.reduced(*node.content, node.path)
+        elif node.kind is Kind.TABLE:
+            record.table = node.content.encode(encoder)
+            record.shell = None if record.old else encoder.shell(() if type(value) is tuple else value, node.path)
+        else:
+            # An old container is filled in place, so what it takes to make one is not needed.
+            is_filled = record.old and type(value) not in reading.CONTAINERS and not isinstance(value, tuple)
+            record.whole = encoder.content(_plain_copy(value) if is_filled else value, node.path)
+            if isinstance(value, set):
+                record.layout = encoder.encode(sets.read_layout(value))
+
+    def _add_array(self, record: Record, node: Node) -> None:
+        array = node.array
+        assert array is not None
+        if node in self._views:
+            base, offset = self._views[node]
+            description = [array.kind, array.dtype, list(array.shape), array.meta]
+            record.view = ({"ref": self._name(base)}, offset, array.strides(), description)
+        else:
+            record.whole = self._encoder.content(node.value, node.path)
+        if not record.old and array.subclass is not None:
+            record.cls = self._encoder.content(array.subclass, f"the class of {node.path}")
+
+    def _add_recipe(self, record: Record, node: Node) -> None:
+        """How to make a thing: empty, from its own data, by its name, or as a copy of an older one."""
+        value, handler, encoder = node.value, node.handler, self._encoder
+        if node.kind is Kind.CODE:
+            record.whole = encoder.content(value, node.path)
+        elif type(value) is types.FunctionType and node.kind is Kind.SLOTS:
+            record.shell = self._functions.describe(node, encoder)
+        elif node.kind is Kind.SLOTS or (handler is not None and handler.is_complete):
+            record.shell = encoder.shell(value, node.path)
+        elif ask("reduce", value) is not None:
+            record.shell = self._state_encoder.content(value, node.path)
+        elif handler is not None:
+            record.like = self._older_twin(node)
+        elif node.links:  # harmless itself, but it leads to a function or a file
+            raise Unstorable(f"{node.path} is a {node.type_name} that was made inside the loops", "Make it before them")
+
+    def _older_twin(self, node: Node) -> str:
+        layout = digests.layout(node)
+        for other in self._tracker.first_level() if layout is not None else ():
+            if other.cls is type(node.value) and other.layout == layout:
+                return other.name
+        reason = f"{node.path} is a {node.type_name} that was made inside the loops"
+        raise Unstorable(reason, "Make it before them, and change it in place")
+
+    def _add_slots(self, record: Record, node: Node, known: Known | None, wanted: Collection[Key | None]) -> None:
+        repairs = self._scan.is_full and record.old and _is_exposed(node)
+        for key, value in node.slots.items():
+            if key not in wanted and not (repairs and self._is_shared(value)):
+                continue
+            if known is not None and known.level and self._tracker.is_handed_down(known, key, value):
+                continue
+            path = slots.join(node.path, key)
+            try:
+                record.slots.append((self._place(node, key), self._encoder.encode(value, path)))
             except Unstorable as error:
                 if node.forced:
                     raise
-                self._lose(node, f"in {node.path or 'the run'}, {key[1]!r}: {error}")
-        self._quiet = was_quiet
-        if found:
-            record["slots"] = found
+                self._lose(node, str(error), error.remedy, key)
 
-    def _key(self, node: Node, key: Key) -> list[Any]:
-        how, name = ("item", list(node.value)[key[1]]) if key[0] == "nth" else key
-        return [how, self._encoder.encode(name)]
+    def _is_shared(self, value: Any) -> bool:
+        node = self._scan.node(value)
+        return (
+            node is not None and node.holders > 1 and node.kind in (Kind.SLOTS, *digests.HASHED) and not callable(value)
+        )
 
-    def _add_shape(self, record: Record, node: Node, known: Known | None, is_whole: bool, changed: set[Any]) -> None:
+    def _place(self, node: Node, key: Key) -> Place:
+        how, name = ("item", node.keys[key[1]]) if key[0] == "nth" else key
+        return how, self._encoder.encode(name)
+
+    def _add_places(self, record: Record, node: Node, known: Known | None, is_whole: bool, changed: set[Any]) -> None:
         """Which places there are, where that has changed."""
-        if not (is_whole or changed):
+        if node.kind is Kind.SCOPE or not (is_whole or changed):
             return
-        if isinstance(node.value, list | deque):
-            record["length"] = len(node.value)
-        elif is_whole and node.kind is Kind.SLOTS:
-            record["keys"] = [self._key(node, key) for key in node.slots]
-        elif gone := [key for key in changed if key and key not in node.slots and key[0] != "nth"]:
-            record["gone"] = [self._key(node, key) for key in sorted(gone, key=repr)]
-        marks = known.marks if known is not None and not is_whole else None
-        if marks is not None and isinstance(node.value, dict) and list(marks) != list(node.slots):
-            record["order"] = [self._key(node, key) for key in node.slots]
-        if marks is not None and (had := [key[1] for key in changed if key in marks and key[0] == "attr"]):
-            record["had"] = sorted(had)
+        before = (known.places if known is not None and record.old else None) or {}
+        has_items = node.kind is Kind.SLOTS
+        if has_items and isinstance(node.value, list | deque):
+            record.length = len(node.value)
+        is_rekeyed = ORDER in changed or any(key and key[0] == "nth" for key in changed)
+        has_object_keys = bool(node.keys) or any(key[0] == "nth" for key in before)
+        is_complete = has_items or (node.handler is not None and node.handler.is_complete)
+        if (is_whole and is_complete and record.length is None) or (has_items and is_rekeyed and has_object_keys):
+            record.keys = [self._place(node, key) for key in node.slots]
+        else:
+            gone = [key for key in changed if key and key != ORDER and key not in node.slots]
+            gone = [key for key in gone if key[0] == "attr" or (has_items and isinstance(node.value, dict))]
+            record.gone = [self._place(node, key) for key in sorted(gone, key=repr)]
+            record.order = [self._place(node, key) for key in node.slots] if has_items and is_rekeyed else []
+        if not is_whole:
+            record.had = sorted(key[1] for key in changed if key in before and key[0] == "attr")
 
-    def _lose(self, node: Node, reason: str) -> None:
-        value = node.value
-        is_harmless = isinstance(value, io.IOBase | types.ModuleType | BaseException | Iterator)
-        is_harmless |= type(value).__module__.startswith(("resumable.", "socket", "tqdm", "logging"))
-        if not (self._quiet or is_harmless):
-            self.moment.lost[id(value)] = reason
+    def _lose(self, node: Node, reason: str, remedy: str, place: Key | None = None) -> None:
+        holder = node.value.name if node.kind is Kind.SCOPE else node.value  # a scope would keep its frame alive
+        self._losses.append(Loss(hold(holder), reason, remedy, place))
+        self._incomplete.append(node)
+
+    def _drop_incomplete(self) -> None:
+        """A new object that lacks a piece would replace one that works. So the place keeps what it has."""
+        dropped = set()
+        for node in self._incomplete:
+            if node in dropped or node not in self._names:
+                continue
+            dropped.add(node)
+            if not isinstance(node.value, reading.CONTAINERS) or node not in self._records:
+                record = self._records.pop(node, None)
+                if record is not None and isinstance(node.handler, StatefulHandler):
+                    reason = f"{node.path} is a {node.type_name} that was made inside the loops"
+                    self._losses.append(Loss(hold(node.value), reason, "Make it before them, and change it in place"))
+            self._incomplete += self._referrers[node]
+
+
+def _is_held(node: Node) -> bool:
+    return node.kind is Kind.SCOPE and node.value.name == HELD
+
+
+def _is_exposed(node: Node) -> bool:
+    """Whether a `load_state_dict` may put copies in its places, which would part them from their other holders."""
+    holder: Node | None = node
+    while holder is not None and holder.handler is None:
+        holder = holder.parent if holder.place is not None else None
+    return holder is not None and isinstance(holder.handler, StatefulHandler)
+
+
+def _plain_copy(container: Any) -> Any:
+    if isinstance(container, dict):
+        return dict(slots.pairs(container))
+    return set(slots.items(container)) if isinstance(container, frozenset) else slots.items(container)

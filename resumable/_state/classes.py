@@ -1,12 +1,7 @@
-"""Tells the user's code from libraries', and finds classes without importing anything."""
+"""Tells the user's code from libraries'."""
 
-import argparse
-import enum
 import os
 import sys
-import types
-from collections import UserDict
-from collections.abc import Iterable, Iterator
 from functools import cache
 
 from resumable._plugins import registered
@@ -42,35 +37,3 @@ def adopt(module: str) -> None:
     package = module.partition(".")[0]
     if package not in (*_OURS, *registered("adapters"), *sys.stdlib_module_names) and not is_user_module(module):
         user_packages.add(package)
-
-
-def is_rebuildable(cls: type) -> bool:
-    """Whether a checkpoint may name `cls` to have an instance made, without any of its code running."""
-    if hasattr(cls, "__del__"):
-        return False
-    is_record = issubclass(cls, enum.Enum | UserDict | dict | list) or (
-        issubclass(cls, tuple) and hasattr(cls, "_fields")
-    )
-    return is_record or cls in (types.SimpleNamespace, argparse.Namespace) or is_user_module(cls.__module__)
-
-
-def find_class(module: str, qualname: str, seen: Iterable[type] = ()) -> type | None:
-    """A class that is already loaded: one of `seen` if possible, else the one defined last."""
-
-    def matches(cls: type) -> bool:
-        return (getattr(cls, "__module__", None), cls.__qualname__) == (module, qualname)
-
-    for cls in seen:
-        if matches(cls) and not hasattr(cls, "__del__"):
-            return cls
-    found = [cls for cls in _subclasses(object, set()) if matches(cls) and is_rebuildable(cls)]
-    return found[-1] if found else None
-
-
-def _subclasses(base: type, visited: set[int]) -> Iterator[type]:
-    cls: type
-    for cls in type.__subclasses__(base):
-        if id(cls) not in visited:
-            visited.add(id(cls))
-            yield cls
-            yield from _subclasses(cls, visited)

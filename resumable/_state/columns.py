@@ -10,7 +10,6 @@ import numpy as np
 from resumable._plugins import ask
 from resumable._state import slots
 from resumable._state.arrays import Array
-from resumable._state.classes import is_rebuildable
 
 MIN_ROWS = 64
 _MAX_ROW_BYTES = 1 << 16
@@ -31,7 +30,7 @@ def pack(values: list[Any], encode: Callable[[Any], Any]) -> list[Any] | None:
         texts = list(map(str, values))
         text = "".join(texts).encode("utf-8", "surrogatepass")
         return ["strings" if cls is str else "paths", encode(text), encode(np.cumsum([0, *map(len, texts)]))]
-    if cls in (tuple, list) or (isinstance(first, tuple) and is_rebuildable(cls) and not slots.attributes(first)):
+    if cls in (tuple, list) or (isinstance(first, tuple) and hasattr(cls, "_fields") and not slots.attributes(first)):
         if 0 < len(first) < MIN_ROWS and len(set(map(len, values))) == 1:
             return ["rows", encode(first), [encode(list(column)) for column in zip(*values)]]
         return None

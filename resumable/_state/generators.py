@@ -1,17 +1,20 @@
 """The random generators in reach, apart from all other state."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from resumable._protocols import Handler, Role
-from resumable._state.capture import freeze
-from resumable._state.discovery import Scan
-from resumable._state.frames import Scope
+from resumable._state.graph import Past, Scan
+from resumable._state.reading import Defers
+from resumable._state.records import Tree
 from resumable._state.restore import load_object
+from resumable._state.scopes import Scope
+from resumable._state.tree import freeze
 
 
-def scan_data(iterable: Any) -> Scan:
+def scan_data(iterable: Any, past: Past | None = None, defers: Defers = lambda node: True) -> Scan:
     """What a data source holds, whether or not the program's variables lead to it."""
-    return Scan([Scope("<data>", "", {"data": iterable})])
+    return Scan([Scope("<data>", "", {"data": iterable})], past=past, defers=defers)
 
 
 def _generators(scan: Scan) -> dict[str, Handler]:
@@ -29,10 +32,10 @@ class Generators:
     def __init__(self, scan: Scan) -> None:
         self._handlers = _generators(scan)
 
-    def capture(self) -> list[Any]:
-        return [[path, freeze(handler.state())] for path, handler in self._handlers.items()]
+    def capture(self) -> list[tuple[str, Tree]]:
+        return [(path, freeze(handler.state())) for path, handler in self._handlers.items()]
 
-    def restore(self, captured: list[Any]) -> None:
+    def restore(self, captured: Iterable[tuple[str, Tree]]) -> None:
         for path, tree in captured:
             if path in self._handlers:
                 load_object(self._handlers[path], tree)

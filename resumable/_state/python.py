@@ -1,23 +1,31 @@
-"""The adapter for Python and NumPy."""
+"""The adapter for NumPy, random generators, files, and any object with a `state_dict`."""
 
+import mmap
 import random
 from collections.abc import Hashable
+from functools import lru_cache
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from resumable._errors import Mismatch
-from resumable._protocols import Adapter, Handler, Role
-from resumable._state import slots
-from resumable._state.arrays import SAMPLES, Array, Bytes, LiveArray, flat_bytes
-from resumable._state.classes import is_user_module
+from resumable._bytecode import all_names
+from resumable._protocols import Adapter, Handler
+from resumable._state import files, randomness, slots
+from resumable._state.arrays import SAMPLES, Array, Bytes, LiveArray, Span, flat_bytes
 
-_BIT_GENERATORS = {
-    cls.__name__: cls
-    for cls in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
-}
+_PACKAGES = ("numpy.random", "numpy.ma", "numpy.polynomial", "numpy.linalg", "numpy.fft")
+#: Functions of the `numpy` module that reach the disk or run other code.
+_NOT_MATHEMATICS = ("load", "save", "from", "genfrom", "memmap", "apply", "vectorize", "piecewise", "test", "info")
+
+
+def _root(value: NDArray[Any]) -> NDArray[Any]:
+    while isinstance(value.base, np.ndarray):
+        value = value.base
+    return value
 
 
 class NumpyArray(LiveArray):
@@ -28,10 +36,11 @@ class NumpyArray(LiveArray):
         if np.isfortran(value):
             meta["order"] = "F"  # BLAS sums in another order for another layout
         super().__init__("numpy", value.dtype.name, value.shape, meta)
-        self.value = value
-        # A memory map keeps itself, and may be larger than is wise to read.
-        self.mutable = value.flags.writeable and not isinstance(value, np.memmap)
-        self.storage = id(value if value.base is None else value.base)
+        self.value, root = value, _root(value)
+        self._is_mapped = value.flags.writeable and type(root.base) is mmap.mmap
+        self.outlives_process = self._is_mapped and value.nbytes <= files.MAX_BYTES
+        self.mutable = value.flags.writeable and self._is_mapped == self.outlives_process
+        self.storage = id(root)
         self.identity = (value.ctypes.data, value.shape, value.strides, value.dtype.str, scalar)
 
     @property
@@ -56,18 +65,51 @@ class NumpyArray(LiveArray):
         self.value[...] = as_numpy(saved)
         return True
 
+    def span(self) -> Span | None:
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.value.strides)]
+        first = self.value.ctypes.data
+        bounds = (
+            first + sum(min(it, 0) for it in reaches),
+            first + sum(max(it, 0) for it in reaches) + self.value.itemsize,
+        )
+        return Span("cpu", *bounds) if self.nbytes else None
+
+    def memory(self, span: Span | None = None) -> Any:
+        _, start, end = span or self.span() or Span("cpu", 0, 0)
+        first = self.value[(*(slice(1),) * self.value.ndim, ...)].reshape(-1).view(np.uint8)
+        at_start = as_strided(first, (2,), (start - first.ctypes.data,))[1:]  # one stride leads there
+        return as_strided(at_start, (end - start,), (1,))
+
+    def strides(self) -> list[int]:
+        return list(self.value.strides)
+
+    def concerns(self) -> list[str]:
+        if self._is_mapped == self.outlives_process:
+            return []
+        return [
+            f"it is a writable memory map of more than {files.MAX_BYTES >> 20} MiB, which is not saved. "
+            'Open it with mode="r" if the loops only read it.'
+        ]
+
 
 def as_numpy(saved: Array) -> NDArray[Any]:
     """A view of any framework's stored array. A dtype that NumPy lacks comes as raw unsigned integers."""
+    dtype = _dtype(saved)
+    if not saved.nbytes:
+        return np.empty(saved.shape, dtype) if 0 in saved.shape else np.zeros((), dtype)
+    return np.frombuffer(saved.bytes().data, dtype).reshape(saved.shape)
+
+
+def _dtype(saved: Array) -> np.dtype[Any]:
     if "descr" in saved.meta:
         dtype = descr_to_dtype(_as_descr(saved.meta["descr"]))
     elif saved.dtype in np.sctypeDict:
         dtype = np.dtype(saved.dtype)
     else:
         dtype = np.dtype(f"u{saved.elements().shape[-1] or 1}")
-    if not saved.nbytes:
-        return np.empty(saved.shape, dtype) if 0 in saved.shape else np.zeros((), dtype)
-    return np.frombuffer(saved.bytes().data, dtype).reshape(saved.shape)  # refuses the object dtype
+    if dtype.hasobject:
+        raise ValueError("stored bytes cannot be objects")
+    return dtype
 
 
 def _as_descr(data: Any) -> Any:
@@ -77,72 +119,63 @@ def _as_descr(data: Any) -> Any:
     return [(name, _as_descr(kind), *map(tuple, shape)) for name, kind, *shape in data]
 
 
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, random.Random) or generator is random:
-        version, words, gauss = generator.getstate()
-        return [version, np.array(words, np.uint32), gauss]
-    return generator.get_state(legacy=False)
-
-
-def _set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random) or generator is random:
-        generator.setstate((state[0], tuple(state[1].tolist()), state[2]))
-    else:
-        generator.set_state(state)
-
-
-class _Generator(Handler):
-    role = Role.GENERATOR
-
-    def state(self) -> dict[str, Any]:
-        return {"state": _generator_state(self.target)}
-
-    def check(self, state: dict[str, Any]) -> None:
-        if isinstance(self.target, np.random.Generator):
-            saved, found = state["state"]["bit_generator"], type(self.target.bit_generator).__name__
-            if saved != found:
-                raise Mismatch("bit_generator", saved, found)
-
-    def load(self, state: dict[str, Any]) -> None:
-        _set_generator_state(self.target, state["state"])
+@lru_cache(maxsize=1024)
+def _names_in_load(cls: type) -> frozenset[str]:
+    """What `load_state_dict` mentions, itself or through the methods that it calls."""
+    names, waiting = {"load_state_dict"}, ["load_state_dict"]
+    for name in waiting:
+        for base in cls.__mro__:
+            method = vars(base).get(name)
+            while type(method) is FunctionType:
+                waiting += all_names(method.__code__) - names
+                names.update(waiting)
+                method = vars(method).get("__wrapped__")
+    return frozenset(names)
 
 
 class StatefulHandler(Handler):
-    """The user's `state_dict` may forget an attribute, so those are looked at as well."""
+    """A `state_dict` may forget an attribute, so those are looked at as well."""
+
+    def __init__(self, target: Any) -> None:
+        super().__init__(target)
+        self.is_complete = slots.plain_base(type(target)) is object
 
     def attributes(self) -> dict[str, Any]:
-        return slots.attributes(self.target) if is_user_module(type(self.target).__module__) else {}
+        return slots.attributes(self.target)
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        slots.set_attribute(self.target, name, value)
+
+    def drop_attribute(self, name: str) -> None:
+        slots.drop(self.target, ("attr", name))
+
+    def covers(self, name: str) -> bool:
+        return not _names_in_load(type(self.target)).isdisjoint((name, "__dict__", "setattr"))
 
     def layout(self) -> Hashable | None:
-        # A copy of an object that refers to others would refer to copies of them.
-        plain = all(type(value) in slots.SCALARS for value in slots.attributes(self.target).values())
-        return "plain" if plain else None
-
-
-def _is_generator(value: Any) -> bool:
-    kinds = (random.Random, np.random.Generator, np.random.RandomState)
-    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+        return None if self.is_complete else "opaque"
 
 
 class PythonAdapter(Adapter):
     name = "numpy"
 
     def handler(self, value: Any) -> Handler | None:
-        if _is_generator(value):
-            return _Generator(value)
         cls = type(value)  # not the instance: an attribute dict would answer for any name
         if hasattr(cls, "_resumable_handler"):
             return value._resumable_handler()  # type: ignore[no-any-return]
         if hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict"):
             return StatefulHandler(value)
-        return None
+        return randomness.handler(value) or files.handler(value)
+
+    def allows(self, module: str, name: str) -> bool | None:
+        if module.partition(".")[0] != "numpy":
+            return None
+        return module.startswith(_PACKAGES) or (
+            module == "numpy" and "." not in name and not name.startswith(_NOT_MATHEMATICS)
+        )
 
     def array(self, value: Any) -> LiveArray | None:
-        if isinstance(value, np.generic) and not value.dtype.hasobject:
+        if issubclass(type(value), np.generic) and not value.dtype.hasobject:
             return NumpyArray(np.asarray(value), scalar=True)
         if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
             return NumpyArray(value)
@@ -154,28 +187,46 @@ class PythonAdapter(Adapter):
             return array.copy()[()]
         return array if borrow else array.copy(order="F" if saved.meta.get("order") else "C")
 
+    def make_view(self, memory: Any, offset: int, strides: list[int], like: Array) -> Any:
+        return np.ndarray(like.shape, _dtype(like), np.asarray(memory), offset, strides)  # which checks the bounds
+
     def reduce(self, value: Any) -> Any | None:
-        if _is_generator(value):
-            return [type(value).__name__, _generator_state(value)]
-        if isinstance(value, np.dtype):
-            return ["dtype", value.str]
-        return None
+        cls = type(value)
+        if issubclass(cls, np.dtype):
+            return ["dtype", value.str if value.names is None else dtype_to_descr(value)]
+        if cls is np.ndarray and value.dtype == object:
+            return ["objects", list(value.shape), value.reshape(-1).tolist()]
+        if cls is np.ndarray and value.dtype.kind == "T":
+            return ["texts", list(value.shape), value.reshape(-1).tolist()]
+        if cls is np.ma.MaskedArray:
+            return ["masked", np.asarray(value), np.ma.getmaskarray(value), value.fill_value]
+        if cls in (np.matrix, np.recarray):
+            return [cls.__name__, np.asarray(value)]
+        return randomness.reduce(value)
 
     def rebuild(self, data: Any) -> Any:
-        kind, state = data
-        if kind == "dtype":
-            return np.dtype(state)
-        if isinstance(state, list):
-            generator: Any = random.Random(0)
-        else:
-            cls = np.random.Generator if kind == "Generator" else np.random.RandomState
-            generator = cls(_BIT_GENERATORS[state["bit_generator"]](0))
-        _set_generator_state(generator, state)
-        return generator
+        match data:
+            case ["dtype", description]:
+                return descr_to_dtype(_as_descr(description))
+            case ["objects" | "texts" as kind, list(shape), list(items)]:
+                flat = np.fromiter(items, object, len(items))
+                return (flat if kind == "objects" else flat.astype("T")).reshape(shape)
+            case ["masked", np.ndarray() as values, np.ndarray() as mask, filler]:
+                return np.ma.MaskedArray(values, mask, fill_value=filler)  # type: ignore[no-untyped-call]
+            case ["matrix" | "recarray" as kind, np.ndarray() as values]:
+                return values.view(getattr(np, kind))
+        return randomness.rebuild(data)
+
+    def refill(self, value: Any, data: Any) -> bool:
+        made = self.rebuild(data) if isinstance(value, np.ndarray) else None
+        if made is None or (made.shape, made.dtype) != (value.shape, value.dtype) or not value.flags.writeable:
+            return False
+        value[...] = made
+        return True
 
     def random_state(self) -> Any:
-        return {"random": _generator_state(random), "numpy": _generator_state(np.random)}
+        return {"random": randomness.read(random), "numpy": randomness.read(np.random)}
 
     def set_random_state(self, state: Any) -> None:
-        _set_generator_state(random, state["random"])
-        _set_generator_state(np.random, state["numpy"])
+        randomness.write(random, state["random"])
+        randomness.write(np.random, state["numpy"])

@@ -3,155 +3,148 @@
 from __future__ import annotations
 
 import copy
+import re
 import weakref
 from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from resumable._errors import Mismatch, ResumeError
+from resumable._errors import ResumeError
 from resumable._plugins import adapter_named, ask
 from resumable._protocols import Handler, Role
-from resumable._state import slots
+from resumable._state import sets, slots
 from resumable._state.arrays import Array
-from resumable._state.capture import WRAPPED, Record, type_name
-from resumable._state.discovery import Kind, Node, Scan, is_ignored
+from resumable._state.capture import WRAPPED
+from resumable._state.catalog import Catalog
+from resumable._state.fit import check_object, check_scope, counterpart
+from resumable._state.functions import make_function
+from resumable._state.graph import Scan, is_ignored
+from resumable._state.nodes import Kind
+from resumable._state.python import StatefulHandler
+from resumable._state.records import SCOPE, Moment, Place, Record, Tree
+from resumable._state.tables import Unpacker, member_number
 from resumable._state.tracker import Tracker
-from resumable._state.tree import Decoder
+from resumable._state.tree import Decoder, listed, thaw
 
 _REFILLABLE = (list, dict, set, deque, bytearray)
+#: A thing is filled as soon as it is made, so that it can be hashed as a key. Past this depth it waits its turn.
+_EAGER_DEPTH = 24
+_MADE_IN_LOOPS = re.compile(r"(<new>|<\d+>|<member -\d+>)'*$")
 
 
 class _Absent(Exception):
-    """A thing that was lost at the save. The place that held it keeps what it has."""
+    """A thing that was lost at the save, or does not exist yet. The place that held it keeps what it has."""
 
 
-def set_random_state(tree: Any) -> None:
-    for name, state in Decoder().decode(tree).items():
+def set_random_state(tree: Tree) -> None:
+    for name, state in thaw(tree).items():
         if (adapter := adapter_named(name)) is not None:
             adapter.set_random_state(state)
 
 
-def load_object(handler: Handler, tree: Any, classes: Collection[type] = ()) -> None:
-    handler.load(Decoder(borrow=handler.borrows, classes=classes).decode(tree))
-
-
-def check_object(name: str, handler: Handler, tree: Any, classes: Collection[type] = ()) -> None:
-    try:
-        handler.check(Decoder(borrow=True, classes=classes).decode(tree))
-    except Mismatch as mismatch:
-        raise _refusal(f"{name}.{mismatch.where}".rstrip("."), str(mismatch), name) from None
-
-
-def _refusal(path: str, difference: str, name: str) -> ResumeError:
-    return ResumeError(
-        f"cannot restore {path}: {difference}. Undo the change to the program, "
-        f"leave it out with ignore=[{name!r}], or use a new directory."
-    )
+def load_object(handler: Handler, tree: Tree, catalog: Catalog | None = None) -> None:
+    handler.load(Decoder(catalog or Catalog(), borrow=handler.borrows, for_object=True).decode(tree))
 
 
 class Restore:
-    """One moment's way back, given a scan of the program as it is now."""
+    """One moment's way back, given a scan of the program as it is now. `save` supplies what the moment left to it."""
 
-    def __init__(self, tracker: Tracker, scan: Scan, moment: dict[str, Any], ignore: Collection[str] = ()) -> None:
-        self._tracker, self._scan, self._random = tracker, scan, moment["random"]
-        self._records: dict[str, Record] = {
-            record["name"]: record for record in moment["nodes"] if not is_ignored(record.get("path", ""), ignore)
-        }
-        self._ignore = ignore
-        self._scopes = {node.value.name: node for node in scan.nodes if node.kind is Kind.SCOPE}
-        self._classes = {type(node.value) for node in scan.nodes if node.kind is Kind.SLOTS}
+    def __init__(
+        self, tracker: Tracker, scan: Scan, moment: Moment, ignore: Collection[str] = (), save: Restore | None = None
+    ) -> None:
+        self._tracker, self._scan, self._random, self._ignore, self._save = tracker, scan, moment.random, ignore, save
+        self._records = {record.name: record for record in moment.nodes if not is_ignored(record.path, ignore)}
+        self._scopes = {node.value.name: node.value for node in scan.nodes if node.kind is Kind.SCOPE}
         # Weakly: a cycle would keep the replaced tensors alive.
         resolve = weakref.WeakMethod(self._resolve)
-        self._decoder = Decoder(resolve=lambda name: resolve()(name), classes=self._classes)  # type: ignore[misc]
+        self._decoder = Decoder(tracker.catalog, resolve=lambda name: resolve()(name))  # type: ignore[misc]
         self._values: dict[str, Any] = {}
+        self._members: dict[int, Any] | None = None
+        self._made: set[str] = set()
+        self._handlers: dict[str, Handler] = {}
         self._filled: set[str] = set()
+        self._incomplete: set[str] = set()  # something that they hold was absent
+        self._unfilled: deque[str] = deque()
+        self._depth = 0
+        self._is_loaded = False
 
-    def check(self, first_objects: set[str]) -> None:
-        """Refuse a program that does not fit, before anything is changed.
-
-        `first_objects` are the paths of those that the saved run began with. It may have dropped some since.
-        """
-        for name, record in self._records.items():
-            if record["old"] and record["type"] == "scope":
-                self._check_scope(name, record)
-            elif record["old"]:
-                self._check_node(name, record)
-        for node, handler in self._scan.objects():
-            if first_objects.isdisjoint(node.aliases) and handler.role <= Role.PLAIN and handler.state():
-                found = f"the checkpoint has nothing, the program has a {type_name(node.value)}"
-                raise _refusal(node.path, found, node.path)
-
-    def _check_scope(self, name: str, record: Record) -> None:
-        scope = self._scopes.get(name)
-        for (_, variable), _ in record.get("slots", ()):
-            path = slots.join(record["path"], ("name", variable))
-            if not is_ignored(path, self._ignore) and not (scope and scope.value.has(variable)):
-                raise _refusal(path, "the checkpoint has this variable, the program has none of that name", path)
-
-    def _check_node(self, name: str, record: Record) -> None:
-        value, path = self._counterpart(name), record["path"]
-        if value is None:
-            raise _refusal(path, f"the checkpoint has a {record['type']}, the program has nothing", path)
-        node = self._scan.node(value)
-        assert node is not None
-        is_like = node.handler is not None and node.handler.role is Role.WEIGHTS  # checked key by key
-        if type_name(value) != record["type"] and not is_like:
-            raise _refusal(path, f"the checkpoint has a {record['type']}, the program has a {type_name(value)}", path)
-        if "state" in record and node.handler is not None:
-            check_object(path, node.handler, record["state"], self._classes)
-        saved = record.get("whole")
-        if isinstance(saved, Array) and node.array and not node.array.fits(saved):
-            raise _refusal(path, f"the checkpoint has {saved}, the program has {node.array}", path)
-        for attribute in record.get("had", ()):
-            place = f"{path}.{attribute}"
-            if ("attr", attribute) not in node.slots and not is_ignored(place, self._ignore):
-                raise _refusal(place, "the checkpoint has this attribute, the program has none", place)
+    def restructure(self) -> None:
+        """Make what the loops made, and put everything in its place. No object is given its state yet."""
+        for name in self._records:
+            self._visit(name)
 
     def preview(self) -> None:
         """Before a replay: the weights and the large values, which no iteration's start holds."""
-        for _, record, handler in self._objects(only_old=True):
-            handler.preview(Decoder(borrow=True, classes=self._classes).decode(record["state"]))
+        for record, handler in self._objects(only_old=True):
+            handler.preview(Decoder(self._tracker.catalog, borrow=True, for_object=True).decode(record.state))
         for name, record in self._records.items():
-            if record.get("early"):
-                self._fill(name, record)
+            if record.early:
+                self._visit(name)
 
     def apply(self) -> list[Handler]:
         """Restore everything. The handlers returned are yet to `settle`."""
+        self.restructure()
         objects = self._objects(only_old=False)
-        for _, record, handler in objects:
+        for record, handler in objects:
             if handler.role < Role.GENERATOR:
                 self._load(record, handler)
-        for name, record in self._records.items():
-            self._fill(name, record)
-        for _, record, handler in objects:  # last, since loading and copying may draw numbers
+        self._is_loaded = True
+        # Someone else's `load_state_dict` may have changed anything. Else only what had to wait is left to do.
+        is_disturbed = any(type(handler) is StatefulHandler for _, handler in objects)
+        self._filled = (
+            set() if is_disturbed else {name for name in self._filled - self._incomplete if self._is_bulky(name)}
+        )
+        self.restructure()
+        for record, handler in objects:  # last, since loading and copying may draw numbers
             if handler.role >= Role.GENERATOR:
                 self._load(record, handler)
         if self._random is not None:
             set_random_state(self._random)
-        return [handler for _, _, handler in objects]
+        return [handler for _, handler in objects]
+
+    def _is_bulky(self, name: str) -> bool:
+        record = self._records[name]
+        return record.whole is not None or record.table is not None
 
     def _load(self, record: Record, handler: Handler) -> None:
-        if not record.get("old", True):
-            check_object(record["path"], handler, record["state"], self._classes)
-        load_object(handler, record["state"], self._classes)
+        is_made = record.name in self._made and handler.is_complete
+        if is_made and handler.role is Role.PLAIN:
+            return  # its attributes are all of it, and a file must not choose whose `load_state_dict` is called
+        if not record.old and not handler.is_complete:
+            check_object(record.path, handler, record.state, self._tracker.catalog)
+        load_object(handler, record.state, self._tracker.catalog)
 
-    def _objects(self, only_old: bool) -> list[tuple[str, Record, Handler]]:
+    def _objects(self, only_old: bool) -> list[tuple[Record, Handler]]:
         found = []
         for name, record in self._records.items():
-            if "state" in record and (not only_old or record["old"]):
-                value = self._find(name)
-                node = self._scan.node(value)
-                if value is not None and (handler := node.handler if node else ask("handler", value)):
-                    found.append((name, record, handler))
-        return sorted(found, key=lambda entry: entry[2].role)
+            if record.state is not None and (record.old or not only_old):
+                value = counterpart(self._tracker, record) if only_old else self._find(name)
+                if value is not None and (handler := self._handler(name, value)) is not None:
+                    found.append((record, handler))
+        return sorted(found, key=lambda entry: entry[1].role)
 
-    def _counterpart(self, name: str) -> Any:
-        known = self._tracker.named(name)
-        if known is None:
-            paths = set(self._records.get(name, {}).get("aliases", ()))
-            others = (other for other, aliases in self._tracker.aliases.items() if paths & set(aliases))
-            known = self._tracker.named(next(others, name))
-        return known.value() if known else None
+    def _handler(self, name: str, value: Any) -> Handler | None:
+        if name not in self._handlers:
+            node = self._scan.node(value)
+            handler = node.handler if node else None if type(value) in _REFILLABLE else ask("handler", value)
+            if handler is None:
+                return None
+            self._handlers[name] = handler
+        return self._handlers[name]
+
+    # Getting hold of things
+
+    def fetch(self, name: str) -> Any:
+        """One thing, with all that the loops made under it."""
+        self._visit(name)
+        return self._resolve(name)
+
+    def _visit(self, name: str) -> None:
+        record = self._records.get(name)
+        if record is not None and (record.type == SCOPE or self._find(name) is not None):
+            self._unfilled.append(name)
+        while self._unfilled:
+            self._fill(self._unfilled.popleft())
 
     def _find(self, name: str) -> Any:
         try:
@@ -162,93 +155,225 @@ class Restore:
     def _resolve(self, name: str) -> Any:
         if name.endswith(WRAPPED):
             name = name.removesuffix(WRAPPED)
-            known = self._tracker.named(name)
+            known = self._tracker.find(name)
             if known is not None and known.wrapper() is not None:
                 return known.wrapper()
         if name not in self._values:
+            record = self._records.get(name) or Record(name, name, "", old=True)
             self._values[name] = None  # a record that is made from itself is absent
-            self._values[name] = self._obtain(name, self._records.get(name, {}))
+            try:
+                self._values[name] = self._obtain(record)
+            except _Absent:
+                del self._values[name]  # what it is made from may come later
+                raise
+            if name in self._records and self._values[name] is not None and not record.old:
+                (self._fill if self._depth < _EAGER_DEPTH else self._unfilled.append)(name)
         if self._values[name] is None:
             raise _Absent(name)
         return self._values[name]
 
-    def _obtain(self, name: str, record: Record) -> Any:
-        value = self._counterpart(name)
-        if value is not None and not record.get("old", True) and type_name(value) != record["type"]:
+    def _obtain(self, record: Record) -> Any:
+        """The program's own counterpart if it can take the record, and else a new one."""
+        number = member_number(record.name)
+        value = counterpart(self._tracker, record) if number is None else self._all_members().get(number)
+        if value is None and not record.type and self._is_missing(record.name):
+            raise ResumeError(
+                f"the checkpoint refers to {record.name}, which the program no longer sets up. "
+                "Undo the change to the program or its data, or use a new directory."
+            )
+        if not record.old and type(value).__qualname__ != record.type:
             value = None
-        whole = record.get("whole")
-        if value is not None and isinstance(whole, Array):
-            if ask("array", value).fill(whole) or (record["old"] and not ask("array", value).mutable):
-                self._filled.add(name)
-                return value
-        elif value is not None and (record.get("old", True) or not _is_replaced(record, value)):
+        if record.from_save is not None and self._save is not None:
+            return self._save.fetch(record.from_save)
+        if record.part is not None or record.view is not None:
+            return self._derive(record)
+        if value is not None and self._takes(value, record):
             return value
-        if whole is not None:
-            self._filled.add(name)
-            return self._decoder.decode(whole)
-        if "part" in record:
-            owner, key, is_itself = record["part"]
-            part = ask("handler", self._decoder.decode(owner)).parts()[key]
-            return part if is_itself else ask("array", part).view()
-        if "like" in record:
-            return copy.deepcopy(self._resolve(record["like"]))
-        return self._decoder.decode(record.get("shell"))
+        self._made.add(record.name)
+        if record.whole is not None:
+            if not isinstance(record.whole, Array) and _set_items(record) is not None:
+                return set()
+            return self._decoder.decode(record.whole)
+        if record.like is not None:
+            return copy.deepcopy(self._resolve(record.like))
+        if isinstance(record.shell, dict) and "function" in record.shell:
+            return make_function(record.shell["function"], self._scan, self._tracker.catalog, self._decoder)
+        value = self._decoder.decode(record.shell)
+        if isinstance(value, tuple) and record.table is not None:
+            return tuple.__new__(type(value), self._unpacker().fill(record.table))
+        return value
 
-    def _fill(self, name: str, record: Record) -> None:
-        if record["type"] == "scope":
-            if name in self._scopes:
-                self._check_scope(name, record)
-                self._fill_slots(self._scopes[name].value, self._scopes[name], record)
-        elif (value := self._find(name)) is not None:
-            is_container = isinstance(value, _REFILLABLE)
-            if record.get("whole") is not None and name not in self._filled and is_container:
-                slots.replace_content(value, self._decoder.decode(record["whole"]))
-            self._reshape(value, record)
-            self._fill_slots(value, self._scan.node(value), record)
-            if isinstance(value, dict) and (order := record.get("order") or record.get("keys")):
-                slots.reorder(value, [key for how, key in self._keys(order) if how == "item"])
-        if record.get("old") and ("whole" in record or "keys" in record):
-            self._tracker.changed.setdefault(name, set()).add(None)
+    def _is_missing(self, name: str) -> bool:
+        """Whether set-up code should have made it. What the loops made, and the save lost, was warned of."""
+        is_from_set_up = not _MADE_IN_LOOPS.search(name) and not is_ignored(name, self._ignore)
+        return is_from_set_up and self._random is not None and self._tracker.find(name) is None
 
-    def _keys(self, encoded: list[Any]) -> Iterator[slots.Key]:
-        for how, key in encoded:
+    def _takes(self, value: Any, record: Record) -> bool:
+        """Whether `value` can stand for the record. An array or an adapter's value is filled here."""
+        whole = record.whole
+        if isinstance(whole, Array):
+            array = ask("array", value)
+            return array is not None and (array.fill(whole) or (record.old and not array.mutable and array.fits(whole)))
+        if isinstance(whole, dict) and "foreign" in whole:
+            name, data = whole["foreign"]
+            adapter = adapter_named(name)
+            return adapter is not None and adapter.refill(value, self._decoder.decode(data))
+        return record.old or isinstance(value, _REFILLABLE) or (whole is None and record.table is None)
+
+    def _derive(self, record: Record) -> Any:
+        """An object's own tensor, or a view."""
+        if record.view is not None:
+            base, offset, strides, (kind, dtype, shape, meta) = record.view
+            adapter, memory = adapter_named(kind), ask("array", self._decoder.decode(base)).memory()
+            return adapter and adapter.make_view(memory, offset, strides, Array(kind, dtype, tuple(shape), meta))
+        if not self._is_loaded or record.part is None:
+            raise _Absent(record.name)
+        owner, key, is_itself = record.part
+        handler = self._handler(owner["ref"].removesuffix(WRAPPED), self._decoder.decode(owner))
+        part = handler.parts().get(key) if handler else None
+        return part if is_itself or part is None else ask("array", part).view()
+
+    def _all_members(self) -> dict[int, Any]:
+        if self._members is None:
+            self._members = self._tracker.old_members()
+            for record in self._records.values():
+                if record.table is not None:
+                    self._unpacker().make_members(record.table)
+        return self._members
+
+    def _unpacker(self) -> Unpacker:
+        return Unpacker(self._decoder, self._all_members(), self._decode_each)
+
+    def _decode_each(self, tree: Tree) -> list[Any]:
+        """A list, with None for whatever is absent."""
+        if type(tree) is not list:
+            return listed(self._decoder.decode(tree))
+        found = []
+        for item in tree:
             try:
-                yield how, self._decoder.decode(key)
+                found.append(self._decoder.decode(item))
+            except _Absent:
+                found.append(None)
+                self._incomplete.update(self._filled)
+        return found
+
+    # Filling them
+
+    def _fill(self, name: str) -> None:
+        if name in self._filled:
+            return
+        self._filled.add(name)
+        record = self._records[name]
+        self._depth += 1
+        try:
+            if record.type != SCOPE:
+                self._fill_value(self._values[name], record)
+            elif self._is_loaded:
+                check_scope(self._scopes.get(name), record, self._ignore)
+                if name in self._scopes:
+                    self._fill_slots(self._scopes[name], record, None)
+        except _Absent:
+            self._incomplete.add(name)
+        finally:
+            self._depth -= 1
+
+    def _fill_value(self, value: Any, record: Record) -> None:
+        handler = self._handler(record.name, value)
+        if handler is not None and not handler.is_complete and not self._is_loaded:
+            return
+        if record.cls is not None:
+            self._set_class(value, record.cls)
+        if record.from_save is None:
+            self._fill_content(value, record)
+        self._remove_places(value, record, handler)
+        self._fill_slots(value, record, handler)
+        if isinstance(value, dict) and (order := record.order or record.keys):
+            slots.reorder(value, [key for how, key in self._keys(order) if how == "item"])
+        if record.old and (record.whole is not None or record.table is not None or record.keys is not None):
+            self._note_change(record, None)
+
+    def _set_class(self, value: Any, tree: Tree) -> None:
+        cls = self._decoder.decode(tree)
+        if hasattr(cls, "__del__"):
+            raise ValueError(f"a checkpoint may not make a {cls.__name__}")
+        vars(object)["__class__"].__set__(value, cls)
+
+    def _fill_content(self, value: Any, record: Record) -> None:
+        is_just_made = record.name in self._made and not self._is_loaded
+        if record.table is not None:
+            content = self._unpacker().fill(record.table)
+            if isinstance(value, dict):
+                slots.replace_pairs(value, content)
+            elif not isinstance(value, tuple):
+                slots.replace_content(value, content)
+        elif isinstance(value, set) and (items := _set_items(record)) is not None:
+            sets.fill(value, self._decode_each(items), *self._decoder.decode(record.layout))
+        elif isinstance(record.whole, Array):
+            if self._is_loaded:  # again, in case a `load_state_dict` wrote to it
+                ask("array", value).fill(record.whole)
+        elif record.whole is not None and isinstance(value, _REFILLABLE) and not is_just_made:
+            slots.replace_content(value, self._decoder.decode(record.whole))
+
+    def _keys(self, places: list[Place]) -> Iterator[slots.Key]:
+        for how, key in places:
+            try:
+                yield how, self._decode_key(key)
             except _Absent:
                 continue
 
-    def _reshape(self, value: Any, record: Record) -> None:
-        if "length" in record:
-            if record["length"] > len(value) + len(record.get("slots", ())) + 1000:
-                raise ResumeError(f"the checkpoint gives {record['path']} more items than it holds")
-            slots.resize(value, record["length"])
-        gone = list(self._keys(record.get("gone", [])))
-        if "keys" in record:
-            kept = set(self._keys(record["keys"]))
-            places = (key for key in slots.read(value) if key not in kept)
-            gone += [key for key in places if not is_ignored(slots.join(record["path"], key), self._ignore)]
-        for key in gone:
-            slots.drop(value, key)
-        if record.get("old"):
-            self._tracker.changed.setdefault(record["name"], set()).update(gone)
+    def _decode_key(self, tree: Tree) -> Any:
+        self._depth -= 2  # a key must be filled before it is hashed, so it may go a little deeper
+        try:
+            return self._decoder.decode(tree)
+        finally:
+            self._depth += 2
 
-    def _fill_slots(self, value: Any, node: Node | None, record: Record) -> None:
-        handler = (node.handler if node else ask("handler", value)) if record["type"] != "scope" else None
-        for encoded_key, tree in record.get("slots", ()):
+    def _remove_places(self, value: Any, record: Record, handler: Handler | None) -> None:
+        if record.length is not None:
+            if record.length > len(value) + len(record.slots) + 1000:
+                raise ResumeError(f"the checkpoint gives {record.path} more items than it holds")
+            slots.resize(value, record.length)
+        gone = list(self._keys(record.gone))
+        if record.keys is not None:
+            kept = set(self._keys(record.keys))
+            places, keys = ({("attr", name): 0 for name in handler.attributes()}, {}) if handler else slots.read(value)
+            found = (("item", keys[key[1]]) if key[0] == "nth" else key for key in places)
+            gone += [key for key in found if key not in kept and not self._is_ignored(record, key)]
+        for key in gone:
+            if handler is not None:
+                handler.drop_attribute(key[1])
+            else:
+                slots.drop(value, key)
+            self._note_change(record, key)
+
+    def _is_ignored(self, record: Record, key: slots.Key) -> bool:
+        is_plain = bool(self._ignore) and type(key[1]) in slots.SCALARS
+        return is_plain and is_ignored(slots.join(record.path, key), self._ignore)
+
+    def _note_change(self, record: Record, key: slots.Key | None) -> None:
+        """So that the next save holds it too, even if it happens to equal what set-up code gave it."""
+        known = self._tracker.find(record.name) if record.old else None
+        if known is not None and (key is None or slots.is_plain_key(key[1])):
+            self._tracker.changed.setdefault(known.name, set()).add(key)
+
+    def _fill_slots(self, value: Any, record: Record, handler: Handler | None) -> None:
+        node = self._scan.node(value) if record.type != SCOPE else next(n for n in self._scan.nodes if n.value is value)
+        # Plain values first: what refers back to this object may need them, to hash it.
+        ordered = record.slots if handler or isinstance(value, dict) else sorted(record.slots, key=_is_composite)
+        for (how, encoded), tree in ordered:
             try:
-                key = (encoded_key[0], self._decoder.decode(encoded_key[1]))
+                key = (how, self._decode_key(encoded))
+                if self._is_ignored(record, key):
+                    continue
                 item = self._decoder.decode(tree)
             except _Absent:
+                self._incomplete.add(record.name)
                 continue
-            is_plain = type(key[1]) in slots.SCALARS
-            if is_plain and is_ignored(slots.join(record["path"], key), self._ignore):
-                continue
-            if record["old"] and is_plain:
-                self._tracker.changed.setdefault(record["name"], set()).add(key)
-            held = self._scan.node(node.slots.get(key)) if node and is_plain else None
+            self._note_change(record, key)
+            held = self._scan.node(node.slots.get(key)) if node and type(key[1]) in slots.SCALARS else None
             if held is not None and held.wrapper is not None and held is self._scan.node(item):
                 continue  # the same object, perhaps wrapped otherwise than at the save
-            if record["type"] == "scope":
+            if record.type == SCOPE:
                 value.write(key[1], item)
             elif handler is not None:
                 handler.set_attribute(key[1], item)
@@ -256,7 +381,10 @@ class Restore:
                 slots.write(value, key, item)
 
 
-def _is_replaced(record: Record, value: Any) -> bool:
-    """Whether the record, rather than what the replay made, is the value to use."""
-    is_mutable = isinstance(value, _REFILLABLE)
-    return "part" in record or (record.get("whole") is not None and not is_mutable)
+def _is_composite(slot: tuple[Place, Tree]) -> bool:
+    return isinstance(slot[1], dict | list)
+
+
+def _set_items(record: Record) -> Tree:
+    """The items of a set whose layout was saved too, in their order."""
+    return record.whole.get("set") if record.layout is not None and isinstance(record.whole, dict) else None

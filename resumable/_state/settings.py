@@ -1,35 +1,50 @@
-"""What a run was set up with, and how a rerun differs from it."""
+"""What a run was set up with, and how a rerun differs from it. Types and values decide; no name does."""
+
+from __future__ import annotations
 
 import dataclasses
-import re
+import datetime
+import time
+import types
 from argparse import Namespace
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
-from types import SimpleNamespace
 from typing import Any
 
 import xxhash
 
-from resumable._errors import ResumeError
+from resumable._errors import ResumeError, warn
+from resumable._plugins import ask
 from resumable._protocols import Role
-from resumable._state import slots
-from resumable._state.discovery import Kind, Node, Scan, is_atom
+from resumable._state import reading, slots
+from resumable._state.graph import Scan
+from resumable._state.nodes import Kind, Node
+from resumable._state.records import Settings
 from resumable._state.tracker import Tracker
+from resumable._state.tree import is_atom
 
-_CONFIG = re.compile(r"(.*_)?(cfg|conf|config|args|opts?|options|hp|hparams|params|settings|flags)", re.I)
-_LIMIT = re.compile(r"epoch|step|iter|patience|limit|max|budget|until|stop|target", re.I)
+#: An argument of the function that holds the run, or a value in a config.
+SETTING = "setting"
+#: The variable of a `for` around the run.
+TURN = "turn"
+#: What a saved object was made with; and the same for a data source.
+OBJECT, SHAPE = "object", "shape"
+#: Any other plain value that the loops read.
+VALUE = "value"
+#: The hash of an array or a long container; and of one that is an argument or in a config.
+DATA, GIVEN_DATA = "data", "argument data"
+_UNREAD = ""
 
-#: By path: `[kind, value]`. The kinds are `setting`; `turn`, the variable of a `for` around the run;
-#: `object`, what a saved object was made with; `shape`, the same for a data source; and `data`, the hash
-#: of an array or a long container (`argument data` if it was passed in).
-Settings = dict[str, list[Any]]
+MAX_SETTINGS = 10_000
+_DAY = 86_400
 
 
-def _shown(value: Any) -> Any:
+def _shown(value: Any, depth: int = 0) -> Any:
     """Numbers as they are; text only as a hash, since it may be a secret."""
-    if isinstance(value, tuple | list):
-        return [_shown(item) for item in value]
+    if isinstance(value, tuple | list) and depth < 8:
+        return [_shown(item, depth + 1) for item in value]
     if value is None or type(value) in (bool, int):
         return value if value is None or abs(value) < 2**63 else hex(value)
     if isinstance(value, str | bytes | PurePath):
@@ -37,50 +52,99 @@ def _shown(value: Any) -> Any:
     return str(value) if is_atom(value) else type(value).__name__
 
 
+def _is_clock_reading(value: Any) -> bool:
+    """Such a value differs at every launch, and is no choice of the user's."""
+    if type(value) not in (int, float):
+        return (
+            type(value) in (datetime.datetime, datetime.date)
+            and abs(type(value).today().toordinal() - value.toordinal()) < 2
+        )
+    if any(abs(value - time.time() * scale) < _DAY * scale for scale in (1, 10**3, 10**9) if abs(value) < 2**64):
+        return True
+    return type(value) is float and round(value, 5) != value and time.monotonic() / 2 < value <= time.monotonic()
+
+
+def _is_config(value: Any) -> bool:
+    """Named values and nothing else; or a library's stand-in for that, which answers to any key and attribute."""
+    cls = value if isinstance(value, type) else type(value)
+    if isinstance(value, dict):
+        return all(type(key) is str for key in dict.keys(value))
+    if issubclass(cls, Mapping | Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(cls):
+        return True
+    own = (it for base in cls.__mro__ for name, it in vars(base).items() if not name.startswith("__"))
+    has_methods = (callable(value) and cls is not value) or any(type(it) is types.FunctionType for it in own)
+    is_proxy = hasattr(cls, "__getattr__") and hasattr(cls, "__getitem__")
+    return not issubclass(cls, reading.CONTAINERS) and (is_proxy or not has_methods)
+
+
+class _Reader:
+    def __init__(self, scan: Scan, tracker: Tracker) -> None:
+        self._scan, self._tracker = scan, tracker
+        self._visited: set[tuple[Node, bool]] = set()
+        self.found: Settings = {}
+
+    def read(self) -> Settings:
+        waiting = deque(self._variables())
+        while waiting and len(self.found) < MAX_SETTINGS:
+            waiting += self._visit(*waiting.popleft())
+        for node in self._scan.nodes:
+            self.found |= object_settings(node)
+        return self.found
+
+    def _variables(self) -> Iterator[tuple[str, Any, str]]:
+        for node in self._scan.nodes:
+            for key, value in node.slots.items() if node.kind is Kind.SCOPE else ():
+                scope, name = node.value, key[1]
+                is_read = not self._scan.reach.is_idle(scope, name)
+                kind = TURN if name in scope.targets else SETTING if name in scope.arguments else VALUE * is_read
+                yield slots.join(node.path, key), value, kind
+
+    def _note(self, path: str, kind: str, shown: Any) -> None:
+        if kind != _UNREAD and self.found.get(path, (VALUE,))[0] in (VALUE, DATA):
+            self.found[path] = kind, shown
+
+    def _visit(self, path: str, value: Any, kind: str) -> Iterable[tuple[str, Any, str]]:
+        node, is_given = self._scan.node(value), kind in (SETTING, TURN)
+        if node is None or (node.kind is Kind.WHOLE and not node.is_large and type(value) is list):
+            if not _is_clock_reading(value):
+                self._note(path, kind, _shown(value))
+            return ()
+        if (node, is_given) in self._visited:
+            return ()
+        self._visited.add((node, is_given))
+        known = self._tracker.known(node)
+        if known is not None and known.digest and (node.array or node.is_large) and node.kind is not Kind.SEALED:
+            # Format 1 hashed a container of objects otherwise, so such a hash must not be compared with one of its.
+            self._note(node.path + "[...]" * (node.kind is Kind.TABLE), GIVEN_DATA if is_given else DATA, known.digest)
+            return ()
+        if (config := ask("settings", value)) is not None:
+            for name, item in config.items():
+                self._note(f"{node.path}.{name}", SETTING, _shown(item))
+            return ()
+        return self._places(node, kind) if type(value) is not types.FunctionType else ()
+
+    def _places(self, node: Node, kind: str) -> Iterator[tuple[str, Any, str]]:
+        value, names = node.value, self._scan.reach.names
+        is_config = node.kind is Kind.SLOTS and _is_config(value)
+        is_data = node.handler.role is Role.DATA if node.handler else bool(ask("is_transparent", value))
+        for key, item in node.slots.items():
+            path = slots.join(node.path, key)
+            if is_config:
+                yield path, item, TURN if kind == TURN else SETTING
+            elif key[0] == "item":
+                yield path, item, kind
+            elif key[1] in names or (is_data and not is_atom(item)):
+                yield path, item, VALUE if kind != _UNREAD else kind
+
+
 def read_settings(scan: Scan, tracker: Tracker) -> Settings:
-    found: Settings = {}
-    visited: set[Node] = set()
-    waiting = list(_roots(scan))
-    for path, value, kind in waiting:
-        node = scan.node(value)
-        if node is None or (node.kind is Kind.BULK and not node.large and type(value) is list):
-            found[path] = [kind, _shown(value)]
-        elif node.kind in (Kind.BULK, Kind.ARRAY) and (known := tracker.known(node)) and known.digest:
-            found[node.path] = ["argument data", known.digest]
-        elif node.kind is Kind.SLOTS and node not in visited:
-            visited.add(node)
-            # In any other object, such as a trainer, texts and floats are often run names and times.
-            is_config = isinstance(value, dict | list) or _is_config(path, value)
-            for key, item in node.slots.items():
-                if not callable(item) and (is_config or type(item) in (int, bool) or scan.node(item)):
-                    waiting.append((slots.join(path, key), item, kind))
-    for node in scan.nodes:
-        known = tracker.known(node)
-        if known is not None and known.digest is not None and (node.array or node.large):
-            found.setdefault(node.path, ["data", known.digest])
-        found |= object_settings(node)
-    return found
-
-
-def _roots(scan: Scan) -> Iterator[tuple[str, Any, str]]:
-    for node in scan.nodes:
-        for key, value in node.slots.items() if node.kind is Kind.SCOPE else ():
-            scope, name, path = node.value, key[1], slots.join(node.path, key)
-            if name in scope.targets:
-                yield path, value, "turn"
-            elif (name in scope.arguments or name.isupper() or _is_config(name, value)) and not callable(value):
-                yield path, value, "setting"
+    return _Reader(scan, tracker).read()
 
 
 def object_settings(node: Node) -> Settings:
     settings = node.handler.settings() if node.handler else {}
-    kind = "shape" if node.handler and node.handler.role is Role.DATA else "object"
-    return {f"{node.path}.{name}": [kind, _shown(value)] for name, value in settings.items()}
-
-
-def _is_config(path: str, value: Any) -> bool:
-    is_named = _CONFIG.fullmatch(path.rpartition(".")[2]) is not None
-    return is_named or isinstance(value, Namespace | SimpleNamespace) or dataclasses.is_dataclass(type(value))
+    kind = SHAPE if node.handler and node.handler.role is Role.DATA else OBJECT
+    return {f"{node.path}.{name}": (kind, _shown(value)) for name, value in settings.items()}
 
 
 @dataclass
@@ -93,12 +157,7 @@ class Difference:
 
     @property
     def is_data(self) -> bool:
-        return self.kind.endswith("data")
-
-    @property
-    def is_limit(self) -> bool:
-        """Whether this looks like a limit that was raised, rather than the next job of a sweep."""
-        return self.kind == "setting" and _LIMIT.search(self.path.rpartition(".")[2]) is not None
+        return self.kind in (DATA, GIVEN_DATA)
 
     def plainly(self) -> str:
         if self.is_data:
@@ -114,17 +173,49 @@ class Difference:
 
 def compare_settings(saved: Settings, found: Settings, restored: set[str]) -> list[Difference]:
     """`restored` holds the paths that the checkpoint overwrites anyway."""
-    return [
-        Difference(path, kind, saved[path][1], value, kind == "object" or path in restored)
+    differences = (
+        Difference(path, kind, saved[path][1], value, kind == OBJECT or path in restored)
         for path, (kind, value) in found.items()
-        if path in saved and saved[path][1] != value and not (kind.endswith("data") and path in restored)
-    ]
+        if path in saved and saved[path][1] != value
+    )
+    return [it for it in differences if not (it.is_data and it.path.removesuffix("[...]") in restored)]
 
 
 def refuse_reuse(directory: str, changes: list[Difference]) -> None:
-    """For a run that has ended: these changes mean that another job has come to its directory."""
-    if listed := "; ".join(change.plainly() for change in changes if change.kind != "data"):
-        raise ResumeError(
-            f"{directory} holds a finished run with other settings ({listed}). Give each job of a sweep or a "
-            "k-fold its own directory, or list a setting that does not matter in ignore=."
-        )
+    """For a run that has ended: these changes mean that another job has come to its directory, or may."""
+    remedy = (
+        "Give each job of a sweep or a k-fold its own directory, or list a setting that does not matter in ignore=."
+    )
+    if listed := _listed(change for change in changes if change.kind not in (DATA, VALUE)):
+        raise ResumeError(f"{directory} holds a finished run with other settings ({listed}). {remedy}")
+    if listed := _listed(change for change in changes if change.kind == VALUE):
+        warn(f"{directory} holds a finished run, whose result this job gets, but {listed}. {remedy}")
+
+
+def _listed(changes: Iterable[Difference]) -> str:
+    return "; ".join([change.plainly() for change in changes][:12])
+
+
+@dataclass
+class Retrace:
+    """A run that ended by `break` is run again with other settings.
+
+    That is a raised limit if it now goes past its old end, and else another job in the same directory.
+    Until it has, it saves nothing.
+    """
+
+    changes: list[Difference]
+    #: The items that each loop had done at the old end.
+    steps: dict[str, int]
+
+    def is_passed(self, steps: Mapping[str, int]) -> bool:
+        return any(step > self.steps.get(key, 0) for key, step in steps.items())
+
+
+def retrace(directory: str, changes: list[Difference], steps: dict[str, int] | None) -> Retrace | None:
+    """Refuses at once what no limit could be. Format 1 did not say where a run ended, so there `steps` is None."""
+    refuse_reuse(directory, [change for change in changes if change.kind not in (SETTING, VALUE)])
+    doubtful = [change for change in changes if change.kind in (SETTING, VALUE)]
+    if doubtful and steps is None:
+        warn(f"{directory} holds a finished run, which goes on although {_listed(doubtful)}")
+    return Retrace(doubtful, steps) if doubtful and steps is not None else None

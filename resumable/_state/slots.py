@@ -1,128 +1,177 @@
 """Reads and writes the places inside a container or an object, without running its code."""
 
 import enum
+import struct
 import types
-from collections import OrderedDict, deque
-from collections.abc import MutableMapping
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
-from resumable._state.classes import is_user_module
-
 #: How a place is reached (`name`, `attr`, `cell`, `item` or `nth`), and its name, key or index.
 Key = tuple[str, Any]
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_BASES = (OrderedDict, defaultdict, dict, list, deque, set, tuple, float, int, str, types.SimpleNamespace, object)
+_POINTER = struct.calcsize("P")
+
+
+@lru_cache(maxsize=4096)
+def _members(cls: type) -> dict[str, Any]:
+    """The descriptors of a class's `__slots__`."""
+    owners = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
+    return {name: it for own in owners for name, it in own.items() if type(it) is types.MemberDescriptorType}
+
+
+@lru_cache(maxsize=4096)
+def plain_base(cls: type) -> Any:
+    """The built-in type that `cls` extends by attributes alone. None if it has state of its own in C."""
+    base = next(base for base in _BASES if issubclass(cls, base))
+    pointers = len(_members(cls))
+    pointers += cls.__dictoffset__ > 0 and not base.__dictoffset__
+    pointers += cls.__weakrefoffset__ > 0 and not base.__weakrefoffset__
+    pointers += bool(base.__itemsize__ and cls.__dictoffset__)  # the dictionary of a tuple or an int comes last
+    return base if cls.__basicsize__ <= base.__basicsize__ + pointers * _POINTER else None
 
 
 def attributes(value: Any) -> dict[str, Any]:
+    cls: Any = type(value)
     found = {}
-    if type(value).__dictoffset__:
+    if cls.__dictoffset__:
         namespace = object.__getattribute__(value, "__dict__")
         if namespace is not value:  # attribute dicts set `self.__dict__ = self`
-            found.update(namespace)
-    for cls in type(value).__mro__:
-        for name, member in vars(cls).items() if "__slots__" in vars(cls) else ():
-            if isinstance(member, types.MemberDescriptorType):
-                with suppress(AttributeError):  # a slot that was never set
-                    found[name] = member.__get__(value)
-    return {name: item for name, item in found.items() if not str(name).startswith("__")}
+            found = dict(namespace)
+    for name, member in _members(cls).items():
+        with suppress(AttributeError):  # a slot that was never set
+            found[name] = member.__get__(value)
+    return found
 
 
-def _is_plain_key(key: Any) -> bool:
-    if type(key) in (tuple, frozenset):
-        return all(map(_is_plain_key, key))
+def is_plain_key(key: Any) -> bool:
+    if isinstance(key, tuple | frozenset):
+        return all(map(is_plain_key, key))
     return type(key) in SCALARS or isinstance(key, np.generic | enum.Enum | PurePath)
 
 
-def read(value: Any) -> dict[Key, Any]:
-    if isinstance(value, types.FunctionType):
-        return {("attr", name): item for name, item in attributes(value).items()} | _cells(value)
+def pairs(mapping: dict[Any, Any]) -> list[tuple[Any, Any]]:
+    """In one step, since another thread may be adding to it."""
+    return list(_dict_base(mapping).items(mapping))
+
+
+def items(sequence: Any) -> list[Any]:
+    """Likewise, and without a subclass's `__iter__`."""
+    base = next(base for base in (list, deque, tuple, set, frozenset) if isinstance(sequence, base))
+    return list(base.__iter__(sequence))
+
+
+def read(value: Any) -> tuple[dict[Key, Any], dict[int, Any]]:
+    """What each place holds. A key that is an object is known by its position; those keys come second."""
     if isinstance(value, type):
-        names = [name for name in vars(value) if not name.startswith(("__", "_abc_"))]
-        return {("attr", name): vars(value)[name] for name in names}
-    slots: dict[Key, Any] = {}
+        return {("attr", name): it for name, it in vars(value).items() if not name.startswith(("__", "_abc_"))}, {}
+    places: dict[Key, Any] = {}
+    keys = {}
     if isinstance(value, dict):
-        # A key that cannot be stored, such as a parameter, is known by its place.
-        for place, (key, item) in enumerate(list(_dict_base(value).items(value))):
-            slots[("item", key) if _is_plain_key(key) else ("nth", place)] = item
+        for position, (key, item) in enumerate(pairs(value)):
+            if type(key) is str or is_plain_key(key):
+                places["item", key] = item
+            else:
+                places["nth", position], keys[position] = item, key
     elif isinstance(value, list | deque):
-        slots = {("item", place): item for place, item in enumerate(value)}
-    held = attributes(value)
-    if isinstance(value, dict | list | deque) and not is_user_module(type(value).__module__):
-        # A library's container may mirror its keys as attributes; any others are its own machinery.
-        held = {name: item for name, item in held.items() if ("item", name) in slots}
-    return slots | {("attr", name): item for name, item in held.items()}
+        places = {("item", position): item for position, item in enumerate(items(value))}
+    places |= {("attr", name): item for name, item in attributes(value).items()}
+    if type(value) is types.FunctionType:
+        for name, cell in cells(value).items():
+            with suppress(ValueError):  # an empty cell
+                places["cell", name] = cell.cell_contents
+    return places, keys
 
 
-def _cells(function: types.FunctionType) -> dict[Key, Any]:
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        with suppress(ValueError):  # an empty cell
-            found["cell", name] = cell.cell_contents
-    return found
+def cells(function: types.FunctionType) -> dict[str, types.CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
 
 
 def _dict_base(value: dict[Any, Any]) -> Any:
     return OrderedDict if isinstance(value, OrderedDict) else dict
 
 
+def _sequence_base(value: Any) -> Any:
+    return deque if isinstance(value, deque) else list
+
+
 def write(value: Any, key: Key, item: Any) -> None:
     how, name = key
     if how == "cell":
-        value.__closure__[value.__code__.co_freevars.index(name)].cell_contents = item
+        cells(value)[name].cell_contents = item
     elif how == "attr":
         set_attribute(value, name, item)
     elif isinstance(value, dict):
-        _dict_base(value).__setitem__(value, list(value)[name] if how == "nth" else name, item)
-    elif isinstance(value, list | deque | MutableMapping):
-        value[name] = item
+        _dict_base(value).__setitem__(value, name, item)
+    else:
+        _sequence_base(value).__setitem__(value, name, item)
 
 
 def set_attribute(value: Any, name: str, item: Any) -> None:
-    if name.startswith("__"):
+    cls: Any = type(value)
+    is_builtin = isinstance(getattr(cls, name, None), types.MemberDescriptorType | types.GetSetDescriptorType)
+    if name.startswith("__") and (isinstance(value, type) or (is_builtin and name not in _members(cls))):
         raise ValueError(f"a checkpoint may not set {name}")
     if isinstance(value, type):
         type.__setattr__(value, name, item)
-    elif isinstance(getattr(type(value), name, None), types.MemberDescriptorType | types.GetSetDescriptorType):
-        object.__setattr__(value, name, item)
+    elif is_builtin:
+        getattr(cls, name).__set__(value, item)
     else:
         object.__getattribute__(value, "__dict__")[name] = item
 
 
 def drop(value: Any, key: Key) -> None:
     how, name = key
-    if how == "item" and isinstance(value, dict) and name in value:
-        _dict_base(value).__delitem__(value, name)
+    if how == "item" and isinstance(value, dict):
+        _dict_base(value).pop(value, name, None)
+    elif how == "attr" and isinstance(value, type):
+        if name in vars(value) and not name.startswith("__"):
+            type.__delattr__(value, name)
     elif how == "attr" and name in attributes(value):
-        object.__delattr__(value, name)
+        cls: Any = type(value)
+        if name in _members(cls):
+            _members(cls)[name].__delete__(value)
+        else:
+            del object.__getattribute__(value, "__dict__")[name]
 
 
 def resize(sequence: list[Any] | deque[Any], length: int) -> None:
-    while len(sequence) > length:
-        sequence.pop()
-    sequence.extend([None] * (length - len(sequence)))
+    base = _sequence_base(sequence)
+    while base.__len__(sequence) > length:
+        base.pop(sequence)
+    base.extend(sequence, [None] * (length - base.__len__(sequence)))
 
 
 def reorder(mapping: dict[Any, Any], keys: list[Any]) -> None:
     base = _dict_base(mapping)
     for key in keys:
-        if key in mapping:
+        if dict.__contains__(mapping, key):
             base.__setitem__(mapping, key, base.pop(mapping, key))
 
 
+def replace_pairs(mapping: dict[Any, Any], content: Iterable[tuple[Any, Any]]) -> None:
+    base = _dict_base(mapping)
+    base.clear(mapping)
+    for key, item in content:
+        base.__setitem__(mapping, key, item)
+
+
 def replace_content(container: Any, content: Any) -> None:
-    container.clear()
+    if not isinstance(content, dict | list | deque | set | bytearray):  # iterating anything else could run code
+        raise ValueError(f"a {type(content).__name__} is not the content of a container")
     if isinstance(container, dict):
-        for key, item in content.items():
-            _dict_base(container).__setitem__(container, key, item)
-    elif isinstance(container, set):
-        container.update(content)
-    else:
-        container.extend(content)
+        replace_pairs(container, pairs(content))  # type: ignore[arg-type]
+        return
+    base: Any = next(base for base in (list, deque, set, bytearray) if isinstance(container, base))
+    base.clear(container)
+    (base.update if base is set else base.extend)(container, content)
 
 
 def join(path: str, key: Key) -> str:

@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-import json
-import marshal
 import math
 import os
+import re
 import weakref
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
-import xxhash
-
-from resumable._errors import Unstorable
-from resumable._state.arrays import SAMPLES
-from resumable._state.discovery import Kind, Node, Scan, is_atom
+from resumable._state import digests
+from resumable._state.catalog import Catalog
+from resumable._state.graph import Past, Scan
+from resumable._state.nodes import Kind, Node
+from resumable._state.reading import is_inline
 from resumable._state.slots import Key
-from resumable._state.tree import Encoder
+from resumable._state.tables import member_name
+from resumable._state.tree import MAX_DEPTH, is_atom
+
+_STEP = re.compile(r"(?=[.\[])")
 
 
 @dataclass(frozen=True, slots=True)
 class Named:
-    """Stands for a known thing in a mark."""
+    """Stands for a known thing in a place."""
 
     name: str
 
@@ -37,51 +37,19 @@ class Known:
     level: int
     value: Callable[[], Any]
     wrapper: Callable[[], Any]
-    marks: dict[Key, Any] | None = None
+    kind: Kind
+    cls: type
+    #: What each place held, in a form that keeps nothing alive.
+    places: dict[Key, Any] | None = None
     digest: str | None = None
+    layout: str | None = None
+    is_large: bool = False
     sample: Hashable = None
 
 
 def hold(value: Any) -> Callable[[], Any]:
     """A weak reference if the type allows: tracking must not keep a tensor alive."""
     return weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
-
-
-def digest(node: Node) -> str | None:
-    """A hash of an array's or a bulk container's content. None if it cannot change or be stored."""
-    if node.array is not None:
-        return node.array.digest() if node.array.mutable and node.kind is Kind.ARRAY else None
-    if node.kind is not Kind.BULK:
-        return None
-    content = node.value if type(node.value) in (list, dict, tuple) else _as_list(node.value)
-    if node.large and type(content) is list and type(content[0]) is str:
-        with suppress(TypeError):  # not all are text, which is the usual case and much the fastest
-            return xxhash.xxh3_64_hexdigest("\0".join(content).encode("utf-8", "surrogatepass"))
-    try:
-        return xxhash.xxh3_64_hexdigest(marshal.dumps(content, 2))  # version 2 ignores which items are shared
-    except ValueError:  # more than Python's own types
-        try:
-            return tree_digest(Encoder().content(content))
-        except Unstorable:
-            return None
-
-
-def tree_digest(tree: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(tree, default=lambda array: array.digest()).encode())
-
-
-def _as_list(container: Any) -> list[Any]:
-    if isinstance(container, set) and all(type(item) is str for item in container):
-        return sorted(container)  # their order differs between processes
-    return list(container.items() if isinstance(container, dict) else container)
-
-
-def _sample(node: Node) -> Hashable:
-    if node.array is not None:
-        return node.array.sample()
-    items = node.value
-    spread = items[:: len(items) // SAMPLES + 1] if isinstance(items, list) else islice(items, SAMPLES)
-    return len(items), *map(id, spread)
 
 
 def same(old: Any, new: Any) -> bool:
@@ -94,24 +62,27 @@ def same(old: Any, new: Any) -> bool:
     return bool(old == new) and (type(old) is not float or math.copysign(1, old) == math.copysign(1, new))
 
 
-class Tracker:
+class Tracker(Past):
     """Each open loop adds a level of names: what was in reach when it began and had none yet.
 
     A replay reaches the same points with the same things at the same paths, so a name finds the
     counterpart to restore in place. A thing without a name was made since, and is rebuilt.
     """
 
-    def __init__(self, hashes_large: bool = True) -> None:
-        self._hashes_large = hashes_large
+    def __init__(self) -> None:
+        super().__init__()
+        self.catalog = Catalog()
         self._names: dict[str, Known] = {}
-        self._ids: dict[int, Known] = {}
+        #: For each level: the identities and names that it added, and the name at the end of each path.
+        self._levels: dict[int, tuple[list[int], list[str], dict[str, str]]] = {}
+        self._member_values: list[Any] = []
         self._settings: set[tuple[Any, Any]] = set()
         self._texts: set[str] = set(os.environ.values())
         self._samples: dict[int, Hashable] = {}
         #: Other paths of level-0 objects, for a rerun that reaches one by another way first.
         self.aliases: dict[str, list[str]] = {}
-        #: Level-0 places that have ever differed, `None` being the whole content. Once in, always in:
-        #: replayed code may change again what has since changed back.
+        #: Level-0 places that have ever differed, `None` being the whole content. One that has changed back
+        #: stays here, since replayed code may change it again.
         self.changed: dict[str, set[Key | None]] = {}
         #: Paths of large values that the code above an inner loop rewrites in place.
         self.rewritten: set[str] = set()
@@ -121,54 +92,98 @@ class Tracker:
     def known(self, node: Node) -> Known | None:
         if node.kind is Kind.SCOPE:
             return self._names.get(node.value.name)
-        known = self._ids.get(id(node.value))
+        known: Known | None = self.named.get(id(node.value))
         return known if known is not None and known.value() is node.value else None
 
     def is_old(self, value: Any) -> bool:
-        """Whether `value` is from before the loops."""
-        known = self._ids.get(id(value))
+        known = self.named.get(id(value))
         return known is not None and known.level == 0 and (known.value() is value or known.wrapper() is value)
 
-    def named(self, name: str) -> Known | None:
-        return self._names.get(name)
+    def knows_wrapper(self, wrapper: Any) -> bool:
+        return id(wrapper) in self.named and self.named[id(wrapper)].wrapper() is wrapper
+
+    def name(self, node: Node, scan: Scan) -> str | None:
+        """What finds the node in another process, if it is known or a table has it."""
+        if (known := self.known(node)) is not None:
+            return known.name
+        number = scan.members.number(node.value)
+        return None if number is None else member_name(number)
+
+    def find(self, name: str) -> Known | None:
+        """By its name, or by any path that led to it when it was named."""
+        if name in self._names:
+            return self._names[name]
+        for level, (_, _, paths) in self._levels.items():
+            suffix = f"<{level}>" if level else ""
+            if name.endswith(suffix) and name[: len(name) - len(suffix)]:
+                path = ""
+                for step in _STEP.split(name[: len(name) - len(suffix)]):
+                    path = paths.get(path + step, path + step)
+                if path + suffix in self._names:
+                    return self._names[path + suffix]
+        return None
 
     def first_level(self) -> list[Known]:
         return [known for known in self._names.values() if known.level == 0]
+
+    def old_members(self) -> dict[int, Any]:
+        """By number."""
+        return dict(zip((self.members or {}).values(), self._member_values))
 
     def enter(self, scan: Scan, level: int) -> None:
         """Name what a loop at `level` begins with."""
         self.leave(level)
         self._notice_rewrites(scan)
-        self.compare(scan, large=False)
-        fresh = [(node, self._name(node, level)) for node in scan.nodes if self.known(node) is None]
+        self.compare(scan)
+        self._levels[level] = [], [], {path: node.path for path, node in scan.paths.items() if path != node.path}
+        if level == 0:
+            self.members, self._member_values = scan.members.numbers, scan.members.values
+            self.catalog = _catalog(scan)
+            self.catalog.replayed = self.named
+        fresh = [
+            (node, self._add(node, level))
+            for node in scan.nodes
+            if self.name(node, scan) is None and _can_be_named(node) and not (level and _is_module(node))
+        ]
+        for node in scan.nodes:
+            if node.wrapper is not None and not self.knows_wrapper(node.wrapper):
+                self._index(node.wrapper, self._add(node, level, is_only_wrapper=True), level)
         for node, known in fresh:
-            if node.kind is not Kind.BULK:
-                known.marks = self._marks(node, scan)
-            if level == 0:
-                self._remember(node, known)
+            known.places = self._places(node, scan, set())
+            if node.kind is Kind.SEALED or level == 0:
+                self._remember(node, known, scan)
 
     def leave(self, level: int) -> None:
-        self._names = {name: known for name, known in self._names.items() if known.level < level}
-        self._ids = {identity: known for identity, known in self._ids.items() if known.level < level}
+        for left in [it for it in self._levels if it >= level]:
+            identities, names, _ = self._levels.pop(left)
+            for identity in identities:
+                if identity in self.named and self.named[identity].level == left:
+                    del self.named[identity]
+            for name in names:
+                del self._names[name]
 
-    def _name(self, node: Node, level: int) -> Known:
+    def _add(self, node: Node, level: int, is_only_wrapper: bool = False) -> Known:
         name = node.value.name if node.kind is Kind.SCOPE else node.path + (f"<{level}>" if level else "")
-        while name in self._names:
-            name += "'"
         value = None if node.kind is Kind.SCOPE else node.value  # a scope would keep its frame alive
-        known = self._names[name] = Known(name, level, hold(value), hold(node.wrapper))
-        if value is not None:
-            self._ids[id(value)] = known
+        while name in self._names and not is_only_wrapper:
+            name += "'"
+        known = Known(name, level, hold(value), hold(node.wrapper), node.kind, type(node.value), is_large=node.is_large)
+        if not is_only_wrapper:
+            self._names[name] = known
+            self._levels[level][1].append(name)
+            self._index(value, known, level)
         return known
 
-    def _remember(self, node: Node, known: Known) -> None:
-        if node.wrapper is not None:
-            self._ids[id(node.wrapper)] = known
-        if self._hashes_large or not node.large:
-            known.digest = digest(node)
-        if node.large and _is_mutable(node):
-            known.sample = _sample(node)
-        if node.handler is not None:
+    def _index(self, value: Any, known: Known, level: int) -> None:
+        if value is not None:
+            self.named[id(value)] = known
+            self._levels[level][0].append(id(value))
+
+    def _remember(self, node: Node, known: Known, scan: Scan) -> None:
+        known.digest, known.layout = self.digest(node, scan), digests.layout(node)
+        if node.is_large and digests.is_mutable(node):
+            known.sample = digests.sample(node)
+        if node.handler is not None and node.owner is None:
             self.aliases[known.name] = node.aliases
         for (_, name), value in node.slots.items():
             if type(value) is str:
@@ -176,57 +191,84 @@ class Tracker:
             elif type(value) in (int, float, bool):
                 self._settings.add((name, value))
 
-    def _marks(self, node: Node, scan: Scan) -> dict[Key, Any]:
-        return {key: self.mark(value, scan) for key, value in node.slots.items()}
+    def digest(self, node: Node, scan: Scan) -> str | None:
+        return digests.content(node, scan, lambda other: self.name(other, scan), self.catalog)
 
-    def mark(self, value: Any, scan: Scan) -> Any:
+    def _places(self, node: Node, scan: Scan, replaced: set[Node]) -> dict[Key, Any]:
+        places = {key: self._stand_in(value, scan, replaced) for key, value in node.slots.items()}
+        for position, key in node.keys.items():
+            if ("nth", position) in places:
+                places["nth", position] = self._stand_in(key, scan, replaced), places["nth", position]
+        return places
+
+    def _stand_in(self, value: Any, scan: Scan, replaced: set[Node], depth: int = 0) -> Any:
         """What to compare to tell whether a place holds the same as before."""
         if is_atom(value):
             return value
         node = scan.node(value)
         if node is None:
-            return tuple(self.mark(item, scan) for item in value) if isinstance(value, tuple) else object()
-        known = self.known(node)
-        return Named(known.name) if known else object()
+            if depth >= MAX_DEPTH or not is_inline(value):
+                return object()
+            items = (self._stand_in(item, scan, replaced, depth + 1) for item in value)
+            return (type(value).__name__, frozenset(items) if isinstance(value, frozenset) else tuple(items))
+        name = self.name(node, scan)
+        is_rewrapped = value is node.wrapper and not self.is_old(value)
+        return object() if name is None or node in replaced or is_rewrapped else Named(name)
 
-    def compare(self, scan: Scan, large: bool) -> None:
+    def compare(self, scan: Scan) -> None:
         """Add to `changed` what now differs from level 0."""
-        for node in scan.nodes:
-            known = self.known(node)
-            if known is None or known.level:
-                continue
+        old = [(node, known) for node in scan.nodes if (known := self.known(node)) is not None and not known.level]
+        replaced = set()
+        for node, known in old:
             changed = self.changed.setdefault(known.name, set())
-            if (known.marks is None) != (node.kind is Kind.BULK):
+            if None not in changed and self._has_other_content(node, known, scan):
                 changed.add(None)
-            if known.marks is not None:
-                marks = self._marks(node, scan)
-                changed.update(key for key in marks if not same(known.marks.get(key, self), marks[key]))
+            if node.kind is Kind.REDUCED and node.is_large:
+                self.large.add(id(node.value))
+            # What may not be restored in place has to be put back wherever it is held.
+            is_reshaped = node.kind is Kind.ARRAY and known.layout != digests.layout(node)
+            if None in changed and (node.kind is Kind.REDUCED or is_reshaped):
+                replaced.add(node)
+        for node, known in old:
+            if known.places or node.slots:
+                before, places = known.places or {}, self._places(node, scan, replaced)
+                changed = self.changed[known.name]
+                changed.update(key for key in places if not same(before.get(key, self), places[key]))
                 if node.kind is not Kind.SCOPE:
-                    changed.update(known.marks.keys() - marks.keys())
-            is_checked = known.digest is not None and None not in changed and (large or not node.large)
-            if is_checked and digest(node) != known.digest:
-                changed.add(None)
+                    changed.update(before.keys() - places.keys())
+                if isinstance(node.value, dict) and list(before) != list(places):
+                    changed.add(ORDER)
+
+    def _has_other_content(self, node: Node, known: Known, scan: Scan) -> bool:
+        if node.is_deferred:
+            return not known.is_large
+        if node.kind is not known.kind or (node.array is not None and node.array.outlives_process):
+            return node.kind is not Kind.PART
+        if node.kind not in digests.HASHED or (node.kind is Kind.SEALED and not scan.is_full):
+            return False
+        is_reordered = node.kind is Kind.WHOLE and known.layout != digests.layout(node)
+        return known.digest is None or is_reordered or self.digest(node, scan) != known.digest
 
     def is_handed_down(self, known: Known, key: Key, value: Any) -> bool:
         """Whether a place made inside the loops only repeats a setting, so that the rerun's value should win."""
-        if type(value) not in (str, int, float, bool) or not same((known.marks or {}).get(key, self), value):
+        if type(value) not in (str, int, float, bool) or not same((known.places or {}).get(key, self), value):
             return False
         return value in self._texts if type(value) is str else (key[1], value) in self._settings
 
     def watch_large(self, scan: Scan) -> None:
         """At an iteration's start: sample the large values, which cost too much to hash or copy here."""
-        large = (node for node in scan.nodes if node.large and node.kind is not Kind.PART)
-        self._samples = {id(node.value): _sample(node) for node in large if _is_mutable(node)}
+        large = (node for node in scan.nodes if node.is_large and digests.is_mutable(node))
+        self._samples = {id(node.value): digests.sample(node) for node in large}
 
     def _notice_rewrites(self, scan: Scan) -> None:
         self.has_missed_a_rewrite = False
         for node in scan.nodes:
-            if not node.large or node.path in self.rewritten or node.kind is Kind.PART or not _is_mutable(node):
+            if not node.is_large or node.path in self.rewritten or not digests.is_mutable(node):
                 continue
             known, before = self.known(node), self._samples.get(id(node.value))
             changed = self.changed.setdefault(known.name, set()) if known and known.level == 0 else None
             has_grown_large = before is None and changed is not None
-            if has_grown_large or (before is not None and before != _sample(node)):
+            if has_grown_large or (before is not None and before != digests.sample(node)):
                 is_as_set_up = known is not None and changed is not None and not changed and before == known.sample
                 self.has_missed_a_rewrite |= not (has_grown_large or is_as_set_up)
                 self.rewritten.add(node.path)
@@ -234,5 +276,23 @@ class Tracker:
                     changed.add(None)
 
 
-def _is_mutable(node: Node) -> bool:
-    return node.array.mutable if node.array is not None else not isinstance(node.value, tuple)
+#: In `Tracker.changed`: the keys of a dictionary are not those it had, in that order.
+ORDER: Key = ("order", None)
+
+
+def _can_be_named(node: Node) -> bool:
+    return not node.is_unnamed or node.kind in (Kind.CODE, Kind.HARMLESS, Kind.SEALED, Kind.OPAQUE, Kind.REDUCED)
+
+
+def _is_module(node: Node) -> bool:
+    """A module that comes into reach only inside the loops has no known beginning to compare with."""
+    return node.kind is Kind.SCOPE and node.value.module is not None
+
+
+def _catalog(scan: Scan) -> Catalog:
+    scopes = (node.value for node in scan.nodes if _is_module(node))
+    imported = [value for scope in scopes for value in list(scope.namespace.values())]
+    classes = {
+        type(node.value) for node in scan.nodes if node.kind in (Kind.SLOTS, Kind.OBJECT, Kind.WHOLE, Kind.TABLE)
+    }
+    return Catalog([*imported, *(node.value for node in scan.nodes)], classes | scan.members.classes)

@@ -7,23 +7,24 @@ which the file format replaces by references.
 import copy
 import datetime
 import enum
+import json
 import math
+import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from resumable._errors import ResumeError, Unstorable
 from resumable._plugins import adapter_named, adapters, ask
 from resumable._state import columns, slots
 from resumable._state.arrays import Array, LiveArray
-from resumable._state.classes import find_class, is_rebuildable
-from resumable._state.python import PythonAdapter
+from resumable._state.catalog import Catalog, address
 
 MAX_DEPTH = 64
 #: A longer mapping is a table rather than a `state_dict`: it is packed, and its arrays lose their names.
@@ -53,12 +54,22 @@ _ATOM_TAGS = {cls: tag for tag, (cls, _, _) in _ATOMS.items()}
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _TAGS = {cls: tag for tag, cls in (_SEQUENCES | _MAPPINGS).items()}
-_FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str, bool, tuple, deque, Counter)}
+_FACTORIES = {
+    (cls.__module__, cls.__name__): cls for cls in (list, dict, set, int, float, str, bool, tuple, deque, Counter)
+}
 _NESTED = (list, dict, Array)
-_BASES = (OrderedDict, Counter, dict, list, set, tuple, float, int, str)
+_IMMUTABLE_BASES = (tuple, float, int, str)
 
 #: Types whose values cannot change, so that only the place that holds one can.
-IMMUTABLE = (slots.SCALARS | set(_ATOM_TAGS) | {frozenset}) - {bytearray}
+IMMUTABLE = (slots.SCALARS | set(_ATOM_TAGS)) - {bytearray}
+
+
+def is_atom_type(cls: type) -> bool:
+    return cls in IMMUTABLE or (issubclass(cls, np.generic | enum.Enum) and not issubclass(cls, np.void))
+
+
+def is_atom(value: Any) -> bool:
+    return is_atom_type(type(value))
 
 
 class Encoded:
@@ -79,9 +90,9 @@ class Encoder:
         self,
         keep: Callable[[LiveArray], Array] = lambda array: array,
         reference: Callable[[Any], Any | None] = lambda value: None,
-        classes: Collection[type] = (),
+        catalog: Catalog | None = None,
     ) -> None:
-        self.keep, self.reference, self.classes = keep, reference, classes
+        self.keep, self.reference, self.catalog = keep, reference, catalog or Catalog()
 
     def encode(self, value: Any, path: str = "", depth: int = 0) -> Any:
         cls = type(value)
@@ -111,51 +122,65 @@ class Encoder:
             factory = self.encode(value.default_factory, f"{path}.default_factory", depth)
             return {"defaultdict": [self._pairs(value, path, depth), factory]}
         if (array := ask("array", value)) is not None:
-            return self._array(array, path)
+            kept = self.keep(array)
+            kept.key = path
+            return kept
         for adapter in adapters():
             if (data := adapter.reduce(value)) is not None:
-                return {"foreign": [adapter.name, self.encode(data, path, depth)]}
-        if isinstance(value, type) and (value in _FACTORIES.values() or is_rebuildable(value)):
-            return {"class": [value.__module__, value.__qualname__]}
-        if isinstance(value, enum.Enum):
-            return {"enum": [cls.__module__, cls.__qualname__, self.encode(value.value, path, depth)]}
+                return self.reduced(adapter.name, data, path, depth)
+        return self._by_name(value, path, depth)
+
+    def reduced(self, adapter: str, data: Any, path: str, depth: int = 0) -> Any:
+        return {"foreign": [adapter, self.encode(data, path, depth)]}
+
+    def _by_name(self, value: Any, path: str, depth: int) -> Any:
+        """A class or a function, or an instance by the name of its class."""
+        cls, path = type(value), path or "the value"
+        if issubclass(cls, type):
+            return {"class": self.catalog.class_address(value, f"{path} is {value.__qualname__}")}
+        if issubclass(cls, enum.Enum):
+            where = self.catalog.class_address(cls, f"{path} is a {cls.__qualname__}")
+            return {"enum": [*where, self.encode(value.value, path, depth)]}
+        if (callable(value) or issubclass(cls, types.ModuleType)) and (found := address(value)):
+            self.catalog.require_module(*found, f"{path} is {'.'.join(found).rstrip('.')}")
+            return {"global": list(found)}
         return self._instance(value, path, depth, filled=True)
 
     def shell(self, value: Any, path: str) -> Any:
         """Encode an empty container or a bare instance of the type of `value`."""
         cls = type(value)
-        if cls is deque:
-            return self.content(deque(maxlen=value.maxlen))
-        if cls is defaultdict:
-            return self.content(defaultdict(value.default_factory), path)
-        return self.content(cls()) if cls is list or cls in _TAGS else self._instance(value, path, 0, False)
-
-    def _array(self, array: LiveArray, path: str) -> Array:
-        kept = self.keep(array)
-        kept.key = path
-        return kept
+        if cls in (list, deque, defaultdict) or cls in _TAGS:
+            return self.content(_base_content(value, cls, filled=False), path)
+        return self._instance(value, path, 0, filled=False)
 
     def _instance(self, value: Any, path: str, depth: int, filled: bool) -> Any:
         cls = type(value)
-        base = _base(cls)
-        if not (cls in self.classes or is_rebuildable(cls)) or not _can_make(cls, base):
-            raise Unstorable(f"{path or 'the value'} is a {cls.__qualname__}, which cannot be stored")
-        content = self.encode(base(value) if filled else base(), path, depth) if base in _BASES else None
+        what, base = f"{path} is a {cls.__qualname__}", slots.plain_base(cls)
+        if base is None or hasattr(cls, "__del__"):
+            raise Unstorable(f"{what}, which cannot be stored")
+        where = self.catalog.class_address(cls, what)
+        content = _base_content(value, base, filled or base in _IMMUTABLE_BASES)
         attributes = self._pairs(slots.attributes(value) if filled else {}, path, depth)
-        return {"instance": [cls.__module__, cls.__qualname__, content, attributes]}
+        return {"instance": [*where, None if content is None else self.encode(content, path, depth), attributes]}
 
     def _items(self, items: Iterable[Any], path: str, depth: int) -> Any:
         values = list(items)
-        packed = columns.pack(values, lambda column: self.content(column, path, depth))
-        if packed is not None:
-            return {"columns": packed}
+        if len(values) >= columns.MIN_ROWS and not self._has_named(values):
+            packed = columns.pack(values, lambda column: self.content(column, path, depth))
+            if packed is not None:
+                return {"columns": packed}
         return [self.encode(item, _child(path, place), depth) for place, item in enumerate(values)]
 
+    def _has_named(self, values: list[Any]) -> bool:
+        """Packing would make copies of what `reference` has a name for."""
+        return not is_atom(values[0]) and any(self.reference(value) for value in values)
+
     def _pairs(self, mapping: Any, path: str, depth: int) -> Any:
-        keys, values = list(mapping), list(mapping.values())
+        pairs = slots.pairs(mapping)
+        keys, values = [key for key, _ in pairs], [item for _, item in pairs]
         if len(keys) > _MAX_NAMED_PAIRS:
             return [self._items(keys, path, depth), self._items(values, path, depth)]
-        encoded = [self.encode(item, _child(path, key), depth) for key, item in zip(keys, values)]
+        encoded = [self.encode(item, _child(path, key), depth) for key, item in pairs]
         return [[self.encode(key, path, depth) for key in keys], encoded]
 
 
@@ -164,27 +189,31 @@ def _child(path: str, key: Any) -> str:
     return f"{path}.{name}" if path else str(name)
 
 
-def _can_make(cls: type, base: Any) -> bool:
-    """False for a class with state of its own in C, such as a subclass of a file or an exception."""
-    try:
-        base.__new__(cls)
-    except TypeError:
-        return False
-    return True
+def _base_content(value: Any, base: Any, filled: bool) -> Any:
+    """`value` as the built-in type that it extends."""
+    if base in (object, types.SimpleNamespace):
+        return None
+    if base in (float, int, str):
+        return base.__getnewargs__(value)[0]
+    content: Any = (slots.pairs if issubclass(base, dict) else slots.items)(value) if filled else ()
+    if base is deque:
+        return deque(content, value.maxlen)
+    return defaultdict(value.default_factory, content) if base is defaultdict else base(content)
 
 
 class Decoder:
-    """With `classes=None`, instances come back as plain data and no class is looked up."""
+    """Without a catalog, instances come back as plain data and nothing is looked up."""
 
     def __init__(
         self,
+        catalog: Catalog | None = None,
         borrow: bool = False,
         resolve: Callable[[str], Any] = lambda name: f"<{name}>",
-        classes: Collection[type] | None = (),
+        for_object: bool = False,
     ) -> None:
-        self.borrow, self.resolve, self.classes = borrow, resolve, classes
+        self.catalog, self.borrow, self.resolve, self._is_for_object = catalog, borrow, resolve, for_object
         self._arrays: dict[Array, Any] = {}  # keeps tied arrays tied
-        self._found: dict[tuple[str, str], type] = {}
+        self._stand_ins = 0  # how often a name has stood for what was not looked up
 
     def decode(self, tree: Any, depth: int = 0) -> Any:
         if depth > 4 * MAX_DEPTH:  # a level of values takes up to four of JSON
@@ -198,84 +227,100 @@ class Decoder:
         if not isinstance(tree, dict):
             return tree
         ((tag, payload),) = tree.items()
-        if tag == "ref":
-            return self.resolve(payload)
+        if tag in _ATOMS:  # from plain data only, since a constructor would call the methods of anything else
+            return _ATOMS[tag][2](Decoder(borrow=True).decode(payload, depth + 1))
         if tag == "encoded":
             return Encoded(payload)
         if tag == "columns":
             return columns.unpack(payload, lambda column: self.decode(column, depth + 2), self.array)
-        return self._tagged(tag, self.decode(payload, depth + 1))
+        if tag == "foreign":
+            return self._foreign(payload, depth + 2)
+        self._stand_ins += self.catalog is None and tag in ("ref", "class", "global", "enum", "instance")
+        return self.resolve(payload) if tag == "ref" else self._tagged(tag, self.decode(payload, depth + 1))
 
     def array(self, saved: Array) -> Any:
-        return (adapter_named(saved.kind) or PythonAdapter()).make_array(saved, self.borrow)
+        adapter = adapter_named(saved.kind) or adapter_named("numpy")
+        assert adapter is not None
+        if self._is_for_object and saved.meta:
+            saved = Array(saved.kind, saved.dtype, saved.shape, saved.meta | {"detached": True}, saved.bytes())
+        return adapter.make_array(saved, self.borrow)
+
+    def _foreign(self, payload: Any, depth: int) -> Any:
+        (name, tree), before = payload, self._stand_ins
+        adapter, data = adapter_named(name), self.decode(tree, depth)
+        return adapter.rebuild(data) if adapter and self._stand_ins == before else data
 
     def _tagged(self, tag: str, data: Any) -> Any:
-        if tag in _ATOMS:
-            return _ATOMS[tag][2](data)
         if tag in _SEQUENCES:
-            return _SEQUENCES[tag](_listed(data))
+            return _SEQUENCES[tag](listed(data))
         if tag in _MAPPINGS:
             return _MAPPINGS[tag](_mapping(data))
+        catalog = self.catalog
         match tag, data:
             case "deque", [items, limit]:
-                return deque(_listed(items), limit)
+                return deque(listed(items), limit)
             case "defaultdict", [pairs, factory]:
                 return defaultdict(factory if callable(factory) else None, _mapping(pairs))
-            case "foreign", [str(name), content]:
-                adapter = adapter_named(name)
-                return adapter.rebuild(content) if adapter else content
             case "class", [str(module), str(name)]:
-                if name in _FACTORIES and _FACTORIES[name].__module__ == module:
-                    return _FACTORIES[name]
-                return name if self.classes is None else self._class(module, name)
+                return catalog.find_class(module, name) if catalog else _FACTORIES.get((module, name), name)
+            case "global", [str(module), str(name)]:
+                return catalog.find_global(module, name) if catalog else name
             case "enum", [str(module), str(name), value]:
-                return value if self.classes is None else enum.EnumType.__call__(self._enum(module, name), value)
+                return _member(catalog.find_class(module, name), value) if catalog else value
             case "instance", [str(module), str(name), content, pairs]:
-                return self._instance(module, name, content, _mapping(pairs))
+                if catalog is None:
+                    return _mapping(pairs) if content is None else content
+                if not catalog.can_make(cls := catalog.find_class(module, name)):
+                    raise ResumeError(f"the checkpoint holds a {module}.{name}, but the program defines no such class")
+                return _instance(cls, content, _mapping(pairs))
         raise ValueError(f"unknown or malformed tag {tag[:40]!r}")
 
-    def _class(self, module: str, name: str) -> Any:
-        cls = self._found.get((module, name)) or find_class(module, name, self.classes or ())
-        if cls is None:
-            raise ResumeError(f"the checkpoint holds a {module}.{name}, but the program defines no such class")
-        self._found[module, name] = cls
-        return cls
 
-    def _enum(self, module: str, name: str) -> Any:
-        cls = self._class(module, name)
-        if not issubclass(cls, enum.Enum):
-            raise ValueError(f"{name} is not an enum")
-        return cls
-
-    def _instance(self, module: str, name: str, content: Any, attributes: dict[str, Any]) -> Any:
-        if self.classes is None:
-            return attributes if content is None else content
-        cls = self._class(module, name)
-        base = _base(cls)
-        if base in _BASES and type(content) is not base:
-            raise ValueError(f"{name} is not a {type(content).__name__}")
-        if base in (tuple, float, int, str):
-            instance = base.__new__(cls, content)
-        else:
-            instance = base.__new__(cls)
-            if content:
-                slots.replace_content(instance, content)
-        for key, item in attributes.items():
-            slots.set_attribute(instance, key, item)
-        return instance
+def _member(cls: Any, value: Any) -> Any:
+    if not issubclass(cls, enum.Enum):
+        raise ValueError(f"{cls.__name__} is not an enum")
+    return enum.EnumType.__call__(cls, value)
 
 
-def _base(cls: type) -> Any:
-    return next(base for base in (*_BASES, SimpleNamespace, object) if issubclass(cls, base))
+def _instance(cls: type, content: Any, attributes: dict[str, Any]) -> Any:
+    base = slots.plain_base(cls)
+    if base in _IMMUTABLE_BASES:
+        if type(content) is not base:
+            raise ValueError(f"{cls.__name__} is not a {type(content).__name__}")
+        instance = base.__new__(cls, content)
+    elif (instance := ask("blank", cls)) is None:
+        instance = base.__new__(cls)
+        if type(content) is deque:
+            deque.__init__(instance, maxlen=content.maxlen)
+        elif type(content) is defaultdict:
+            defaultdict.__init__(instance, content.default_factory)
+        if content is not None:
+            slots.replace_content(instance, content)
+    for key, item in attributes.items():
+        slots.set_attribute(instance, key, item)
+    return instance
 
 
-def _listed(data: Any) -> list[Any]:
+def listed(data: Any) -> list[Any]:
     """Refuse a `range` where items belong: a few bytes of it could fill the memory."""
-    if not isinstance(data, list):
+    if type(data) is not list:
         raise ValueError(f"expected a list, found a {type(data).__name__}")
     return data
 
 
 def _mapping(pairs: Any) -> dict[Any, Any]:
-    keys, values = _listed(pairs)
-    return dict(zip(_listed(keys), _listed(values), strict=True))
+    keys, values = listed(pairs)
+    return dict(zip(listed(keys), listed(values), strict=True))
+
+
+def freeze(value: Any) -> Any:
+    """Encode `value` with copies of its arrays."""
+    return Encoder(lambda array: array.copy()).encode(value)
+
+
+def thaw(tree: Any) -> Any:
+    return Decoder(Catalog()).decode(tree)
+
+
+def tree_digest(tree: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(tree, default=lambda array: array.digest()).encode())

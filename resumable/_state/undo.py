@@ -5,56 +5,66 @@ that its last run left half trained, what first changed after the save has to co
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from resumable._errors import Unstorable
 from resumable._state import slots
-from resumable._state.capture import Record, freeze, type_name
-from resumable._state.discovery import Kind, Node, Scan
+from resumable._state.graph import Scan
+from resumable._state.nodes import Kind, Node
+from resumable._state.records import SCOPE, Moment, Record, Settings
 from resumable._state.restore import Restore
-from resumable._state.settings import Settings, object_settings
-from resumable._state.tracker import Known, Named, Tracker, hold
+from resumable._state.settings import object_settings
+from resumable._state.tracker import ORDER, Known, Named, Tracker, hold
+from resumable._state.tree import Encoder, freeze, is_atom
 
 
 class Undo:
     def __init__(self, tracker: Tracker, scan: Scan) -> None:
         """Made when tracking begins."""
-        self._contents = {
-            known.name: freeze(node.value)
-            for node in scan.nodes
-            if (known := tracker.known(node)) and known.digest and not node.large
-        }
+        self._contents: dict[str, Any] = {}
         self._records: list[Record] = []
         self._objects: list[tuple[Callable[[], Any], Settings, Settings]] = []
 
-    def moment(self, tracker: Tracker, scan: Scan) -> dict[str, Any]:
-        """The first value of every small thing that has changed."""
-        tracker.compare(scan, large=False)
-        records = []
+        def reference(value: Any) -> Any:
+            known = tracker.known(node) if (node := scan.node(value)) else None
+            return known and {"ref": known.name}
+
+        encoder = Encoder(lambda array: array.copy(), reference, tracker.catalog)
         for node in scan.nodes:
             known = tracker.known(node)
-            if known is not None and known.level == 0 and (first := self._first(node, known, tracker)):
-                kind = "scope" if node.kind is Kind.SCOPE else type_name(node.value)
-                records.append({"name": known.name, "path": node.path, "type": kind, "old": True} | first)
-        return {"nodes": records, "random": None}
+            if known and known.digest and not node.is_large and node.kind in (Kind.ARRAY, Kind.WHOLE, Kind.REDUCED):
+                with suppress(Unstorable):  # then no checkpoint holds it either, and the run says so
+                    self._contents[known.name] = encoder.content(node.value)
+
+    def moment(self, tracker: Tracker, scan: Scan) -> Moment:
+        """The first value of every small thing that has changed."""
+        tracker.compare(scan)
+        known = ((node, tracker.known(node)) for node in scan.nodes)
+        return Moment([self._first(node, it, tracker) for node, it in known if it and tracker.changed.get(it.name)])
 
     def _first(self, node: Node, known: Known, tracker: Tracker) -> Record:
-        changed, marks = tracker.changed[known.name], known.marks or {}
+        record = Record(known.name, node.path, SCOPE if node.kind is Kind.SCOPE else node.type_name, old=True)
+        changed, before = tracker.changed[known.name], known.places or {}
         if None in changed and known.name in self._contents:
-            return {"whole": self._contents[known.name]}
-        places = [key for key in changed if key and key[0] != "nth"]
-        if not places:
-            return {}
-        kept = [key for key in places if type(marks.get(key, self)) in (*slots.SCALARS, Named)]
-        record: Record = {"slots": [[[key[0], freeze(key[1])], _tree(marks[key])] for key in kept]}
-        if isinstance(node.value, dict):
-            record["gone"] = [[key[0], freeze(key[1])] for key in places if key not in marks]
-        elif isinstance(node.value, list):
-            record["length"] = len(marks)
+            record.whole = self._contents[known.name]
+        places = [key for key in changed if key and key != ORDER and key[0] != "nth"]
+        kept = [key for key in places if type(held := before.get(key, self)) is Named or is_atom(held)]
+        record.slots = [((key[0], freeze(key[1])), _tree(before[key])) for key in kept]
+        if places and isinstance(node.value, dict):
+            record.gone = [(key[0], freeze(key[1])) for key in places if key not in before]
+        elif places and isinstance(node.value, list) and known.kind is Kind.SLOTS:
+            record.length = len(before)
         return record
 
     def keep(self, tracker: Tracker, scan: Scan, settings: Settings) -> None:
         """When the loops are left: remember what the next run in this process would have to undo."""
-        self._records, self._contents = self.moment(tracker, scan)["nodes"], {}
+        self._records, self._contents = self.moment(tracker, scan).nodes, {}
+        # Where the loops have changed an object's structure, its places cannot be put back one by one.
+        objects = {known.name for node in scan.nodes if node.handler and (known := tracker.known(node))}
+        for record in self._records:
+            if record.name in objects:
+                record.slots = [slot for slot in record.slots if not isinstance(slot[1], dict)]
         for node in scan.nodes:
             if last := object_settings(node):
                 self._objects.append((hold(node.value), {p: settings[p] for p in last if p in settings}, last))
@@ -63,16 +73,15 @@ class Undo:
         """In the next run. An object that was not set up anew gets back the settings it was made with."""
         scopes = {node.value.name: node.value for node in scan.nodes if node.kind is Kind.SCOPE}
         for record in self._records:
-            if record["name"] in scopes:
-                record["slots"] = [slot for slot in record["slots"] if scopes[record["name"]].has(slot[0][1])]
-            for (how, key), _ in record.get("slots", ()):
-                settings.pop(slots.join(record["path"], (how, key)), None)
-        records = [record for record in self._records if tracker.named(record["name"])]
-        Restore(tracker, scan, {"nodes": records, "random": None}).apply()
+            if record.name in scopes:
+                record.slots = [slot for slot in record.slots if scopes[record.name].has(slot[0][1])]
+            for place, _ in record.slots:
+                settings.pop(slots.join(record.path, place), None)
+        Restore(tracker, scan, Moment([record for record in self._records if tracker.find(record.name)])).apply()
         for held, first, last in self._objects:
             if scan.node(held()) is not None:
                 settings.update({path: value for path, value in first.items() if settings.get(path) == last[path]})
 
 
-def _tree(mark: Any) -> Any:
-    return {"ref": mark.name} if isinstance(mark, Named) else freeze(mark)
+def _tree(held: Any) -> Any:
+    return {"ref": held.name} if isinstance(held, Named) else freeze(held)

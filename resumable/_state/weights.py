@@ -3,14 +3,15 @@
 from collections.abc import Hashable
 
 from resumable._plugins import adapters
-from resumable._state.discovery import Kind, Scan
+from resumable._state.graph import Scan
+from resumable._state.nodes import Kind
 from resumable._state.tracker import hold
 
 
 class Weights:
     def __init__(self, scan: Scan | None = None) -> None:
         nodes = scan.nodes if scan else []
-        self._held = [hold(node.value) for node in nodes if node.kind in (Kind.OBJECT, Kind.ARRAY)]
+        self._held = [hold(node.value) for node in nodes if node.kind in (Kind.OBJECT, Kind.ARRAY) and not node.owner]
 
     def mark(self) -> Hashable | None:
         """Changes when the weights do. None if no framework knows of any."""

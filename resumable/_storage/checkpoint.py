@@ -7,11 +7,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from resumable._errors import MALFORMED, Damaged, ResumeError
 from resumable._plugins import ask
 from resumable._progress import Progress
 from resumable._state import slots
-from resumable._state.restore import check_object, load_object
+from resumable._state.fit import check_object
+from resumable._state.records import Moment, RankRecord, Record
+from resumable._state.restore import load_object
+from resumable._state.tables import Unpacker
 from resumable._state.tree import Decoder
 from resumable._storage.merge import merge_ranks
 
@@ -34,50 +39,57 @@ class Checkpoint:
 
     progress: list[Progress]
     #: For each rank, its encoded record. See docs/format.md.
-    ranks: list[dict[str, Any]] = field(repr=False)
+    ranks: list[RankRecord] = field(repr=False)
     name: str = ""
     created: float = 0.0
 
-    def _records(self, rank: int | None = None) -> dict[str, dict[str, Any]]:
-        parts = [{record["name"]: record for record in part["now"]["nodes"]} for part in self.ranks]
+    def _records(self, rank: int | None = None) -> dict[str, Record]:
+        parts = [{record.name: record for record in part.now.nodes} for part in self.ranks]
         return parts[rank] if rank is not None else merge_ranks(parts)
 
-    def resharded(self, rank: int) -> dict[str, Any]:
+    def resharded(self, rank: int) -> RankRecord:
         """The record for `rank` of a job of another size: its own if it had one, with whole tensors."""
         own, whole = self.ranks[rank if rank < len(self.ranks) else 0], self._records()
         nodes = [
-            record | {key: whole[record["name"]][key] for key in ("state", "whole") if key in record}
-            if record["name"] in whole
-            else record
-            for record in own["now"]["nodes"]
+            replace(it, state=whole[it.name].state, whole=whole[it.name].whole) if it.name in whole else it
+            for it in own.now.nodes
         ]
         # A new rank keeps its own random numbers, or it would repeat rank 0's.
-        return own | {"now": {"nodes": nodes, "random": own["now"]["random"] if rank < len(self.ranks) else None}}
+        return replace(own, now=Moment(nodes, own.now.random if rank < len(self.ranks) else None))
 
     def _objects(self) -> dict[str, Any]:
-        return {record["path"]: record["state"] for record in self._records().values() if "state" in record}
+        return {record.path: record.state for record in self._records().values() if record.state is not None}
 
     @property
     def state(self) -> dict[str, Any]:
         """Each object's `state_dict`, by name. Tensors are NumPy arrays unless their framework is imported."""
         with _well_formed():
-            decoded = {name: Decoder(classes=None).decode(tree) for name, tree in self._objects().items()}
+            decoded = {name: Decoder().decode(tree) for name, tree in self._objects().items()}
             return {name: state.get("state_dict", state) for name, state in decoded.items()}
 
     @property
     def variables(self) -> dict[str, Any]:
         """The plain values that the loops had changed, by path, as rank 0 had them."""
-        decoder = Decoder(classes=None)
+        decoder = Decoder()
         with _well_formed():
-            return {path: decoder.decode(tree) for path, tree in self.variable_trees()}
+            tables = self._tables()
+            return {path: tables[path] if path in tables else decoder.decode(it) for path, it in self.variable_trees()}
+
+    def _tables(self) -> dict[str, Any]:
+        """Large containers of objects, each of which comes as a dictionary of its attributes."""
+        decoder, records = Decoder(), [record for record in self._records(0).values() if record.table is not None]
+        unpacker = Unpacker(decoder, {}, decoder.decode)
+        for record in records:
+            unpacker.make_members(record.table)
+        return {record.path: unpacker.plain(record.table) for record in records}
 
     def variable_trees(self, rank: int = 0) -> Iterator[tuple[str, Any]]:
         for record in self._records(rank).values():
-            if record.get("whole") is not None:
-                yield record["path"], record["whole"]
-            for (how, key), tree in record.get("slots", ()):
+            if record.whole is not None or record.table is not None:
+                yield record.path, record.whole if record.table is None else {"table": record.table}
+            for (how, key), tree in record.slots:
                 if not (isinstance(tree, dict) and "ref" in tree):
-                    yield slots.join(record["path"], (how, Decoder(classes=None).decode(key))), tree
+                    yield slots.join(record.path, (how, Decoder().decode(key))), tree
 
     def object_tree(self, name: str) -> Any:
         """One object's encoded state. `model` also finds `self.model`, if nothing else ends that way."""

@@ -11,16 +11,19 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
 import numpy as np
 import xxhash
+from msgspec import Struct
 
 from resumable._errors import MALFORMED, Damaged, ResumeError, Unstorable
 from resumable._progress import Progress
 from resumable._state.arrays import Array, Bytes
-from resumable._state.capture import Later
+from resumable._state.records import Count, RankRecord, set_fields
 from resumable._storage.checkpoint import Checkpoint
+from resumable._storage.migration import migrate
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 64 << 20
 #: Holds every array that is in no object's `state_dict`. No escaped object name starts with `@`.
@@ -52,21 +55,20 @@ class Entry:
     key: str
     array: Array
 
-    def describe(self) -> list[Any]:
-        array = self.array
-        return [array.kind, array.dtype, list(array.shape), array.meta]
-
 
 class Draft:
     """One rank's part of a checkpoint on its way out: its record as text, and the arrays it refers to."""
 
-    def __init__(self, record: dict[str, Any]) -> None:
+    def __init__(self, record: RankRecord) -> None:
         self.entries: list[Entry] = []
-        self._places: dict[Hashable, int] = {}
+        #: What the record refers to: the entry that has the bytes, and how to make a tensor of them.
+        self.arrays: list[tuple[int, list[Any]]] = []
+        self._entry_of: dict[Hashable, int] = {}
+        self._array_of: dict[Hashable, int] = {}
         self._keys: set[tuple[str, str]] = set()
-        for node in record["now"]["nodes"]:
-            if "state" in node:
-                self._claim(node["path"], node["state"])
+        for node in record.now.nodes:
+            if node.state is not None:
+                self._claim(node.path, node.state)
         self.text = json.dumps(record, default=self._refer, separators=(",", ":"))
         if len(self.text) > MAX_MANIFEST_BYTES:
             raise Unstorable(
@@ -80,10 +82,10 @@ class Draft:
 
         def place(array: Any) -> None:
             if isinstance(array, Array) and array.key.startswith("state_dict."):
-                known = self._places.get(_identity(array))
+                known = self._entry_of.get(_memory(array))
                 if known is None or known in own:
                     self._add(file, array.key.removeprefix("state_dict."), array)
-                    own.add(self._places[_identity(array)])
+                    own.add(self._entry_of[_memory(array)])
 
         json.dumps(state, default=place)
 
@@ -92,19 +94,23 @@ class Draft:
         if (file, key) in self._keys or key == "__metadata__":
             key = f"{key}#{len(self.entries)}"
         self._keys.add((file, key))
-        self._places.setdefault(_identity(array), len(self.entries))
+        self._entry_of.setdefault(_memory(array), len(self.entries))
         self.entries.append(Entry(file, key, array))
 
-    def _refer(self, value: Array | Later) -> Any:
-        if isinstance(value, Later):
-            return value.encode()
-        if _identity(value) not in self._places:
+    def _refer(self, value: Array | Struct) -> Any:
+        if isinstance(value, Struct):
+            return set_fields(value)
+        memory = _memory(value)
+        if memory not in self._entry_of:
             self._add(REST, str(len(self.entries)), value)
-        return {"$": self._places[_identity(value)]}
+        place = self._array_of.setdefault((memory, repr(value.meta)), len(self.arrays))
+        if place == len(self.arrays):
+            self.arrays.append((self._entry_of[memory], [value.kind, value.dtype, list(value.shape), value.meta]))
+        return {"$": place}
 
 
-def _identity(array: Array) -> Hashable:
-    return (array.identity, repr(array.meta)) if array.identity is not None else array
+def _memory(array: Array) -> Hashable:
+    return array if array.identity is None else array.identity
 
 
 def write_arrays(arrays: dict[str, Array], path: Path) -> None:
@@ -139,7 +145,23 @@ def write_manifest(head: dict[str, Any], parts: Iterable[dict[str, Any]]) -> byt
     return (_SEAL % checksum(body)).encode() + body
 
 
-def read_manifest(data: Bytes) -> dict[str, Any]:
+class Rank(Struct):
+    record: RankRecord
+    #: For each array: its file, its key there, its adapter, dtype and shape, and the adapter's notes.
+    arrays: list[tuple[str, str, str, str, list[Count], dict[str, Any]]]
+    next_item: str | None = None
+
+
+class Manifest(Struct):
+    """The arrays in its records are blank until `read_checkpoint` has read the files."""
+
+    created: float
+    progress: list[Progress]
+    files: dict[str, tuple[Count, str]]
+    ranks: list[Rank]
+
+
+def read_manifest(data: Bytes) -> Manifest:
     if data.nbytes > MAX_MANIFEST_BYTES + len(_SEAL) + 16:
         raise Damaged(f"{MANIFEST} is larger than the limit of {MAX_MANIFEST_BYTES >> 20} MiB")
     text = data.tobytes()
@@ -147,8 +169,8 @@ def read_manifest(data: Bytes) -> dict[str, Any]:
     if seal and seal[1] != checksum(text[seal.end() :]).encode():
         raise Damaged(f"{MANIFEST} does not match its checksum")
     try:
-        manifest = json.loads(text, object_hook=lambda item: _Slot(item["$"]) if "$" in item else item)
-        version = manifest["format"]
+        fields = json.loads(text, object_hook=lambda item: _Slot(item["$"]) if item.keys() == {"$"} else item)
+        version = fields["format"]
         if version > VERSION:
             raise ResumeError(
                 f"the checkpoint has format {version}, and this version of resumable reads up to "
@@ -156,22 +178,17 @@ def read_manifest(data: Bytes) -> dict[str, Any]:
             )
         if not seal:
             raise ValueError("it has no checksum")
-        if not all(map(_FILE_NAME.fullmatch, manifest["files"])) or not manifest["ranks"]:
+        for rank in fields["ranks"]:
+            rank["record"] = migrate(rank["record"], version)
+        manifest = msgspec.convert(fields, Manifest)
+        if not all(map(_FILE_NAME.fullmatch, manifest.files)) or not manifest.ranks:
             raise ValueError("it names a file that is not a checkpoint's")
-        manifest["progress"] = [_progress(fields) for fields in manifest["progress"]]
-        manifest["files"] = {name: (int(size), str(digest)) for name, (size, digest) in manifest["files"].items()}
-        manifest["created"] = float(manifest["created"])
+        for loop in manifest.progress:
+            if not all(0 <= count < 2**63 for count in (loop.index, loop.step, loop.total or 0, loop.elapsed)):
+                raise ValueError("a loop's progress is out of range")
     except MALFORMED as error:
         raise Damaged(f"{MANIFEST} is malformed: {error}") from error
-    return dict(manifest)
-
-
-def _progress(fields: dict[str, Any]) -> Progress:
-    progress = Progress(**fields)
-    counts = (progress.index, progress.step, progress.total or 0, progress.elapsed)
-    if not all(0 <= count < 2**63 for count in counts) or not isinstance(progress.metrics, dict):
-        raise ValueError("a loop's progress is out of range")
-    return progress
+    return manifest
 
 
 class _Slot(Array):
@@ -181,20 +198,18 @@ class _Slot(Array):
         self.place = place
 
 
-def read_checkpoint(name: str, manifest: dict[str, Any], read: Callable[[str], Bytes]) -> Checkpoint:
+def read_checkpoint(name: str, manifest: Manifest, read: Callable[[str], Bytes]) -> Checkpoint:
     """Verify every file, and give the records their arrays, as views of the files."""
-    files = {file: _open(file, read(file), *expected) for file, expected in manifest["files"].items()}
+    files = {file: _open(file, read(file), *expected) for file, expected in manifest.files.items()}
     try:
-        ranks = []
-        for part in manifest["ranks"]:
-            arrays = [_array(files, *entry) for entry in part["arrays"]]
-            ranks.append(_bind(part["record"], arrays, 0) | {"next_item": part["next_item"]})
-            for record in ranks[-1]["now"]["nodes"]:
-                if not all(isinstance(record[key], str) for key in ("name", "path", "type")):
-                    raise ValueError("a record has no name")
+        for rank in manifest.ranks:
+            _bind(rank.record, [_array(files, *entry) for entry in rank.arrays], 0)
+            rank.record.next_item = rank.next_item
+            if rank.record.loops and len(rank.record.loops) != len(manifest.progress):
+                raise ValueError("its loops are not those of its progress")
     except MALFORMED as error:
         raise Damaged(f"{MANIFEST} is malformed: {error!r}") from error
-    return Checkpoint(manifest["progress"], ranks, name, manifest["created"])
+    return Checkpoint(manifest.progress, [rank.record for rank in manifest.ranks], name, manifest.created)
 
 
 def _open(file: str, data: Bytes, size: int, digest: str) -> Callable[[str], Bytes]:
@@ -236,8 +251,13 @@ def _bind(tree: Any, arrays: list[Array], depth: int) -> Any:
         raise ValueError("it is nested too deep")
     if isinstance(tree, _Slot):
         return arrays[tree.place]
+    if isinstance(tree, Struct):
+        for name, item in set_fields(tree).items():
+            setattr(tree, name, _bind(item, arrays, depth + 1))
+    elif isinstance(tree, tuple):
+        return tuple(_bind(list(tree), arrays, depth))
     places = tree.items() if isinstance(tree, dict) else enumerate(tree) if isinstance(tree, list) else ()
     for place, item in places:
-        if isinstance(item, dict | list | _Slot):
+        if isinstance(item, dict | list | tuple | Struct | _Slot):
             tree[place] = _bind(item, arrays, depth + 1)
     return tree

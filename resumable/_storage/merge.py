@@ -5,20 +5,24 @@ import math
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from resumable._errors import Damaged
 from resumable._state.arrays import Array
+from resumable._state.records import Record
 
 
-def merge_ranks(parts: list[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+def merge_ranks(parts: list[dict[str, Record]]) -> dict[str, Record]:
     """Rank 0's records, with every rank's shards in them."""
     if len(parts) == 1:
         return parts[0]
+
+    def merged(name: str, field: str) -> Any:
+        trees = [getattr(part[name], field) for part in parts if name in part]
+        return None if trees[0] is None else _merge([tree for tree in trees if tree is not None])
+
     return {
-        name: record
-        | {key: _merge([part[name][key] for part in parts if key in part.get(name, ())]) for key in sharded}
-        for name, record in parts[0].items()
-        for sharded in [record.keys() & {"state", "whole"}]
+        name: replace(it, state=merged(name, "state"), whole=merged(name, "whole")) for name, it in parts[0].items()
     }
 
 

@@ -70,7 +70,7 @@ class Store:
         except FileNotFoundError:
             raise Damaged(f"{file} is missing") from None
 
-    def manifest(self, name: str) -> dict[str, Any]:
+    def manifest(self, name: str) -> format.Manifest:
         return format.read_manifest(self._file(name, MANIFEST))
 
     def read(self, name: str) -> Checkpoint:
@@ -126,7 +126,7 @@ class Store:
         files = self.volume.list(name)
         ours: Iterable[str] = filter(_is_data, files)
         if MANIFEST in files:
-            ours = self.manifest(name)["files"]
+            ours = self.manifest(name).files
             self.put(f"{name}/{INCOMPLETE}", b"")
         elif INCOMPLETE not in files:
             ours = ()

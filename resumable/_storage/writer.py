@@ -140,13 +140,14 @@ class Writer:
 
     def _write_part(self, save: Save, name: str, shared: dict[str, list[str]]) -> dict[str, Any]:
         files: dict[str, dict[str, Array]] = defaultdict(dict)
-        table = []
+        places = []
         for entry in save.draft.entries:
             place = shared.get(entry.array.digest()) if save.rank and _may_be_shared(entry) else None
             if place is None:
                 place = [_file(entry, save.rank), entry.key]
                 files[place[0]][entry.key] = entry.array
-            table.append(place + entry.describe())
+            places.append(place)
+        table = [places[entry] + description for entry, description in save.draft.arrays]
         seals = {}
         for file, arrays in files.items():
             if save.is_cancelled:

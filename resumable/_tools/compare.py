@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from resumable._state.arrays import Array
-from resumable._state.tracker import tree_digest
+from resumable._state.tree import tree_digest
 from resumable._storage.checkpoint import Checkpoint
 
 GENERATORS = "global generators"
@@ -37,11 +37,11 @@ def contents(checkpoint: Checkpoint) -> dict[Leaf, Any]:
     found = {}
     for rank, part in enumerate(checkpoint.ranks):
         suffix = f" (rank {rank})" if rank else ""
-        for record in part["now"]["nodes"]:
-            for key, tree in leaves(record["state"]) if "state" in record else ():
-                found[Leaf(record["path"] + suffix, key.removeprefix("state_dict."), "object")] = tree
+        for record in part.now.nodes:
+            for key, tree in leaves(record.state) if record.state is not None else ():
+                found[Leaf(record.path + suffix, key.removeprefix("state_dict."), "object")] = tree
         found |= {Leaf(path + suffix, "", "variable"): tree for path, tree in checkpoint.variable_trees(rank)}
-        found |= {Leaf(GENERATORS + suffix, key, "generator"): tree for key, tree in leaves(part["now"]["random"])}
+        found |= {Leaf(GENERATORS + suffix, key, "generator"): tree for key, tree in leaves(part.now.random)}
     return found
 
 

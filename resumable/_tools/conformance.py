@@ -13,8 +13,8 @@ from typing import Any
 import resumable
 from resumable._loops.sources import fingerprint
 from resumable._plugins import ask
-from resumable._state.capture import freeze, random_state
-from resumable._state.tracker import tree_digest
+from resumable._state.capture import random_state
+from resumable._state.tree import freeze, tree_digest
 
 _EPOCHS = 3
 

@@ -23,7 +23,7 @@ def export(checkpoint: Checkpoint, name: str, target: Path) -> None:
         Disk(target.parent).put(target.name, lambda path: write_arrays(arrays, path))
     elif target.suffix in (".pt", ".pth"):
         torch = importlib.import_module("torch")
-        state = Decoder(classes=None).decode(tree)
+        state = Decoder().decode(tree)
         Disk(target.parent).put(target.name, lambda path: _save(torch, state.get("state_dict", state), path))
     else:
         raise ResumeError(f"cannot tell a format from {target.name!r}; end it in .safetensors, .pt or .pth")

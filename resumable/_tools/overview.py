@@ -29,9 +29,9 @@ def _entry(store: Store, name: str) -> dict[str, Any]:
         return {"name": name, "damage": str(error)}
     return {
         "name": name,
-        "age": max(time.time() - manifest["created"], 0),
-        "bytes": sum(size for size, _ in manifest["files"].values()),
-        "progress": [loop.to_dict() for loop in manifest["progress"]],
+        "age": max(time.time() - manifest.created, 0),
+        "bytes": sum(size for size, _ in manifest.files.values()),
+        "progress": [loop.to_dict() for loop in manifest.progress],
     }
 
 

@@ -7,12 +7,33 @@ from typing import Any
 from resumable.adapter import Adapter, Array, Handler, LiveArray, Source, Team
 from resumable_adapters.tensorflow import data, lazy, objects, randomness, summaries, team, tensors
 
+#: Where a checkpoint may name classes and functions.
+_NAMEABLE = (
+    *(f"keras.src.{name}." for name in ("activations", "losses", "ops", "regularizers", "optimizers.schedules")),
+    *(f"tensorflow.python.ops.{name}." for name in ("math_ops", "nn_ops", "nn_impl", "gen_math_ops", "gen_nn_ops")),
+)
+
+
+def _is_ours(value: Any) -> bool:
+    return type(value).__module__.startswith(("tensorflow.", "keras."))
+
 
 class TensorFlowAdapter(Adapter):
     name = "tensorflow"
 
     def handler(self, value: Any) -> Handler | None:
         return objects.handler(value) or data.handler(value) or summaries.handler(value)
+
+    def is_transparent(self, value: Any) -> bool | None:
+        return False if _is_ours(value) and isinstance(value, Iterator) else None
+
+    def is_harmless(self, value: Any) -> bool | None:
+        return (_is_ours(value) and objects.is_machinery(value)) or None
+
+    def allows(self, module: str, name: str) -> bool | None:
+        if module.partition(".")[0] not in ("tensorflow", "keras"):
+            return None
+        return f"{module}.".startswith(_NAMEABLE)
 
     def array(self, value: Any) -> LiveArray | None:
         return tensors.TensorArray(value) if tensors.is_numeric(value) else None

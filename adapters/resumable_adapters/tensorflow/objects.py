@@ -1,6 +1,6 @@
 """Models, optimizers, metrics, modules, variables and generators: anything that is a set of variables."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -28,6 +28,15 @@ def handler(value: Any) -> Handler | None:
     if issubclass(type(value), tf.train.Checkpoint):
         return _Holder(value)
     return VariablesHandler(value) if is_holder(value) else None
+
+
+def is_machinery(value: Any) -> bool:
+    """Traced functions, graphs, strategies and specs. What they keep is a cache, or is in variables."""
+    kinds = (tf.types.experimental.Callable, tf.Graph, tf.GradientTape, tf.TypeSpec, tf.train.CheckpointManager)
+    return issubclass(type(value), kinds) or (
+        type(value).__module__.startswith(("tensorflow.python.distribute.", "tensorflow.python.ops.summary_ops"))
+        and not isinstance(value, Iterator | tf.distribute.DistributedValues)
+    )
 
 
 class _Holder(Handler):
@@ -124,9 +133,11 @@ class VariablesHandler(Handler):
     def attributes(self) -> dict[str, Any]:
         found = {}
         for path, holder in self._structure.holders.items():
-            for name, value in vars(holder).items() if is_user_module(type(holder).__module__) else ():
+            is_users = is_user_module(type(holder).__module__)
+            for name, value in vars(holder).items():
                 is_own = not name.startswith(_private_prefixes(holder)) and name not in _KERAS_OWN
-                if is_own and not _has_holder(value):
+                # Of Keras's own, the numbers that a schedule may turn, such as a dropout's rate.
+                if is_own and (not _has_holder(value) if is_users else type(value) is float):
                     found[f"{path}.{name}".lstrip(".")] = value
         return found
 

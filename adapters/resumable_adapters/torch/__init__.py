@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -9,6 +10,20 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from resumable.adapter import Adapter, Array, Handler, LiveArray, Source, Team
 from resumable_adapters.torch import distributed, generators, loaders, modules, optimizers, tensors, workers
+
+#: Compilers, profilers, streams, process groups and grad modes: no result depends on their state.
+_MACHINERY = tuple(
+    f"torch.{name}."
+    for name in """_dynamo _inductor _functorch _ops jit fx profiler autograd.profiler autograd.grad_mode
+    amp.autocast_mode cuda cpu backends distributed _C._distributed_c10d""".split()
+)
+_HARMLESS = (torch.Stream, torch.Event, torch.finfo, torch.iinfo, torch.jit.ScriptFunction)
+#: Where a checkpoint may name classes and functions. Nothing in these reaches the disk or starts a process.
+_NAMEABLE = tuple(
+    f"torch.{name}."
+    for name in """nn optim ao amp distributions functional return_types utils.data utils.hooks utils._contextlib
+    _C._nn _C._linalg _C._fft _C._special""".split()
+)
 
 
 class TorchAdapter(Adapter):
@@ -31,13 +46,31 @@ class TorchAdapter(Adapter):
         return tensors.SparseHandler(value) if tensors.is_sparse(value) else None
 
     def is_transparent(self, value: Any) -> bool | None:
-        return issubclass(type(value), Dataset | Sampler) or None
+        return False if workers.is_iterator(value) else issubclass(type(value), Dataset | Sampler) or None
+
+    def is_harmless(self, value: Any) -> bool | None:
+        module = value.__globals__.get("__name__") if type(value) is FunctionType else type(value).__module__
+        return f"{module}.".startswith(_MACHINERY) or type(value) in _HARMLESS or None
+
+    def allows(self, module: str, name: str) -> bool | None:
+        if module.partition(".")[0] != "torch":
+            return None
+        is_operator = module == "torch" and name != "from_file" and hasattr(torch._C._VariableFunctions, name)
+        return f"{module}.".startswith(_NAMEABLE) or is_operator or (module, name) == ("torch", "Tensor")
+
+    def blank(self, cls: type) -> Any | None:
+        if issubclass(cls, torch.nn.Module):
+            return modules.blank(cls)
+        return optimizers.blank(cls) if issubclass(cls, torch.optim.Optimizer) else None
 
     def array(self, value: Any) -> LiveArray | None:
         return tensors.TorchArray(value) if tensors.is_dense(value) else None
 
     def make_array(self, saved: Array, borrow: bool) -> Any:
         return tensors.make(saved, borrow)
+
+    def make_view(self, memory: Any, offset: int, strides: list[int], like: Array) -> Any:
+        return tensors.make_view(memory, offset, strides, like)
 
     def reduce(self, value: Any) -> Any | None:
         if type(value) is torch.Generator:

@@ -73,6 +73,10 @@ def watch(model: DistributedDataParallel) -> None:
     _hooks[-1].callback(lambda: [handle.remove() for handle in handles])
 
 
+def is_our_hook(hook: Any) -> bool:
+    return type(hook) is partial and getattr(hook.func, "__module__", None) == __name__
+
+
 @contextmanager
 def watching() -> Iterator[None]:
     with ExitStack() as hooks:
@@ -100,7 +104,7 @@ def order_buckets(model: DistributedDataParallel, order: list[int] | None) -> bo
         terms = [parameters[place].sum() for place in reversed(order)]  # autograd takes the latest first
         reducer.prepare_for_backward([])
         torch.autograd.backward(terms)
-    model._has_rebuilt_buckets = reducer._rebuild_buckets()
+    model._has_rebuilt_buckets, _orders[model] = reducer._rebuild_buckets(), list(order)
     return True
 
 

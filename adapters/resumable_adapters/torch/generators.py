@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from resumable.adapter import Handler, Role, warn
 
@@ -25,7 +26,7 @@ class GeneratorHandler(Handler):
 
 
 def global_state() -> dict[str, Any]:
-    state: dict[str, Any] = {"cpu": torch.get_rng_state().numpy()}
+    state: dict[str, Any] = {"cpu": torch.get_rng_state().numpy(), "hooks": RemovableHandle.next_id}
     if torch.cuda.is_initialized():
         state["cuda"] = [device.numpy() for device in torch.cuda.get_rng_state_all()]
     if torch.backends.mps.is_available():
@@ -35,6 +36,8 @@ def global_state() -> dict[str, Any]:
 
 def set_global_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(_tensor(state["cpu"]))
+    # A hook is kept under its number, so one that is added later must not get that of one that was restored.
+    RemovableHandle.next_id = max(RemovableHandle.next_id, int(state.get("hooks", 0)))
     if "cuda" in state and not torch.cuda.is_available():
         warn("the run was saved with CUDA and goes on without it, so its random numbers and sums will differ")
     elif "cuda" in state:

@@ -3,7 +3,7 @@
 import sys
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
-from functools import cached_property
+from copy import copy
 from typing import Any
 
 import torch
@@ -14,7 +14,13 @@ from torch.nn.parameter import is_lazy
 from resumable.adapter import Handler, Mismatch, Role
 from resumable_adapters.torch import distributed, tensors
 
-_BOOKKEEPING = frozenset(vars(Module())) | {"_compiled_call_impl", "_flat_weights", "_flat_weight_refs"}
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+#: The attribute that stands for the names in each of those, in order, and for the buffers that are not persistent.
+_NAMES = "<members>"
+_BARE = vars(Module())
+_BOOKKEEPING = frozenset({*_MEMBERS, "training", "_non_persistent_buffers_set", "_compiled_call_impl"})
+#: Hooks of PyTorch's own that compute an attribute before each forward pass, and where they keep its name.
+_COMPUTED = ("_tensor_name", "name")
 
 
 def _wrapped_name(module: Module) -> str | None:
@@ -46,8 +52,10 @@ class ModuleHandler(Handler):
             module = getattr(module, name)
         super().__init__(module)
         self._loaded: dict[str, Any] = {}
+        # Not TorchScript, which keeps its members in C++.
+        self.is_complete = type(vars(module).get("_modules")) in (dict, OrderedDict)
 
-    @cached_property
+    @property
     def _modules(self) -> dict[str, Module]:
         return {plain: module for plain, _, module in _walk(self.target) if _wrapped_name(module) is None}
 
@@ -103,12 +111,20 @@ class ModuleHandler(Handler):
     def preview(self, state: dict[str, Any]) -> None:
         buffers = self._members("_buffers")
         unset = {key: value for key, value in state["state_dict"].items() if buffers.get(key, key) is None}
+        modules = self._modules
         for key, value in (state["buffers"] | unset).items():
-            self._set_buffer(key, value, buffers)
+            prefix, name = key[: key.rfind(".") + 1], key[key.rfind(".") + 1 :]
+            if prefix in modules:
+                self._set_buffer(modules[prefix], name, value)
         live, keys, metadata = self._state_dict()
         entries: Any = OrderedDict()
+        members = self._parameters() | self._members("_buffers")
         for key, value in live.items():
-            saved = state["state_dict"].get(key, value)
+            if key not in state["state_dict"]:  # before a replay that is yet to change the structure
+                continue
+            saved = state["state_dict"][key]
+            if key in members:
+                tensors.reshape(members[key], saved)
             if tensors.is_split(value):
                 tensors.assign(value, saved)
             elif isinstance(value, torch.Tensor):
@@ -118,10 +134,8 @@ class ModuleHandler(Handler):
         entries._metadata = metadata
         self.target.load_state_dict(entries, strict=len(entries) == len(live))
 
-    def _set_buffer(self, key: str, saved: Any, buffers: dict[str, Any]) -> None:
-        prefix, name = key[: key.rfind(".") + 1], key[key.rfind(".") + 1 :]
-        module = self._modules[prefix]
-        live: Any = buffers.get(key)
+    def _set_buffer(self, module: Module, name: str, saved: Any) -> None:
+        live: Any = module._buffers.get(name)
         if (
             tensors.is_dense(live)
             and tensors.is_dense(saved)
@@ -130,9 +144,9 @@ class ModuleHandler(Handler):
             return
         beside = live if live is not None else next(self.target.parameters(), saved)
         value = None if saved is None else saved.to(beside.device, copy=True)
-        if key in buffers:
+        if name in module._buffers:
             module._buffers[name] = value
-        else:  # registered on first use, as caches are
+        elif not hasattr(module, name):  # registered on first use, as caches are
             module.register_buffer(name, value, persistent=False)
 
     def load(self, state: dict[str, Any]) -> None:
@@ -163,29 +177,78 @@ class ModuleHandler(Handler):
             self._load_grads(state["grads"])
 
     def attributes(self) -> dict[str, Any]:
-        found = {}
-        for prefix, module in self._modules.items():
-            is_torchs = all(cls.__module__.startswith(("torch.", "builtins")) for cls in type(module).__mro__)
-            for name in vars(module).keys() - _BOOKKEEPING:
-                if not name.startswith("_" if is_torchs else "__"):
-                    found[prefix + name] = vars(module)[name]
-        return dict(sorted(found.items()))
+        own = vars(self.target)
+        # The hooks' dictionaries are many, and nearly always empty.
+        found = {
+            name: it
+            for name, it in own.items()
+            if name not in _BOOKKEEPING and (name not in _BARE or it or it is False)
+        }
+        if not self.is_complete:
+            return {name: it for name, it in found.items() if not name.startswith("_")}
+        names = (*(tuple(own[kind]) for kind in _MEMBERS), tuple(sorted(own["_non_persistent_buffers_set"])))
+        parameters = {} if _is_swapped_by_fsdp(self.target) else own["_parameters"]
+        return {_NAMES: names} | parameters | own["_buffers"] | own["_modules"] | found
 
     def set_attribute(self, name: str, value: Any) -> None:
-        prefix = name[: name.rfind(".") + 1]
-        if name[len(prefix) :] not in _BOOKKEEPING and not name[len(prefix) :].startswith("__"):
-            vars(self._modules[prefix])[name[len(prefix) :]] = value
+        prefix = name[: name.rfind(".") + 1]  # format 1 has a child's attributes on the outermost module
+        own, name = vars(self._modules[prefix] if prefix else self.target), name[len(prefix) :]
+        if name == _NAMES:
+            _arrange(own, value)
+        elif name not in _BOOKKEEPING and not name.startswith("__"):
+            home = next((own[kind] for kind in _MEMBERS if self.is_complete and name in own[kind]), own)
+            home[name] = tensors.beside(value, home.get(name)) if home is not own else value
 
-    def parts(self) -> dict[str, Any]:
+    def drop_attribute(self, name: str) -> None:
+        if name in _BARE and name not in _BOOKKEEPING:
+            vars(self.target)[name] = copy(_BARE[name])
+        elif name not in _BOOKKEEPING:
+            vars(self.target).pop(name, None)
+
+    def covers(self, name: str) -> bool:
+        hooks = (
+            it for it in self.target._forward_pre_hooks.values() if type(it).__module__.startswith("torch.nn.utils")
+        )
+        return any(getattr(hook, field, None) == name for hook in hooks for field in _COMPUTED)
+
+    def _tensors(self) -> dict[str, Any]:
         members = self._parameters() | self._members("_buffers")
         return {key: tensor for key, tensor in members.items() if tensor is not None}
 
+    def parts(self) -> dict[str, Any]:
+        grads = {
+            f"{key}.grad": it.grad for key, it in self._parameters().items() if not is_lazy(it) and it.grad is not None
+        }
+        return self._tensors() | grads | {prefix: it for prefix, it in self._modules.items() if it is not self.target}
+
     def layout(self) -> Hashable | None:
-        shapes = tuple((key, None if is_lazy(it) else (it.shape, it.dtype)) for key, it in self.parts().items())
-        return shapes, tuple(type(module).__name__ for module in self._modules.values())
+        shapes = tuple((key, None if is_lazy(it) else (it.shape, it.dtype)) for key, it in self._tensors().items())
+        # By the class that the user wrote: FSDP puts one of its own in front of it.
+        return shapes, tuple(type(module).__name__.removeprefix("FSDP") for module in self._modules.values())
 
     def is_sharded(self) -> bool:
         return any(map(tensors.is_split, self._parameters().values()))
 
     def concerns(self) -> list[str]:
         return [reason for module in self._replicated() for reason in distributed.concerns(module)]
+
+
+def _is_swapped_by_fsdp(module: Module) -> bool:
+    """FSDP gives a module whole parameters as it runs, and takes them back for `state_dict`."""
+    return getattr(module, "_is_fsdp_managed_module", False) is True
+
+
+def _arrange(own: dict[str, Any], names: Any) -> None:
+    """Give a module these members in this order. One that it lacks is None until it is set."""
+    held = {name: it for kind in _MEMBERS for name, it in own[kind].items()}
+    *kinds, not_persistent = names
+    for kind, wanted in zip(_MEMBERS, kinds, strict=True):
+        own[kind].clear()
+        own[kind].update({name: own.pop(name, held.get(name)) for name in map(str, wanted) if name not in _BARE})
+    own["_non_persistent_buffers_set"] = set(not_persistent)
+
+
+def blank(cls: Any) -> Module:
+    module: Module = object.__new__(cls)
+    vars(module).update({name: copy(value) for name, value in _BARE.items()})
+    return module

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,7 +13,7 @@ from resumable.adapter import Guard, Mismatch, Role, StatefulHandler
 from resumable_adapters.torch import overlap, tensors
 
 _SCALARS = (bool, int, float, str, tuple)
-_first_layouts: weakref.WeakKeyDictionary[Optimizer, list[int]] = weakref.WeakKeyDictionary()
+_rebuilt: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -36,7 +37,8 @@ class OptimizerHandler(StatefulHandler):
         self._local = _local_optimizer(optimizer)
         cls = type(self._local)
         self.borrows = cls.load_state_dict is Optimizer.load_state_dict and cls.state_dict is Optimizer.state_dict
-        _first_layouts.setdefault(optimizer, self._layout())
+        self.is_complete = self._local is optimizer
+        self._held: Any = None  # the optimizer's own `state`, from `load` until `settle`
 
     def _layout(self) -> list[int]:
         return [len(group["params"]) for group in self.target.param_groups]
@@ -47,11 +49,21 @@ class OptimizerHandler(StatefulHandler):
 
     def state(self) -> dict[str, Any]:
         if self._local is self.target:
-            return self.brief() | {"state_dict": self.target.state_dict()}
-        held, places = self._local.state, iter(range(len(_parameters(self.target))))
+            return (
+                self.brief() | {"state_dict": self.target.state_dict()} | ({} if self.borrows else {"raw": self._raw()})
+            )
+        places = iter(range(len(_parameters(self.target))))
         groups = [group | {"params": [next(places) for _ in group["params"]]} for group in self.target.param_groups]
-        state = {place: held[p] for place, p in enumerate(_parameters(self.target)) if p in held}
-        return self.brief() | {"state_dict": {"state": state, "param_groups": groups}}
+        return self.brief() | {"state_dict": {"state": self._raw(), "param_groups": groups}}
+
+    def _raw(self) -> dict[Any, Any]:
+        """The state just as it is held, by each parameter's place."""
+        held = self._own_state()
+        found = {place: held[p] for place, p in enumerate(_parameters(self.target)) if p in held}
+        return found | {key: value for key, value in held.items() if isinstance(key, str)}
+
+    def _own_state(self) -> Any:
+        return self._local.state if self._held is None else self._held
 
     def check(self, state: dict[str, Any]) -> None:
         saved = state.get("state_dict", {}).get("param_groups")
@@ -62,7 +74,13 @@ class OptimizerHandler(StatefulHandler):
         if "state_dict" in state and self.borrows:
             self._load_state(state["state_dict"]["state"])
         elif "state_dict" in state:
-            self.target.load_state_dict(state["state_dict"])
+            if self.target not in _rebuilt:  # else it has all its attributes, and a file chose its class
+                held, groups = self._local.state, self.target.param_groups
+                self.target.load_state_dict(state["state_dict"])
+                if "raw" in state and "state" in vars(self.target):
+                    self.target.state, self.target.param_groups = held, groups
+            if "raw" in state:
+                self._load_state(state["raw"])
         for group, saved in zip(self.target.param_groups, state["groups"]):
             for key, value in saved.items():
                 if isinstance(value, torch.Tensor) and isinstance(group.get(key), torch.Tensor):
@@ -73,31 +91,67 @@ class OptimizerHandler(StatefulHandler):
             self.target._opt_called = True
 
     def _load_state(self, saved: dict[Any, Any]) -> None:
-        held, mine, place = self._local.state, set(map(id, _parameters(self._local))), 0
+        """In place, down to each tensor, since the program may hold any of them."""
+        self._held = held = self._own_state()
+        mine, place = set(map(id, _parameters(self._local))), 0
+        for gone in [key for key in held if isinstance(key, torch.Tensor) and id(key) not in mine]:
+            del held[gone]
         for group in self.target.param_groups:
             is_on_device = group.get("capturable") or group.get("fused")
             for parameter in group["params"]:
                 old = held.pop(parameter, {})
                 if place in saved and id(parameter) in mine:
-                    held[parameter] = {
-                        key: value.clone()
-                        if key in ("step", "mu_product") and isinstance(value, torch.Tensor) and not is_on_device
-                        else _placed(value, parameter, old.get(key))
+                    fresh = {
+                        key: _placed(value, parameter, old.get(key), is_on_device or key not in ("step", "mu_product"))
                         for key, value in saved[place].items()
                     }
+                    old.clear()
+                    old.update(fresh)
+                    held[parameter] = old
                 place += 1
         held.update({key: _placed(value, torch.empty(0), None) for key, value in saved.items() if type(key) is not int})
 
+    def settle(self) -> None:
+        # An object around this one may have called its `load_state_dict`, which replaces the state by a rounded copy.
+        if self._held is not None and "state" in vars(self._local):
+            self._local.state = self._held
+        self._held = None
+
     def attributes(self) -> dict[str, Any]:
+        if not self.is_complete:
+            return {}
         own = super().attributes().items()
-        skipped = ("state", "param_groups", "defaults", "step")
-        return {name: it for name, it in own if name not in skipped and not name.startswith(("_opt", "_warned"))}
+        is_ours = (self._is_bookkeeping(name, it) for name, it in own)
+        return {name: it for (name, it), skipped in zip(own, is_ours) if not skipped}
+
+    def _is_bookkeeping(self, name: str, value: Any) -> bool:
+        """`step` is the wrapper that a scheduler puts on it, only to warn of a wrong order of calls."""
+        is_empty_hooks = name.startswith("_optimizer_") and not value
+        return (
+            is_empty_hooks
+            or name in ("state", "step", "_opt_called", "_zero_grad_profile_name")
+            or name.startswith("_warned")
+        )
+
+    def drop_attribute(self, name: str) -> None:
+        if name.startswith("_optimizer_"):
+            vars(self.target)[name] = OrderedDict()
+        else:
+            super().drop_attribute(name)
+
+    def parts(self) -> dict[str, Any]:
+        found = {"state": self._own_state()}
+        for place, entry in self._raw().items():
+            values = entry.items() if isinstance(entry, dict) else ()
+            found |= {f"state.{place}": entry} if isinstance(entry, dict) else {}
+            found |= {f"state.{place}.{key}": it for key, it in values if isinstance(it, torch.Tensor)}
+        return found
 
     def trained(self) -> list[Any]:
         return _parameters(self.target)
 
     def layout(self) -> Hashable | None:
-        return None
+        return tuple(self._layout())
 
     def settings(self) -> dict[str, Any]:
         groups, found = self.target.param_groups, {}
@@ -107,14 +161,6 @@ class OptimizerHandler(StatefulHandler):
                     found[key if len(groups) == 1 else f"param_groups[{place}].{key}"] = value
         return found
 
-    def concerns(self) -> list[str]:
-        if _first_layouts[self.target] == self._layout():
-            return []
-        return [
-            "parameters were added to it inside the loops, and a resume will refuse that. Give it all its "
-            "groups at the start, and hold some back with requires_grad_(False)."
-        ]
-
     def is_sharded(self) -> bool:
         return self._local is not self.target
 
@@ -122,9 +168,24 @@ class OptimizerHandler(StatefulHandler):
         return overlap.guard_for(self.target)
 
 
-def _placed(value: Any, parameter: torch.Tensor, existing: Any) -> Any:
+def blank(cls: Any) -> Optimizer:
+    optimizer: Optimizer = object.__new__(cls)
+    Optimizer.__setstate__(optimizer, {"defaults": {}, "state": defaultdict(dict), "param_groups": []})
+    _rebuilt.add(optimizer)
+    return optimizer
+
+
+def _placed(value: Any, parameter: torch.Tensor, existing: Any, follows: bool = True) -> Any:
+    """With `follows`, on the parameter's device."""
+    if tensors.is_wrapper(value):
+        return value.to(parameter.device)
+    if isinstance(value, torch.Tensor) and value.dim():
+        return tensors.placed_like(value, parameter, existing)
     if isinstance(value, torch.Tensor):
-        return tensors.placed_like(value, parameter, existing) if value.dim() else value.to(parameter.device, copy=True)
+        if tensors.is_dense(existing) and (existing.shape, existing.dtype) == (value.shape, value.dtype):
+            tensors.assign(existing, value)
+            return existing
+        return value.to(parameter.device if follows else value.device, copy=True)
     if type(value) is dict:
         return {key: _placed(item, parameter, None) for key, item in value.items()}
     return type(value)(_placed(item, parameter, None) for item in value) if type(value) in (list, tuple) else value
@@ -134,9 +195,6 @@ class SchedulerHandler(StatefulHandler):
     def state(self) -> dict[str, Any]:
         # A function comes from the program, and `load_state_dict` leaves alone what it is not given.
         return {"state_dict": {key: it for key, it in self.target.state_dict().items() if not callable(it)}}
-
-    def attributes(self) -> dict[str, Any]:
-        return {name: it for name, it in vars(self.target).items() if name == "optimizer" or callable(it)}
 
     def settings(self) -> dict[str, Any]:
         plain = {key: it for key, it in vars(self.target).items() if isinstance(it, _SCALARS) and key[0] != "_"}

@@ -9,11 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from resumable.adapter import Array, Handler, LiveArray, Mismatch, Role
+from resumable.adapter import Array, Handler, LiveArray, Mismatch, Role, Span
+from resumable_adapters.torch import distributed
 
 _SAMPLES = 64
 _PINNED_FROM = 1 << 16  # bytes; pinning is slow, and pays only for buffers that are large and reused
 _MAX_GRAPH = 2000
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_CONSTANTS = (torch.qscheme, torch.layout, torch.memory_format)
 
 
 def is_split(tensor: Any) -> bool:
@@ -35,7 +38,14 @@ def _offset(tensor: Any) -> list[int]:
 def is_dense(value: Any) -> bool:
     if not issubclass(type(value), torch.Tensor) or torch.nn.parameter.is_lazy(value):
         return False
-    return value.layout is torch.strided and not (value.is_meta or value.is_quantized or value.is_nested)
+    is_special = value.is_meta or value.is_quantized or value.is_nested or is_wrapper(value)
+    return value.layout is torch.strided and not is_special
+
+
+def is_wrapper(value: Any) -> bool:
+    """A subclass that has no memory of its own, only inner tensors: quantized weights and optimizer state."""
+    cls = type(value)
+    return issubclass(cls, torch.Tensor) and hasattr(cls, "__tensor_flatten__") and not is_split(value)
 
 
 def is_sparse(value: Any) -> bool:
@@ -84,6 +94,8 @@ class TorchArray(LiveArray):
             meta["grad"] = (
                 "parameter" if isinstance(value, torch.nn.Parameter) else "leaf" if value.is_leaf else "result"
             )
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) and not is_split(value):
+            self.subclass = type(value)
         #: Where to copy on, when that is done beside training.
         self.stream: torch.cuda.Stream | None = None
 
@@ -126,7 +138,37 @@ class TorchArray(LiveArray):
         return True
 
     def attributes(self) -> dict[str, Any]:
-        return {"grad": self.value.grad} if self.value.is_leaf and self.value.requires_grad else {}
+        value = self.value
+        if not value.is_leaf or not (value.requires_grad or isinstance(value, torch.nn.Parameter)):
+            return {}
+        return {"requires_grad": value.requires_grad, "grad": value.grad}
+
+    def structure(self) -> dict[str, Any]:
+        value = self.value
+        found = {name: it for name, it in vars(value).items() if not name.startswith("_")}
+        for name in _HOOKS if value.is_leaf else ():
+            hooks = getattr(value, name)
+            if hooks is not None and not (hooks and all(map(distributed.is_our_hook, hooks.values()))):
+                found[name] = hooks
+        return found
+
+    def span(self) -> Span | None:
+        tensor = self.tensor
+        if not tensor.numel() or is_split(self.value) or tensor.is_conj() or tensor.is_neg():
+            return None
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, tensor.stride())) + 1
+        return Span(str(tensor.device), tensor.data_ptr(), tensor.data_ptr() + reach * tensor.itemsize)
+
+    def memory(self, span: Span | None = None) -> Any:
+        tensor = self.tensor
+        _, start, end = span or self.span() or Span("cpu", 0, 0)
+        first = tensor.storage_offset() + (start - tensor.data_ptr()) // tensor.itemsize
+        # Of the tensor itself, so that a gradient that reaches a view of a parameter flows on to it.
+        with torch.enable_grad():
+            return (tensor if span else self.value).as_strided(((end - start) // tensor.itemsize,), (1,), first)
+
+    def strides(self) -> list[int]:
+        return [stride * self.tensor.itemsize for stride in self.tensor.stride()]
 
     def concerns(self) -> list[str]:
         if not _awaits_backward(self.value):
@@ -179,7 +221,24 @@ def make(saved: Array, borrow: bool) -> torch.Tensor:
     order = list(saved.meta.get("order", range(len(saved.shape))))
     made = torch.empty_permuted(saved.shape, order, dtype=dtype, device=_usable(saved.meta.get("device", "cpu")))
     made.copy_(tensor)
+    return _with_gradient(made, saved)
+
+
+def make_view(memory: Any, offset: int, strides: list[int], like: Array) -> torch.Tensor:
+    dtype = _dtype(like.dtype)
+    flat = memory if isinstance(memory, torch.Tensor) else torch.from_numpy(memory)
+    flows = like.meta.get("grad") == "result" and flat.requires_grad and flat.dtype == dtype
+    with torch.enable_grad():
+        flat = flat if flows else flat.detach().view(torch.uint8).view(dtype)
+        steps = [stride // dtype.itemsize for stride in strides]
+        view = flat.as_strided(like.shape, steps, flat.storage_offset() + offset // dtype.itemsize)
+    return view if like.meta.get("grad") == "result" else _with_gradient(view, like)
+
+
+def _with_gradient(made: torch.Tensor, saved: Array) -> torch.Tensor:
     match saved.meta.get("grad"):
+        case "result" if saved.meta.get("detached"):  # as `torch.load` would give it
+            return made.requires_grad_()
         case "parameter":
             return torch.nn.Parameter(made)
         case "leaf":
@@ -204,6 +263,23 @@ def assign(target: torch.Tensor, saved: torch.Tensor) -> None:
         saved = saved[tuple(slice(start, start + size) for start, size in zip(_offset(target), mine.shape))]
     with torch.inference_mode(mine.is_inference()):
         mine.data.copy_(saved)
+
+
+def reshape(target: Any, saved: Any) -> None:
+    """Give a module's tensor the shape and dtype that the loops had given it. It stays the same object."""
+    if not is_dense(saved):
+        return
+    if torch.nn.parameter.is_lazy(target):
+        target.materialize(saved.shape, dtype=saved.dtype)
+    elif is_dense(target) and not is_split(target) and (target.shape, target.dtype) != (saved.shape, saved.dtype):
+        target.grad, target.data = None, torch.empty_like(saved, device=target.device)
+
+
+def beside(value: Any, replaced: Any) -> Any:
+    """A module's new tensor belongs on the device of the one that it replaces."""
+    if is_dense(value) and is_dense(replaced) and value.device != replaced.device:
+        value.data = value.data.to(replaced.device)
+    return value
 
 
 def placed_like(saved: torch.Tensor, parameter: torch.Tensor, existing: Any = None) -> torch.Tensor:
@@ -233,6 +309,12 @@ def reduce(value: Any) -> list[Any] | None:
         return ["device", str(value)]
     if type(value) is torch.Size:
         return ["size", list(value)]
+    if type(value) in _CONSTANTS:
+        return ["constant", str(value).removeprefix("torch.")]
+    if is_wrapper(value):
+        names, context = value.__tensor_flatten__()
+        inner = {name: getattr(value, name) for name in names}
+        return ["wrapper", type(value), inner, context, list(value.shape), list(value.stride())]
     if not is_sparse(value):
         return None
     if value.layout is torch.sparse_csr:
@@ -247,8 +329,13 @@ def rebuild(data: list[Any]) -> Any:
             return _dtype(name)
         case ["device", name]:
             return torch.device(name)
-        case ["size", sizes]:
+        case ["size", list(sizes)]:
             return torch.Size(sizes)
+        case ["constant", name] if type(vars(torch).get(name)) in _CONSTANTS:
+            return vars(torch)[name]
+        case ["wrapper", type() as cls, dict(inner), context, shape, strides] if issubclass(cls, torch.Tensor):
+            owned = {name: tensor.clone() for name, tensor in inner.items()}  # they may be views of the files
+            return cls.__tensor_unflatten__(owned, context, torch.Size(shape), tuple(strides))  # type: ignore[attr-defined]
         case ["csr", rows, columns, values, shape]:
             return torch.sparse_csr_tensor(rows, columns, values, shape, check_invariants=True)
         case ["coo", indices, values, shape, is_coalesced]:

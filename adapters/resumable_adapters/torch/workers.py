@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter
 
 from resumable.adapter import generators_in
 
@@ -193,6 +193,10 @@ def skip_indices(iterator: Any, count: int) -> None:
 def has_run_dry(iterator: Any) -> bool:
     """Whether a stream has ended inside the batch that was last handed out."""
     return bool(iterator._dataset_fetcher.ended)
+
+
+def is_iterator(value: Any) -> bool:
+    return issubclass(type(value), _BaseDataLoaderIter)
 
 
 def is_stock(loader: DataLoader[Any]) -> bool:

@@ -1,0 +1,103 @@
+"""What a code object says about its `for` statements."""
+
+import dis
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from types import CodeType
+
+_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_GOTOS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
+_ENDS = (*_GOTOS, "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+_FILLER = (*_GOTOS, "EXTENDED_ARG", "NOP", "NOT_TAKEN", "END_FOR", "POP_ITER", "POP_TOP")
+
+
+class Flow:
+    """The control flow of one code object. Offsets are those of `frame.f_lasti`."""
+
+    def __init__(self, code: CodeType) -> None:
+        bytecode = dis.Bytecode(code)
+        self.instructions = list(bytecode)
+        self._offsets = [instruction.offset for instruction in self.instructions]
+        self.successors: list[list[int]] = []
+        for place, instruction in enumerate(self.instructions):
+            falls_through = instruction.opname not in _ENDS and place + 1 < len(self._offsets)
+            jumps = [self.place(instruction.argval)] if instruction.opcode in _JUMPS else []
+            self.successors.append([place + 1] * falls_through + jumps)
+        for entry in bytecode.exception_entries:  # type: ignore[attr-defined]
+            for place in range(self.place(entry.start), self.place(entry.end - 1) + 1):
+                self.successors[place].append(self.place(entry.target))
+        self._bodies: dict[int, set[int]] = {}
+
+    def place(self, offset: int) -> int:
+        return bisect_right(self._offsets, offset) - 1
+
+    def start(self, offset: int) -> int:
+        """Where the instruction begins: while it runs, `f_lasti` may point into its cache."""
+        return self._offsets[self.place(offset)]
+
+    def _reach(self, starts: Iterable[int], wall: int) -> set[int]:
+        found, waiting = {wall}, list(starts)
+        while waiting:
+            place = waiting.pop()
+            if place not in found:
+                found.add(place)
+                waiting += self.successors[place]
+        return found - {wall}
+
+    def _exit(self, loop: int) -> int:
+        return self.place(self.instructions[loop].argval)
+
+    def is_for_statement(self, offset: int) -> bool:
+        place = self.place(offset)
+        if self.instructions[place].opname != "FOR_ITER":
+            return False
+        # A comprehension's loop ends by adding to its result; a statement never does.
+        body = self.instructions[place + 1 : self._exit(place)]
+        last = next((step.opname for step in reversed(body) if step.opname not in _FILLER), "")
+        return last not in ("LIST_APPEND", "SET_ADD", "MAP_ADD")
+
+    def is_iter_of(self, offset: int, loop: int) -> bool:
+        """Whether `offset` is where the `for` at `loop` calls `iter` on its expression."""
+        between = self.instructions[self.place(offset) : self.place(loop)]
+        return [step.opname for step in between if step.opname != "EXTENDED_ARG"] == ["GET_ITER"]
+
+    def is_inside(self, offset: int, loop: int) -> bool:
+        """Whether `offset` can only be reached from within the `for` at `loop`."""
+        head = self.place(loop)
+        if head not in self._bodies:
+            outside = self._reach([0, self._exit(head)], head)
+            self._bodies[head] = (self._reach([head + 1], head) - outside) | {head}
+        return self.place(offset) in self._bodies[head]
+
+    def is_plain_break(self, offset: int, loop: int) -> bool:
+        """Whether leaving at `offset` leads to the code that the loop's own end leads to."""
+        after_break = self._skip_filler(self.place(offset))
+        return after_break.positions == self._skip_filler(self._exit(self.place(loop))).positions
+
+    def _skip_filler(self, place: int) -> dis.Instruction:
+        for _ in self.instructions:
+            instruction = self.instructions[place]
+            if instruction.opname not in _FILLER:
+                break
+            place = self.place(instruction.argval) if instruction.opname in _GOTOS else place + 1
+        return instruction
+
+
+@lru_cache(maxsize=512)
+def flow(code: CodeType) -> Flow:
+    return Flow(code)
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and that of every function and class defined in it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
+@lru_cache(maxsize=4096)
+def all_names(code: CodeType) -> frozenset[str]:
+    """The globals and the attributes that `code` names."""
+    return frozenset(name for inner in nested_code(code) for name in inner.co_names)

@@ -1,0 +1,187 @@
+"""The variables of the frames between a run and its loops, and the globals that their code leads to."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import sys
+import threading
+from collections.abc import Iterator
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from resumable._bytecode import all_names
+from resumable._discovery.variables import global_names, imported_modules, stored_names, variables
+from resumable._frames import module_of, outward, read_locals, write_local
+from resumable._state.classes import is_user_module
+from resumable._state.scopes import Line, Reach, Scope, Variable
+
+
+class Locals(Scope):
+    def __init__(self, name: str, label: str, frame: FrameType) -> None:
+        super().__init__(name, label, {})
+        self._frame, code = frame, frame.f_code
+        self.dead = variables(code).dead(frame.f_lasti)
+        self.targets = variables(code).loop_targets(frame.f_lasti)
+        packed = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+        count = code.co_argcount + code.co_kwonlyargcount + packed
+        self.arguments = frozenset(code.co_varnames[:count] + code.co_freevars)
+
+    def read(self) -> dict[str, Any]:
+        return read_locals(self._frame)
+
+    def write(self, name: str, value: Any) -> None:
+        write_local(self._frame, name, value)
+
+    def has(self, name: str) -> bool:
+        code = self._frame.f_code
+        return name in code.co_varnames + code.co_cellvars + code.co_freevars
+
+    def line(self, name: str) -> Line | None:
+        return _line(self._frame.f_code, name)
+
+    def shares(self, name: str, cell: CellType) -> bool:
+        # A frame shows only what its cells hold. So change the cell for an instant, and see if the variable follows.
+        code, values = self._frame.f_code, self.read()
+        if name not in code.co_cellvars + code.co_freevars or name not in values or cell == CellType():
+            return False
+        if cell.cell_contents is not values[name]:
+            return False
+        cell.cell_contents = marker = object()
+        try:
+            return self.read()[name] is marker
+        finally:
+            cell.cell_contents = values[name]
+
+    def cell(self, name: str) -> CellType | None:
+        before, marker = self.read().get(name), object()
+        self.write(name, marker)
+        cells = [holder for holder in gc.get_referrers(marker) if type(holder) is CellType]
+        self.write(name, before)
+        return cells[0] if cells else None
+
+
+def _line(code: CodeType, name: str) -> Line | None:
+    number = variables(code).last_assignment(name)
+    return Line(code.co_filename, number) if number else None
+
+
+class Globals(Scope):
+    """The globals of one module, of which only those in `named` are looked at."""
+
+    def __init__(self, namespace: dict[str, Any], is_root: bool) -> None:
+        module = str(namespace.get("__name__"))
+        super().__init__("<globals>" if is_root else f"<globals of {module}>", "" if is_root else module, namespace)
+        self.module = module
+        self.named: dict[str, None] = {}
+        #: Code holds the module itself, and can reach or add any of its globals.
+        self.is_open = False
+        self.top_level: CodeType | None = None
+
+    def read(self) -> dict[str, Any]:
+        return {name: self.namespace[name] for name in self.named if name in self.namespace}
+
+    def has(self, name: str) -> bool:
+        return name in self.named or (self.is_open and not name.startswith("__"))
+
+    def line(self, name: str) -> Line | None:
+        return _line(self.top_level, name) if self.top_level else None
+
+    def take(self, names: Any) -> Iterator[Variable]:
+        for name in names:
+            if name not in self.named:
+                self.named[name] = None
+                if name in self.namespace:
+                    yield Variable(self, name, self.namespace[name])
+
+
+class Program(Reach):
+    """What one scan can see. It learns of more globals as the scan meets functions and modules."""
+
+    def __init__(self, frames: list[FrameType]) -> None:
+        super().__init__()
+        self._globals: dict[int, Globals] = {}
+        for place, frame in enumerate(frames):
+            if frame.f_code.co_flags & inspect.CO_OPTIMIZED or frame.f_locals is not frame.f_globals:
+                label = frame.f_code.co_name if place else ""
+                label += "'" * sum(scope.label.rstrip("'") == label for scope in self.scopes)
+                self.scopes.append(Locals(f"<locals of {label}>" if label else "<locals>", label, frame))
+        if frames:
+            root = self._globals[id(frames[0].f_globals)] = _root_globals(frames[0].f_globals)
+            self.scopes.append(root)
+        self.running = [(frame.f_code, frame.f_globals) for frame in frames]
+
+    def _scope(self, namespace: dict[str, Any]) -> Globals:
+        if id(namespace) not in self._globals:
+            self._globals[id(namespace)] = Globals(namespace, is_root=False)
+        return self._globals[id(namespace)]
+
+    def follow(self, code: CodeType, namespace: dict[str, Any]) -> Iterator[Variable]:
+        fresh = all_names(code) - self.names
+        self.names |= fresh
+        self.code.append((code, namespace))
+        yield from self._scope(namespace).take(global_names(code))
+        for scope in list(self._globals.values()) if fresh else ():
+            if scope.is_open:
+                yield from scope.take(sorted(scope.namespace.keys() & fresh))
+        for name in imported_modules(code):
+            if name in sys.modules and is_user_module(name):
+                yield from self.open(sys.modules[name])
+
+    def open(self, module: ModuleType) -> Iterator[Variable]:
+        scope = self._scope(vars(module))
+        if not scope.is_open:
+            scope.is_open = True
+            # All of its data; but of its functions, classes and imports, only what the program names.
+            yield from scope.take(
+                name
+                for name, value in list(scope.namespace.items())
+                if not name.startswith("__")
+                and (name in self.names or not issubclass(type(value), FunctionType | type | ModuleType))
+            )
+
+    def is_idle(self, scope: Scope, name: str) -> bool:
+        return super().is_idle(scope, name) or (isinstance(scope, Globals) and name not in self.names)
+
+    def assigned_names(self) -> set[str]:
+        return set[str]().union(*(stored_names(code) for code, _ in self.code))
+
+    def held_by_threads(self) -> Iterator[tuple[str, Any]]:
+        frames = sys._current_frames()
+        for thread in threading.enumerate():
+            for frame in outward(frames.get(thread.ident or 0)) if thread is not threading.current_thread() else ():
+                if is_user_module(module_of(frame)) and thread is not threading.main_thread():
+                    named = (frame.f_globals.get(name) for name in global_names(frame.f_code))
+                    for value in (*frame.f_locals.values(), *named):
+                        yield thread.name, value
+
+
+def _root_globals(namespace: dict[str, Any]) -> Globals:
+    scope = Globals(namespace, is_root=True)
+    for frame in outward(sys._getframe(1)):
+        if frame.f_globals is namespace and frame.f_code.co_name == "<module>":
+            code = scope.top_level = frame.f_code
+            scope.targets = variables(code).loop_targets(frame.f_lasti)
+            scope.idle = variables(code).dead(frame.f_lasti)
+            if namespace.get("__name__") == "__main__" and namespace.get("__file__") == code.co_filename:
+                scope.dead = scope.idle  # a script: no later cell and no importer reads them
+            break
+    return scope
+
+
+class Stack:
+    """The frames from a run down to the code that is calling the library."""
+
+    def __init__(self) -> None:
+        """Made where the run is entered."""
+        self._entered = list(outward(sys._getframe(1)))
+
+    def program(self) -> Program:
+        entered = set(map(id, self._entered))
+        frames = []
+        for frame in outward(sys._getframe(1)):
+            if is_user_module(module_of(frame)):
+                frames.append(frame)
+            if id(frame) in entered:  # the frame with the `with`, or the decorator's
+                break
+        return Program(frames[::-1])

@@ -1,0 +1,106 @@
+"""What a code object says about its variables."""
+
+import dis
+import inspect
+from functools import cached_property, lru_cache
+from types import CodeType
+
+from resumable._bytecode import flow, nested_code
+from resumable._frames import REFLECTIVE
+
+_NAMED = frozenset(dis.haslocal + dis.hasfree)
+_GLOBAL_OPS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "STORE_NAME", "DELETE_NAME")
+
+
+def _uses(instruction: dis.Instruction) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The variables that an instruction reads, and those that it overwrites."""
+    if instruction.opcode not in _NAMED and instruction.opname not in _GLOBAL_OPS:
+        return (), ()
+    names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+    if instruction.opname == "STORE_FAST_LOAD_FAST":
+        return tuple(name for name in names[1:] if name != names[0]), names[:1]
+    return ((), names) if instruction.opname.startswith("STORE") else (names, ())
+
+
+class Variables:
+    """Offsets are those of `frame.f_lasti`."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._code, self._flow = code, flow(code)
+        self._dead: dict[int, frozenset[str]] = {}
+        self._targets: dict[int, frozenset[str]] = {}
+
+    def loop_targets(self, offset: int) -> frozenset[str]:
+        """The variables set by the `for` statements around `offset`."""
+        if offset not in self._targets:
+            instructions, found = self._flow.instructions, set[str]()
+            for place, head in enumerate(instructions):
+                around = head.opname == "FOR_ITER" and place != self._flow.place(offset)
+                if around and self._flow.is_inside(offset, head.offset):
+                    for step in instructions[place + 1 :]:
+                        if not step.opname.startswith(("STORE", "UNPACK", "EXTENDED_ARG")):
+                            break
+                        found.update(_uses(step)[1])
+            self._targets[offset] = frozenset(found)
+        return self._targets[offset]
+
+    @cached_property
+    def _live_before(self) -> list[frozenset[str]]:
+        uses = [(frozenset(read), frozenset(written)) for read, written in map(_uses, self._flow.instructions)]
+        live: list[frozenset[str]] = [frozenset()] * len(uses)
+        changed = True
+        while changed:
+            changed = False
+            for place in reversed(range(len(uses))):
+                read, written = uses[place]
+                now = read | (frozenset[str]().union(*(live[n] for n in self._flow.successors[place])) - written)
+                if now != live[place]:
+                    live[place], changed = now, True
+        return live
+
+    def dead(self, offset: int) -> frozenset[str]:
+        """The variables that no path from `offset` reads before it overwrites them."""
+        if offset not in self._dead:
+            code = self._code
+            written = {name for step in self._flow.instructions for name in _uses(step)[1]}
+            shared = {*code.co_cellvars, *code.co_freevars, *_nested_names(code)}
+            if code.co_flags & inspect.CO_OPTIMIZED:  # the globals that a function writes outlive it
+                written &= set(code.co_varnames)
+            dead = written - shared - self._live_before[self._flow.place(offset)]
+            self._dead[offset] = frozenset(() if REFLECTIVE & set(code.co_names) else dead)
+        return self._dead[offset]
+
+    def last_assignment(self, name: str) -> int | None:
+        """The line of the last statement that sets a variable."""
+        lines = (it.positions.lineno for it in self._flow.instructions if name in _uses(it)[1] and it.positions)
+        return max(filter(None, lines), default=None)
+
+
+@lru_cache(maxsize=512)
+def variables(code: CodeType) -> Variables:
+    return Variables(code)
+
+
+def _nested_names(code: CodeType) -> list[str]:
+    """The globals named by the functions and classes defined in `code`."""
+    return [name for inner in code.co_consts if isinstance(inner, CodeType) for name in global_names(inner)]
+
+
+@lru_cache(maxsize=8192)
+def global_names(code: CodeType) -> tuple[str, ...]:
+    own = [step.argval for step in dis.get_instructions(code) if step.opname in _GLOBAL_OPS]
+    return tuple(name for name in dict.fromkeys(own + _nested_names(code)) if not name.startswith("__"))
+
+
+def stored_names(code: CodeType) -> set[str]:
+    """The globals and the attributes that `code` assigns to."""
+    steps = (step for inner in nested_code(code) for step in dis.get_instructions(inner))
+    return {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_ATTR")}
+
+
+@lru_cache(maxsize=8192)
+def imported_modules(code: CodeType) -> tuple[str, ...]:
+    """What the functions in `code` import as they run. Such a module is in no variable between their calls."""
+    functions = (inner for inner in nested_code(code) if inner.co_flags & inspect.CO_OPTIMIZED)
+    steps = (step for inner in functions for step in dis.get_instructions(inner))
+    return tuple(dict.fromkeys(step.argval for step in steps if step.opname == "IMPORT_NAME"))

@@ -1,0 +1,105 @@
+"""Hashes that prove a thing unchanged."""
+
+from __future__ import annotations
+
+import marshal
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any
+
+import xxhash
+
+from resumable._errors import Unstorable
+from resumable._state import reading, sets, slots
+from resumable._state.arrays import SAMPLES
+from resumable._state.catalog import Catalog
+from resumable._state.graph import Scan
+from resumable._state.nodes import Kind, Node
+from resumable._state.tree import Encoder, tree_digest
+
+HASHED = (Kind.ARRAY, Kind.WHOLE, Kind.TABLE, Kind.REDUCED, Kind.SEALED)
+
+
+def content(node: Node, scan: Scan, name: Callable[[Node], str | None], catalog: Catalog) -> str | None:
+    """A hash of what a node holds outside its places. None if that cannot be read, or is in part new."""
+    if node.is_deferred or node.kind not in HASHED:
+        return None
+    if node.array is not None:
+        return node.array.digest() if node.array.mutable else ""
+    if node.kind is Kind.SEALED:
+        return reading.seal(node.value)
+    if node.kind is Kind.WHOLE and not node.links and (digest := _flat(node)):
+        return digest
+    inside = {node}
+
+    def reference(value: Any) -> Any:
+        if isinstance(value, type):
+            return value.__qualname__
+        other = scan.node(value)
+        if other is None:
+            return None
+        if other.kind is Kind.REDUCED and other.content and other not in inside:
+            inside.add(other)  # if that one has to be made anew, so has whatever holds it in C
+            return [name(other), encoder.reduced(*other.content, "")]
+        if (found := name(other)) is None:
+            raise Unstorable("it holds something new")
+        return {"ref": found}
+
+    encoder = Encoder(reference=reference, catalog=catalog)
+    try:
+        if node.kind is Kind.TABLE:
+            return tree_digest(node.content.encode(encoder, with_shells=False))
+        return tree_digest(
+            encoder.reduced(*node.content, "") if node.content else encoder.content(_as_list(node.value))
+        )
+    except Unstorable:  # so it counts as changed, and the save says what is wrong with it
+        return None
+    finally:
+        del encoder.reference  # which refers to the encoder, and the cycle would keep the scan alive
+
+
+def _flat(node: Node) -> str | None:
+    items = node.value if type(node.value) in (list, dict, tuple) else _as_list(node.value)
+    if node.is_large and type(items) is list and type(items[0]) is str:
+        with suppress(TypeError):  # not all are text, which is the usual case and much the fastest
+            return xxhash.xxh3_64_hexdigest("\0".join(items).encode("utf-8", "surrogatepass"))
+    try:
+        return xxhash.xxh3_64_hexdigest(marshal.dumps(items, 2))  # version 2 ignores which items are shared
+    except ValueError:  # more than Python's own types
+        return None
+
+
+def _as_list(container: Any) -> list[Any]:
+    if isinstance(container, bytearray):
+        return [bytes(container)]
+    items = slots.pairs(container) if isinstance(container, dict) else slots.items(container)
+    is_text = isinstance(container, set | frozenset) and all(type(item) is str for item in items)
+    return sorted(items) if is_text else items  # their order differs between processes
+
+
+def layout(node: Node) -> str | None:
+    """The shape of an array, the hash table of a set, or what an object's state has to fit."""
+    if node.kind is Kind.ARRAY:
+        return str(node.array)
+    if node.kind is Kind.WHOLE and isinstance(node.value, set) and not node.is_deferred:
+        uses, finger = sets.read_layout(node.value)
+        return f"{xxhash.xxh3_64_hexdigest(uses.data)} {finger}"
+    found = node.handler.layout() if node.handler is not None and node.owner is None else None
+    return None if found is None else xxhash.xxh3_64_hexdigest(ascii(found).encode())
+
+
+def is_mutable(node: Node) -> bool:
+    if node.array is not None:
+        return node.array.mutable
+    return node.kind is not Kind.REDUCED and not isinstance(node.value, tuple | frozenset)
+
+
+def sample(node: Node) -> Hashable:
+    """Of a large value: enough to notice a shuffle."""
+    if node.array is not None:
+        return node.array.sample()
+    items = node.value
+    if isinstance(items, list):
+        return len(items), *map(id, items[:: len(items) // SAMPLES + 1])
+    return len(items), *map(id, islice(chain.from_iterable([items]), SAMPLES))  # in one step, as for `slots.items`

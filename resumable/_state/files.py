@@ -1,0 +1,98 @@
+"""Files that the program holds open. One that it writes is cut back to the save; one that it reads keeps its place."""
+
+import io
+import os
+import stat
+import sys
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from resumable._errors import Unstorable, notify
+from resumable._protocols import Handler, Role
+
+#: A checkpoint holds a file's whole content: set-up code may open it with "w", or the disk may be new.
+MAX_BYTES = 256 << 20
+_KINDS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedReader, io.BufferedRandom, io.FileIO)
+
+
+def read_content(path: Path) -> bytes | None:
+    if not path.exists():
+        return None
+    if path.stat().st_size > MAX_BYTES:
+        raise Unstorable(
+            f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a log", "Write a new file now and then"
+        )
+    return path.read_bytes()
+
+
+def put_back(path: Path, saved: bytes) -> None:
+    """Make a file what it was at the save. Whatever that cuts off is kept beside it."""
+    found = path.read_bytes() if path.exists() else b""
+    if found == saved:
+        return
+    kept = len(saved) if found.startswith(saved) else 0
+    if not saved.startswith(found):
+        notify(f"{path} is back to the save; the rest is in {set_tail_aside(path, found[kept:], path.name).name}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:  # the same file, since the program may have it open
+        file.truncate(kept)
+        file.write(saved[kept:])
+
+
+def set_tail_aside(log: Path, tail: bytes, stem: str) -> Path:
+    """Keep what is about to be cut from a log, in a new file beside it."""
+    target = next(path for n in count(1) if not (path := log.with_name(f"{stem}.cut-{n}")).exists())
+    target.write_bytes(tail)
+    return target
+
+
+class OutputFile(Handler):
+    role = Role.LOG
+
+    def path(self) -> Path:
+        name = self.target.name
+        path = Path(os.fsdecode(name)).absolute() if isinstance(name, str | bytes | os.PathLike) else None
+        if path is None or not path.exists() or not os.path.samestat(path.stat(), os.fstat(self.target.fileno())):
+            raise Unstorable(f"the open file {name!r} is not found under that name", "Open it by its whole path")
+        return path
+
+    def state(self) -> dict[str, Any]:
+        self.target.flush()
+        return {"content": read_content(self.path()), "position": os.lseek(self.target.fileno(), 0, os.SEEK_CUR)}
+
+    def brief(self) -> dict[str, Any]:
+        return {}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.target.flush()
+        put_back(self.path(), state["content"])
+        self.target.seek(state["position"])
+
+
+class _InputFile(Handler):
+    role = Role.DATA
+
+    def state(self) -> dict[str, Any]:
+        try:
+            return {"position": self.target.tell()}
+        except OSError as error:  # a text file reads ahead while it is iterated
+            raise Unstorable(f"{self.target.name!r} cannot tell its position", "Read it with readline()") from error
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.target.seek(state["position"])
+
+
+def is_standard_stream(value: Any) -> bool:
+    return any(value is it for it in (sys.stdin, sys.stdout, sys.stderr, sys.__stdin__, sys.__stdout__, sys.__stderr__))
+
+
+def is_on_disk(file: Any) -> bool:
+    raw = getattr(getattr(file, "buffer", file), "raw", file)
+    return type(raw) is io.FileIO and stat.S_ISREG(os.fstat(raw.fileno()).st_mode)
+
+
+def handler(value: Any) -> Handler | None:
+    if type(value) not in _KINDS or value.closed or is_standard_stream(value) or not is_on_disk(value):
+        return None
+    return OutputFile(value) if value.writable() else _InputFile(value)

@@ -1,0 +1,99 @@
+"""Refuses a program that a checkpoint does not fit, before anything is changed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from resumable._errors import Mismatch, ResumeError
+from resumable._protocols import Handler, Role
+from resumable._state import digests, slots
+from resumable._state.arrays import Array
+from resumable._state.catalog import Catalog
+from resumable._state.graph import Scan, is_ignored
+from resumable._state.nodes import Kind, Node
+from resumable._state.records import SCOPE, RankRecord, Record, Tree
+from resumable._state.scopes import Scope
+from resumable._state.tracker import Tracker
+from resumable._state.tree import Decoder
+
+
+def counterpart(tracker: Tracker, record: Record) -> Any:
+    """What this process has for a record: by its name, or by another path that it had."""
+    known = tracker.find(record.name)
+    if known is None and record.aliases:
+        others = (other for other, aliases in tracker.aliases.items() if set(record.aliases) & set(aliases))
+        known = tracker.find(next(others, record.name))
+    return known.value() if known else None
+
+
+def _refusal(path: str, difference: str, name: str) -> ResumeError:
+    return ResumeError(
+        f"cannot restore {path}: {difference}. Undo the change to the program, "
+        f"leave it out with ignore=[{name!r}], or use a new directory."
+    )
+
+
+def check_object(name: str, handler: Handler, tree: Tree, catalog: Catalog | None = None) -> None:
+    try:
+        handler.check(Decoder(catalog or Catalog(), borrow=True).decode(tree))
+    except Mismatch as mismatch:
+        raise _refusal(f"{name}.{mismatch.where}".rstrip("."), str(mismatch), name) from None
+
+
+def check_scope(scope: Scope | None, record: Record, ignore: Collection[str]) -> None:
+    for (_, variable), _ in record.slots:
+        path = slots.join(record.path, ("name", variable))
+        if not is_ignored(path, ignore) and not (scope and scope.has(variable)):
+            missing = "none of that name" if scope else f"no {record.path} around the loop"
+            raise _refusal(path, f"the checkpoint has this variable, the program has {missing}", path)
+
+
+def check_program(saved: RankRecord, tracker: Tracker, scan: Scan, ignore: Collection[str]) -> None:
+    """`scan` is the one with which the top-level loop begins."""
+    scopes = {node.value.name: node.value for node in scan.nodes if node.kind is Kind.SCOPE}
+    for record in saved.now.nodes:
+        if record.old and record.type == SCOPE:
+            check_scope(scopes.get(record.name), record, ignore)
+        elif record.old and not is_ignored(record.path, ignore):
+            _check_node(record, tracker, scan, ignore)
+    first_objects = set(saved.objects)
+    for node, handler in scan.objects():
+        # Format 1 was written without looking into libraries' objects.
+        was_in_reach = saved.format is None or len(node.lineage()) == 2
+        if was_in_reach and first_objects.isdisjoint(node.aliases) and handler.role <= Role.PLAIN and handler.state():
+            raise _refusal(node.path, f"the checkpoint has nothing, the program has a {node.type_name}", node.path)
+
+
+def _check_node(record: Record, tracker: Tracker, scan: Scan, ignore: Collection[str]) -> None:
+    path, node = record.path, scan.node(counterpart(tracker, record))
+    if node is None:
+        raise _refusal(path, f"the checkpoint has a {record.type}, the program has nothing", path)
+    is_like = node.handler is not None and node.handler.role is Role.WEIGHTS  # checked key by key
+    if node.type_name != record.type and not is_like:
+        raise _refusal(path, f"the checkpoint has a {record.type}, the program has a {node.type_name}", path)
+    if record.was is None:
+        _check_state(record, node, tracker.catalog)
+    elif record.was and record.was != digests.layout(node):
+        _check_state(record, node, tracker.catalog)  # which can often say just what differs
+        raise _refusal(path, "the program sets it up with another structure than it did", path)
+    for attribute in record.had:
+        place = f"{path}.{attribute}"
+        if not _has(node, attribute, scan) and not is_ignored(place, ignore):
+            raise _refusal(place, "the checkpoint has this attribute, the program has none", place)
+
+
+def _check_state(record: Record, node: Node, catalog: Catalog) -> None:
+    if record.state is not None and node.handler is not None:
+        check_object(record.path, node.handler, record.state, catalog)
+    saved = record.whole
+    if isinstance(saved, Array) and node.array and not node.array.fits(saved):
+        raise _refusal(record.path, f"the checkpoint has {saved}, the program has {node.array}", record.path)
+
+
+def _has(node: Node | None, attribute: str, scan: Scan) -> bool:
+    """Format 1 has the attributes of a module's children on the module, under dotted names."""
+    if node is None or ("attr", attribute) in node.slots:
+        return node is not None
+    child, dot, rest = attribute.partition(".")
+    return bool(dot) and _has(scan.node(node.slots.get(("attr", child))), rest, scan)

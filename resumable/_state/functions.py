@@ -1,0 +1,121 @@
+"""A function that the loops made: the name of code that the program has loaded, and the cells it closes over."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+import xxhash
+
+from resumable._bytecode import nested_code
+from resumable._errors import ResumeError, Unstorable
+from resumable._state import slots
+from resumable._state.catalog import Catalog, lookup
+from resumable._state.graph import Scan
+from resumable._state.nodes import Kind, Node
+from resumable._state.tree import Decoder, Encoder
+
+_MOST_WRAPPERS = 10
+
+
+def _digest(code: CodeType) -> str:
+    """Tells apart the lambdas of one function, wherever their lines have moved."""
+    steps = [
+        (inner.co_code, inner.co_names, inner.co_freevars, [_constant(it) for it in inner.co_consts])
+        for inner in nested_code(code)
+    ]
+    return xxhash.xxh3_64_hexdigest(ascii(steps).encode())
+
+
+def _constant(value: Any) -> Any:
+    return None if type(value) is CodeType else sorted(map(ascii, value)) if type(value) is frozenset else value
+
+
+def _loaded_code(scan: Scan, module: str, qualname: str) -> Iterator[tuple[CodeType, dict[str, Any]]]:
+    """All code of that name, with its globals: in what the scan met, and under the module's own names."""
+    functions = [node.value for node in scan.nodes if type(node.value) is FunctionType]
+    roots = (
+        [*scan.reach.running, *((it.__code__, it.__globals__) for it in functions)]
+        if module not in sys.modules
+        else scan.reach.code[:]
+    )
+    outer = lookup(module, qualname.partition(".<")[0])
+    for _ in range(_MOST_WRAPPERS):
+        if type(outer) is FunctionType:
+            roots.append((outer.__code__, outer.__globals__))
+        outer = (
+            getattr(outer, "__func__", None)
+            if type(outer) is classmethod
+            else slots.attributes(outer).get("__wrapped__")
+        )
+    for root, namespace in roots:
+        if namespace.get("__name__") == module:
+            yield from ((code, namespace) for code in nested_code(root) if code.co_qualname == qualname)
+
+
+class Recipes:
+    """Describes the functions of one capture."""
+
+    def __init__(self, scan: Scan, is_known: Any) -> None:
+        self._scan = scan
+        #: The function that stands for each cell: one that a resume finds if there is any, else the first described.
+        self._holders: dict[int, tuple[FunctionType, str]] = {}
+        self._loaded: dict[CodeType, bool] = {}
+        for node in scan.nodes:
+            if type(node.value) is FunctionType and is_known(node):
+                for name, cell in slots.cells(node.value).items():
+                    self._holders.setdefault(id(cell), (node.value, name))
+
+    def describe(self, node: Node, encoder: Encoder) -> Any:
+        function: FunctionType = node.value
+        code, module = function.__code__, str(function.__globals__.get("__name__"))
+        what = f"{node.path} is the function {code.co_qualname}"
+        encoder.catalog.require_module(module, code.co_qualname, what)
+        if code not in self._loaded:
+            self._loaded[code] = any(it == code for it, _ in _loaded_code(self._scan, module, code.co_qualname))
+        if not self._loaded[code]:
+            raise Unstorable(f"{what}, whose code a resume cannot find", "Define it in the script, with `def`")
+        sharing = [self._sharing(function, name, cell, encoder) for name, cell in slots.cells(function).items()]
+        fixed = (function.__defaults__, function.__kwdefaults__, function.__name__, function.__qualname__)
+        return {"function": [module, code.co_qualname, _digest(code), sharing, encoder.encode(fixed, node.path)]}
+
+    def _sharing(self, function: FunctionType, name: str, cell: CellType, encoder: Encoder) -> list[Any] | None:
+        for node in self._scan.nodes:
+            if node.kind is Kind.SCOPE and node.value.shares(name, cell):
+                return ["scope", node.value.name]
+        holder, held_as = self._holders.setdefault(id(cell), (function, name))
+        return None if holder is function else ["function", encoder.encode(holder), held_as]
+
+
+def make_function(recipe: list[Any], scan: Scan, catalog: Catalog, decoder: Decoder) -> FunctionType:
+    """Its own cells are empty: they are places, filled like any other."""
+    module, qualname, digest, sharing, fixed = recipe
+    found = dict(_loaded_code(scan, module, qualname)) if catalog.allows(module, qualname) else {}
+    same = [code for code in found if _digest(code) == digest] or (list(found) if len(found) == 1 else [])
+    if not same or len(same[0].co_freevars) != len(sharing):
+        raise ResumeError(
+            f"the checkpoint holds the function {module}.{qualname}, but the program has no such function. "
+            "Undo the change to the program, or use a new directory."
+        )
+    code = same[0]
+    itself = lookup(module, qualname)
+    if type(itself) is FunctionType and itself.__code__ is code and not sharing:
+        return itself
+    cells = tuple(_cell(name, shared, scan, decoder) for name, shared in zip(code.co_freevars, sharing))
+    function = FunctionType(code, found[code], closure=cells)
+    function.__defaults__, function.__kwdefaults__, function.__name__, function.__qualname__ = decoder.decode(fixed)
+    return function
+
+
+def _cell(name: str, shared: Any, scan: Scan, decoder: Decoder) -> CellType:
+    match shared:
+        case ["scope", scope]:
+            cells = (
+                node.value.cell(name) for node in scan.nodes if node.kind is Kind.SCOPE and node.value.name == scope
+            )
+            return next(cells, None) or CellType()
+        case ["function", holder, held_as]:
+            return slots.cells(decoder.decode(holder))[held_as]
+    return CellType()

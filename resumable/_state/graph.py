@@ -1,0 +1,266 @@
+"""Walks from a program's variables to everything they reach."""
+
+from __future__ import annotations
+
+import io
+import types
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import xxhash
+
+from resumable._plugins import ask
+from resumable._protocols import Handler
+from resumable._state import reading, slots
+from resumable._state.classes import is_user_module
+from resumable._state.nodes import Kind, Node
+from resumable._state.reading import Defers
+from resumable._state.scopes import GIVEN, Reach, Scope, Variable
+from resumable._state.slots import Key
+from resumable._state.tables import Members, Table
+from resumable._state.tree import IMMUTABLE, MAX_DEPTH, is_atom
+
+#: A path, the value there, and the node and the place that hold it.
+_Visit = tuple[str, Any, Node | None, Key | None]
+_LONGEST_PATH = 400
+
+
+def is_ignored(path: str, names: Collection[str]) -> bool:
+    return any(path == name or path.endswith((f".{name}", f":{name}", f"[{name!r}]")) for name in names)
+
+
+class Past:
+    """What earlier scans have learnt. By itself nothing, as for the first."""
+
+    def __init__(self) -> None:
+        #: By identity: what has a name, and the numbers of what large containers held when the loops began.
+        self.named: dict[int, Any] = {}
+        self.members: dict[int, int] | None = None
+        #: The identities of values that turned out to be large only once they had been read.
+        self.large: set[int] = set()
+
+    def is_old(self, value: Any) -> bool:
+        """Whether `value` is from before the loops."""
+        return True
+
+
+class Scan:
+    """The nodes that some scopes reach, each under its shortest path.
+
+    A variable that cannot be read again is left out, unless its value is from before the loops: that may be
+    held elsewhere too. Unless the scan is `full`, a large value is left unread if `defers` says so.
+    """
+
+    def __init__(
+        self,
+        given: Iterable[Scope],
+        reach: Reach | None = None,
+        ignore: Collection[str] = (),
+        past: Past | None = None,
+        defers: Defers = lambda node: True,
+        full: bool = False,
+    ) -> None:
+        self.is_full = full
+        self.nodes: list[Node] = []
+        self.reach = reach or Reach()
+        #: Every path that the scan took, the longer ways to a node too.
+        self.paths: dict[str, Node] = {}
+        self.ignored: dict[str, Any] = {}
+        self.dead: list[str] = []
+        self._ignore, self._past, self._defers = ignore, past or Past(), (lambda node: False) if full else defers
+        self._by_id: dict[int, Node] = {}
+        self._scopes: dict[Scope, Node] = {}
+        self._parts: dict[int, tuple[Node, str, Any]] = {}
+        self._waiting: deque[_Visit] = deque()
+        self._in_sets: list[_Visit] = []
+        self._tables: list[Node] = []
+        self.members = Members(self._past.members, self._by_id, self._past.named)
+        for scope in given:
+            self._scope(scope)
+            self._drain()
+        for scope in self.reach.scopes:
+            self._scope(scope)
+        for code, namespace in self.reach.running:
+            self._take(self.reach.follow(code, namespace))
+        self._drain()
+        self._finish()
+
+    def node(self, value: Any) -> Node | None:
+        return self._by_id.get(id(value))
+
+    def objects(self) -> Iterator[tuple[Node, Handler]]:
+        """Those that have a state of their own, and are not just inside another's."""
+        return ((node, node.handler) for node in self.nodes if node.handler is not None and node.owner is None)
+
+    def parts(self) -> Iterable[tuple[Node, str, Any]]:
+        """What the objects' states cover: the owner, the key and the value."""
+        return self._parts.values()
+
+    def children(self, values: Iterable[Any], depth: int = 0) -> Iterator[Node]:
+        """The nodes among `values`, and inside those that are tuples."""
+        for value in values:
+            if (node := self._by_id.get(id(value))) is not None:
+                yield node
+            elif depth < MAX_DEPTH and reading.is_inline(value):
+                yield from self.children(value, depth + 1)
+
+    def _scope(self, scope: Scope) -> Node:
+        if scope not in self._scopes:
+            node = self._scopes[scope] = Node(scope.label, scope, Kind.SCOPE, forced=scope.name == GIVEN)
+            self.nodes.append(node)
+            self._take(Variable(scope, name, value) for name, value in scope.read().items())
+        return self._scopes[scope]
+
+    def _take(self, variables: Iterable[Variable]) -> None:
+        for scope, name, value in variables:
+            node, key = self._scope(scope), ("name", name)
+            if name in scope.dead and not self._past.is_old(value):
+                is_result = scope.module is not None and type(value) in (int, float, bool)
+                is_open_file = issubclass(type(value), io.IOBase) and not value.closed  # a writer may hold it
+                if not (is_result or is_open_file):
+                    self.dead.append(slots.join(node.path, key))
+                    continue
+            if key not in node.slots:
+                self._add_slot(node, key, value)
+
+    def _add_slot(self, node: Node, key: Key, value: Any) -> None:
+        is_plain = type(value) in IMMUTABLE
+        if is_plain and not self._ignore:
+            node.slots[key] = value
+        elif self._admits(path := slots.join(node.path, key), value):
+            node.slots[key] = value
+            if not is_plain:
+                self._waiting.append((path, value, node, key))
+
+    def _admits(self, path: str, value: Any) -> bool:
+        if self._ignore and is_ignored(path, self._ignore):
+            self.ignored[path] = value
+            return False
+        return True
+
+    def _drain(self) -> None:
+        while self._waiting:
+            self._visit(*self._waiting.popleft())
+
+    def _visit(self, path: str, value: Any, parent: Node | None, place: Key | None, depth: int = 0) -> None:
+        if is_atom(value):
+            return
+        node = self._by_id.get(id(value))
+        if node is None and depth < MAX_DEPTH and reading.is_inline(value):
+            for position, item in enumerate(value):
+                self._visit(f"{path}[{position}]", item, parent, place, depth + 1)
+            return
+        if len(path) > _LONGEST_PATH:  # or the paths along a chain of objects would take quadratic room
+            path = f"{path[:60]}...{xxhash.xxh3_64_hexdigest(ascii(path).encode())}"
+        if node is None:
+            node = self._add(Node(path, value, parent=parent, place=place))
+        else:
+            node.holders += 1
+        self.paths.setdefault(path, node)
+        is_inside_owner = parent is not None and parent.handler is not None and id(node.value) in self._parts
+        if node.handler is not None and not is_inside_owner:
+            if not node.aliases:
+                node.owner = None
+                self._claim_parts(node, node.handler)
+            node.aliases.append(path)
+
+    def _add(self, node: Node) -> Node:
+        value, parent = node.value, node.parent
+        if parent is not None:
+            node.forced = parent.forced and parent.kind is not Kind.OBJECT and node.place is not None
+            node.is_unnamed = parent.is_unnamed or (isinstance(parent.value, set | frozenset) and not callable(value))
+        node.is_large = id(value) in self._past.large
+        try:
+            handler = None if type(value) in reading.CONTAINERS else ask("handler", value)
+            if handler is not None:
+                return self._add_object(node, handler)
+            if id(value) in self._parts:
+                self._make_part(node)
+            else:
+                reading.read(node, self._defers)
+        except Exception as error:  # a warning will say so, if the program can still read the value
+            node.kind, node.handler, node.reason = Kind.OPAQUE, None, f"and reading it raised {error!r:.200}"
+            node.slots, node.links = {}, {}
+        self._enter(node)
+        return node
+
+    def _add_object(self, node: Node, handler: Handler) -> Node:
+        value = node.value
+        if (seen := self._by_id.get(id(handler.target))) is not None:
+            node = seen
+        else:
+            node.slots = {("attr", name): item for name, item in handler.attributes().items()}
+            node.value, node.kind, node.handler = handler.target, Kind.OBJECT, handler
+            if (claim := self._parts.get(id(node.value))) is not None:
+                node.owner = claim[:2]
+            self._enter(node)
+        if value is not handler.target:
+            node.wrapper, node.handler, self._by_id[id(value)] = value, handler, node
+        return node
+
+    def _enter(self, node: Node) -> None:
+        """Go on to what the node holds."""
+        self.nodes.append(node)
+        self._by_id[id(node.value)] = node
+        value, found, node.slots = node.value, node.slots, {}
+        for key, item in found.items():
+            self._add_slot(node, key, item)
+        node.links |= {f"{node.path}.keys()[{position}]": key for position, key in node.keys.items()}
+        node.links = {path: item for path, item in node.links.items() if self._admits(path, item)}
+        queue = self._in_sets if isinstance(value, set | frozenset) else self._waiting
+        queue.extend((path, item, node, None) for path, item in node.links.items())
+        if node.kind is Kind.TABLE:
+            self._tables.append(node)
+        elif type(value) is types.FunctionType and node.kind is Kind.SLOTS:
+            if is_user_module(value.__globals__.get("__name__")):
+                self._take(self.reach.follow(value.__code__, value.__globals__))
+        elif node.kind is Kind.CODE and isinstance(value, types.ModuleType) and is_user_module(value.__name__):
+            self._take(self.reach.open(value))
+        if type(value) not in reading.CONTAINERS:
+            for cls in value.__bases__ if isinstance(value, type) and node.kind is Kind.SLOTS else [type(value)]:
+                self._link_class(node, cls)
+
+    def _link_class(self, node: Node, cls: type) -> None:
+        if self.reach.scopes and is_user_module(cls.__module__) and self._admits(cls.__qualname__, cls):
+            node.links[cls.__qualname__] = cls
+            self._waiting.append((cls.__qualname__, cls, node, None))
+
+    def _claim_parts(self, owner: Node, handler: Handler) -> None:
+        for key, part in handler.parts().items():
+            self._parts.setdefault(id(part), (owner, key, part))
+            if (node := self._by_id.get(id(part))) is not None and node.handler is None:
+                self._make_part(node)
+
+    def _make_part(self, node: Node) -> None:
+        node.kind, node.owner, node.array = Kind.PART, self._parts[id(node.value)][:2], ask("array", node.value)
+        structure = {("attr", name): it for name, it in node.array.structure().items()} if node.array else {}
+        node.slots = {
+            key: it for key, it in structure.items() if key in node.slots or id(node.value) not in self._by_id
+        }
+        node.keys, node.is_large, node.is_deferred = {}, False, False
+
+    def _finish(self) -> None:
+        """Take the longer ways last, so that a thing is named by a plain path if it has one."""
+        asked: set[Node] = set()
+        while True:
+            for node, handler in [pair for pair in self.objects() if pair[0] not in asked]:
+                asked.add(node)
+                for place, tensor in enumerate(handler.trained()):
+                    self._waiting.append((f"{node.path}.params[{place}]", tensor, node, None))
+            if not self._waiting and self._tables:
+                # An old container first: a new one that holds the same objects then only refers to them.
+                self._read_table(next((it for it in self._tables if self._past.is_old(it.value)), self._tables[0]))
+            elif not self._waiting:
+                self._waiting, self._in_sets = deque(self._in_sets), []
+                if not self._waiting:
+                    return
+            self._drain()
+
+    def _read_table(self, node: Node) -> None:
+        self._tables.remove(node)
+        if node.kind is Kind.TABLE:
+            node.content = Table(node.value, node.path, self.members)
+            links = {path: item for path, item in node.content.loose.items() if self._admits(path, item)}
+            node.links |= links
+            self._waiting.extend((path, item, node, None) for path, item in links.items())

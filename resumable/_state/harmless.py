@@ -1,0 +1,51 @@
+"""What no result depends on, or cannot change. It is neither saved nor warned of. Adapters add to this list."""
+
+import io
+import os
+import random
+import threading
+import types
+from typing import Any
+
+from resumable._plugins import ask
+from resumable._state.files import is_standard_stream
+
+#: Everything from these packages and modules.
+_MODULES = tuple(
+    f"{name}."
+    for name in """
+    resumable resumable_adapters
+    logging loguru structlog absl.logging warnings
+    argparse optparse click
+    tqdm rich progress progressbar IPython ipykernel ipywidgets
+    matplotlib mpl_toolkits seaborn plotly
+    typing typing_extensions abc _abc _csv codecs encodings concurrent.futures.thread
+    pyarrow tokenizers tiktoken sentencepiece
+    _pytest pytest hypothesis unittest
+    """.split()
+)
+_TYPES = (
+    *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore, threading.Barrier),
+    *(BaseException, types.TracebackType, types.FrameType, types.CodeType, types.GenericAlias, types.UnionType),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType),
+    *(type(os.environ), random.SystemRandom, type(NotImplemented)),
+)
+
+
+def is_harmless(value: Any) -> bool:
+    cls = type(value)
+    if issubclass(cls, io.IOBase) and cls not in (io.StringIO, io.BytesIO):
+        return value.closed or is_standard_stream(value) or getattr(value, "name", None) == os.devnull
+    if issubclass(cls, threading.Thread):
+        return not value.is_alive()
+    if cls is enumerate:  # around one of our loops
+        return is_harmless(value.__reduce__()[1][0])
+    if cls is types.GeneratorType:
+        return value.gi_frame is not None and str(value.gi_frame.f_globals.get("__name__")).startswith("resumable.")
+    module = value.__globals__.get("__name__") if cls is types.FunctionType else cls.__module__
+    is_config = module == "argparse" and cls.__name__ == "Namespace"
+    return (
+        issubclass(cls, _TYPES)
+        or (f"{module}.".startswith(_MODULES) and not is_config)
+        or bool(ask("is_harmless", value))
+    )

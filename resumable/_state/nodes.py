@@ -1,0 +1,70 @@
+"""One thing that a program holds, and the ways in which such a thing is read."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+from resumable._protocols import Handler
+from resumable._state.arrays import LiveArray
+from resumable._state.slots import Key
+
+
+class Kind(enum.Enum):
+    SCOPE = enum.auto()
+    OBJECT = enum.auto()  # through its handler
+    PART = enum.auto()  # an array or a container that an object's handler saves
+    ARRAY = enum.auto()
+    SLOTS = enum.auto()  # place by place: a container, a plain object, a closure, one of the user's classes
+    WHOLE = enum.auto()  # all at once: a container of plain values, or a set
+    TABLE = enum.auto()  # column by column: a large container of objects
+    REDUCED = enum.auto()  # as the data from which an adapter makes another
+    SEALED = enum.auto()  # only hashed: it can be proved unchanged, but not brought back
+    OPAQUE = enum.auto()  # not at all
+    CODE = enum.auto()  # not read, since it is a module or a library's function or class
+    HARMLESS = enum.auto()  # not read, since nothing depends on it
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """Something with an identity."""
+
+    path: str
+    value: Any
+    kind: Kind = Kind.OPAQUE
+    #: The node through which the scan came to it, and the place there.
+    parent: Node | None = None
+    place: Key | None = None
+    holders: int = 1
+    #: `state=` names it, so it is saved even if unchanged, and an error if it cannot be.
+    forced: bool = False
+    #: Only a set leads to it, so it has no path that holds in another process.
+    is_unnamed: bool = False
+    is_large: bool = False
+    #: Large, and so left unread by this scan.
+    is_deferred: bool = False
+
+    slots: dict[Key, Any] = field(default_factory=dict)
+    keys: dict[int, Any] = field(default_factory=dict)  # of the `nth` places
+    #: What it holds outside its places, by path: a method's object, a function's defaults.
+    links: dict[str, Any] = field(default_factory=dict)
+    content: Any = None  # of a table; or an adapter's name and its data
+    array: LiveArray | None = None
+    reason: str = ""  # why it is opaque
+
+    handler: Handler | None = None
+    wrapper: Any = None  # of an object, such as its compiled form
+    aliases: list[str] = field(default_factory=list)
+    owner: tuple[Node, str] | None = None  # the object whose state covers it, and its key there
+
+    @property
+    def type_name(self) -> str:
+        return type(self.value).__qualname__
+
+    def lineage(self) -> list[Node]:
+        """From its scope down to itself."""
+        found = [self]
+        while (parent := found[-1].parent) is not None:
+            found.append(parent)
+        return found[::-1]

@@ -1,0 +1,87 @@
+"""The random generators of Python and NumPy."""
+
+import random
+from typing import Any
+
+import numpy as np
+from numpy.random import BitGenerator, Generator, RandomState, SeedSequence
+
+from resumable._errors import Mismatch
+from resumable._protocols import Handler, Role
+from resumable._state import slots
+
+_BIT_GENERATORS = {
+    cls.__name__: cls
+    for cls in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
+}
+
+
+def read(generator: Any) -> Any:
+    if isinstance(generator, random.Random) or generator is random:
+        version, words, gauss = generator.getstate()
+        return [version, np.array(words, np.uint32), gauss]
+    if isinstance(generator, Generator):
+        return read(generator.bit_generator)
+    if isinstance(generator, BitGenerator):
+        seeds = generator.seed_seq  # it counts what has been spawned
+        return dict(generator.state) | ({"seeds": read(seeds)} if isinstance(seeds, SeedSequence) else {})
+    return generator.state if isinstance(generator, SeedSequence) else generator.get_state(legacy=False)
+
+
+def write(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random) or generator is random:
+        generator.setstate((state[0], tuple(state[1].tolist()), state[2]))
+    elif isinstance(generator, Generator):
+        write(generator.bit_generator, state)
+    elif isinstance(generator, BitGenerator):
+        generator.state = state
+        if "seeds" in state and isinstance(generator.seed_seq, SeedSequence):
+            write(generator.seed_seq, state["seeds"])
+    elif isinstance(generator, SeedSequence):
+        SeedSequence.__init__(generator, **state)  # its attributes are read-only
+    else:
+        generator.set_state(state)
+
+
+class _Generator(Handler):
+    role = Role.GENERATOR
+
+    def state(self) -> dict[str, Any]:
+        return {"state": read(self.target)}
+
+    def check(self, state: dict[str, Any]) -> None:
+        if isinstance(self.target, Generator):
+            saved, found = state["state"]["bit_generator"], type(self.target.bit_generator).__name__
+            if saved != found:
+                raise Mismatch("bit_generator", saved, found)
+
+    def load(self, state: dict[str, Any]) -> None:
+        write(self.target, state["state"])
+
+    def attributes(self) -> dict[str, Any]:
+        return {name: it for name, it in slots.attributes(self.target).items() if name != "gauss_next"}
+
+
+def handler(value: Any) -> Handler | None:
+    cls = type(value)
+    is_generator = issubclass(cls, (random.Random, Generator, RandomState, BitGenerator, SeedSequence))
+    return _Generator(value) if is_generator and not issubclass(cls, random.SystemRandom) else None
+
+
+def reduce(value: Any) -> list[Any] | None:
+    is_known = type(value) in (random.Random, Generator, RandomState, SeedSequence, *_BIT_GENERATORS.values())
+    return [type(value).__name__, read(value)] if is_known else None
+
+
+def rebuild(data: Any) -> Any:
+    kind, state = data
+    if isinstance(state, list):
+        generator: Any = random.Random(0)
+    elif kind == "SeedSequence":
+        generator = SeedSequence(0)
+    else:
+        generator = _BIT_GENERATORS[state["bit_generator"]](0)
+        if kind not in _BIT_GENERATORS:
+            generator = Generator(generator) if kind == "Generator" else RandomState(generator)
+    write(generator, state)
+    return generator

@@ -1,0 +1,134 @@
+"""What a checkpoint says, as types. See docs/format.md."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+#: An encoded value. See `tree.py`.
+Tree = Any
+#: How a place is reached, and its encoded name, key or index. See `slots.py`.
+Place = tuple[str, Tree]
+Count = Annotated[int, Meta(ge=0)]
+#: By path, the kind of a setting and its value. See `settings.py`.
+Settings = dict[str, tuple[str, Any]]
+
+SCOPE = "scope"
+
+
+class Record(Struct):
+    """One object, container, array or scope. Only what is needed to bring it back is set."""
+
+    name: str
+    path: str
+    type: str
+    #: Set-up code makes it. If not, replayed code may; failing that, it is made from this record.
+    old: bool
+
+    # What it holds.
+    state: Tree = None  # from its handler
+    whole: Tree = None
+    table: Tree = None  # the content of a large container, by column
+    layout: Tree = None  # of a set's hash table
+    slots: list[tuple[Place, Tree]] = []
+    cls: Tree = None  # its class, if the loops gave it another
+
+    # Which places it has, where that has changed.
+    length: Count | None = None
+    keys: list[Place] | None = None
+    gone: list[Place] = []
+    order: list[Place] = []
+
+    # How to make it.
+    shell: Tree = None  # an empty container, a bare instance or a function
+    like: str | None = None  # the name of an object to copy
+    part: tuple[Tree, str, bool] | None = None  # its owner, its key there, and whether it is that very object
+    view: tuple[Tree, Count, list[int], Tree] | None = None  # the array under it, offset, strides and description
+    from_save: str | None = None  # the name of the save's own record that holds it
+
+    # What the program must have had when the loops began.
+    was: str | None = None  # the layout that the loops have since changed
+    had: list[str] = []  # attributes
+    aliases: list[str] = []
+
+    #: No iteration's start holds it, so replayed code gets the save's.
+    early: bool = False
+
+
+class Moment(Struct):
+    """The state at one point: a record for each thing that needs one, and the global generators."""
+
+    nodes: list[Record]
+    random: Tree = None
+
+
+class Opening(Struct):
+    """How to open a pass's source again."""
+
+    random: Tree
+    generators: list[tuple[str, Tree]]
+    data_generators: list[tuple[str, Tree]]
+    shape: dict[str, Any]
+    stop: int | None = None  # of a range
+
+
+class LoopRecord(Struct):
+    """Where an open loop stands. An outer one also has its iteration's start, and the inner loops done in it."""
+
+    key: str
+    index: Count
+    base: Count
+    opening: Opening
+    generators: list[tuple[str, Tree]]
+    total: Count | None = None
+    position: Tree = None
+    exhausted: bool = False
+    start: Moment | None = None
+    item: str = ""
+    finished: list[tuple[str, Moment]] = []
+
+
+class LoopHistory(Struct):
+    step: Count = 0  # items done in finished passes
+    trains: bool = False
+    data: str | None = None  # the name of its iterable
+
+
+class Ending(Struct):
+    """How a run left its loop by `break`."""
+
+    after: str = ""  # its last checkpoint
+    settings: Settings = {}
+    steps: dict[str, Count] | None = None  # by loop
+
+
+class RankRecord(Struct):
+    """One process's part of a checkpoint. A snapshot has no loops."""
+
+    now: Moment
+    loops: list[LoopRecord] = []
+    history: dict[str, LoopHistory] = {}
+    settings: Settings = {}
+    objects: list[str] = []  # the paths of those that the run began with
+    rewritten: list[str] = []
+    lost: list[str] = []
+    ending: Ending | None = None
+    next_item: str | None = None
+    format: int | None = None  # the one it was migrated from
+
+
+def set_fields(record: Struct) -> dict[str, Any]:
+    """For `json`: the fields that differ from their defaults."""
+    names = record.__struct_fields__
+    required = len(names) - len(record.__struct_defaults__)  # type: ignore[attr-defined]
+    found = {}
+    for place, name in enumerate(names):
+        value = getattr(record, name)
+        if place < required or not _is_default(value, record.__struct_defaults__[place - required]):  # type: ignore[attr-defined]
+            found[name] = value
+    return found
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    return value is default or (hasattr(default, "factory") and not value)

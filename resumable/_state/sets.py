@@ -1,0 +1,78 @@
+"""The order of a set, which depends on all that it ever held. This file alone knows its layout in C."""
+
+import ctypes
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_EMPTY, _VACATED, _USED = range(3)
+_SMALLEST = 8
+
+
+class _Header(ctypes.Structure):
+    """CPython's `PySetObject`, after the head that every object has."""
+
+    _fields_ = [(name, ctypes.c_ssize_t) for name in ("fill", "used", "mask", "table", "hash", "finger")]
+
+
+def _header(items: set[Any]) -> _Header:
+    return _Header.from_address(id(items) + object.__basicsize__)
+
+
+def read_layout(items: set[Any]) -> list[Any]:
+    """The use of each place in the hash table, and where `pop` looks next."""
+    header = _header(items)
+    size = header.mask + 1
+    table = ctypes.string_at(header.table, size * 2 * ctypes.sizeof(ctypes.c_ssize_t))
+    keys, hashes = np.frombuffer(table, np.intp).reshape(size, 2).T
+    return [np.select([keys == 0, hashes == -1], [_EMPTY, _VACATED], _USED).astype(np.uint8), header.finger]
+
+
+class _Enough(Exception):
+    pass
+
+
+class _Filler:
+    """Takes up the place that its hash names."""
+
+    def __init__(self, place: int) -> None:
+        self.place = place
+
+    def __hash__(self) -> int:
+        return self.place
+
+
+class _Brake(_Filler):
+    __hash__ = _Filler.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is _Brake:
+            raise _Enough
+        return False
+
+
+def fill(target: set[Any], items: list[Any], uses: NDArray[np.uint8], finger: int) -> None:
+    """Give `target` these items, each in the place it had. If their hashes differ now, only the order does."""
+    set.clear(target)
+    _header(target).finger = finger  # any value is safe: it is masked before use
+    used, vacated = (np.flatnonzero(uses == use).tolist() for use in (_USED, _VACATED))
+    if len(used) != len(items) or not used + vacated:
+        set.update(target, items)
+        return
+    fillers = {place: _Filler(place) for place in used + vacated}
+    first = next(iter(fillers))
+    if len(uses) > _SMALLEST:
+        # `update` makes room for all that it is given before it adds any. The brake then stops it.
+        fillers[first] = _Brake(first)
+        set.add(target, fillers[first])
+        with suppress(_Enough):
+            set.update(target, dict.fromkeys([_Brake(first), *range(-len(uses) // 2 + 3, 0)]))
+    for filler in fillers.values():
+        set.add(target, filler)
+    for place, item in zip(used, items):  # an item takes the one place that is vacant on its path
+        set.discard(target, fillers[place])
+        set.add(target, item)
+    for place in vacated:
+        set.discard(target, fillers[place])

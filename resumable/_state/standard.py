@@ -1,0 +1,172 @@
+"""The adapter for Python's own types that keep their state in C. It lists all that a checkpoint can have called."""
+
+import array
+import datetime
+import functools
+import gc
+import io
+import itertools
+import logging
+import operator
+import re
+import sys
+import threading
+import types
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from resumable._protocols import Adapter
+from resumable._state import caches
+from resumable._state.tree import is_atom, listed
+
+#: What the pickle protocol may name. None of these calls a function that it is given, as `map` would.
+_CONSTRUCTORS: dict[str, Any] = {
+    maker.__name__: maker
+    for maker in (
+        *(iter, reversed, enumerate, zip, operator.itemgetter, functools.partial, datetime.time, datetime.timezone),
+        *(itertools.chain, itertools.count, itertools.cycle, itertools.islice, itertools.repeat, itertools.product),
+        *(itertools.combinations, itertools.permutations, itertools.zip_longest),
+    )
+}
+_BUFFERS: dict[str, Any] = {"StringIO": io.StringIO, "BytesIO": io.BytesIO}
+_SEQUENCES = (list, tuple, range, str, bytes, bytearray, deque, dict, set, frozenset, np.ndarray, array.array)
+_VIEWS = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
+_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
+_FRESH: dict[str, Callable[[], Any]] = {
+    "lock": threading.Lock,
+    "RLock": threading.RLock,
+    "Condition": threading.Condition,
+    "object": object,
+    "ellipsis": lambda: ...,
+}
+_FRESH_TYPES = {type(make()): name for name, make in _FRESH.items()}
+
+
+def _by_pickle_protocol(value: Any) -> list[Any] | None:
+    cls = type(value)
+    is_deprecated = cls.__module__ == "itertools" and sys.version_info >= (3, 12)
+    try:
+        with warnings.catch_warnings(action="ignore") if is_deprecated else nullcontext():
+            maker, arguments, state = (*value.__reduce__(), None)[:3]
+    except TypeError:  # how a type says that it has no such protocol
+        return None
+    is_listed = _CONSTRUCTORS.get(getattr(maker, "__name__", "")) is maker
+    return ["call", maker.__name__, arguments, state] if is_listed and _is_inert(maker, arguments) else None
+
+
+def _is_inert(maker: Any, arguments: tuple[Any, ...]) -> bool:
+    """Whether the call, and iterating what it makes, runs no other code than the `__next__` of an iterator."""
+    if maker in (functools.partial, operator.itemgetter, itertools.repeat):
+        return True
+    is_iterable = [hasattr(type(it), "__iter__") and not isinstance(it, Iterator) for it in arguments]
+    is_plain = all(type(it) in _SEQUENCES for it, check in zip(arguments, is_iterable) if check)
+    return is_plain and not (maker is iter and len(arguments) != 1)
+
+
+def _has_plain_methods(value: Any) -> bool:
+    is_container = isinstance(value, list | dict | set | deque | str | Iterator | io.IOBase)
+    return is_container or type(value).__module__.startswith(("random", "numpy.random"))
+
+
+def _same(old: Any, new: Any) -> bool:
+    if old is new or type(old) is not type(new):
+        return old is new
+    if type(old) in (list, tuple):
+        return len(old) == len(new) and all(map(_same, old, new))
+    return is_atom(old) and bool(old == new)
+
+
+class StandardAdapter(Adapter):
+    name = "python"
+
+    def reduce(self, value: Any) -> Any | None:
+        cls = type(value)
+        if cls is types.MethodType:
+            return ["bound", value.__func__, value.__self__]
+        if cls in _METHODS:
+            return ["method", value.__self__, value.__name__] if _has_plain_methods(value.__self__) else None
+        if cls is types.GeneratorType:
+            return ["spent"] if value.gi_frame is None else None
+        if cls in _FRESH_TYPES:
+            return ["fresh", _FRESH_TYPES[cls]]
+        if cls in _VIEWS:
+            return ["view", _VIEWS[cls], *gc.get_referents(value)]
+        if cls in _BUFFERS.values():
+            return ["buffer", cls.__name__, None if value.closed else value.__getstate__()[:-1]]
+        if cls is array.array:
+            return ["array", value.typecode, value.tobytes()]
+        if cls is weakref.ref:
+            return ["weak", value()]
+        if cls is types.MappingProxyType:
+            return ["proxy", *gc.get_referents(value)]
+        if cls is re.Pattern:
+            return ["pattern", value.pattern, value.flags]
+        if issubclass(cls, logging.Logger):
+            return ["logger", value.name]
+        if caches.is_users(value):
+            return ["cache", value.__wrapped__, *value.cache_parameters().values(), caches.read(value)]
+        is_iterator = cls.__module__ in ("builtins", "itertools", "collections") and isinstance(value, Iterator)
+        return _by_pickle_protocol(value) if is_iterator or cls in _CONSTRUCTORS.values() else None
+
+    def rebuild(self, data: Any) -> Any:
+        match data:
+            case ["call", name, tuple(arguments), state] if _is_inert(_CONSTRUCTORS[name], arguments):
+                made = _CONSTRUCTORS[name](*arguments)
+                if state is not None:
+                    made.__setstate__(state)
+                return made
+            case ["bound", function, owner]:
+                return types.MethodType(function, owner)
+            case ["method", owner, str(name)] if _has_plain_methods(owner):
+                if type(method := getattr(type(owner), name).__get__(owner)) in _METHODS:
+                    return method
+            case ["spent"]:
+                return iter(())
+            case ["fresh", name]:
+                return _FRESH[name]()
+            case ["view", name, dict(mapping)] if name in _VIEWS.values():
+                return getattr(dict, name)(mapping)
+            case ["weak", target]:
+                return weakref.ref(set() if target is None else target)  # nothing holds that set
+            case ["proxy", dict(mapping)]:
+                return types.MappingProxyType(mapping)
+            case ["pattern", pattern, int(flags)]:
+                return re.compile(pattern, flags)
+            case ["logger", str(name)]:
+                return logging.getLogger(name)
+            case ["array", str(code), bytes(content)]:
+                return array.array(code, content)
+            case ["buffer", name, _] if self.refill(made := _BUFFERS[name](), data):
+                return made
+            case ["cache", function, size, is_typed, _]:
+                if self.refill(made := functools.lru_cache(size, is_typed)(function), data):
+                    return made
+        raise ValueError("unknown or malformed Python value")
+
+    def refill(self, value: Any, data: Any) -> bool:
+        match data:
+            case ["cache", _, _, _, entries] if caches.is_users(value):
+                caches.fill(value, listed(entries))
+            case ["array", code, bytes(content)] if type(value) is array.array and value.typecode == code:
+                value[:] = array.array(code, content)
+            case ["buffer", name, None] if type(value) is _BUFFERS[name]:
+                value.close()
+            case ["buffer", name, tuple(state)] if type(value) is _BUFFERS[name] and not value.closed:
+                value.__setstate__((*state, None))
+            case ["spent"] if type(value) is types.GeneratorType:
+                value.close()
+            case _:
+                # One that is already right must stay, since a running loop may hold it.
+                found = self.reduce(value)
+                if _same(found, data):
+                    return True
+                if not (found and found[0] == "call" and _same(found[:3], data[:3]) and data[3] is not None):
+                    return False
+                value.__setstate__(data[3])
+        return True

@@ -1,0 +1,179 @@
+"""Gives everything in reach one verdict at a save, and says why what is lost is lost."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from resumable._errors import Unstorable
+from resumable._state import slots
+from resumable._state.capture import Captured, Loss
+from resumable._state.graph import Scan
+from resumable._state.nodes import Kind, Node
+from resumable._state.scopes import HELD, Line
+from resumable._state.tracker import Tracker
+from resumable._state.tree import Encoder, is_atom, tree_digest
+
+_WRAP = "Hold it in an object whose state_dict and load_state_dict look after it"
+_INDICES = re.compile(r"\[\d+\]|<\d+>|\{\d+\}")
+
+
+class Verdict(enum.Enum):
+    SAVED = "it will come back"
+    UNCHANGED = "its content is what set-up code made"
+    DEAD = "the code cannot read it again"
+    IGNORED = "the user said so"
+    HARMLESS = "no result depends on it"
+    LOST = "it will not come back"
+
+
+@dataclass(frozen=True)
+class Concern:
+    """A reason why a resume would not be exact. Those with one `cause` are told once."""
+
+    cause: str
+    message: str
+    line: Line | None
+
+
+class Account:
+    """`replayed` are the iterators that a replay brings to their places. It starts from each of `starts`, which
+    must therefore have held the iterators that feed the loops inside it."""
+
+    def __init__(self, scan: Scan, now: Captured, replayed: set[int], starts: list[tuple[Captured, set[int]]]) -> None:
+        self._scan, self._now, self._readable = scan, now, _readable(scan, replayed)
+        self._losses: dict[Node, Loss] = {}
+        scopes = {node.value.name: node for node in scan.nodes if node.kind is Kind.SCOPE}
+        for captured, fed in [(now, replayed), *starts]:
+            readable = _readable(scan, fed) if captured.losses and captured is not now else self._readable
+            for loss in captured.losses:
+                value = loss.value()
+                node = scopes.get(value) if type(value) is str else scan.node(value)
+                if node is not None and node in readable and not (loss.place and _is_quiet(scan, node, loss.place)):
+                    self._losses.setdefault(node, loss)
+
+    def verdict(self, node: Node) -> Verdict:
+        if node in self._losses:
+            return Verdict.LOST
+        if node.kind is Kind.HARMLESS:
+            return Verdict.HARMLESS
+        if node.owner is not None or id(node.value) in self._now.names:
+            return Verdict.SAVED
+        return Verdict.UNCHANGED if node in self._readable else Verdict.DEAD
+
+    def verdicts(self) -> dict[str, Verdict]:
+        """By path."""
+        found = {node.path: self.verdict(node) for node in self._scan.nodes if node.kind is not Kind.SCOPE}
+        return found | dict.fromkeys(self._scan.dead, Verdict.DEAD) | dict.fromkeys(self._scan.ignored, Verdict.IGNORED)
+
+    def lost(self) -> list[Concern]:
+        return list({concern.cause: concern for concern in map(self._explain, reversed(self._losses))}.values())[::-1]
+
+    def _explain(self, node: Node) -> Concern:
+        loss = self._losses[node]
+        reason, remedy, culprit = loss.reason, loss.remedy or _WRAP, node
+        iterator = next((it for it in node.lineage() if _is_iterator(it)), None)
+        if iterator is not None and node.kind in (Kind.OPAQUE, Kind.SEALED):
+            culprit, reason = iterator, f"{iterator.path} is a live iterator, whose position cannot be saved"
+            remedy = "Use resumable.cycle(data) in its place"
+        path = slots.join(node.path, loss.place) if loss.place else culprit.path
+        path = path.partition("[...]")[0].partition(".<")[0]
+        message = (
+            f"{reason}. A resume will not bring it back. {remedy}; or, if no result depends on it, "
+            f"pass ignore=[{path!r}]."
+        )
+        return Concern(_INDICES.sub("", path), message, _line(node))
+
+    def concerns(self) -> Iterator[Concern]:
+        """What is lost, and what will come back but not behave the same."""
+        yield from self.lost()
+        for node in self._scan.nodes:
+            subject = node.handler or (node.array if node.kind is Kind.ARRAY else None)
+            reasons = subject.concerns() if subject and (node in self._readable or node.handler) else []
+            if node in self._readable and _is_keyed_by_id(node, self._scan):
+                reasons = ["it is keyed by id(), which differs in every process. Key it by the object or its name."]
+            for reason in reasons:
+                yield Concern(f"{_INDICES.sub('', node.path)}: {reason}", f"{node.path}: {reason}", _line(node))
+        for thread, value in self._scan.reach.held_by_threads():
+            shared = self._scan.node(value)
+            if shared is not None and shared.handler is None and self.verdict(shared) is Verdict.SAVED:
+                message = (
+                    f"{shared.path} is shared with the thread {thread!r}, so a save may catch it at any point of that "
+                    f"thread's work. Change it in the loop instead; or, if no result depends on it, pass "
+                    f"ignore=[{shared.path!r}]."
+                )
+                yield Concern(f"{shared.path} in a thread", message, _line(shared))
+
+
+def _readable(scan: Scan, replayed: Collection[int]) -> set[Node]:
+    """What the program can still read, other than through something that looks after it."""
+    quiet = {*replayed, *map(id, scan.ignored.values())}
+    waiting = [node for node in scan.nodes if node.kind is Kind.SCOPE and node.value.name != HELD]
+    found = set(waiting)
+    for node in waiting:
+        held = [it for key, it in node.slots.items() if not (is_atom(it) or _is_quiet(scan, node, key))]
+        for child in scan.children([*held, *node.links.values()]):
+            if child not in found and id(child.value) not in quiet:
+                found.add(child)
+                waiting.append(child)
+    return found
+
+
+def _is_quiet(scan: Scan, node: Node, place: slots.Key) -> bool:
+    if node.kind is Kind.SCOPE:
+        return scan.reach.is_idle(node.value, place[1])
+    return node.handler is not None and node.handler.covers(place[1])
+
+
+def _line(node: Node) -> Line | None:
+    """Where the variable that leads to the node is set."""
+    scope, *rest = node.lineage()
+    return scope.value.line(rest[0].place[1]) if rest and rest[0].place and scope.kind is Kind.SCOPE else None
+
+
+def _is_iterator(node: Node) -> bool:
+    return hasattr(type(node.value), "__next__") and node.handler is None and node.kind is not Kind.SLOTS
+
+
+def _is_keyed_by_id(node: Node, scan: Scan) -> bool:
+    if node.kind is not Kind.SLOTS or not isinstance(node.value, dict):
+        return False
+    key = next(iter(node.slots), (None, None))[1]
+    if type(key) is not int or key < 1 << 32:
+        return False
+    return any(id(part) == key for _, _, part in scan.parts()) or any(id(it.value) == key for it in scan.nodes)
+
+
+class LateModules:
+    """The user's modules that came into reach only inside the loops. A resume cannot restore their globals."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, str] = {}
+
+    def concerns(self, scan: Scan, tracker: Tracker) -> Iterator[Concern]:
+        late = [it for it in scan.nodes if it.kind is Kind.SCOPE and it.value.module and tracker.known(it) is None]
+        assigned = scan.reach.assigned_names() if late else set()
+        for node in late:
+            for key, value in node.slots.items():
+                path = slots.join(node.path, key)
+                if callable(value) or scan.reach.is_idle(node.value, key[1]) or tracker.is_old(value):
+                    continue
+                digest = _digest(value)
+                if key[1] in assigned or self._first.setdefault(path, digest) != digest:
+                    module = node.value.module
+                    message = (
+                        f"{path} changes, but {module} was first imported inside the loops. A resume will not bring "
+                        f"it back. Put `import {module}` at the top of the script; or, if no result depends on it, "
+                        f"pass ignore=[{path!r}]."
+                    )
+                    yield Concern(path, message, None)
+
+
+def _digest(value: Any) -> str:
+    try:
+        return tree_digest(Encoder().encode(value))
+    except Unstorable as error:  # then the reason has to do
+        return str(error)
