@@ -30,6 +30,16 @@ IMPORTS = {
         "datasets",
         "torchdata.stateful_dataloader",
     ],
+    "libraries": [
+        "torch",
+        "torch._dynamo",
+        "torch.nn.utils.prune",
+        "torch_ema",
+        "torchmetrics",
+        "gymnasium.envs.classic_control",
+        "pandas",
+        "sklearn.linear_model",
+    ],
     "ranks": [
         "torch",
         "torch._dynamo",
@@ -75,6 +85,15 @@ class Child:
     def output(self):
         return self._output.read_text(errors="replace")
 
+    @property
+    def has_ended(self):
+        """Until `wait` or `kill` has collected it."""
+        return psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+
+    def kill(self):
+        os.kill(self.pid, signal.SIGKILL)
+        return self.wait()
+
     def wait_for(self, text):
         wait_until(lambda: text in self.output, lambda: self.output)
 
@@ -91,7 +110,7 @@ class Child:
 def wait_for_job(ranks, variables):
     """Once a planned kill has hit one rank, end the others as a launcher would: they may hang in a collective."""
     if "save_at" in variables.get("RESUMABLE_DRILL", ""):
-        wait_until(lambda: any(psutil.Process(rank.pid).status() == "zombie" for rank in ranks))
+        wait_until(lambda: any(rank.has_ended for rank in ranks))
         for rank in ranks:
             os.kill(rank.pid, signal.SIGKILL)
     return max([rank.wait().code for rank in ranks], key=abs), "".join(rank.output for rank in ranks)
@@ -102,6 +121,28 @@ def wait_until(condition, explain=lambda: "", seconds=60):
     while not condition():
         assert time.monotonic() < deadline, f"timed out: {explain()}"
         time.sleep(0.005)
+
+
+def wait_for_save(run, step, patience=1.0):
+    """Wait until a paused trainer has committed a checkpoint whose innermost loop has done `step` items in all.
+
+    Its loop may have had no save point there. So also stop once no save has been in flight for `patience` seconds.
+    """
+    last_busy = time.monotonic()
+
+    def is_settled():
+        nonlocal last_busy
+        for folder in run.glob("ckpt-*"):
+            try:
+                innermost = json.loads((folder / "manifest.json").read_text())["progress"][-1]
+            except FileNotFoundError:
+                last_busy = time.monotonic()
+                continue
+            if innermost["step"] >= step:
+                return True
+        return step == 0 or time.monotonic() > last_busy + patience
+
+    wait_until(is_settled, lambda: f"a save to {run} never ended")
 
 
 def results(output):

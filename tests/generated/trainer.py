@@ -1,0 +1,94 @@
+"""Draws one trainer, and the steps at which to kill it, from a seed."""
+
+import random
+import re
+from dataclasses import dataclass
+
+from generated import changes, holders, learners, places, shapes, timings
+from generated.draft import Draft
+from generated.places import State
+
+NAMES = ["alpha", "beta", "gamma", "delta"]
+_HEAVY_IMPORT = re.compile(r"^(import|from) (torch|pandas|sklearn|gymnasium)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Trainer:
+    files: dict[str, str]
+    idioms: list[str]
+    save_every: int
+    kills: list[int]  # steps, counted from 0 over all epochs
+    can_be_saved: bool = True
+
+    @property
+    def imports(self):
+        """Which of the harness's servers has done this trainer's imports."""
+        return "libraries" if any(map(_HEAVY_IMPORT.search, self.files.values())) else "python"
+
+
+def generate(seed):
+    rng = random.Random(seed)
+    draft = Draft(epochs=rng.randint(4, 5), steps=rng.randint(3, 5), is_one_loop=rng.random() < 0.25)
+    has_torch, can_be_saved = rng.random() < 0.3, rng.random() >= 0.03
+    (learners.add_torch_learner if has_torch else learners.add_numpy_learner)(draft, rng)
+    for choices in changes.FOR_TORCH if has_torch else changes.FOR_NUMPY:
+        if rng.random() < (0.6 if has_torch else 0.15):
+            change, (epoch, where) = rng.choice(choices), _moment(rng)
+            change.add_to(draft, epoch, where)
+            draft.labels.append(f"{change.label} ({where} of epoch {epoch})")
+    for name in NAMES[: rng.randint(1, 2) if has_torch else rng.randint(2, 4)]:
+        _add_state(draft, rng, name, has_torch)
+    if not can_be_saved:
+        holder = rng.choice([holders.LIVE_GENERATOR, holders.LIVE_LOADER]) if has_torch else holders.LIVE_GENERATOR
+        _add_state(draft, rng, "stream", has_torch, holder, timings.each_step)
+    shape = rng.choice(shapes.FOR_ONE_LOOP if draft.is_one_loop else shapes.FOR_TWO_LOOPS)
+    save_every, background = rng.choice([1, 2, 2, 3, 3, 4, 5, 7]), rng.random() < 0.8
+    kills = _kills(rng, draft, save_every, can_be_saved)
+    return lay_out(draft, shape, save_every, kills, background, can_be_saved)
+
+
+def lay_out(draft, shape, save_every, kills, background=True, can_be_saved=True):
+    options = "'run', bar='none'" + ("" if background else ", background=False")
+    files = {"train.py": shape(shapes.Layout(draft, options, save_every))}
+    if "import helpers" in files["train.py"]:
+        files["helpers.py"] = shapes.module_source(*draft.other_module)
+    loops = f"{'one loop' if draft.is_one_loop else 'two loops'} {_words(shape)}"
+    return Trainer(files, [loops, *draft.labels], save_every, kills, can_be_saved)
+
+
+def _words(function):
+    return function.__name__.replace("_", " ")
+
+
+def _weighted(rng, choices):
+    return rng.choices(choices, [choice.weight for choice in choices])[0]
+
+
+def _moment(rng):
+    """Early, so that most kills come after it."""
+    return rng.choice([0, 1, 1, 2]), rng.choice(["above", "each_step", "below", "below"])
+
+
+def _add_state(draft, rng, name, has_torch, holder=None, timing=None):
+    in_reach = places.WITHOUT_TORCH + (places.TORCH * 2 if has_torch else [])
+    holder = holder or _weighted(rng, holders.TORCH if has_torch and rng.random() < 0.5 else holders.WITHOUT_TORCH)
+    timing = timing or rng.choice(timings.KEEP_THE_OBJECT if holder.is_made_once else timings.ALL)
+    size = holder.choose_size(rng)
+    state = State(name, holder, size, _weighted(rng, in_reach))
+    label = f"{name}: {holder.label}{f' of {size}' if holder.thresholds else ''}, {state.place.label}, {_words(timing)}"
+    if rng.random() < (0.15 if holder.view == "$x" else 0.6):
+        state.alias = State(f"{name}_alias", holder, size, _weighted(rng, [p for p in in_reach if not p.function]))
+        draft.set_up.append(state.alias.leave_unmade())
+        label += f", with {'an alias' if holder.view == '$x' else 'a view'} in {state.alias.place.label}"
+    timing(draft, state, *_moment(rng))
+    draft.ending.append(state.close())
+    for each in filter(None, [state, state.alias]):
+        each.define(draft)
+    draft.labels.append(label + ("" if holder.can_be_saved else " (cannot be saved)"))
+
+
+def _kills(rng, draft, save_every, can_be_saved):
+    """A few come before the first save, unless a warning is due: that may take a save."""
+    total = draft.epochs * draft.steps
+    first = 0 if rng.random() < 0.1 and can_be_saved else max(save_every, total // 3)
+    return sorted(rng.sample(range(first, total), 2 if rng.random() < 0.25 else 1))
