@@ -12,6 +12,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import item_watcher
 import resumable
 from resumable._plugins import adapters, registered
 
@@ -32,6 +33,7 @@ def run(request):
     if request["unwrapped"]:
         del sys.modules["resumable"]
         sys.path.insert(0, str(Path(__file__).with_name("unwrapped")))
+    item_watcher.start_if_planned()
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
     except SystemExit as stop:

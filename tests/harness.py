@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+import item_watcher
 from resumable._tools.drill import run_killed, run_once
 
 ROOT = Path(__file__).parent.parent
@@ -175,15 +176,68 @@ def launcher(argv, cwd, imports="python", **options):
     return launch
 
 
+_one_process = launcher  # `assert_exact` has an argument of that name
+
+
+def watched(launch, log, **plan):
+    """`launch`, with its items listed in `log`."""
+    return lambda variables: launch({**variables, item_watcher.VARIABLE: json.dumps({"log": str(log)} | plan)})
+
+
+def items_in(log):
+    return [tuple(json.loads(line)) for line in log.read_text().splitlines()]
+
+
+def assert_skipped(rerun, items, place):
+    """No item before `items[place]` came again, but for the iterations that were still open."""
+    run, top_level = items[place][0], items[place][1].rpartition(" ")[0]
+    still_open = {item[:depth] for item in items[place - 1 : place + 1] for depth in range(len(item))}
+    finished = {item for item in items[:place] if item[0] == run and item[1].rpartition(" ")[0] == top_level}
+    finished -= still_open | set(items[place:])  # loops of one name have items of one name
+    assert finished, "there was nothing to skip"
+    assert rerun and not finished & set(rerun), f"finished steps ran again after the save before {items[place]}"
+
+
+def _is_later_save_point(item, points):
+    """Not the first item of a run, where there is nothing to skip."""
+    run, *loops = item
+    return (run, ", ".join(loops)) in points and any(not loop.endswith(" 0") for loop in loops)
+
+
+def assert_exact_without_the_probe(launch, cwd, items, points, expected):
+    """As a user's job goes: a save beside training and a SIGKILL, a rerun and a SIGTERM, then a rerun to the end."""
+    unique = [place for place, item in enumerate(items) if items.count(item) == 1]
+    places = [place for place in unique if place - 1 in unique and _is_later_save_point(items[place], points)]
+    saved, stopped = places[len(places) // 3], places[len(places) * 3 // 4]
+    assert saved < stopped, "the trainer has too few save points"
+    # Up to two steps later, so that training goes on beside the save and there is work to lose.
+    killed = [items[place] for place in unique if place <= saved + 2 and items[place][0] == items[saved][0]][-1]
+    logs = [cwd / f"items-{number}.jsonl" for number in range(3)]
+
+    code, output = watched(launch, logs[0], save_after=items[saved - 1], kill_at=killed)({})
+    assert code == -signal.SIGKILL, output
+    code, output = watched(launch, logs[1], terminate_at=items[stopped - 1])({})
+    assert code == 128 + signal.SIGTERM, output
+    assert_skipped(items_in(logs[1]), items, saved)
+    code, output = watched(launch, logs[2])({})
+    assert code == 0, output
+    assert_skipped(items_in(logs[2]), items, stopped)
+    assert outcome(output, cwd) == expected, f"killed at {killed}, then stopped before {items[stopped]}"
+
+
 def assert_exact(folder, *argv, imports="python", stride=1, launcher=launcher, **options):
     """Kill the trainer at every save point, resume it in a new process, and compare with the unwrapped one.
 
     `run_killed` also proves that the rerun skipped the finished steps. Returns the save points.
+    A trainer of one process is then stopped twice more, on the path that it takes outside a drill.
     """
     code, output = launcher(argv, folder / "plain", imports, unwrapped=True)({})
     assert code == 0, output
     expected = outcome(output, folder / "plain")
-    straight = run_once(launcher(argv, folder / "straight", imports, **options), folder / "straight")
+    launch, log = launcher(argv, folder / "straight", imports, **options), folder / "items.jsonl"
+    # Ranks save at a place that they agree on some time later, so no item can be chosen for them.
+    is_one_process = launcher is _one_process
+    straight = run_once(watched(launch, log) if is_one_process else launch, folder / "straight")
     assert straight.code == 0, straight.output
     assert outcome(straight.output, folder / "straight") == expected, "wrapping alone changed the result"
     assert len(straight.points) > 2
@@ -193,6 +247,9 @@ def assert_exact(folder, *argv, imports="python", stride=1, launcher=launcher, *
         cwd = folder / f"kill-{number}"
         ended = run_killed(launcher(argv, cwd, imports, **options), cwd, kills, straight.points)
         assert outcome(ended.output, cwd) == expected, f"killed at {kills}"
+    if is_one_process:
+        launch = launcher(argv, folder / "no-probe", imports, **options)
+        assert_exact_without_the_probe(launch, folder / "no-probe", items_in(log), straight.points, expected)
     return [label for _, label in straight.points]
 
 
