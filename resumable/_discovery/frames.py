@@ -114,6 +114,7 @@ class Program(Reach):
     def _scope(self, namespace: dict[str, Any]) -> Globals:
         if id(namespace) not in self._globals:
             self._globals[id(namespace)] = Globals(namespace, is_root=False)
+            self.scopes.append(self._globals[id(namespace)])
         return self._globals[id(namespace)]
 
     def follow(self, code: CodeType, namespace: dict[str, Any]) -> Iterator[Variable]:

@@ -254,7 +254,8 @@ class Session(Nest):
             current.saved_step = current.step
             self.saver.checkpoint(self.chain(), self._place(), self._options.background and not stop)
             self.timer.saved()
-        if current.index and current.level not in self._rehearsed:  # after the first step, and the first epoch
+        # After the first step, and after the first epoch.
+        if current.index and current.level not in self._rehearsed and not self.replay:
             self._rehearsed.add(current.level)
             if not is_saving:
                 self.saver.rehearse(self.chain())

@@ -5,11 +5,13 @@ from __future__ import annotations
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from resumable._errors import Unstorable
 from resumable._plugins import adapters, ask
+from resumable._protocols import Role
 from resumable._state import digests, reading, sets, slots
 from resumable._state.arrays import Array, LiveArray
 from resumable._state.functions import Recipes
@@ -47,6 +49,8 @@ class Captured:
     held: list[tuple[Record, Any]]
     #: The name of each node that has a record, by the identity of its value.
     names: dict[int, str]
+    #: The identities of objects whose `state_dict` could not be stored, so that only their attributes bring them back.
+    by_attributes: set[int]
 
 
 def random_state() -> Any:
@@ -73,6 +77,7 @@ class _Capture:
         self._referrers: dict[Node, list[Node]] = defaultdict(list)
         self._incomplete: list[Node] = []
         self._losses: list[Loss] = []
+        self._by_attributes: set[int] = set()
         self._held: list[tuple[Record, Any]] = []
         self._views = find_views(scan, lambda node: tracker.is_old(node.value))
         self._functions = Recipes(scan, tracker.known)
@@ -95,7 +100,7 @@ class _Capture:
         self._drop_incomplete()
         records = {node: record for node, record in self._records.items() if not _is_held(node)}
         names = {id(node.value): record.name for node, record in records.items()}
-        return Captured(Moment(list(records.values()), random), self._losses, self._held, names)
+        return Captured(Moment(list(records.values()), random), self._losses, self._held, names, self._by_attributes)
 
     def _keep(self, array: LiveArray) -> Array:
         node = self._node
@@ -203,6 +208,9 @@ class _Capture:
             try:
                 record.state = self._state_encoder.encode(state)
             except Unstorable as error:
+                if handler.is_complete and handler.role is Role.PLAIN:
+                    self._by_attributes.add(id(node.value))
+                    return
                 raise Unstorable(f"in the state of {node.path}, {error}", error.remedy) from error
         if record.old and known is not None and state and is_full:
             record.aliases = node.aliases
@@ -269,20 +277,22 @@ class _Capture:
             record.shell = self._functions.describe(node, encoder)
         elif node.kind is Kind.SLOTS or (handler is not None and handler.is_complete):
             record.shell = encoder.shell(value, node.path)
+        elif node.kind is Kind.HARMLESS and node.links:  # it leads to a function or a file, which is not harmless
+            raise _made_in_the_loops(node)
+        elif node.kind is Kind.HARMLESS:
+            with suppress(Unstorable):  # a lock or a logger can be made; for the rest, the place keeps what it has
+                record.shell = ask("reduce", value) and encoder.content(value, node.path)
         elif ask("reduce", value) is not None:
             record.shell = self._state_encoder.content(value, node.path)
-        elif handler is not None:
+        else:
             record.like = self._older_twin(node)
-        elif node.links:  # harmless itself, but it leads to a function or a file
-            raise Unstorable(f"{node.path} is a {node.type_name} that was made inside the loops", "Make it before them")
 
     def _older_twin(self, node: Node) -> str:
         layout = digests.layout(node)
         for other in self._tracker.first_level() if layout is not None else ():
             if other.cls is type(node.value) and other.layout == layout:
                 return other.name
-        reason = f"{node.path} is a {node.type_name} that was made inside the loops"
-        raise Unstorable(reason, "Make it before them, and change it in place")
+        raise _made_in_the_loops(node)
 
     def _add_slots(self, record: Record, node: Node, known: Known | None, wanted: Collection[Key | None]) -> None:
         repairs = self._scan.is_full and record.old and _is_exposed(node)
@@ -301,9 +311,8 @@ class _Capture:
 
     def _is_shared(self, value: Any) -> bool:
         node = self._scan.node(value)
-        return (
-            node is not None and node.holders > 1 and node.kind in (Kind.SLOTS, *digests.HASHED) and not callable(value)
-        )
+        is_copied = node is not None and node.kind in (Kind.OBJECT, Kind.SLOTS, *digests.HASHED) and not callable(value)
+        return is_copied and node is not None and node.holders > 1
 
     def _place(self, node: Node, key: Key) -> Place:
         how, name = ("item", node.keys[key[1]]) if key[0] == "nth" else key
@@ -311,7 +320,7 @@ class _Capture:
 
     def _add_places(self, record: Record, node: Node, known: Known | None, is_whole: bool, changed: set[Any]) -> None:
         """Which places there are, where that has changed."""
-        if node.kind is Kind.SCOPE or not (is_whole or changed):
+        if not (is_whole or changed):
             return
         before = (known.places if known is not None and record.old else None) or {}
         has_items = node.kind is Kind.SLOTS
@@ -323,8 +332,8 @@ class _Capture:
         if (is_whole and is_complete and record.length is None) or (has_items and is_rekeyed and has_object_keys):
             record.keys = [self._place(node, key) for key in node.slots]
         else:
-            gone = [key for key in changed if key and key != ORDER and key not in node.slots]
-            gone = [key for key in gone if key[0] == "attr" or (has_items and isinstance(node.value, dict))]
+            gone = [key for key in changed if key and key != ORDER and node.has_lost(key)]
+            gone = [key for key in gone if key[0] in ("attr", "name") or (has_items and isinstance(node.value, dict))]
             record.gone = [self._place(node, key) for key in sorted(gone, key=repr)]
             record.order = [self._place(node, key) for key in node.slots] if has_items and is_rekeyed else []
         if not is_whole:
@@ -345,9 +354,14 @@ class _Capture:
             if not isinstance(node.value, reading.CONTAINERS) or node not in self._records:
                 record = self._records.pop(node, None)
                 if record is not None and isinstance(node.handler, StatefulHandler):
-                    reason = f"{node.path} is a {node.type_name} that was made inside the loops"
-                    self._losses.append(Loss(hold(node.value), reason, "Make it before them, and change it in place"))
+                    error = _made_in_the_loops(node)
+                    self._losses.append(Loss(hold(node.value), str(error), error.remedy))
             self._incomplete += self._referrers[node]
+
+
+def _made_in_the_loops(node: Node) -> Unstorable:
+    reason = f"{node.path} is a {node.type_name} that was made inside the loops"
+    return Unstorable(reason, "Make it before them, and change it in place")
 
 
 def _is_held(node: Node) -> bool:

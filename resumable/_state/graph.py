@@ -85,6 +85,8 @@ class Scan:
             self._take(self.reach.follow(code, namespace))
         self._drain()
         self._finish()
+        for scope in self.reach.scopes:  # those that have no variable yet, too
+            self._scope(scope)
 
     def node(self, value: Any) -> Node | None:
         return self._by_id.get(id(value))

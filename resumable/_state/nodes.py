@@ -62,6 +62,12 @@ class Node:
     def type_name(self) -> str:
         return type(self.value).__qualname__
 
+    def has_lost(self, key: Key) -> bool:
+        """Whether a place is no more. A scope's slots also lack the variables that are merely dead."""
+        if self.kind is Kind.SCOPE:
+            return self.value.module is not None and key[1] not in self.value.namespace
+        return key not in self.slots
+
     def lineage(self) -> list[Node]:
         """From its scope down to itself."""
         found = [self]

@@ -69,6 +69,8 @@ def handler(value: Any) -> Handler | None:
 
 
 def reduce(value: Any) -> list[Any] | None:
+    if issubclass(type(value), random.Random) and type(value) not in (random.Random, random.SystemRandom):
+        return [type(value), read(value)]
     is_known = type(value) in (random.Random, Generator, RandomState, SeedSequence, *_BIT_GENERATORS.values())
     return [type(value).__name__, read(value)] if is_known else None
 
@@ -76,8 +78,10 @@ def reduce(value: Any) -> list[Any] | None:
 def rebuild(data: Any) -> Any:
     kind, state = data
     if isinstance(state, list):
-        generator: Any = random.Random(0)
-    elif kind == "SeedSequence":
+        generator: Any = random.Random.__new__(kind if isinstance(kind, type) else random.Random)
+        random.Random.setstate(generator, (state[0], tuple(state[1].tolist()), state[2]))
+        return generator
+    if kind == "SeedSequence":
         generator = SeedSequence(0)
     else:
         generator = _BIT_GENERATORS[state["bit_generator"]](0)

@@ -37,7 +37,9 @@ def contents(scan: Scan, captured: Captured) -> tuple[int, str]:
 
     nodes = {captured.names[id(node.value)]: node for node in scan.nodes if id(node.value) in captured.names}
     for record in sorted(captured.moment.nodes, key=lambda record: record.state is None):
-        if record.type == SCOPE:
+        node = nodes.get(record.name)
+        is_variables = node is not None and node.kind is Kind.SLOTS and len(node.lineage()) == 2
+        if record.type == SCOPE or (is_variables and all(how == "attr" for (how, _), _ in record.slots) and record.old):
             for place, tree in record.slots:
                 if not (isinstance(tree, dict) and "ref" in tree):
                     sizes[slots.join(record.path, place)] += size(tree)

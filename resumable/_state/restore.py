@@ -272,6 +272,8 @@ class Restore:
                 check_scope(self._scopes.get(name), record, self._ignore)
                 if name in self._scopes:
                     self._fill_slots(self._scopes[name], record, None)
+                    for _, variable in record.gone:
+                        self._scopes[name].namespace.pop(variable, None)
         except _Absent:
             self._incomplete.add(name)
         finally:

@@ -41,7 +41,6 @@ _METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 _FRESH: dict[str, Callable[[], Any]] = {
     "lock": threading.Lock,
     "RLock": threading.RLock,
-    "Condition": threading.Condition,
     "object": object,
     "ellipsis": lambda: ...,
 }
@@ -95,6 +94,8 @@ class StandardAdapter(Adapter):
             return ["spent"] if value.gi_frame is None else None
         if cls in _FRESH_TYPES:
             return ["fresh", _FRESH_TYPES[cls]]
+        if cls is threading.Condition:
+            return ["condition", value.acquire.__self__]
         if cls in _VIEWS:
             return ["view", _VIEWS[cls], *gc.get_referents(value)]
         if cls in _BUFFERS.values():
@@ -130,6 +131,8 @@ class StandardAdapter(Adapter):
                 return iter(())
             case ["fresh", name]:
                 return _FRESH[name]()
+            case ["condition", lock] if type(lock) in _FRESH_TYPES:
+                return threading.Condition(lock)
             case ["view", name, dict(mapping)] if name in _VIEWS.values():
                 return getattr(dict, name)(mapping)
             case ["weak", target]:

@@ -139,9 +139,8 @@ class Table:
         """None in place of the type of each value that has, or needs, a name of its own."""
         members, ids = self._members, set(map(id, values))
         apart = (members.nodes.keys() & ids) | (members.named.keys() & ids)
-        for value in values if any(self._form(sample) == "array" for sample in samples.values()) else ():
-            if self._forms[type(value)] == "array" and not self._is_row(value):
-                apart.add(id(value))
+        if arrays := {cls for cls, sample in samples.items() if self._form(sample) == "array"}:
+            apart.update(id(value) for value in values if type(value) in arrays and not self._is_row(value))
         apart = {it for it in apart if it not in members.numbers and it not in (members.old or ())}
         return [None if id(value) in apart else kind for value, kind in zip(values, kinds)] if apart else kinds
 

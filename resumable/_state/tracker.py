@@ -234,8 +234,7 @@ class Tracker(Past):
                 before, places = known.places or {}, self._places(node, scan, replaced)
                 changed = self.changed[known.name]
                 changed.update(key for key in places if not same(before.get(key, self), places[key]))
-                if node.kind is not Kind.SCOPE:
-                    changed.update(before.keys() - places.keys())
+                changed.update(key for key in before.keys() - places.keys() if node.has_lost(key))
                 if isinstance(node.value, dict) and list(before) != list(places):
                     changed.add(ORDER)
 

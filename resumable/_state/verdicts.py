@@ -44,15 +44,19 @@ class Account:
     must therefore have held the iterators that feed the loops inside it."""
 
     def __init__(self, scan: Scan, now: Captured, replayed: set[int], starts: list[tuple[Captured, set[int]]]) -> None:
-        self._scan, self._now, self._readable = scan, now, _readable(scan, replayed)
+        self._scan, self._now, self._readable = scan, now, _readable(scan, replayed, now)
         self._losses: dict[Node, Loss] = {}
         scopes = {node.value.name: node for node in scan.nodes if node.kind is Kind.SCOPE}
         for captured, fed in [(now, replayed), *starts]:
-            readable = _readable(scan, fed) if captured.losses and captured is not now else self._readable
+            readable = _readable(scan, fed, captured) if captured.losses and captured is not now else self._readable
             for loss in captured.losses:
                 value = loss.value()
                 node = scopes.get(value) if type(value) is str else scan.node(value)
-                if node is not None and node in readable and not (loss.place and _is_quiet(scan, node, loss.place)):
+                if (
+                    node is not None
+                    and node in readable
+                    and not (loss.place and _is_quiet(scan, node, loss.place, captured))
+                ):
                     self._losses.setdefault(node, loss)
 
     def verdict(self, node: Node) -> Verdict:
@@ -108,13 +112,13 @@ class Account:
                 yield Concern(f"{shared.path} in a thread", message, _line(shared))
 
 
-def _readable(scan: Scan, replayed: Collection[int]) -> set[Node]:
+def _readable(scan: Scan, replayed: Collection[int], captured: Captured) -> set[Node]:
     """What the program can still read, other than through something that looks after it."""
     quiet = {*replayed, *map(id, scan.ignored.values())}
     waiting = [node for node in scan.nodes if node.kind is Kind.SCOPE and node.value.name != HELD]
     found = set(waiting)
     for node in waiting:
-        held = [it for key, it in node.slots.items() if not (is_atom(it) or _is_quiet(scan, node, key))]
+        held = [it for key, it in node.slots.items() if not (is_atom(it) or _is_quiet(scan, node, key, captured))]
         for child in scan.children([*held, *node.links.values()]):
             if child not in found and id(child.value) not in quiet:
                 found.add(child)
@@ -122,10 +126,10 @@ def _readable(scan: Scan, replayed: Collection[int]) -> set[Node]:
     return found
 
 
-def _is_quiet(scan: Scan, node: Node, place: slots.Key) -> bool:
+def _is_quiet(scan: Scan, node: Node, place: slots.Key, captured: Captured) -> bool:
     if node.kind is Kind.SCOPE:
         return scan.reach.is_idle(node.value, place[1])
-    return node.handler is not None and node.handler.covers(place[1])
+    return node.handler is not None and id(node.value) not in captured.by_attributes and node.handler.covers(place[1])
 
 
 def _line(node: Node) -> Line | None:

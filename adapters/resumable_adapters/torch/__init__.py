@@ -9,7 +9,16 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from resumable.adapter import Adapter, Array, Handler, LiveArray, Source, Team
-from resumable_adapters.torch import distributed, generators, loaders, modules, optimizers, tensors, workers
+from resumable_adapters.torch import (
+    distributed,
+    generators,
+    loaders,
+    modules,
+    optimizers,
+    parametrized,
+    tensors,
+    workers,
+)
 
 #: Compilers, profilers, streams, process groups and grad modes: no result depends on their state.
 _MACHINERY = tuple(
@@ -75,12 +84,12 @@ class TorchAdapter(Adapter):
     def reduce(self, value: Any) -> Any | None:
         if type(value) is torch.Generator:
             return ["generator", str(value.device), value.get_state().numpy()]
-        return tensors.reduce(value)
+        return tensors.reduce(value) or parametrized.reduce(value)
 
     def rebuild(self, data: Any) -> Any:
         if data[0] == "generator":
             return torch.Generator(data[1]).set_state(torch.from_numpy(data[2].copy()))
-        return tensors.rebuild(data)
+        return parametrized.rebuild(*data[1:]) if data[0] == "parametrized" else tensors.rebuild(data)
 
     def random_state(self) -> Any:
         return generators.global_state()
