@@ -55,8 +55,8 @@ class ItemWatcher:
         if run not in self._runs:
             self._runs.append(run)
         item = [self._runs.index(run), *(f"{loop.name} {loop.index}" for loop in run.progress)]
-        with open(self._plan["log"], "a") as file:
-            print(json.dumps(item), file=file)
+        with open(self._plan["log"], "ab") as file:  # as text, the run would take it for the trainer's log
+            file.write(f"{json.dumps(item)}\n".encode())
         if item == self._plan.get("save_after"):
             self._older_checkpoints = _checkpoints()
             run.save()

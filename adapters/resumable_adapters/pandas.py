@@ -137,7 +137,7 @@ class PandasAdapter(Adapter):
         raise ValueError("unknown pandas value")
 
     def refill(self, value: Any, data: Any) -> bool:
-        made = self.rebuild(data) if type(value) in (pd.DataFrame, pd.Series) else None
+        made: Any = self.rebuild(data) if type(value) in (pd.DataFrame, pd.Series) else None
         if type(made) is not type(value):
             return False
         value.__setstate__(made.__getstate__())

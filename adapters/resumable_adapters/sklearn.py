@@ -37,6 +37,7 @@ class SklearnAdapter(Adapter):
     def reduce(self, value: Any) -> Any | None:
         if _module(type(value)) not in _COMPILED:
             return None
+        maker: Any
         maker, arguments, state = (*value.__reduce__(), None)[:3]
         return [_module(maker), maker.__name__, arguments, state] if _maker(_module(maker), maker.__name__) else None
 

@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from resumable._errors import Unstorable
@@ -23,7 +24,7 @@ from resumable._state.scopes import HELD
 from resumable._state.slots import Key
 from resumable._state.tracker import ORDER, Known, Tracker, hold
 from resumable._state.tree import Encoder, freeze
-from resumable._state.views import find_views
+from resumable._state.views import find_views, sharing_memory
 
 WRAPPED = "<wrapped>"
 NEW = "<new>"
@@ -159,7 +160,7 @@ class _Capture:
 
     def _add_content(self, record: Record, node: Node, known: Known | None, is_whole: bool) -> None:
         """What the node holds outside its places; and how to make it, unless set-up code does."""
-        what = f"{node.path} is a {node.type_name}"
+        what = node.described
         if known is not None and known.kind is Kind.OBJECT and node.kind is not Kind.OBJECT:
             raise Unstorable(f"{what} that was closed inside the loops", "Close it after them")
         if node.kind is Kind.OPAQUE:
@@ -201,9 +202,7 @@ class _Capture:
             if node.forced:
                 error.add_note(f"While reading the state of {node.path}. To leave it out, pass ignore=[{node.path!r}].")
                 raise
-            raise Unstorable(
-                f"{node.path} is a {node.type_name}, and reading its state raised {error!r:.200}"
-            ) from error
+            raise Unstorable(f"{node.described}, and reading its state raised {error!r:.200}") from error
         if state:
             try:
                 record.state = self._state_encoder.encode(state)
@@ -221,16 +220,15 @@ class _Capture:
         """What an object holds as an attribute is needed before its state can be loaded; the rest comes with that."""
         assert node.owner is not None
         owner, key = node.owner
-        if node.array is not None and id(node.value) in self._attributes():
+        if node.array is not None and id(node.value) in self._attributes:
             self._add_array(record, node)
         else:
             record.part = ({"ref": self._name(owner)}, key, True)
 
+    @cached_property
     def _attributes(self) -> set[int]:
-        if not hasattr(self, "_attribute_ids"):
-            holders = (node for node in self._scan.nodes if node.handler is not None and node.handler.is_complete)
-            self._attribute_ids = {id(value) for node in holders for value in node.slots.values()}
-        return self._attribute_ids
+        holders = (node for node in self._scan.nodes if node.handler is not None and node.handler.is_complete)
+        return {id(value) for node in holders for value in node.slots.values()}
 
     def _add_whole(self, record: Record, node: Node, known: Known | None) -> None:
         value, encoder = node.value, self._encoder
@@ -245,7 +243,7 @@ class _Capture:
             record.from_save = ""
             self._held.append((record, value))
         elif node.kind is Kind.REDUCED:
-            record.whole = encoder.reduced(*node.content, node.path)
+            record.whole = encoder.reduced(node.content, node.path)
         elif node.kind is Kind.TABLE:
             record.table = node.content.encode(encoder)
             record.shell = None if record.old else encoder.shell(() if type(value) is tuple else value, node.path)
@@ -311,8 +309,13 @@ class _Capture:
 
     def _is_shared(self, value: Any) -> bool:
         node = self._scan.node(value)
-        is_copied = node is not None and node.kind in (Kind.OBJECT, Kind.SLOTS, *digests.HASHED) and not callable(value)
-        return is_copied and node is not None and node.holders > 1
+        if node is None or node.kind not in (Kind.OBJECT, Kind.SLOTS, *digests.HASHED) or callable(value):
+            return False
+        return node.holders > 1 or (node.kind is Kind.ARRAY and node in self._sharing_memory)
+
+    @cached_property
+    def _sharing_memory(self) -> set[Node]:
+        return sharing_memory(self._scan)
 
     def _place(self, node: Node, key: Key) -> Place:
         how, name = ("item", node.keys[key[1]]) if key[0] == "nth" else key
@@ -360,7 +363,7 @@ class _Capture:
 
 
 def _made_in_the_loops(node: Node) -> Unstorable:
-    reason = f"{node.path} is a {node.type_name} that was made inside the loops"
+    reason = f"{node.described} that was made inside the loops"
     return Unstorable(reason, "Make it before them, and change it in place")
 
 

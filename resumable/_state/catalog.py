@@ -44,7 +44,8 @@ def lookup(module: str, qualname: str) -> Any:
 def address(value: Any) -> tuple[str, str] | None:
     """The module and the name under which `lookup` finds a function, a class or a module."""
     if issubclass(type(value), types.ModuleType):
-        return (value.__name__, "") if sys.modules.get(value.__name__) is value else None
+        own_name: Any = vars(value).get("__name__")
+        return (own_name, "") if sys.modules.get(own_name) is value else None
     module = getattr(value, "__module__", None) or type(value).__module__
     for name in (getattr(value, "__qualname__", None), getattr(value, "__name__", None)):
         if isinstance(module, str) and isinstance(name, str) and lookup(module, name) is value:
@@ -64,7 +65,8 @@ def _all_classes() -> dict[int, type]:
     found: dict[int, type] = {}
     waiting: list[type] = [object]
     while waiting:
-        fresh = [cls for cls in type.__subclasses__(waiting.pop()) if id(cls) not in found]
+        children: list[type] = type.__subclasses__(waiting.pop())
+        fresh = [cls for cls in children if id(cls) not in found]
         found.update(zip(map(id, fresh), fresh))
         waiting += fresh
     return found

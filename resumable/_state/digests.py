@@ -41,7 +41,7 @@ def content(node: Node, scan: Scan, name: Callable[[Node], str | None], catalog:
             return None
         if other.kind is Kind.REDUCED and other.content and other not in inside:
             inside.add(other)  # if that one has to be made anew, so has whatever holds it in C
-            return [name(other), encoder.reduced(*other.content, "")]
+            return [name(other), encoder.reduced(other.content, "")]
         if (found := name(other)) is None:
             raise Unstorable("it holds something new")
         return {"ref": found}
@@ -50,9 +50,7 @@ def content(node: Node, scan: Scan, name: Callable[[Node], str | None], catalog:
     try:
         if node.kind is Kind.TABLE:
             return tree_digest(node.content.encode(encoder, with_shells=False))
-        return tree_digest(
-            encoder.reduced(*node.content, "") if node.content else encoder.content(_as_list(node.value))
-        )
+        return tree_digest(encoder.reduced(node.content, "") if node.content else encoder.content(_as_list(node.value)))
     except Unstorable:  # so it counts as changed, and the save says what is wrong with it
         return None
     finally:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -18,6 +18,13 @@ from resumable._state.nodes import Kind, Node
 from resumable._state.tree import Decoder, Encoder
 
 _MOST_WRAPPERS = 10
+#: Code, and its globals.
+Source = tuple[CodeType, dict[str, Any]]
+
+
+def _roots(scan: Scan, nodes: Iterable[Node]) -> list[Source]:
+    functions = (node.value for node in nodes if type(node.value) is FunctionType)
+    return [*scan.reach.running, *((function.__code__, function.__globals__) for function in functions)]
 
 
 def _digest(code: CodeType) -> str:
@@ -33,14 +40,9 @@ def _constant(value: Any) -> Any:
     return None if type(value) is CodeType else sorted(map(ascii, value)) if type(value) is frozenset else value
 
 
-def _loaded_code(scan: Scan, module: str, qualname: str) -> Iterator[tuple[CodeType, dict[str, Any]]]:
-    """All code of that name, with its globals: in what the scan met, and under the module's own names."""
-    functions = [node.value for node in scan.nodes if type(node.value) is FunctionType]
-    roots = (
-        [*scan.reach.running, *((it.__code__, it.__globals__) for it in functions)]
-        if module not in sys.modules
-        else scan.reach.code[:]
-    )
+def _loaded_code(roots: list[Source], module: str, qualname: str) -> Iterator[Source]:
+    """All code of that name: inside `roots`, and under the module's own names."""
+    roots = roots[:]
     outer = lookup(module, qualname.partition(".<")[0])
     for _ in range(_MOST_WRAPPERS):
         if type(outer) is FunctionType:
@@ -58,15 +60,16 @@ def _loaded_code(scan: Scan, module: str, qualname: str) -> Iterator[tuple[CodeT
 class Recipes:
     """Describes the functions of one capture."""
 
-    def __init__(self, scan: Scan, is_known: Any) -> None:
+    def __init__(self, scan: Scan, is_known: Callable[[Node], object]) -> None:
         self._scan = scan
+        known = [node for node in scan.nodes if type(node.value) is FunctionType and is_known(node)]
+        self._roots = _roots(scan, known)
+        self._loaded: dict[CodeType, bool] = {}
         #: The function that stands for each cell: one that a resume finds if there is any, else the first described.
         self._holders: dict[int, tuple[FunctionType, str]] = {}
-        self._loaded: dict[CodeType, bool] = {}
-        for node in scan.nodes:
-            if type(node.value) is FunctionType and is_known(node):
-                for name, cell in slots.cells(node.value).items():
-                    self._holders.setdefault(id(cell), (node.value, name))
+        for node in known:
+            for name, cell in slots.cells(node.value).items():
+                self._holders.setdefault(id(cell), (node.value, name))
 
     def describe(self, node: Node, encoder: Encoder) -> Any:
         function: FunctionType = node.value
@@ -74,7 +77,7 @@ class Recipes:
         what = f"{node.path} is the function {code.co_qualname}"
         encoder.catalog.require_module(module, code.co_qualname, what)
         if code not in self._loaded:
-            self._loaded[code] = any(it == code for it, _ in _loaded_code(self._scan, module, code.co_qualname))
+            self._loaded[code] = any(it == code for it, _ in _loaded_code(self._roots, module, code.co_qualname))
         if not self._loaded[code]:
             raise Unstorable(f"{what}, whose code a resume cannot find", "Define it in the script, with `def`")
         sharing = [self._sharing(function, name, cell, encoder) for name, cell in slots.cells(function).items()]
@@ -92,7 +95,7 @@ class Recipes:
 def make_function(recipe: list[Any], scan: Scan, catalog: Catalog, decoder: Decoder) -> FunctionType:
     """Its own cells are empty: they are places, filled like any other."""
     module, qualname, digest, sharing, fixed = recipe
-    found = dict(_loaded_code(scan, module, qualname)) if catalog.allows(module, qualname) else {}
+    found = dict(_loaded_code(_roots(scan, scan.nodes), module, qualname)) if catalog.allows(module, qualname) else {}
     same = [code for code in found if _digest(code) == digest] or (list(found) if len(found) == 1 else [])
     if not same or len(same[0].co_freevars) != len(sharing):
         raise ResumeError(

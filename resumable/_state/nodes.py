@@ -62,6 +62,11 @@ class Node:
     def type_name(self) -> str:
         return type(self.value).__qualname__
 
+    @property
+    def described(self) -> str:
+        name = type(self.value).__name__
+        return f"{self.path} is {'an' if name[0] in 'AEIOUaeiou' else 'a'} {name}"
+
     def has_lost(self, key: Key) -> bool:
         """Whether a place is no more. A scope's slots also lack the variables that are merely dead."""
         if self.kind is Kind.SCOPE:

@@ -3,7 +3,6 @@
 import mmap
 import random
 from collections.abc import Hashable
-from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
@@ -22,7 +21,7 @@ _PACKAGES = ("numpy.random", "numpy.ma", "numpy.polynomial", "numpy.linalg", "nu
 _NOT_MATHEMATICS = ("load", "save", "from", "genfrom", "memmap", "apply", "vectorize", "piecewise", "test", "info")
 
 
-def _root(value: NDArray[Any]) -> NDArray[Any]:
+def _root(value: Any) -> Any:
     while isinstance(value.base, np.ndarray):
         value = value.base
     return value
@@ -37,7 +36,7 @@ class NumpyArray(LiveArray):
             meta["order"] = "F"  # BLAS sums in another order for another layout
         super().__init__("numpy", value.dtype.name, value.shape, meta)
         self.value, root = value, _root(value)
-        self._is_mapped = value.flags.writeable and type(root.base) is mmap.mmap
+        self._is_mapped = value.flags.writeable and isinstance(root.base, mmap.mmap)
         self.outlives_process = self._is_mapped and value.nbytes <= files.MAX_BYTES
         self.mutable = value.flags.writeable and self._is_mapped == self.outlives_process
         self.storage = id(root)
@@ -76,7 +75,7 @@ class NumpyArray(LiveArray):
 
     def memory(self, span: Span | None = None) -> Any:
         _, start, end = span or self.span() or Span("cpu", 0, 0)
-        first = self.value[(*(slice(1),) * self.value.ndim, ...)].reshape(-1).view(np.uint8)
+        first = as_strided(self.value, (1,), (self.value.itemsize,)).view(np.uint8)
         at_start = as_strided(first, (2,), (start - first.ctypes.data,))[1:]  # one stride leads there
         return as_strided(at_start, (end - start,), (1,))
 
@@ -119,7 +118,7 @@ def _as_descr(data: Any) -> Any:
     return [(name, _as_descr(kind), *map(tuple, shape)) for name, kind, *shape in data]
 
 
-@lru_cache(maxsize=1024)
+@slots.per_class
 def _names_in_load(cls: type) -> frozenset[str]:
     """What `load_state_dict` mentions, itself or through the methods that it calls."""
     names, waiting = {"load_state_dict"}, ["load_state_dict"]
@@ -212,7 +211,7 @@ class PythonAdapter(Adapter):
                 flat = np.fromiter(items, object, len(items))
                 return (flat if kind == "objects" else flat.astype("T")).reshape(shape)
             case ["masked", np.ndarray() as values, np.ndarray() as mask, filler]:
-                return np.ma.MaskedArray(values, mask, fill_value=filler)  # type: ignore[no-untyped-call]
+                return np.ma.MaskedArray(values, mask, fill_value=filler)
             case ["matrix" | "recarray" as kind, np.ndarray() as values]:
                 return values.view(getattr(np, kind))
         return randomness.rebuild(data)

@@ -121,11 +121,11 @@ class RankRecord(Struct):
 def set_fields(record: Struct) -> dict[str, Any]:
     """For `json`: the fields that differ from their defaults."""
     names = record.__struct_fields__
-    required = len(names) - len(record.__struct_defaults__)  # type: ignore[attr-defined]
+    required = len(names) - len(record.__struct_defaults__)
     found = {}
     for place, name in enumerate(names):
         value = getattr(record, name)
-        if place < required or not _is_default(value, record.__struct_defaults__[place - required]):  # type: ignore[attr-defined]
+        if place < required or not _is_default(value, record.__struct_defaults__[place - required]):
             found[name] = value
     return found
 

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from resumable._errors import ResumeError
+from resumable._errors import MALFORMED, ResumeError
 from resumable._plugins import adapter_named, ask
 from resumable._protocols import Handler, Role
 from resumable._state import sets, slots
@@ -70,8 +70,11 @@ class Restore:
 
     def restructure(self) -> None:
         """Make what the loops made, and put everything in its place. No object is given its state yet."""
-        for name in self._records:
-            self._visit(name)
+        for name, record in self._records.items():
+            try:
+                self._visit(name)
+            except MALFORMED as error:
+                raise ResumeError(f"cannot restore {record.path or 'the variables'}: {error!r:.300}") from error
 
     def preview(self) -> None:
         """Before a replay: the weights and the large values, which no iteration's start holds."""
@@ -338,8 +341,9 @@ class Restore:
         gone = list(self._keys(record.gone))
         if record.keys is not None:
             kept = set(self._keys(record.keys))
-            places, keys = ({("attr", name): 0 for name in handler.attributes()}, {}) if handler else slots.read(value)
-            found = (("item", keys[key[1]]) if key[0] == "nth" else key for key in places)
+            places, keys = ({}, {}) if handler else slots.read(value)
+            found = [("item", keys[key[1]]) if key[0] == "nth" else key for key in places]
+            found += [("attr", name) for name in handler.attributes()] if handler else []
             gone += [key for key in found if key not in kept and not self._is_ignored(record, key)]
         for key in gone:
             if handler is not None:

@@ -4,13 +4,15 @@ import enum
 import struct
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 #: How a place is reached (`name`, `attr`, `cell`, `item` or `nth`), and its name, key or index.
 Key = tuple[str, Any]
@@ -20,14 +22,18 @@ _BASES = (OrderedDict, defaultdict, dict, list, deque, set, tuple, float, int, s
 _POINTER = struct.calcsize("P")
 
 
-@lru_cache(maxsize=4096)
+def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    return lru_cache(maxsize=4096)(function)
+
+
+@per_class
 def _members(cls: type) -> dict[str, Any]:
     """The descriptors of a class's `__slots__`."""
     owners = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
     return {name: it for own in owners for name, it in own.items() if type(it) is types.MemberDescriptorType}
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def plain_base(cls: type) -> Any:
     """The built-in type that `cls` extends by attributes alone. None if it has state of its own in C."""
     base = next(base for base in _BASES if issubclass(cls, base))
@@ -116,13 +122,14 @@ def write(value: Any, key: Key, item: Any) -> None:
 
 def set_attribute(value: Any, name: str, item: Any) -> None:
     cls: Any = type(value)
-    is_builtin = isinstance(getattr(cls, name, None), types.MemberDescriptorType | types.GetSetDescriptorType)
+    descriptor: Any = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+    is_builtin = isinstance(descriptor, types.MemberDescriptorType | types.GetSetDescriptorType)
     if name.startswith("__") and (isinstance(value, type) or (is_builtin and name not in _members(cls))):
         raise ValueError(f"a checkpoint may not set {name}")
     if isinstance(value, type):
         type.__setattr__(value, name, item)
     elif is_builtin:
-        getattr(cls, name).__set__(value, item)
+        descriptor.__set__(value, item)
     else:
         object.__getattribute__(value, "__dict__")[name] = item
 

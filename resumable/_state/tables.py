@@ -207,7 +207,7 @@ class Table:
             mappings = list(map(slots.attributes, holders))
         else:
             mappings = [dict(slots.pairs(holders[0]))] if len(holders) == 1 else list(map(dict, holders))
-        keys, values = (list(chain.from_iterable(map(half, mappings))) for half in (dict.keys, dict.values))
+        keys, values = list(chain.from_iterable(mappings)), list(chain.from_iterable(map(dict.values, mappings)))
         return [_integers(map(len, mappings)), self._column(keys), self._column(values)]
 
     def encode(self, encoder: Encoder, with_shells: bool = True) -> list[Any]:

@@ -127,11 +127,12 @@ class Encoder:
             return kept
         for adapter in adapters():
             if (data := adapter.reduce(value)) is not None:
-                return self.reduced(adapter.name, data, path, depth)
+                return self.reduced((adapter.name, data), path, depth)
         return self._by_name(value, path, depth)
 
-    def reduced(self, adapter: str, data: Any, path: str, depth: int = 0) -> Any:
-        return {"foreign": [adapter, self.encode(data, path, depth)]}
+    def reduced(self, content: tuple[str, Any], path: str, depth: int = 0) -> Any:
+        """`content` is an adapter's name, and the data that it gave."""
+        return {"foreign": [content[0], self.encode(content[1], path, depth)]}
 
     def _by_name(self, value: Any, path: str, depth: int) -> Any:
         """A class or a function, or an instance by the name of its class."""

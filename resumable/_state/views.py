@@ -13,7 +13,7 @@ from resumable._state.nodes import Kind, Node
 
 class View(NamedTuple):
     base: Node
-    offset: int
+    offset: int  # of its first element
 
 
 class _Placed(NamedTuple):
@@ -43,8 +43,14 @@ def find_views(scan: Scan, is_old: Callable[[Node], bool]) -> dict[Node, View]:
             if base is None:
                 bases.append(base := _under(view, loose))
             if base.node is not view.node:
-                views[view.node] = View(base.node, view.span.start - base.span.start)
+                backwards = sum(min((size - 1) * step, 0) for size, step in zip(view.array.shape, view.array.strides()))
+                views[view.node] = View(base.node, view.span.start - base.span.start - backwards)
     return views
+
+
+def sharing_memory(scan: Scan) -> set[Node]:
+    placed = [_Placed(span, node, node.array) for node in scan.nodes if node.array and (span := node.array.span())]
+    return {it.node for cluster in _overlapping(sorted(placed, key=lambda it: it.span)) for it in cluster}
 
 
 def _overlapping(placed: list[_Placed]) -> Iterator[list[_Placed]]:

@@ -198,20 +198,18 @@ def test_break_takes_the_final_snapshot_and_a_rerun_decides_again():
     assert train(5) == 15
 
 
-def test_replaying_is_true_until_the_innermost_loop():
+def test_replaying_is_true_until_the_innermost_loop(capsys):
     def train(crash):
         with Run("run") as run:
             for epoch in loop(range(2)):
-                notes.write(f"{epoch} {run.replaying},")
+                print(epoch, run.replaying, end=",")
                 for item in loop(range(2), save_every=1):
                     assert not run.replaying
                     if crash and item:
                         raise Crash
 
-    with open("notes", "w+") as notes:
-        crash_then_resume(train)
-        notes.seek(0)
-        assert notes.read() == "0 False,0 True,1 False,"
+    crash_then_resume(train)
+    assert capsys.readouterr().out == "0 False,0 True,1 False,"
 
 
 @pytest.mark.parametrize("change", ["skip", "rename", "no loop"])
@@ -229,8 +227,9 @@ def test_a_replay_that_leaves_the_path_is_an_error(change):
         crash_then_resume(train)
 
 
-def test_a_live_iterator_is_warned_of_at_the_first_save():
-    batches = iter(range(99))
+def test_a_live_generator_that_feeds_an_inner_loop_is_warned_of():
+    batches = (item for item in range(99))
+    next(batches)
     with pytest.warns(InexactWarning, match=r"batches is a live iterator.*cycle"), Run("run"):
         for _ in loop(range(2)):
             for _ in loop(islice(batches, 2), save_every=1):

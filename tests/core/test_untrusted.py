@@ -56,6 +56,7 @@ def places(tree, path=()):
 
 
 _TAGS = ["$", "ref", "tuple", "dict", "range", "columns", "instance", "class", "enum", "foreign", "bytes", "deque"]
+_TAGS += ["global", "function"]
 _junk = st.recursive(
     st.none() | st.booleans() | st.integers(-1, 9) | st.sampled_from([2**62, 1e300, "", "../x", "object", "rows"]),
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.sampled_from(_TAGS), inner, max_size=1),
@@ -118,9 +119,88 @@ def test_a_named_class_is_neither_imported_nor_made(folder, module, name):
     assert "this" not in sys.modules
 
 
+def named(module, name):
+    return {"global": [module, name]}
+
+
+def python(*data):
+    return {"foreign": ["python", list(data)]}
+
+
+SHELL = named("posix", "system")
+HOSTILE = {
+    "a function of the standard library": SHELL,
+    "a built-in": named("builtins", "eval"),
+    "what an allowed module has imported": named("random", "_os.system"),
+    "a function of NumPy that reads files": named("numpy", "load"),
+    "a module": named("subprocess", ""),
+    "a module that is not loaded": named("this", ""),
+    "a partial": python("call", "partial", {"tuple": [SHELL]}, None),
+    "a constructor that is not listed": python("call", "eval", {"tuple": ["open('ran', 'w')"]}, None),
+    "a map": python("call", "map", {"tuple": [named("builtins", "abs"), [1]]}, None),
+    "an iterator that calls": python("call", "iter", {"tuple": [named("builtins", "abs"), 0]}, None),
+    "a method that leads to a class": python("method", [], "__class__"),
+    "a method of an array": python("method", {"foreign": ["numpy", ["dtype", "<f4"]]}, "newbyteorder"),
+}
+
+
+@pytest.mark.parametrize("attack", HOSTILE)
+def test_a_function_that_the_program_does_not_use_is_neither_called_nor_handed_to_it(folder, attack):
+    set_variable(folder, HOSTILE[attack])
+    with pytest.raises(ResumeError):
+        make(folder.parent)
+    assert "this" not in sys.modules and not os.path.exists("ran")
+
+
+def set_record(folder, **fields):
+    manifest = manifest_of(folder)
+    manifest["ranks"][0]["record"]["now"]["nodes"].append(
+        {"name": "x", "path": "x", "type": "x", "old": False} | fields
+    )
+    reseal(folder, manifest)
+    set_variable(folder, {"ref": "x"})
+
+
+class Tripwire:
+    def __init__(self, *arguments):
+        open("ran", "w")
+
+    __call__ = __setstate__ = __setattr__ = load_state_dict = __init__
+
+    def state_dict(self):
+        return {}
+
+
+def test_an_instance_is_made_without_running_any_of_its_code(folder):
+    shell = {"instance": [__name__, "Tripwire", None, [[], []]]}
+    set_record(folder, shell=shell, slots=[[["attr", "size"], 3]], state={"dict": [["state_dict"], [1]]})
+    made = make(folder.parent)
+    assert type(made) is Tripwire and vars(made) == {"size": 3} and not os.path.exists("ran")
+
+
+@pytest.mark.parametrize(("module", "name"), [("os", "popen"), ("subprocess", "run"), (__name__, "absent")])
+def test_a_function_is_not_made_from_code_that_the_program_does_not_use(folder, module, name):
+    set_record(folder, shell={"function": [module, name, "", [], {"tuple": [None, None, name, name]}]})
+    with pytest.raises(ResumeError, match="has no such function"):
+        make(folder.parent)
+
+
+@pytest.mark.parametrize("attribute", ["__class__", "__dict__"])
+def test_a_special_attribute_is_not_set(folder, attribute):
+    set_record(folder, shell={"instance": [__name__, "Tripwire", None, [[], []]]}, slots=[[["attr", attribute], 1]])
+    with pytest.raises(ResumeError, match=f"may not set {attribute}"):
+        make(folder.parent)
+
+
+def test_a_record_of_the_wrong_type_is_damage(folder):
+    set_record(folder, length="long")
+    with pytest.raises(ResumeError, match=r"malformed: Expected `int \| null`, got `str`"):
+        resumable.load(folder)
+
+
 def test_a_newer_format_is_refused_by_name_and_left_alone(folder):
-    reseal(folder, manifest_of(folder) | {"format": 2})
-    with pytest.raises(ResumeError, match=r"has format 2.*reads up to 1.*pip install -U"):
+    reseal(folder, manifest_of(folder) | {"format": 3})
+    with pytest.raises(ResumeError, match=r"has format 3.*reads up to 2.*pip install -U"):
         make(folder.parent)
     assert folder.exists()
 

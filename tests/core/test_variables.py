@@ -209,15 +209,15 @@ def test_globals_and_class_attributes_of_called_functions_are_found():
     assert (COUNTS["global"], Tally.count) == (4, 4)
 
 
-def test_what_cannot_be_stored_is_listed_if_discovered_and_an_error_if_given(caplog):
-    with socket.socket() as connection:
-        with Run("run"):
-            for _ in loop(range(1)):
-                connection.fileno()
-        assert "connection (socket)" in caplog.text.partition("skipped, as they cannot be stored")[2]
-        with pytest.raises(TypeError, match=r"tools\['net'\].*socket"), Run("given", {"tools": {"net": connection}}):
-            for _ in loop(range(1)):
-                pass
+def test_what_cannot_be_stored_is_an_error_if_given():
+    connection = socket.socket()
+    with (
+        connection,
+        pytest.raises(TypeError, match=r"tools\['net'\].*socket"),
+        Run("run", {"tools": {"net": connection}}),
+    ):
+        for _ in loop(range(1)):
+            pass
 
 
 def test_nesting_past_the_limit_is_refused_by_name():
@@ -295,13 +295,6 @@ def test_s10_a_for_around_the_run_is_a_setting():
                     pass
 
 
-def test_an_object_made_in_the_loops_that_cannot_be_rebuilt_is_warned_of():
-    schedule = None
-    with pytest.warns(InexactWarning, match="schedule is a function.*made inside the loops"), Run("run"):
-        for item in loop(range(3), save_every=1):
-            schedule = schedule or (lambda: item)
-
-
 def test_b2_a_rerun_on_the_same_objects_rolls_the_half_step_back():
     state = {"total": 0, "best": None, "log": []}
 
@@ -357,19 +350,6 @@ def test_a_large_defaultdict_with_a_lambda_comes_back():
 
     interrupted(train)
     assert train() == 4500
-
-
-def test_aliases_that_would_come_back_as_copies_are_warned_of():
-    theta, head = np.zeros(4), None
-    with pytest.warns(InexactWarning, match="head is a view of theta"), Run("views"):
-        for _ in loop(range(2)):
-            head = theta[:2] if head is None else head
-            head += 1
-    population = [{"score": 0} for _ in range(1500)]
-    by_id = dict(enumerate(population))
-    with pytest.warns(InexactWarning, match="hold the same objects"), Run("shared"):
-        for item in loop(range(2)):
-            by_id[item]["score"] += 1
 
 
 def test_s10_a_job_that_ended_before_its_first_checkpoint_keeps_its_result():

@@ -81,7 +81,7 @@ def test_resharding_keeps_every_value(tmp_path, kind, size):
 
 def saved_places(folder):
     store = resumable.Store(folder / "run")
-    found = [[[loop["index"] for loop in rank["loops"]] for rank in store.read(name).ranks] for name in store.names()]
+    found = [[[loop.index for loop in rank.loops] for rank in store.read(name).ranks] for name in store.names()]
     assert all(places[0] == places[1] for places in found)
     return [places[0] for places in found]
 

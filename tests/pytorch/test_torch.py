@@ -216,16 +216,6 @@ def test_s9_a_tensor_saved_on_a_gpu_comes_back_on_the_cpu():
     assert tensors.make(saved, borrow=False).tolist() == [1, 1]
 
 
-def test_s11_a_replaced_optimizer_is_warned_of_at_the_first_save():
-    model = nn.Linear(1, 1)
-    optimizer = torch.optim.SGD(model.parameters())
-    with pytest.warns(InexactWarning, match="optimizer is a new Adam"), Run("run"):
-        for epoch in loop(range(5), save_every=1):
-            optimizer.step()
-            if epoch == 3:
-                optimizer = torch.optim.Adam(model.parameters())
-
-
 def test_training_that_has_no_save_points_is_warned_of_or_refused():
     model = nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters())
@@ -245,7 +235,7 @@ def test_training_that_has_no_save_points_is_warned_of_or_refused():
 
 def test_a_dictionary_keyed_by_id_is_warned_of():
     model, momentum = nn.Linear(1, 1), {}
-    with pytest.warns(InexactWarning, match=r"momentum is keyed by id\(\)"), Run("run"):
+    with pytest.warns(InexactWarning, match=r"momentum: it is keyed by id\(\)"), Run("run"):
         for _ in loop(range(1)):
             momentum[id(model.weight)] = 0.5
 

@@ -188,7 +188,7 @@ class ModuleHandler(Handler):
             return {name: it for name, it in found.items() if not name.startswith("_")}
         names = (*(tuple(own[kind]) for kind in _MEMBERS), tuple(sorted(own["_non_persistent_buffers_set"])))
         parameters = {} if _is_swapped_by_fsdp(self.target) else own["_parameters"]
-        return {_NAMES: names} | parameters | own["_buffers"] | own["_modules"] | found
+        return {_NAMES: names, **parameters, **own["_buffers"], **own["_modules"], **found}
 
     def set_attribute(self, name: str, value: Any) -> None:
         prefix = name[: name.rfind(".") + 1]  # format 1 has a child's attributes on the outermost module

@@ -1,0 +1,308 @@
+"""What the user is told, and that each remedy works."""
+
+import argparse
+import hashlib
+import inspect
+import logging
+import random
+import re
+import socket
+import subprocess
+import sys
+import threading
+import warnings
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import resumable
+from harness import Child, Crash, assert_exact, results
+from resumable import InexactWarning, ResumeError, Run, _job, loop
+from resumable._loops.nest import local
+from resumable._state.verdicts import Account
+
+SCRIPT = """\
+import hashlib, os, sys, threading
+import numpy as np
+import resumable
+options, readings = {{}}, []
+{set_up}
+with resumable.Run("run", bar="none", **options):
+    for epoch in resumable.loop(range(3), "epoch"):
+        for batch in resumable.loop(range(3), "train"):
+            step = 3 * epoch + batch
+            {step}
+print("result:", readings)
+"""
+WRAPPER = """
+class Digest:
+    def __init__(self): self.load_state_dict(b"")
+    def update(self, data): self.fed += data; self.hasher.update(data)
+    def state_dict(self): return self.fed
+    def load_state_dict(self, fed): self.fed, self.hasher = fed, hashlib.md5(fed)
+digest = Digest(); """
+HELPER = "count = 0\nclass Box:\n    total = 0\n"
+LATE_CLASS = "box = box or Box(); box.total += 1; readings.append(box.total)"
+COUNT = "helper.count += 1; readings.append(helper.count)"
+APPEND = "print(step, file=(file := open('steps.log', 'a'))); file.close()"
+
+#: The set-up and the step that are warned of, what the warning says, and both again once its remedy is applied.
+WARNINGS = {
+    "a live generator": (
+        "def forever():\n    while True: yield from [3, 1, 4, 1]\nstream = forever()",
+        "readings.append(next(stream))",
+        r"train.py:7: InexactWarning: stream is a live iterator.*resumable.cycle\(data\)",
+        "stream = resumable.cycle([3, 1, 4, 1])",
+        None,
+    ),
+    "state in C": (
+        "digest = hashlib.md5()",
+        "digest.update(b'x'); readings.append(getattr(digest, 'hasher', digest).hexdigest())",
+        "train.py:5: InexactWarning: digest is a HASH.*whose state_dict and load_state_dict",
+        WRAPPER,
+        None,
+    ),
+    "something that no result depends on": (
+        "import socket; tools = {'net': [socket.socket()]}",
+        "readings.append(len(tools))",
+        re.escape("""pass ignore=["tools['net'][0]"]"""),
+        """import socket; tools = {'net': [socket.socket()]}; options['ignore'] = ["tools['net'][0]"]""",
+        None,
+    ),
+    "a class defined in the loops": (
+        "box = None",
+        f"Box = type('Box', (), {{'total': 0}}); {LATE_CLASS}",
+        "box is a Box, a class that was defined inside the loops.*Define the class before the loops",
+        "box, Box = None, type('Box', (), {'total': 0})",
+        LATE_CLASS,
+    ),
+    "a class imported in the loops": (
+        "box = None",
+        f"from helper import Box; {LATE_CLASS}",
+        "from helper, which was first imported inside the loops.*Put `import helper` at the top",
+        "import helper; box = None",
+        None,
+    ),
+    "a module imported in the loops": (
+        "def count():\n    import helper\n    helper.count += 1\n    return helper.count",
+        "readings.append(count())",
+        "helper:count changes, but helper was first imported inside the loops.*Put `import helper` at the top",
+        "import helper\ndef count():\n    import helper\n    helper.count += 1\n    return helper.count",
+        None,
+    ),
+    "a function whose code cannot be found": (
+        "rule = None",
+        "rule = rule or eval('lambda x: 2 * x'); readings.append(rule(step))",
+        "rule is the function <lambda>, whose code a resume cannot find.*Define it in the script",
+        "rule = None",
+        "rule = rule or (lambda x: 2 * x); readings.append(rule(step))",
+    ),
+    "a log that is opened at each step": (
+        "",
+        APPEND,
+        r"train.py:10: InexactWarning: the loops append to steps.log.*resumable.LogFile\('steps.log'\)",
+        "options['state'] = {'log': resumable.LogFile('steps.log')}",
+        None,
+    ),
+    "a file that is opened in the loops and kept": (
+        "log = None",
+        "log = log or open('steps.log', 'w'); print(step, file=log, flush=True)",
+        "log is a TextIOWrapper that was made inside the loops.*Make it before them",
+        "log = open('steps.log', 'w')",
+        None,
+    ),
+    "a file that is closed in the loops": (
+        "log = open('steps.log', 'w')",
+        "log.closed or (print(step, file=log), log.close())",
+        "log is a TextIOWrapper that was closed inside the loops.*Close it after them",
+        "log = open('steps.log', 'w')",
+        "step or print(step, file=log, flush=True)",
+    ),
+    "a text file that is iterated": (
+        "lines = open(__file__)",
+        "readings.append(next(lines))",
+        r"cannot tell its position.*Read it with readline\(\)",
+        "lines = open(__file__)",
+        "readings.append(lines.readline())",
+    ),
+    "a large writable memory map": (
+        "open('data', 'wb').truncate(300 << 20); data = np.memmap('data')",
+        "readings.append(int(data[step]))",
+        'data: it is a writable memory map.*mode="r"',
+        "open('data', 'wb').truncate(300 << 20); data = np.memmap('data', mode='r')",
+        None,
+    ),
+    "a dictionary keyed by id()": (
+        "layer, counts = np.zeros(1), {}",
+        "counts[id(layer)] = counts.get(id(layer), 0) + 1; readings.append(sum(counts.values()))",
+        r"counts: it is keyed by id\(\).*Key it by the object or its name",
+        "layer, counts = np.zeros(1), {}",
+        "counts['layer'] = counts.get('layer', 0) + 1; readings.append(sum(counts.values()))",
+    ),
+}
+
+
+def write_script(folder, set_up, step):
+    folder.mkdir()
+    (folder / "helper.py").write_text(HELPER)
+    (folder / "train.py").write_text(SCRIPT.format(set_up=set_up, step=step))
+    return folder / "train.py"
+
+
+@pytest.mark.parametrize("case", WARNINGS)
+def test_a_warning_comes_once_in_the_first_steps_and_its_remedy_works(tmp_path, case):
+    set_up, step, message, mended_set_up, mended_step = WARNINGS[case]
+    script = write_script(tmp_path / "before", set_up, f"{step}; print('step', step, flush=True)")
+    output = Child([script], script.parent, strict=False).wait().output
+    assert re.search(message, output.partition("step 1")[0]), output
+    assert output.count("InexactWarning") == 1 and results(output), output
+    assert_exact(tmp_path, write_script(tmp_path / "after", mended_set_up, mended_step or step), stride=7)
+
+
+def verdicts_now():
+    scene = Exception(local.nest.scene)  # out of discovery's sight
+    return (lambda scan: Account(scan, scene.args[0].capture(scan), set(), []))(
+        scene.args[0].scan(full=True)
+    ).verdicts()
+
+
+def test_each_value_gets_one_verdict():
+    def train():
+        data, history, logger, cache, hasher = np.ones(3), [], logging.getLogger("x"), [], hashlib.md5()
+        with Run("run", ignore="cache"):
+            for step in loop(range(2)):
+                batch = data * 2
+                history.append(batch.sum())
+                logger.debug("%s %s", cache, hasher)
+                if step:
+                    found = verdicts_now()
+        return found
+
+    with pytest.warns(InexactWarning, match="hasher"):
+        verdicts = train()
+    names = [verdicts[path].name for path in ("history", "data", "batch", "cache", "logger", "hasher")]
+    assert names == ["SAVED", "UNCHANGED", "DEAD", "IGNORED", "HARMLESS", "LOST"]
+
+
+def test_the_report_comes_after_the_first_step_with_sizes_and_no_noise(caplog):
+    def train():
+        parser, signature, pool = argparse.ArgumentParser(), inspect.signature(train), ThreadPoolExecutor(1)
+        weights, best, lock = np.zeros(5000), 0, threading.Lock()
+        with Run("run"), pool:
+            for _ in loop(range(9), "epoch"):
+                for step in loop(range(9), "train"):
+                    if step:
+                        return caplog.messages, best, parser, signature, lock
+                    weights += pool.submit(abs, 1).result()
+                    best = 1
+
+    first, second = train()[0]
+    assert re.fullmatch(r"a save to .*run holds 40 kB: weights \(40 kB\), best", first), first
+    assert second == "save points in: epoch, train; lost: nothing"
+    assert not resumable.Store("run").names()
+
+
+def test_what_cannot_be_read_is_no_alarm_once_the_code_is_done_with_it():
+    def train():
+        peeked = (item for item in range(9))
+        first = next(peeked)
+        with socket.socket() as probe:
+            probe.fileno()
+        with Run("run"):
+            for _ in loop(range(2)):
+                first += 1
+        return first
+
+    assert train() == 2
+
+
+def test_a_state_dict_that_raises_is_a_warning_and_the_job_goes_on():
+    class Refusing:
+        def state_dict(self):
+            raise NotImplementedError("only when stateful")
+
+        load_state_dict = state_dict
+
+    source = Refusing()
+    with pytest.warns(InexactWarning, match="source is a Refusing.*only when stateful"), Run("run"):
+        for _ in loop(range(2)):
+            assert source
+    assert resumable.load("run").progress[0].index == 2
+
+
+def test_an_iterator_that_a_state_dict_forgets_is_warned_of():
+    class Trainer:
+        def __init__(self):
+            self.stream = (item for item in range(9))
+
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    trainer = Trainer()
+    with pytest.warns(InexactWarning, match="trainer.stream is a live iterator"), Run("run"):
+        for _ in loop(range(2)):
+            next(trainer.stream)
+
+
+def test_a_thread_that_appends_during_saves_is_warned_of_and_ends_no_training():
+    def produce():
+        while not done.is_set():
+            small.append([0])
+            large.append([0])
+
+    small, large, done = deque(maxlen=500), deque(maxlen=3000), threading.Event()
+    producer, interval = threading.Thread(target=produce, name="producer"), sys.getswitchinterval()
+    producer.start()
+    sys.setswitchinterval(1e-5)
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught, Run("run", ignore="producer"):
+            for _ in loop(range(5)):
+                for _ in loop(range(2), save_every=1):
+                    len(small), len(large)
+    finally:
+        sys.setswitchinterval(interval)
+        done.set()
+    told = sorted(str(warning.message).partition(", so")[0] for warning in caught)
+    assert told == [f"{name} is shared with the thread 'producer'" for name in ("large", "small")]
+
+
+def test_a_renamed_function_around_the_inner_loop_is_refused():
+    def one_epoch():
+        total = 0
+        for step in loop(range(3), "train", save_every=1):
+            total += 1
+            if step == 2:
+                raise Crash
+
+    def train():
+        _job._undos.clear()
+        with Run("run"):
+            for _ in loop(range(2), "epoch"):
+                one_epoch()
+
+    with pytest.raises(Crash):
+        train()
+    one_epoch.__code__ = one_epoch.__code__.replace(co_name="renamed")
+    with pytest.raises(ResumeError, match=r"one_epoch:total: .*no one_epoch around the loop"):
+        train()
+
+
+def test_a_run_leaves_open_as_it_was():
+    before = open
+    with Run("run"):
+        for _ in loop(range(1)):
+            random.random()
+    assert open is before
+
+
+def test_without_discovery_that_layer_is_not_loaded():
+    code = (
+        "import sys, resumable as r\nwith r.Run('run', {'seen': []}, discover=False):\n for _ in r.loop([1]): pass\n"
+        "print([name for name in sys.modules if name.startswith('resumable._discovery')])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
