@@ -63,6 +63,8 @@ class Job:
     @contextmanager
     def running(self) -> Iterator[None]:
         with self._stack:
+            if self._probe:
+                self._stack.enter_context(self._probe.running())
             if self._rank == 0:
                 self._stack.enter_context(self._store.volume.writing())
             self.resumed = bool(self._store.names()) or self._options.start_from is not None
@@ -174,16 +176,15 @@ class Job:
         return self._probe is not None
 
     def visit(self, chain: list[Pass]) -> bool | None:
-        return self._probe.visit(chain, self._dump) if self._probe else None
+        return self._probe.visit(chain) if self._probe else None
 
     def training_ends(self) -> None:
         if self._probe:
             self._probe.loop_ends()
 
-    def _dump(self, scan: Scan | None = None) -> None:
-        saver = self.session.saver
-        saver.snapshot("drill", scan or self.session.scene.scan(full=True), self.session.chain(), Ending())
-        saver.writer.wait()
+    def training_is_left(self) -> None:
+        if self._probe:
+            self._probe.loop_is_left()
 
     def tick(self, now: float) -> float:
         if self._probe:
@@ -251,7 +252,7 @@ class Job:
             ending = Ending(after, session.scene.settings, session.scene.steps())
             session.saver.snapshot(FINAL, session.last_scan, [top], ending)
         if self._probe:
-            self._probe.finish(lambda: self._dump(session.last_scan))
+            self._probe.finish()
 
     def _release(self, outcome: str) -> None:
         session = self.session

@@ -45,6 +45,9 @@ class Host(Protocol):
 
     def training_ends(self) -> None: ...
 
+    def training_is_left(self) -> None:
+        """The top-level loop has closed, by `break` too."""
+
     def position_is_settled(self) -> None:
         """A resume has arrived, or there is none: the directory may now be changed."""
 
@@ -391,6 +394,7 @@ class Session(Nest):
                 self.timer.agreement.arrive([*self._place()[:-1], math.inf], is_save_point=False)
             if current is self.top:
                 self.last_scan = scene.scan(full=not current.is_exhausted)  # for the `final` snapshot
+                self._host.training_is_left()
                 self._refuse_retrace()
             else:
                 scene.tracker.leave(current.level)

@@ -33,8 +33,8 @@ def _drill(arguments: argparse.Namespace) -> int:
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command:
         raise ResumeError("give the command to drill, as in: resumable drill -- python train.py")
-    say("the command will run several times, and its own side effects (logs, files, uploads) will happen each time.")
-    say("its run directory is left alone: checkpoints go to scratch directories.")
+    say("the command will run several times, and side effects such as uploads will happen each time.")
+    say("checkpoints go to scratch directories, and the files that it changes are put back after each trial.")
     report = drill(command, steps=arguments.steps, everywhere=arguments.everywhere, say=say)
     _report(arguments, dataclasses.asdict(report), [str(report)])
     return ["exact", "differs", "unknown"].index(report.verdict)

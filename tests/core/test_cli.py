@@ -3,16 +3,14 @@ import os
 import signal
 import subprocess
 import sys
-import textwrap
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from harness import TRAINERS, Child, launcher, wait_until
+from harness import TRAINERS, Child, wait_until
 from resumable import Run, Store, loop
 from resumable._tools.cli import main
-from resumable.testing import drill
 
 
 class Model:
@@ -109,43 +107,3 @@ def test_a_damaged_or_newer_checkpoint_gives_one_line(run, cli):
         manifest.write_text(text)
         code, output = cli("show", manifest.parent)
         assert code == 2 and output.count("\n") == 1 and expected in output
-
-
-def script(tmp_path, body, setup=""):
-    (tmp_path / "helper.py").write_text("counter = 0\n")
-    (tmp_path / "train.py").write_text(
-        "import random, time, helper, resumable, numpy as np\nweights, started = np.zeros(2), time.time()\n"
-        f"{setup}\nwith resumable.Run('real'):\n    for epoch in resumable.loop(range(3), 'epoch'):\n"
-        f"        for item in resumable.loop(range(3), 'train'):\n{textwrap.indent(body, ' ' * 12)}\n"
-    )
-    return tmp_path / "train.py"
-
-
-def test_the_drill_passes_an_exact_script_and_leaves_its_directory_alone(tmp_path, cli):
-    train = script(tmp_path, "weights += random.random()\nelapsed = time.time() - started", "random.seed(0)")
-    code, output = cli("drill", "--steps", 9, "--", sys.executable, train)
-    assert code == 0, output
-    assert "side effects" in output and "kill 5 of 5" in output and "not compared" in output
-    assert not (tmp_path / "real").exists()
-
-
-def test_the_drill_names_state_that_discovery_cannot_see(tmp_path, cli):
-    train = script(tmp_path, "helper.counter += 1\nweights += helper.counter")
-    code, report = cli("drill", "--json", "--", sys.executable, train)
-    assert (code, report["verdict"]) == (1, "differs")
-    assert report["findings"][0].startswith("helper.counter differs") and "state=" in report["findings"][0]
-    assert report["findings"][1].startswith("weights")
-
-
-@pytest.mark.parametrize(
-    ("body", "reason"), [("weights += random.random()", "does not repeat itself: weights"), ("1 / 0", "ZeroDivision")]
-)
-def test_the_drill_cannot_tell(tmp_path, body, reason):
-    report = drill(launcher([script(tmp_path, body)], tmp_path))
-    assert report.verdict == "unknown" and reason in str(report)
-
-
-def test_the_drill_notices_a_directory_that_changes(tmp_path):
-    train = script(tmp_path, "weights += 1")
-    train.write_text(train.read_text().replace("'real'", "str(time.time())"))
-    assert "started over instead of resuming" in str(drill(launcher([train], tmp_path)))

@@ -18,7 +18,7 @@ from hypothesis.extra import numpy as arrays
 
 import resumable
 from harness import Crash
-from resumable import InexactWarning, ResumeError, Run, _job, loop
+from resumable import ResumeError, Run, _job, loop
 
 Point = namedtuple("Point", "x y")
 

@@ -145,7 +145,7 @@ def test_a_model_compiled_inside_the_loops_is_warned_of_and_one_compiled_before_
 
 @pytest.mark.parametrize("name", [("torch.serialization", "load"), ("torch.utils.collect_env", "run")])
 def test_a_checkpoint_may_not_name_what_reaches_the_disk_or_a_shell(name):
-    import torch.utils.collect_env  # noqa: F401
+    import torch.utils.collect_env
 
     from resumable._state.catalog import Catalog
 

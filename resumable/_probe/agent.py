@@ -5,15 +5,12 @@ from __future__ import annotations
 import json
 import os
 import signal
-import sys
 from collections import Counter
-from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from resumable._loops.passes import Pass
-from resumable._state import slots
-from resumable._state.classes import is_user_module
 from resumable._storage.format import checksum
 
 VARIABLE = "RESUMABLE_DRILL"
@@ -25,7 +22,7 @@ def _label(chain: list[Pass]) -> str:
 
 
 class Probe:
-    """The plan gives `folder`, and may give the points `save_at` and `end_at` as `[run, label]`, or `steps`."""
+    """The plan gives `folder`. It may give the points `save_at` and `end_at` as `[run, label]`, `steps` and `watch`."""
 
     def __init__(self, plan: dict[str, Any], directory: str) -> None:
         self._plan, self._folder = plan, Path(plan["folder"])
@@ -35,11 +32,19 @@ class Probe:
         self._points = 0
         self._has_saved = False
         self._is_first_rank = True
+        self._witness = None
+        if plan.get("watch"):
+            from resumable._probe.witness import Witness  # no other run should pay for this import
+
+            self._witness = Witness(self._folder, self._run)
 
     @classmethod
     def from_environment(cls, directory: str) -> Probe | None:
         plan = os.environ.get(VARIABLE)
         return cls(json.loads(plan), directory) if plan else None
+
+    def running(self) -> AbstractContextManager[None]:
+        return self._witness.hearing_warnings() if self._witness else nullcontext()
 
     def _tell(self, event: str, **details: Any) -> None:
         if self._is_first_rank or event == "kill":  # the first rank to die may take the others with it
@@ -49,46 +54,36 @@ class Probe:
     def settled(self, chain: list[Pass], rank: int) -> None:
         self._is_first_rank = rank == 0
         self._tell("start", at=_label(chain), directory=self.directory)
+        if self._witness:
+            self._witness.see_start(rank, is_resume=bool(chain))
 
-    def visit(self, chain: list[Pass], dump: Callable[[], None]) -> bool:
+    def visit(self, chain: list[Pass]) -> bool:
         """Whether to save here. The kill comes one point after the save, so that there is work to lose."""
-        if self._has_saved:
-            self._die()
+        self.loop_ends()
         point = [self._run, _label(chain)]
         self._points += 1
         if point == self._plan.get("end_at") or self._points > self._plan.get("steps", self._points):
             self._tell("bound", at=point[1])
-            self.finish(dump)
+            self.loop_is_left()
+            self._witness = None  # the loops close as the exit unwinds, when their frames are already gone
+            self.finish()
             raise SystemExit(0)
         self._tell("point", at=point[1])
         self._has_saved = point == self._plan.get("save_at")
+        if self._has_saved and self._witness:
+            self._witness.see_save()
         return self._has_saved
 
     def loop_ends(self) -> None:
         if self._has_saved:
-            self._die()
+            self._tell("kill")
+            os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
 
-    def finish(self, dump: Callable[[], None]) -> None:
+    def loop_is_left(self) -> None:
+        """However the top-level loop ended. The function that holds it has not returned yet."""
+        if self._witness:
+            self._witness.see_end()
+
+    def finish(self) -> None:
         self.loop_ends()
-        dump()
-        self._tell("end", directory=self.directory, unseen=_module_variables())
-
-    def _die(self) -> None:
-        self._tell("kill")
-        os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
-
-
-def _module_variables() -> dict[str, str]:
-    """Hashes of the plain globals of the user's other modules, where discovery may not reach."""
-    found = {}
-    for name, module in list(sys.modules.items()):
-        if name != "__main__" and module is not None and is_user_module(name):
-            for key, value in list(vars(module).items()):
-                if not key.startswith("__") and (type(value) in slots.SCALARS or _is_flat(value)):
-                    found[f"{name}.{key}"] = checksum(ascii(value).encode())
-    return found
-
-
-def _is_flat(value: Any) -> bool:
-    items = value.values() if type(value) is dict else value if type(value) is list else [object()]
-    return all(type(item) in slots.SCALARS for item in items)
+        self._tell("end", directory=self.directory)

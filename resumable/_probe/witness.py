@@ -1,0 +1,85 @@
+"""Records in a trial's folder what the drill compares: variables, warnings and the last prints."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from resumable._errors import InexactWarning
+from resumable._probe import clock, writes
+from resumable._probe.variables import variables
+from resumable._probe.walk import Walk
+
+STREAMS = {"stdout": 1, "stderr": 2}
+_FILE_CLOCK_TICK = 0.02  # seconds within which two writes may get the same time stamp
+
+
+class Witness:
+    def __init__(self, folder: Path, run: int) -> None:
+        self._folder, self._run, self._rank = folder, run, 0
+        # These are late, but better than none, if the command's own PYTHONPATH kept `sitecustomize` out.
+        writes.install()
+        clock.install()
+
+    @contextmanager
+    def hearing_warnings(self) -> Iterator[None]:
+        """Python makes a warning object before it asks the filters, so no filter can hide one from this."""
+        original = vars(InexactWarning).get("__init__")
+        initialize = InexactWarning.__init__
+
+        def record(warning: InexactWarning, *arguments: Any) -> None:
+            initialize(warning, *arguments)
+            with (self._folder / "warnings.jsonl").open("a") as file:
+                file.write(json.dumps(str(warning)) + "\n")
+
+        InexactWarning.__init__ = record  # type: ignore[method-assign, assignment]
+        try:
+            yield
+        finally:
+            del InexactWarning.__init__
+            if original is not None:
+                InexactWarning.__init__ = original  # type: ignore[method-assign]
+
+    def see_start(self, rank: int, is_resume: bool) -> None:
+        """Training begins, or a resume has arrived at its save point."""
+        self._rank = rank
+        if rank == 0 and not (self._folder / "files.json").exists():
+            self._write("files.json", writes.Journal.from_environment().survey())
+            time.sleep(_FILE_CLOCK_TICK)
+        self._see("start")
+        if is_resume:
+            (self._folder / "resumed").touch()
+
+    def see_save(self) -> None:
+        (self._folder / "resumed").unlink(missing_ok=True)
+        self._see("save")
+
+    def see_end(self) -> None:
+        """From here on the process prints to files of its own, so that the ranks' lines cannot mix."""
+        self._see("end")
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+            if hasattr(stream, "flush") and not getattr(stream, "closed", False):
+                stream.flush()  # type: ignore[union-attr]
+        for name, descriptor in STREAMS.items():
+            with (self._folder / f"{name}-{self._rank}.txt").open("wb") as file:
+                os.dup2(file.fileno(), descriptor)
+
+    def _see(self, moment: str) -> None:
+        # This shows that a file is the command's even if code in C has made it, as it does an event file.
+        held = [file.path for file in psutil.Process().open_files() if getattr(file, "mode", "r") != "r"]
+        with (self._folder / "held.jsonl").open("a") as file:
+            file.write("".join(json.dumps(path) + "\n" for path in held))
+        walk = Walk()
+        seen = {name: [variable.is_dead, walk.leaves(name, variable.value)] for name, variable in variables().items()}
+        self._write(f"{moment}-{self._run}-{self._rank}.json", {"variables": seen, "gaps": walk.gaps})
+
+    def _write(self, name: str, data: Any) -> None:
+        draft = self._folder / f"{name}.draft"  # a launcher may end this rank at any moment
+        draft.write_text(json.dumps(data))
+        draft.replace(self._folder / name)

@@ -1,0 +1,13 @@
+"""Runs a script as a new interpreter would under the drill. A forked child never reads `sitecustomize`."""
+
+import runpy
+import sys
+from pathlib import Path
+
+from resumable._probe import clock, writes
+
+writes.install()
+clock.install()
+del sys.argv[0]
+sys.path[0] = str(Path(sys.argv[0]).parent)
+runpy.run_path(sys.argv[0], run_name="__main__")
