@@ -275,11 +275,13 @@ class _Capture:
             record.shell = self._functions.describe(node, encoder)
         elif node.kind is Kind.SLOTS or (handler is not None and handler.is_complete):
             record.shell = encoder.shell(value, node.path)
-        elif node.kind is Kind.HARMLESS and node.links:  # it leads to a function or a file, which is not harmless
-            raise _made_in_the_loops(node)
         elif node.kind is Kind.HARMLESS:
-            with suppress(Unstorable):  # a lock or a logger can be made; for the rest, the place keeps what it has
+            with suppress(Unstorable):  # a lock or a logger can be made
                 record.shell = ask("reduce", value) and encoder.content(value, node.path)
+            # Else its place keeps what it has. That will not do in a new object, or if it leads to a function or a file.
+            holders = (it for it in self._referrers[node] if not isinstance(it.value, reading.CONTAINERS))
+            if record.shell is None and (node.links or any(it in self._names for it in holders)):
+                raise _made_in_the_loops(node)
         elif ask("reduce", value) is not None:
             record.shell = self._state_encoder.content(value, node.path)
         else:

@@ -22,7 +22,7 @@ _NOT_MATHEMATICS = ("load", "save", "from", "genfrom", "memmap", "apply", "vecto
 
 
 def _root(value: Any) -> Any:
-    while isinstance(value.base, np.ndarray):
+    while hasattr(value.base, "__array_interface__") and hasattr(value.base, "base"):
         value = value.base
     return value
 

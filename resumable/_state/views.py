@@ -30,27 +30,38 @@ def find_views(scan: Scan, is_old: Callable[[Node], bool]) -> dict[Node, View]:
     for owner, key, part in scan.parts():
         if scan.node(part) is None and (array := ask("array", part)) is not None:
             arrays.append(Node(f"{owner.path}.{key}", part, Kind.PART, array=array, owner=(owner, key)))
-    placed = [_Placed(span, node, node.array) for node in arrays if node.array and (span := node.array.span())]
     views = {}
-    for cluster in _overlapping(sorted(placed, key=lambda it: it.span)):
+    for cluster in _overlapping(_placed(arrays)):
         fixed = [it for it in cluster if it.node.kind is Kind.PART or is_old(it.node)]
-        loose = [it for it in cluster if it.node.kind is not Kind.PART and not is_old(it.node)]
-        # A new array can be a base only if it comes back with the same strides, which a gapless one does.
-        gapless = [it for it in loose if it.array.nbytes == it.span.end - it.span.start]
-        bases = [*sorted(fixed, key=lambda it: not is_old(it.node)), *sorted(gapless, key=lambda it: -it.array.nbytes)]
-        for view in loose:
-            base = next((it for it in bases if it.span.start <= view.span.start and view.span.end <= it.span.end), None)
-            if base is None:
-                bases.append(base := _under(view, loose))
-            if base.node is not view.node:
-                backwards = sum(min((size - 1) * step, 0) for size, step in zip(view.array.shape, view.array.strides()))
-                views[view.node] = View(base.node, view.span.start - base.span.start - backwards)
+        fixed.sort(key=lambda it: not is_old(it.node))
+        rest = []
+        for view in (it for it in cluster if it.node.kind is not Kind.PART and not is_old(it.node)):
+            if base := next((it for it in fixed if _covers(it.span, view.span)), None):
+                views[view.node] = _view(view, base)
+            else:
+                rest.append(view)
+        for group in _overlapping(rest):
+            base = _under(group)
+            views |= {view.node: _view(view, base) for view in group if view.node is not base.node}
     return views
 
 
+def _placed(nodes: list[Node]) -> list[_Placed]:
+    found = [_Placed(span, node, node.array) for node in nodes if node.array and (span := node.array.span())]
+    return sorted(found, key=lambda it: it.span)
+
+
+def _covers(outer: Span, inner: Span) -> bool:
+    return outer.start <= inner.start and inner.end <= outer.end
+
+
+def _view(view: _Placed, base: _Placed) -> View:
+    backwards = sum(min((size - 1) * step, 0) for size, step in zip(view.array.shape, view.array.strides()))
+    return View(base.node, view.span.start - base.span.start - backwards)
+
+
 def sharing_memory(scan: Scan) -> set[Node]:
-    placed = [_Placed(span, node, node.array) for node in scan.nodes if node.array and (span := node.array.span())]
-    return {it.node for cluster in _overlapping(sorted(placed, key=lambda it: it.span)) for it in cluster}
+    return {it.node for cluster in _overlapping(_placed(scan.nodes)) for it in cluster}
 
 
 def _overlapping(placed: list[_Placed]) -> Iterator[list[_Placed]]:
@@ -67,9 +78,16 @@ def _overlapping(placed: list[_Placed]) -> Iterator[list[_Placed]]:
         yield cluster
 
 
-def _under(view: _Placed, cluster: list[_Placed]) -> _Placed:
-    spans = [it.span for it in cluster if it.array.storage == view.array.storage]
-    span = Span(view.span.device, min(it.start for it in spans), max(it.end for it in spans))
-    memory = view.array.memory(span)
+def _under(group: list[_Placed]) -> _Placed:
+    """One of these new arrays that covers the others, or else a flat one over all their memory."""
+    first = group[0]
+    span = Span(first.span.device, first.span.start, max(it.span.end for it in group))
+    for it in group:
+        # Only one in row-major order is sure to come back with the strides that it had.
+        strides = it.array.strides()
+        is_row_major = strides == sorted(strides, reverse=True) and min(strides, default=1) > 0
+        if it.span == span and it.array.nbytes == span.end - span.start and is_row_major:
+            return it
+    memory = first.array.memory(span)
     array = ask("array", memory)
-    return _Placed(span, Node(f"{view.node.path}.<memory>", memory, Kind.ARRAY, view.node, array=array), array)
+    return _Placed(span, Node(f"{first.node.path}.<memory>", memory, Kind.ARRAY, first.node, array=array), array)

@@ -1,6 +1,5 @@
 """PPO in the manner of CleanRL: vector environments, unseeded spaces, a stamped TensorBoard folder and timings."""
 
-import pickle
 import random
 import sys
 import time
@@ -14,19 +13,6 @@ from torch.utils.tensorboard import SummaryWriter
 import resumable
 
 STEPS, ENVS = 16, 2
-
-
-class Saved:
-    """Saves the environments as a careful user would, so that the test does not rest on discovery."""
-
-    def __init__(self, envs):
-        self.envs = envs
-
-    def state_dict(self):
-        return {"pickle": pickle.dumps({name: value for name, value in vars(self.envs).items() if name != "env_fns"})}
-
-    def load_state_dict(self, state):
-        vars(self.envs).update(pickle.loads(state["pickle"]))
 
 
 def act(agent, observations):
@@ -51,7 +37,7 @@ if __name__ == "__main__":
     logprobs, rewards, dones = (torch.zeros(STEPS, ENVS) for _ in range(3))
     global_step, start_time = 0, time.time()
     next_obs = torch.Tensor(envs.reset(seed=1)[0])
-    options = {"ignore": "envs"} if "--lose-envs" in sys.argv else {"state": {"saved": Saved(envs)}, "ignore": "envs"}
+    options = {"ignore": "envs"} if "--lose-envs" in sys.argv else {}
 
     with resumable.Run("checkpoints", **options):
         for iteration in resumable.loop(range(1, 7), "iteration"):

@@ -20,18 +20,18 @@ from resumable_adapters.torch import (
     workers,
 )
 
-#: Compilers, profilers, streams, process groups and grad modes: no result depends on their state.
+#: Compilers, profilers, streams and process groups: no result depends on their state.
 _MACHINERY = tuple(
     f"torch.{name}."
-    for name in """_dynamo _inductor _functorch _ops jit fx profiler autograd.profiler autograd.grad_mode
-    amp.autocast_mode cuda cpu backends distributed _C._distributed_c10d""".split()
+    for name in """_dynamo _inductor _functorch _ops jit fx profiler autograd.profiler
+    cuda cpu backends distributed _C._distributed_c10d""".split()
 )
 _HARMLESS = (torch.Stream, torch.Event, torch.finfo, torch.iinfo, torch.jit.ScriptFunction)
 #: Where a checkpoint may name classes and functions. Nothing in these reaches the disk or starts a process.
 _NAMEABLE = tuple(
     f"torch.{name}."
     for name in """nn optim ao amp distributions functional return_types utils.data utils.hooks utils._contextlib
-    _C._nn _C._linalg _C._fft _C._special""".split()
+    autograd.grad_mode _C._nn _C._linalg _C._fft _C._special""".split()
 )
 
 
