@@ -4,6 +4,7 @@ import atexit
 import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -63,14 +64,21 @@ IMPORTS = {
     ],
     "tensorflow": ["tensorflow", "keras", "sklearn.datasets", "tensorboard.summary.v2"],
 }
+#: The stores of torch and TensorFlow listen on every interface, so they are started where there is only loopback.
+ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 _outputs = itertools.count()
+
+
+@cache
+def can_isolate():
+    return bool(shutil.which("unshare")) and subprocess.run([*ISOLATED, "true"]).returncode == 0
 
 
 @cache
 def _server(imports):
     command = [sys.executable, str(Path(__file__).with_name("fork_server.py")), *IMPORTS[imports]]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    server = subprocess.Popen(command, env=os.environ | ENVIRONMENT, **pipes)
+    server = subprocess.Popen(ISOLATED * (imports == "ranks") + command, env=os.environ | ENVIRONMENT, **pipes)
     atexit.register(server.communicate)
     return server
 

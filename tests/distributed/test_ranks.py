@@ -12,11 +12,14 @@ import pytest
 import torch
 
 import resumable
-from harness import ENVIRONMENT, EXAMPLES, TRAINERS, Child, assert_exact, results, wait_for_job
+from harness import ENVIRONMENT, EXAMPLES, ISOLATED, TRAINERS, Child, assert_exact, can_isolate, results, wait_for_job
 from resumable._tools.cli import main
 
 CASES = TRAINERS / "rank_cases.py"
-pytestmark = pytest.mark.timeout(150)
+pytestmark = [
+    pytest.mark.timeout(150),
+    pytest.mark.skipif(not can_isolate(), reason="needs `unshare` and `ip`, to keep torch's store on loopback"),
+]
 
 
 def free_port():
@@ -125,7 +128,7 @@ def test_torchrun_restarts_a_killed_rank_and_the_result_is_exact(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", *endpoint, "--nproc-per-node", "2", "--max-restarts", "1"]
     # A store for each attempt: gloo would read the dead ranks' addresses from a shared one.
     env = os.environ | ENVIRONMENT | env | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    with subprocess.Popen([*command, CASES, "ddp"], env=env, stdout=subprocess.PIPE, text=True) as job:
+    with subprocess.Popen([*ISOLATED, *command, CASES, "ddp"], env=env, stdout=subprocess.PIPE, text=True) as job:
         try:
             output = job.communicate(timeout=120)[0]
         finally:

@@ -1,15 +1,14 @@
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+from harness import ISOLATED, can_isolate
 
 
 def test_multi_worker_mirrored_strategy_resumes_exactly():
-    if not (shutil.which("unshare") and subprocess.run([*ISOLATED, "true"]).returncode == 0):
+    if not can_isolate():
         pytest.skip("needs `unshare` and `ip`, to keep TensorFlow's servers on loopback")
     script = Path(__file__).with_name("tf_workers.py")
     done = subprocess.run([*ISOLATED, sys.executable, script], capture_output=True, text=True, timeout=240)
