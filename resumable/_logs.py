@@ -54,6 +54,8 @@ class _LogHandler(Handler):
 
     def load(self, state: dict[str, Any]) -> None:
         files.put_back(Path(self.target), state["content"] or b"")
+        if state["content"] is None:  # a script may write its header only if there is no file yet
+            Path(self.target).unlink(missing_ok=True)
 
 
 def log_paths(scan: Scan) -> set[Path]:

@@ -25,11 +25,11 @@ def load_plugin(group: str, name: str) -> Any:
 
 def adapters() -> tuple[Adapter, ...]:
     """The adapters of the frameworks that the program has imported, then those for NumPy and Python."""
-    return _adapters(tuple(name for name in registered("adapters") if name in sys.modules))
+    return _adapters(*filter(sys.modules.__contains__, registered("adapters")))
 
 
 @cache
-def _adapters(names: tuple[str, ...]) -> tuple[Adapter, ...]:
+def _adapters(*names: str) -> tuple[Adapter, ...]:
     from resumable._state.python import PythonAdapter
     from resumable._state.standard import StandardAdapter
 
@@ -48,10 +48,16 @@ def adapter_named(name: str) -> Adapter | None:
     return next((adapter for adapter in adapters() if adapter.name == name), None)
 
 
+@cache
+def _methods(loaded: tuple[Adapter, ...], name: str) -> list[Any]:
+    """Those that are overridden: a scan asks about every value."""
+    return [getattr(it, name) for it in loaded if getattr(type(it), name) is not getattr(Adapter, name)]
+
+
 def ask(question: str, *arguments: Any) -> Any:
     """The first answer that an adapter has."""
-    for adapter in adapters():
-        answer = getattr(adapter, question)(*arguments)
+    for method in _methods(adapters(), question):
+        answer = method(*arguments)
         if answer is not None:
             return answer
     return None

@@ -19,7 +19,7 @@ from resumable._state.functions import Recipes
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
 from resumable._state.python import StatefulHandler
-from resumable._state.records import SCOPE, Moment, Place, Record, set_fields
+from resumable._state.records import SCOPE, Moment, Place, Record
 from resumable._state.scopes import HELD
 from resumable._state.slots import Key
 from resumable._state.tracker import ORDER, Known, Tracker, hold
@@ -28,7 +28,6 @@ from resumable._state.views import find_views, sharing_memory
 
 WRAPPED = "<wrapped>"
 NEW = "<new>"
-_NO_CONTENT = 4  # the fields that every record has
 
 
 @dataclass
@@ -136,6 +135,8 @@ class _Capture:
         return self._names[node]
 
     def _add(self, node: Node) -> None:
+        if id(node.value) in self._skip:
+            return
         self._node, known = node, self._tracker.known(node)
         is_old = known is not None and known.level == 0
         name = self._names.get(node) or self._tracker.name(node, self._scan) or HELD
@@ -143,19 +144,17 @@ class _Capture:
         record = Record(name, node.path, kind, is_old)
         changed = self._tracker.changed[name] if is_old else {None}
         is_whole = None in changed or (node.forced and node.kind not in (Kind.OBJECT, Kind.PART))
-        if id(node.value) in self._skip:
-            return
         try:
             self._add_content(record, node, known, is_whole)
         except Unstorable as error:
             if node.forced:
                 raise Unstorable(f"state[{node.path!r}] cannot be saved: {error}") from error
-            self._lose(node, str(error), error.remedy)
+            self._lose(node, error)
             return
-        if node.slots or changed - {None} or (is_whole and node.kind in (Kind.SLOTS, Kind.OBJECT)):
+        if changed or is_whole or self._scan.is_full:
             self._add_slots(record, node, known, set(node.slots) if is_whole else changed)
             self._add_places(record, node, known, is_whole, changed)
-        if len(set_fields(record)) > _NO_CONTENT:
+        if record != Record(name, node.path, kind, is_old):
             self._records[node] = record
 
     def _add_content(self, record: Record, node: Node, known: Known | None, is_whole: bool) -> None:
@@ -276,11 +275,9 @@ class _Capture:
         elif node.kind is Kind.SLOTS or (handler is not None and handler.is_complete):
             record.shell = encoder.shell(value, node.path)
         elif node.kind is Kind.HARMLESS:
-            with suppress(Unstorable):  # a lock or a logger can be made
+            with suppress(Unstorable):  # a lock or a logger can be made; else its place keeps what it has
                 record.shell = ask("reduce", value) and encoder.content(value, node.path)
-            # Else its place keeps what it has. That will not do in a new object, or if it leads to a function or a file.
-            holders = (it for it in self._referrers[node] if not isinstance(it.value, reading.CONTAINERS))
-            if record.shell is None and (node.links or any(it in self._names for it in holders)):
+            if record.shell is None and node.links:  # it leads to a function or a file, which is not harmless
                 raise _made_in_the_loops(node)
         elif ask("reduce", value) is not None:
             record.shell = self._state_encoder.content(value, node.path)
@@ -307,7 +304,7 @@ class _Capture:
             except Unstorable as error:
                 if node.forced:
                     raise
-                self._lose(node, str(error), error.remedy, key)
+                self._lose(node, error, key)
 
     def _is_shared(self, value: Any) -> bool:
         node = self._scan.node(value)
@@ -344,13 +341,17 @@ class _Capture:
         if not is_whole:
             record.had = sorted(key[1] for key in changed if key in before and key[0] == "attr")
 
-    def _lose(self, node: Node, reason: str, remedy: str, place: Key | None = None) -> None:
+    def _lose(self, node: Node, error: Unstorable, place: Key | None = None) -> None:
         holder = node.value.name if node.kind is Kind.SCOPE else node.value  # a scope would keep its frame alive
-        self._losses.append(Loss(hold(holder), reason, remedy, place))
+        self._losses.append(Loss(hold(holder), str(error), error.remedy, place))
         self._incomplete.append(node)
 
     def _drop_incomplete(self) -> None:
         """A new object that lacks a piece would replace one that works. So the place keeps what it has."""
+        for node in [it for it in self._names if it.kind is Kind.HARMLESS and it not in self._records]:
+            holders = (it for it in self._referrers[node] if not isinstance(it.value, reading.CONTAINERS))
+            if any(it in self._names for it in holders):  # harmless or not, that object would lack an attribute
+                self._lose(node, _made_in_the_loops(node))
         dropped = set()
         for node in self._incomplete:
             if node in dropped or node not in self._names:

@@ -8,6 +8,7 @@ import types
 from typing import Any
 
 from resumable._plugins import ask
+from resumable._state.classes import is_user_module
 from resumable._state.files import is_standard_stream
 
 #: Everything from these packages and modules.
@@ -20,7 +21,7 @@ _MODULES = tuple(
     tqdm rich progress progressbar IPython ipykernel ipywidgets
     matplotlib mpl_toolkits seaborn plotly
     typing typing_extensions abc _abc _csv codecs encodings concurrent.futures.thread
-    pyarrow tokenizers tiktoken sentencepiece
+    pyarrow.lib tokenizers tiktoken sentencepiece
     _pytest pytest hypothesis unittest
     """.split()
 )
@@ -43,9 +44,6 @@ def is_harmless(value: Any) -> bool:
     if cls is types.GeneratorType:
         return value.gi_frame is not None and str(value.gi_frame.f_globals.get("__name__")).startswith("resumable.")
     module = value.__globals__.get("__name__") if cls is types.FunctionType else cls.__module__
+    is_listed = f"{module}.".startswith(_MODULES) and not is_user_module(module)  # who may have a `progress.py`
     is_config = module == "argparse" and cls.__name__ == "Namespace"
-    return (
-        issubclass(cls, _TYPES)
-        or (f"{module}.".startswith(_MODULES) and not is_config)
-        or bool(ask("is_harmless", value))
-    )
+    return issubclass(cls, _TYPES) or (is_listed and not is_config) or bool(ask("is_harmless", value))

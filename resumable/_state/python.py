@@ -3,6 +3,7 @@
 import mmap
 import random
 from collections.abc import Hashable
+from functools import cached_property, lru_cache
 from types import FunctionType
 from typing import Any
 
@@ -21,6 +22,11 @@ _PACKAGES = ("numpy.random", "numpy.ma", "numpy.polynomial", "numpy.linalg", "nu
 _NOT_MATHEMATICS = ("load", "save", "from", "genfrom", "memmap", "apply", "vectorize", "piecewise", "test", "info")
 
 
+@lru_cache(maxsize=256)
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # which NumPy works out anew each time
+
+
 def _root(value: Any) -> Any:
     while hasattr(value.base, "__array_interface__") and hasattr(value.base, "base"):
         value = value.base
@@ -32,15 +38,19 @@ class NumpyArray(LiveArray):
         meta: dict[str, Any] = {"scalar": True} if scalar else {}
         if value.dtype.kind not in "biufc" or not value.dtype.isnative:
             meta["descr"] = dtype_to_descr(value.dtype)
-        if np.isfortran(value):
+        if value.flags.fnc:
             meta["order"] = "F"  # BLAS sums in another order for another layout
-        super().__init__("numpy", value.dtype.name, value.shape, meta)
+        super().__init__("numpy", _dtype_name(value.dtype), value.shape, meta)
         self.value, root = value, _root(value)
         self._is_mapped = value.flags.writeable and isinstance(root.base, mmap.mmap)
         self.outlives_process = self._is_mapped and value.nbytes <= files.MAX_BYTES
         self.mutable = value.flags.writeable and self._is_mapped == self.outlives_process
         self.storage = id(root)
-        self.identity = (value.ctypes.data, value.shape, value.strides, value.dtype.str, scalar)
+
+    @cached_property
+    def identity(self) -> Hashable:  # type: ignore[override]
+        value = self.value
+        return value.ctypes.data, value.shape, value.strides, value.dtype.str, "scalar" in self.meta
 
     @property
     def nbytes(self) -> int:

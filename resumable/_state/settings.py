@@ -39,6 +39,7 @@ _UNREAD = ""
 
 MAX_SETTINGS = 10_000
 _DAY = 86_400
+_BEHAVIOUR = ("__iter__", "__next__", "__getitem__", "__len__", "__enter__")
 
 
 def _shown(value: Any, depth: int = 0) -> Any:
@@ -71,7 +72,7 @@ def _is_config(value: Any) -> bool:
         return all(type(key) is str for key in dict.keys(value))
     if issubclass(cls, Mapping | Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(cls):
         return True
-    own = (it for base in cls.__mro__ for name, it in vars(base).items() if not name.startswith("__"))
+    own = (it for base in cls.__mro__ for name, it in vars(base).items() if name[:2] != "__" or name in _BEHAVIOUR)
     has_methods = (callable(value) and cls is not value) or any(type(it) is types.FunctionType for it in own)
     is_proxy = hasattr(cls, "__getattr__") and hasattr(cls, "__getitem__")
     return not issubclass(cls, reading.CONTAINERS) and (is_proxy or not has_methods)

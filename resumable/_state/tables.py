@@ -99,6 +99,7 @@ class Table:
         self._numbers = count(first) if members.old is None else count(-first, -1)
         self._forms: dict[type, str] = {}
         self._waiting: deque[list[Any]] = deque()
+        self._arrays: dict[int, Any] = {}
         self._loose_ids: set[int] = set()
         self._storages = {node.array.storage for node in members.nodes.values() if node.array} - {None}
         #: What is no member, by path.
@@ -107,7 +108,7 @@ class Table:
         self._root = self._contents([container], "mapping" if isinstance(container, dict) else "sequence")
         while self._waiting:
             self._add_groups(self._waiting.popleft())
-        del self._members
+        del self._members, self._arrays
 
     def _form(self, sample: Any) -> str:
         cls = type(sample)
@@ -146,7 +147,7 @@ class Table:
 
     def _is_row(self, value: Any) -> bool:
         """Not if it has a gradient, or is a new view of an array that is saved by itself."""
-        array = ask("array", value)
+        array = self._arrays[id(value)] = self._arrays.get(id(value)) or ask("array", value)
         if array is None or array.attributes() or array.structure():
             return False
         return self._members.old is None or array.storage not in self._storages
@@ -184,7 +185,7 @@ class Table:
         """`values` are new to this scan, and all of one type."""
         form, cls = self._forms[type(values[0])], type(values[0])
         self._members.classes.add(cls)
-        arrays = {id(value): ask("array", value) for value in values} if form == "array" else {}
+        arrays = self._arrays if form == "array" else {}
         groups: dict[Hashable, list[Any]] = defaultdict(list)
         for value in values if arrays or cls in (deque, defaultdict) else ():
             groups[_likeness(arrays.get(id(value), value))].append(value)

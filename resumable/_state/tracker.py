@@ -17,7 +17,7 @@ from resumable._state.nodes import Kind, Node
 from resumable._state.reading import is_inline
 from resumable._state.slots import Key
 from resumable._state.tables import member_name
-from resumable._state.tree import MAX_DEPTH, is_atom
+from resumable._state.tree import IMMUTABLE, MAX_DEPTH, is_atom
 
 _STEP = re.compile(r"(?=[.\[])")
 
@@ -195,7 +195,8 @@ class Tracker(Past):
         return digests.content(node, scan, lambda other: self.name(other, scan), self.catalog)
 
     def _places(self, node: Node, scan: Scan, replaced: set[Node]) -> dict[Key, Any]:
-        places = {key: self._stand_in(value, scan, replaced) for key, value in node.slots.items()}
+        stand_in = self._stand_in
+        places = {key: it if type(it) in IMMUTABLE else stand_in(it, scan, replaced) for key, it in node.slots.items()}
         for position, key in node.keys.items():
             if ("nth", position) in places:
                 places["nth", position] = self._stand_in(key, scan, replaced), places["nth", position]

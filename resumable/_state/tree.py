@@ -64,6 +64,7 @@ _IMMUTABLE_BASES = (tuple, float, int, str)
 IMMUTABLE = (slots.SCALARS | set(_ATOM_TAGS)) - {bytearray}
 
 
+@slots.per_class
 def is_atom_type(cls: type) -> bool:
     return cls in IMMUTABLE or (issubclass(cls, np.generic | enum.Enum) and not issubclass(cls, np.void))
 

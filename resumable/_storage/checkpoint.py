@@ -88,7 +88,8 @@ class Checkpoint:
             if record.whole is not None or record.table is not None:
                 yield record.path, record.whole if record.table is None else {"table": record.table}
             for (how, key), tree in record.slots:
-                if not (isinstance(tree, dict) and "ref" in tree):
+                is_bookkeeping = how == "attr" and str(key).startswith("<")  # a handler's, and no real attribute
+                if not (is_bookkeeping or (isinstance(tree, dict) and "ref" in tree)):
                     yield slots.join(record.path, (how, Decoder().decode(key))), tree
 
     def object_tree(self, name: str) -> Any:

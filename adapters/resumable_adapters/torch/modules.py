@@ -19,6 +19,7 @@ _MEMBERS = ("_parameters", "_buffers", "_modules")
 _NAMES = "<members>"
 _BARE = vars(Module())
 _BOOKKEEPING = frozenset({*_MEMBERS, "training", "_non_persistent_buffers_set", "_compiled_call_impl"})
+_HOOKS = _BARE.keys() - _BOOKKEEPING
 #: Hooks of PyTorch's own that compute an attribute before each forward pass, and where they keep its name.
 _COMPUTED = ("_tensor_name", "name")
 
@@ -178,15 +179,13 @@ class ModuleHandler(Handler):
 
     def attributes(self) -> dict[str, Any]:
         own = vars(self.target)
-        # The hooks' dictionaries are many, and nearly always empty.
-        found = {
-            name: it
-            for name, it in own.items()
-            if name not in _BOOKKEEPING and (name not in _BARE or it or it is False)
-        }
+        found = {name: it for name, it in own.items() if name not in _BARE or (name in _HOOKS and _is_set(it))}
+        found.pop("_compiled_call_impl", None)
         if not self.is_complete:
             return {name: it for name, it in found.items() if not name.startswith("_")}
-        names = (*(tuple(own[kind]) for kind in _MEMBERS), tuple(sorted(own["_non_persistent_buffers_set"])))
+        # As one text, which is quick to compare. No member's name has a dot.
+        kinds = (own["_parameters"], own["_buffers"], own["_modules"], sorted(own["_non_persistent_buffers_set"]))
+        names = "\0".join(map(".".join, kinds))
         parameters = {} if _is_swapped_by_fsdp(self.target) else own["_parameters"]
         return {_NAMES: names, **parameters, **own["_buffers"], **own["_modules"], **found}
 
@@ -233,18 +232,27 @@ class ModuleHandler(Handler):
         return [reason for module in self._replicated() for reason in distributed.concerns(module)]
 
 
+def _is_set(hooks: Any) -> bool:
+    """A module has many dictionaries of hooks, nearly all empty. FSDP puts in its own again by itself."""
+    if not isinstance(hooks, dict):
+        return hooks is not None
+    return bool(hooks) and not all(
+        str(getattr(it, "__module__", "")).startswith("torch.distributed.") for it in hooks.values()
+    )
+
+
 def _is_swapped_by_fsdp(module: Module) -> bool:
     """FSDP gives a module whole parameters as it runs, and takes them back for `state_dict`."""
     return getattr(module, "_is_fsdp_managed_module", False) is True
 
 
-def _arrange(own: dict[str, Any], names: Any) -> None:
+def _arrange(own: dict[str, Any], names: str) -> None:
     """Give a module these members in this order. One that it lacks is None until it is set."""
     held = {name: it for kind in _MEMBERS for name, it in own[kind].items()}
-    *kinds, not_persistent = names
+    *kinds, not_persistent = (text.split(".") if text else [] for text in names.split("\0"))
     for kind, wanted in zip(_MEMBERS, kinds, strict=True):
         own[kind].clear()
-        own[kind].update({name: own.pop(name, held.get(name)) for name in map(str, wanted) if name not in _BARE})
+        own[kind].update({name: own.pop(name, held.get(name)) for name in wanted if name not in _BARE})
     own["_non_persistent_buffers_set"] = set(not_persistent)
 
 
