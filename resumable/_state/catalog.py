@@ -84,16 +84,17 @@ class Catalog:
 
     def __init__(self, used: Iterable[Any] = (), instances: Iterable[type] = ()) -> None:
         self._classes = {id(cls): cls for cls in instances}
-        self._packages = set(map(package_of, [*used, *self._classes.values()])) - sys.stdlib_module_names
+        used = [*used, *self._classes.values()]
+        self._packages = set(map(package_of, used)) - sys.stdlib_module_names
         self._found: dict[tuple[str, str], type] = {}
         self._modules: set[str] | None = None
-        self._defined: set[int] = set()
+        self._defined = {id(it): it for it in used if issubclass(type(it), type)}
         #: The identities of what a replay makes again, such as a class defined above an inner loop.
         self.replayed: Container[int] = ()
 
     def freeze(self) -> None:
         """From now on, refuse to name what is loaded later: a resume would look for it too early."""
-        self._modules, self._defined = set(sys.modules), set(_all_classes())
+        self._modules = set(sys.modules)
 
     def allows(self, module: str, name: str) -> bool:
         package = module.partition(".")[0]
@@ -109,7 +110,7 @@ class Catalog:
         return id(cls) in self._classes or _is_record(cls) or self.allows(str(cls.__module__), cls.__qualname__)
 
     def can_look_up(self, cls: type) -> bool:
-        return address(cls) == (cls.__module__, cls.__qualname__) and self._allows_class(cls)
+        return address(cls) == (cls.__module__, cls.__qualname__) and self._allows_class(cls) and not self._is_late(cls)
 
     def can_make(self, cls: Any) -> bool:
         """Whether a bare instance can be had, and dropped, without any of the class's code running."""
@@ -123,9 +124,15 @@ class Catalog:
             is_listed = module.partition(".")[0] in sys.stdlib_module_names or ask("allows", module, name) is not None
             raise Unstorable(f"{what}, which a checkpoint may not name", "" if is_listed else _import(module))
 
+    def _is_late(self, cls: type) -> bool:
+        if self._modules is None or id(cls) in self._defined or id(cls) in self.replayed:
+            return False
+        # Importing a module defines its classes, but a script is still running.
+        return cls.__module__ not in self._modules or cls.__module__ == "__main__" or address(cls) is None
+
     def class_address(self, cls: type, what: str) -> list[str]:
         """Raises `Unstorable` if a resume would not find the class."""
-        is_late = self._modules is not None and id(cls) not in self._defined and id(cls) not in self.replayed
+        is_late = self._is_late(cls)
         if is_late or not self._allows_class(cls):
             self.require_module(str(cls.__module__), cls.__qualname__, what)
         if is_late:

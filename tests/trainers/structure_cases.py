@@ -101,6 +101,7 @@ def swapped_loss(trainer):
 def kept_state_dicts_stay_aliases(trainer, step):
     if step == CHANGE_AT:
         trainer.kept = trainer.optimizer.state_dict(), trainer.model.state_dict(), trainer.model[0].weight.data[1]
+        trainer.kept += (torch.rand(3).max(0),)
     if step >= CHANGE_AT:
         return repr(trainer.kept)
 

@@ -311,6 +311,8 @@ def reduce(value: Any) -> list[Any] | None:
         return ["size", list(value)]
     if type(value) in _CONSTANTS:
         return ["constant", str(value).removeprefix("torch.")]
+    if type(value).__module__ == "torch.return_types":
+        return ["returned", type(value).__name__, list(value)]
     if is_wrapper(value):
         names, context = value.__tensor_flatten__()
         inner = {name: getattr(value, name) for name in names}
@@ -333,6 +335,8 @@ def rebuild(data: list[Any]) -> Any:
             return torch.Size(sizes)
         case ["constant", name] if type(vars(torch).get(name)) in _CONSTANTS:
             return vars(torch)[name]
+        case ["returned", name, list(fields)] if issubclass(vars(torch.return_types)[name], tuple):
+            return vars(torch.return_types)[name](fields)
         case ["wrapper", type() as cls, dict(inner), context, shape, strides] if issubclass(cls, torch.Tensor):
             owned = {name: tensor.clone() for name, tensor in inner.items()}  # they may be views of the files
             return cls.__tensor_unflatten__(owned, context, torch.Size(shape), tuple(strides))  # type: ignore[attr-defined]
