@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
+import re
 import time
 import types
 from argparse import Namespace
@@ -55,6 +56,10 @@ def _shown(value: Any, depth: int = 0) -> Any:
 
 def _is_clock_reading(value: Any) -> bool:
     """Such a value differs at every launch, and is no choice of the user's."""
+    if isinstance(value, str | PurePath):  # as in the name of a run
+        digits = re.sub(r"[-_/.]", "", str(value))
+        numbers = re.findall(r"\d{10,19}", str(value))
+        return time.strftime("%Y%m%d") in digits or any(_is_clock_reading(int(number)) for number in numbers)
     if type(value) not in (int, float):
         return (
             type(value) in (datetime.datetime, datetime.date)

@@ -41,10 +41,11 @@ class Attributes(dict):
 class Trainer:
     def __init__(self, zork, unread="a"):
         self.zork, self.started, self.began = zork, time.time(), time.perf_counter()
+        self.name, self.folder = f"run-{time.time_ns()}", time.strftime("logs/%Y-%m-%d/") + str(self.began)
         vars(self)["never_" + "read"] = unread
 
     def rate(self):
-        return self.zork + 0 * (self.started + self.began)
+        return self.zork + 0 * (self.started + self.began + len(self.name + self.folder))
 
     def train(self):
         _job._undos.clear()

@@ -117,9 +117,12 @@ class ModuleHandler(Handler):
             prefix, name = key[: key.rfind(".") + 1], key[key.rfind(".") + 1 :]
             if prefix in modules:
                 self._set_buffer(modules[prefix], name, value)
+        for key, member in self._tensors().items():
+            if is_lazy(member) and key in state["state_dict"]:  # its module may have its final class already
+                member.materialize(state["state_dict"][key].shape, dtype=state["state_dict"][key].dtype)
         live, keys, metadata = self._state_dict()
         entries: Any = OrderedDict()
-        members = self._parameters() | self._members("_buffers")
+        members = self._tensors()
         for key, value in live.items():
             if key not in state["state_dict"]:  # before a replay that is yet to change the structure
                 continue

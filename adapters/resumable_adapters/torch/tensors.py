@@ -267,11 +267,8 @@ def assign(target: torch.Tensor, saved: torch.Tensor) -> None:
 
 def reshape(target: Any, saved: Any) -> None:
     """Give a module's tensor the shape and dtype that the loops had given it. It stays the same object."""
-    if not is_dense(saved):
-        return
-    if torch.nn.parameter.is_lazy(target):
-        target.materialize(saved.shape, dtype=saved.dtype)
-    elif is_dense(target) and not is_split(target) and (target.shape, target.dtype) != (saved.shape, saved.dtype):
+    is_plain = is_dense(saved) and is_dense(target) and not is_split(target)
+    if is_plain and (target.shape, target.dtype) != (saved.shape, saved.dtype):
         target.grad, target.data = None, torch.empty_like(saved, device=target.device)
 
 
