@@ -14,6 +14,7 @@ from resumable._loops.agreement import Agreement, Exchange, Place
 from resumable._loops.passes import Pass
 from resumable._loops.scene import Scene
 from resumable._options import Options
+from resumable._plugins import ask
 from resumable._protocols import Guard, Handler, Role
 from resumable._state import report
 from resumable._state.capture import Captured, capture
@@ -64,9 +65,9 @@ class Saver:
         self.writer.wait()
         scene, innermost = self._scene, chain[-1]
         earlier = _earlier_captures(chain)
+        guards = self._guards() if background else []
         scan = scene.scan(full=True, held=[value for captured in earlier for _, value in captured.held])
         last = replace(place_in_data(innermost), exhausted=innermost.is_exhausted)
-        guards = self._guards(scan) if background else []
         now = self._capture(scan, owned_by(chain))
         for record, value in (pair for captured in earlier for pair in captured.held):
             record.from_save = now.names.get(id(value), "")
@@ -95,8 +96,10 @@ class Saver:
         scan = self._scene.scan(full=True)
         self._tell(scan, self._capture(scan, owned_by(chain)), chain)
 
-    def _guards(self, scan: Scan) -> list[Guard]:
-        return [guard for _, handler in scan.objects() if (guard := handler.guard()) is not None]
+    def _guards(self) -> list[Guard]:
+        """Asked before the scan, whose own references to an object's arrays would look like the program's."""
+        handlers = filter(None, (ask("handler", value) for value in self._scene.weights.values()))
+        return [guard for handler in handlers if (guard := handler.guard()) is not None]
 
     def _capture(self, scan: Scan, skip: set[int]) -> Captured:
         for file in open_logs(scan):

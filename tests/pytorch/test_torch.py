@@ -87,8 +87,8 @@ def test_d4_skipped_samples_are_not_loaded(tmp_path, workers):
             return 100
 
         def __getitem__(self, index):
-            with open("loaded", "a") as file:
-                print(index, file=file)
+            with open("loaded", "ab") as file:
+                file.write(b"%d\n" % index)
             return index
 
     def run(crash):
