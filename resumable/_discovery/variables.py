@@ -5,7 +5,7 @@ import inspect
 from functools import cached_property, lru_cache
 from types import CodeType
 
-from resumable._bytecode import flow, nested_code
+from resumable._bytecode import all_names, flow, nested_code
 from resumable._frames import REFLECTIVE
 
 _NAMED = frozenset(dis.haslocal + dis.hasfree)
@@ -20,6 +20,22 @@ def _uses(instruction: dis.Instruction) -> tuple[tuple[str, ...], tuple[str, ...
     if instruction.opname == "STORE_FAST_LOAD_FAST":
         return tuple(name for name in names[1:] if name != names[0]), names[:1]
     return ((), names) if instruction.opname.startswith("STORE") else (names, ())
+
+
+def _reflects(steps: list[dis.Instruction], place: int) -> bool:
+    """Whether this instruction leads to a call that can read any variable. `model.eval()` and `vars(args)` do not."""
+    step = steps[place]
+    if isinstance(step.argval, CodeType):  # a comprehension runs where it stands
+        return step.argval.co_name.endswith("comp>") and _has_reflection(step.argval)
+    if step.opname not in ("LOAD_GLOBAL", "LOAD_NAME") or step.argval not in REFLECTIVE:
+        return False
+    following = next(it.opname for it in steps[place + 1 :] if it.opname != "PUSH_NULL")
+    return step.argval != "vars" or not following.startswith("LOAD")
+
+
+def _has_reflection(code: CodeType) -> bool:
+    steps = flow(code).instructions if REFLECTIVE & all_names(code) else []
+    return any(_reflects(steps, place) for place in range(len(steps)))
 
 
 class Variables:
@@ -47,6 +63,10 @@ class Variables:
     @cached_property
     def _live_before(self) -> list[frozenset[str]]:
         uses = [(frozenset(read), frozenset(written)) for read, written in map(_uses, self._flow.instructions)]
+        everything = frozenset[str]().union(*(written for _, written in uses))
+        for place in range(len(uses)):
+            if _reflects(self._flow.instructions, place):
+                uses[place] = everything, frozenset()
         live: list[frozenset[str]] = [frozenset()] * len(uses)
         changed = True
         while changed:
@@ -67,7 +87,9 @@ class Variables:
             if code.co_flags & inspect.CO_OPTIMIZED:  # the globals that a function writes outlive it
                 written &= set(code.co_varnames)
             dead = written - shared - self._live_before[self._flow.place(offset)]
-            self._dead[offset] = frozenset(() if REFLECTIVE & set(code.co_names) else dead)
+            functions = (it for it in nested_code(code) if it is not code and not it.co_name.endswith("comp>"))
+            is_exposed = not code.co_flags & inspect.CO_OPTIMIZED and any(map(_reads_any_global, functions))
+            self._dead[offset] = frozenset(() if is_exposed else dead)
         return self._dead[offset]
 
     def last_assignment(self, name: str) -> int | None:
@@ -79,6 +101,10 @@ class Variables:
 @lru_cache(maxsize=512)
 def variables(code: CodeType) -> Variables:
     return Variables(code)
+
+
+def _reads_any_global(function: CodeType) -> bool:
+    return not {"globals", "eval", "exec"}.isdisjoint(global_names(function))
 
 
 def _nested_names(code: CodeType) -> list[str]:

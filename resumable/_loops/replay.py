@@ -22,6 +22,7 @@ from resumable._state.records import Ending, Moment, Opening
 from resumable._state.restore import Restore, set_random_state
 from resumable._state.settings import SHAPE, VALUE, Difference, compare_settings, refuse_reuse, retrace
 from resumable._state.tree import thaw
+from resumable._state.verdicts import Concern
 from resumable._storage.checkpoint import Checkpoint
 
 _MOST_TOLD = 20
@@ -178,7 +179,7 @@ class Replay:
         if self._is_resized:
             warn(f"the world size was {len(self.checkpoint.ranks)} at the save; going on inexactly")
         for reason in self._record.lost:
-            self._scene.warn_once(f"not restored: {reason}")
+            self._scene.tell(Concern(reason, f"not restored: {reason}", None))
 
     def arrive(self, scan: Scan, chain: list[Pass]) -> None:
         """Restore everything, which undoes whatever the replayed code did."""

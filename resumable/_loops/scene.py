@@ -80,6 +80,6 @@ class Scene:
         self.tell(Concern(message, message, None))
 
     def tell(self, concern: Concern) -> None:
-        if concern.cause not in self._warned:
+        if self._warned.isdisjoint((concern.cause, concern.message)):
             self._warned.add(concern.cause)
             warn(concern.message, concern.line)

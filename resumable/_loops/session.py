@@ -159,7 +159,9 @@ class Session(Nest):
             self.scene.tracker.enter(scan, current.level)
         else:
             self.scene.tracker, scan = baseline
-            self.scene.settings = read_settings(scan, self.scene.tracker)
+            self.scene.settings, warnings = read_settings(scan, self.scene.tracker)
+            for message in warnings:
+                self.scene.warn_once(message)
             self.top, self.last_scan = current, None
             self._host.training_begins(scan, self.replay)
         node = scan.node(current.spec.iterable)

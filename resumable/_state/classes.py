@@ -1,6 +1,7 @@
 """Tells the user's code from libraries'."""
 
 import os
+import re
 import sys
 from functools import cache
 
@@ -19,6 +20,21 @@ def _is_installed(file: str) -> bool:
     return is_packaged or is_made_up or file.startswith(os.path.dirname(os.__file__) + os.sep)
 
 
+@cache
+def _wheel_packages(folder: str) -> frozenset[str]:
+    from importlib.metadata import distributions
+
+    records = (found.read_text("RECORD") or "" for found in distributions(path=[folder]))
+    return frozenset(re.split(r"[/.,]", line)[0] for record in records for line in record.splitlines())
+
+
+def _is_from_a_wheel(package: str) -> bool:
+    """As after `pip install --target`, into a folder of any name."""
+    names = getattr(sys.modules.get(package), "__dict__", {})
+    place = next(iter(names.get("__path__") or ()), None) or names.get("__file__")
+    return isinstance(place, str) and package in _wheel_packages(os.path.dirname(place))
+
+
 def is_user_module(name: str | None) -> bool:
     package = str(name).partition(".")[0]
     if package == "__main__" or package in user_packages:
@@ -29,7 +45,7 @@ def is_user_module(name: str | None) -> bool:
     if module is None:  # run by `exec` or `runpy`
         return package not in sys.modules
     file = getattr(module, "__dict__", {}).get("__file__")
-    return isinstance(file, str) and not _is_installed(file)
+    return isinstance(file, str) and not _is_installed(file) and not _is_from_a_wheel(package)
 
 
 def adopt(module: str) -> None:

@@ -70,16 +70,17 @@ def handler(value: Any) -> Handler | None:
 
 def reduce(value: Any) -> list[Any] | None:
     if issubclass(type(value), random.Random) and type(value) not in (random.Random, random.SystemRandom):
-        return [type(value), read(value)]
+        return [type(value), read(value), _Generator(value).attributes()]
     is_known = type(value) in (random.Random, Generator, RandomState, SeedSequence, *_BIT_GENERATORS.values())
     return [type(value).__name__, read(value)] if is_known else None
 
 
 def rebuild(data: Any) -> Any:
-    kind, state = data
+    kind, state, *attributes = data
     if isinstance(state, list):
         generator: Any = random.Random.__new__(kind if isinstance(kind, type) else random.Random)
         random.Random.setstate(generator, (state[0], tuple(state[1].tolist()), state[2]))
+        vars(generator).update(*attributes)
         return generator
     if kind == "SeedSequence":
         generator = SeedSequence(0)

@@ -129,7 +129,7 @@ def _read_container(node: Node, defers: Defers) -> None:
     elif node.is_large or isinstance(value, tuple):
         members = [*dict.keys(value), *dict.values(value)] if isinstance(value, dict) else slots.items(value)
         node.kind = Kind.WHOLE if is_flat(members) else Kind.TABLE
-    elif type(value) in (list, deque) and slots.SCALARS.issuperset(map(type, value)):
+    elif type(value) in (list, deque) and slots.SCALARS.issuperset(map(type, slots.items(value))):
         node.kind = Kind.WHOLE
     else:
         node.kind, (node.slots, node.keys) = Kind.SLOTS, slots.read(value)

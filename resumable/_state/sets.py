@@ -9,12 +9,17 @@ from numpy.typing import NDArray
 
 _EMPTY, _VACATED, _USED = range(3)
 _SMALLEST = 8
+_ENTRY_BYTES = 2 * ctypes.sizeof(ctypes.c_ssize_t)  # a key and its hash
 
 
 class _Header(ctypes.Structure):
     """CPython's `PySetObject`, after the head that every object has."""
 
-    _fields_ = [(name, ctypes.c_ssize_t) for name in ("fill", "used", "mask", "table", "hash", "finger")]
+    _fields_ = [
+        *((name, ctypes.c_ssize_t) for name in ("fill", "used", "mask")),
+        ("table", ctypes.POINTER(ctypes.c_char)),
+        *((name, ctypes.c_ssize_t) for name in ("hash", "finger")),
+    ]
 
 
 def _header(items: set[Any]) -> _Header:
@@ -24,9 +29,8 @@ def _header(items: set[Any]) -> _Header:
 def read_layout(items: set[Any]) -> list[Any]:
     """The use of each place in the hash table, and where `pop` looks next."""
     header = _header(items)
-    size = header.mask + 1
-    table = ctypes.string_at(header.table, size * 2 * ctypes.sizeof(ctypes.c_ssize_t))
-    keys, hashes = np.frombuffer(table, np.intp).reshape(size, 2).T
+    table = header.table[: (header.mask + 1) * _ENTRY_BYTES]  # with no call, at which another thread could resize it
+    keys, hashes = np.frombuffer(table, np.intp).reshape(-1, 2).T
     return [np.select([keys == 0, hashes == -1], [_EMPTY, _VACATED], _USED).astype(np.uint8), header.finger]
 
 

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import datetime
-import re
-import time
 import types
 from argparse import Namespace
 from collections import deque
@@ -20,6 +17,7 @@ from resumable._errors import ResumeError, warn
 from resumable._plugins import ask
 from resumable._protocols import Role
 from resumable._state import reading, slots
+from resumable._state.clock import is_clock_reading, is_stamped_output
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
 from resumable._state.records import Settings
@@ -39,7 +37,6 @@ DATA, GIVEN_DATA = "data", "argument data"
 _UNREAD = ""
 
 MAX_SETTINGS = 10_000
-_DAY = 86_400
 _BEHAVIOUR = ("__iter__", "__next__", "__getitem__", "__len__", "__enter__")
 
 
@@ -54,27 +51,11 @@ def _shown(value: Any, depth: int = 0) -> Any:
     return str(value) if is_atom(value) else type(value).__name__
 
 
-def _is_clock_reading(value: Any) -> bool:
-    """Such a value differs at every launch, and is no choice of the user's."""
-    if isinstance(value, str | PurePath):  # as in the name of a run
-        digits = re.sub(r"[-_/.]", "", str(value))
-        numbers = re.findall(r"\d{10,19}", str(value))
-        return time.strftime("%Y%m%d") in digits or any(_is_clock_reading(int(number)) for number in numbers)
-    if type(value) not in (int, float):
-        return (
-            type(value) in (datetime.datetime, datetime.date)
-            and abs(type(value).today().toordinal() - value.toordinal()) < 2
-        )
-    if any(abs(value - time.time() * scale) < _DAY * scale for scale in (1, 10**3, 10**9) if abs(value) < 2**64):
-        return True
-    return type(value) is float and round(value, 5) != value and time.monotonic() / 2 < value <= time.monotonic()
-
-
 def _is_config(value: Any) -> bool:
     """Named values and nothing else; or a library's stand-in for that, which answers to any key and attribute."""
     cls = value if isinstance(value, type) else type(value)
     if isinstance(value, dict):
-        return all(type(key) is str for key in dict.keys(value))
+        return all(type(key) is str for key, _ in slots.pairs(value))
     if issubclass(cls, Mapping | Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(cls):
         return True
     own = (it for base in cls.__mro__ for name, it in vars(base).items() if name[:2] != "__" or name in _BEHAVIOUR)
@@ -88,6 +69,7 @@ class _Reader:
         self._scan, self._tracker = scan, tracker
         self._visited: set[tuple[Node, bool]] = set()
         self.found: Settings = {}
+        self.stamped: dict[str, str] = {}
 
     def read(self) -> Settings:
         waiting = deque(self._variables())
@@ -112,8 +94,10 @@ class _Reader:
     def _visit(self, path: str, value: Any, kind: str) -> Iterable[tuple[str, Any, str]]:
         node, is_given = self._scan.node(value), kind in (SETTING, TURN)
         if node is None or (node.kind is Kind.WHOLE and not node.is_large and type(value) is list):
-            if not _is_clock_reading(value):
+            if not is_clock_reading(value):
                 self._note(path, kind, _shown(value))
+            elif kind != _UNREAD and is_stamped_output(value):
+                self.stamped.setdefault(str(value), path)
             return ()
         if (node, is_given) in self._visited:
             return ()
@@ -143,8 +127,15 @@ class _Reader:
                 yield path, item, VALUE if kind != _UNREAD else kind
 
 
-def read_settings(scan: Scan, tracker: Tracker) -> Settings:
-    return _Reader(scan, tracker).read()
+def read_settings(scan: Scan, tracker: Tracker) -> tuple[Settings, list[str]]:
+    """The settings, and a warning if one of them will lead a rerun to other files."""
+    reader = _Reader(scan, tracker)
+    settings = reader.read()
+    return settings, [
+        f"{path} is {place!r}, a name with a time stamp, so a resume will read and write its files somewhere else. "
+        f"Give it a name that stays the same; or, if that does not matter, pass ignore={list(reader.stamped.values())}."
+        for place, path in list(reader.stamped.items())[:1]
+    ]
 
 
 def object_settings(node: Node) -> Settings:

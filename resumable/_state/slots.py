@@ -7,6 +7,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from pathlib import PurePath
 from typing import Any, TypeVar
 
@@ -71,7 +72,7 @@ def pairs(mapping: dict[Any, Any]) -> list[tuple[Any, Any]]:
 def items(sequence: Any) -> list[Any]:
     """Likewise, and without a subclass's `__iter__`."""
     base = next(base for base in (list, deque, tuple, set, frozenset) if isinstance(sequence, base))
-    return list(base.__iter__(sequence))
+    return list(chain.from_iterable(map(base.__iter__, [sequence])))
 
 
 def read(value: Any) -> tuple[dict[Key, Any], dict[int, Any]]:

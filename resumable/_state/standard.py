@@ -17,6 +17,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import numpy as np
@@ -98,6 +99,10 @@ class StandardAdapter(Adapter):
             return ["fresh", _FRESH_TYPES[cls]]
         if cls is threading.Condition:
             return ["condition", value.acquire.__self__]
+        if cls is ContextVar:
+            return ["context", value.name, [value.get()] if value in copy_context() else []]
+        if cls is threading.local:
+            return ["local", dict(vars(value))]
         if cls in _VIEWS:
             return ["view", _VIEWS[cls], *gc.get_referents(value)]
         if cls in _BUFFERS.values():
@@ -149,6 +154,10 @@ class StandardAdapter(Adapter):
                 return array.array(code, content)
             case ["buffer", name, _] if self.refill(made := _BUFFERS[name](), data):
                 return made
+            case ["context", str(name), _] if self.refill(made := ContextVar(name), data):
+                return made
+            case ["local", _] if self.refill(made := threading.local(), data):
+                return made
             case ["cache", function, size, is_typed, _]:
                 if self.refill(made := functools.lru_cache(size, is_typed)(function), data):
                     return made
@@ -164,6 +173,12 @@ class StandardAdapter(Adapter):
                 value.close()
             case ["buffer", name, tuple(state)] if type(value) is _BUFFERS[name] and not value.closed:
                 value.__setstate__((*state, None))
+            case ["context", _, list(held)] if type(value) is ContextVar:
+                for item in held:
+                    value.set(item)
+            case ["local", dict(attributes)] if type(value) is threading.local:
+                vars(value).clear()
+                vars(value).update(attributes)
             case ["spent"] if type(value) is types.GeneratorType:
                 value.close()
             case _:

@@ -162,7 +162,8 @@ class Encoder:
             raise Unstorable(f"{what}, which cannot be stored")
         where = self.catalog.class_address(cls, what)
         content = _base_content(value, base, filled or base in _IMMUTABLE_BASES)
-        attributes = self._pairs(slots.attributes(value) if filled else {}, path, depth)
+        is_own_dict = cls.__dictoffset__ and object.__getattribute__(value, "__dict__") is value
+        attributes = None if is_own_dict else self._pairs(slots.attributes(value) if filled else {}, path, depth)
         return {"instance": [*where, None if content is None else self.encode(content, path, depth), attributes]}
 
     def _items(self, items: Iterable[Any], path: str, depth: int) -> Any:
@@ -274,7 +275,7 @@ class Decoder:
                     return _mapping(pairs) if content is None else content
                 if not catalog.can_make(cls := catalog.find_class(module, name)):
                     raise ResumeError(f"the checkpoint holds a {module}.{name}, but the program defines no such class")
-                return _instance(cls, content, _mapping(pairs))
+                return _instance(cls, content, None if pairs is None else _mapping(pairs))
         raise ValueError(f"unknown or malformed tag {tag[:40]!r}")
 
 
@@ -284,7 +285,8 @@ def _member(cls: Any, value: Any) -> Any:
     return enum.EnumType.__call__(cls, value)
 
 
-def _instance(cls: type, content: Any, attributes: dict[str, Any]) -> Any:
+def _instance(cls: type, content: Any, attributes: dict[str, Any] | None) -> Any:
+    """Without `attributes` it is a dictionary whose items are its attributes."""
     base = slots.plain_base(cls)
     if base in _IMMUTABLE_BASES:
         if type(content) is not base:
@@ -298,7 +300,9 @@ def _instance(cls: type, content: Any, attributes: dict[str, Any]) -> Any:
             defaultdict.__init__(instance, content.default_factory)
         if content is not None:
             slots.replace_content(instance, content)
-    for key, item in attributes.items():
+    if attributes is None:
+        object.__setattr__(instance, "__dict__", instance)
+    for key, item in (attributes or {}).items():
         slots.set_attribute(instance, key, item)
     return instance
 

@@ -134,6 +134,13 @@ WARNINGS = {
         "open('data', 'wb').truncate(300 << 20); data = np.memmap('data', mode='r')",
         None,
     ),
+    "a folder with a time stamp": (
+        "import time; os.mkdir(out := f'out-{time.time_ns()}')",
+        "open(f'{out}/{step}', 'w').close(); readings.append(step and os.path.exists(f'{out}/0'))",
+        "out is 'out-\\d+', a name with a time stamp.*Give it a name that stays the same",
+        "os.makedirs(out := 'out', exist_ok=True)",
+        None,
+    ),
     "a dictionary keyed by id()": (
         "layer, counts = np.zeros(1), {}",
         "counts[id(layer)] = counts.get(id(layer), 0) + 1; readings.append(sum(counts.values()))",
@@ -228,6 +235,26 @@ def test_it_does_not_matter_who_wrote_a_class_or_whether_it_is_callable(tmp_path
     module = next((tmp_path / folder).iterdir()).stem
     set_up = f"sys.path.insert(0, {str(tmp_path / folder)!r}); import {module}; patience = {module}.Patience()"
     assert_exact(tmp_path, write_script(tmp_path / "script", set_up, "readings.append(patience())"), stride=7)
+
+
+@pytest.mark.parametrize(
+    ("set_up", "step", "is_saved"),
+    [
+        (
+            "exec('pass'); names = [globals()[name] for name in ['np']]",
+            "vars(os); hasattr(os, 'x') and os.eval()",
+            False,
+        ),
+        ("", "locals()", True),
+        ("", "[eval('0') for _ in [0]]", True),
+        ("def peek(): return globals()['last']", "pass", True),
+    ],
+)
+def test_a_variable_is_dead_unless_the_code_can_still_read_it_by_reflection(tmp_path, set_up, step, is_saved):
+    script = write_script(tmp_path / "script", set_up, f"{step}; last = np.ones(3)")
+    script.write_text(script.read_text().replace('"train")', '"train", save_every=4)').replace("**options", "keep=9"))
+    assert Child([script], tmp_path).wait().code == 0
+    assert ("last" in resumable.load(tmp_path / "run/ckpt-00000001").variables) == is_saved
 
 
 def test_a_state_dict_that_raises_is_a_warning_and_the_job_goes_on():

@@ -361,12 +361,13 @@ def test_reading_frames_keeps_nothing_alive_and_spares_a_held_locals():
 
 
 def test_a_package_from_another_environment_is_not_taken_for_the_users(tmp_path, monkeypatch):
-    for folder, name in (("site-packages", "stacked_library"), ("project", "own_module")):
-        (tmp_path / folder).mkdir()
+    for folder, name in (("site-packages", "stacked_library"), ("project", "own_module"), ("project", "targeted")):
+        (tmp_path / folder / "targeted-1.dist-info").mkdir(parents=True, exist_ok=True)
+        (tmp_path / folder / "targeted-1.dist-info/RECORD").write_text("targeted.py,,")
         (tmp_path / folder / f"{name}.py").touch()
         monkeypatch.syspath_prepend(tmp_path / folder)
         importlib.import_module(name)
-    assert is_user_module("own_module") and not is_user_module("stacked_library")
+    assert is_user_module("own_module") and not is_user_module("stacked_library") and not is_user_module("targeted")
 
 
 def test_a_run_works_off_the_main_thread():

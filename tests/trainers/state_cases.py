@@ -4,6 +4,7 @@ A case sets up, and returns the step, which gets the step's number and returns w
 """
 
 import array
+import contextvars
 import csv
 import dataclasses
 import functools
@@ -13,6 +14,7 @@ import os
 import queue
 import random
 import sys
+import threading
 from collections import deque
 
 import counters
@@ -32,6 +34,17 @@ def built_in_types():
         numbers.append(random.random())
         jobs.put(random.random())
         return text.getvalue(), next(tickets), next(rest), next(pairs), sum(numbers), n % 2 and jobs.get()
+
+    return step
+
+
+def context_and_thread_variables():
+    context, local = contextvars.ContextVar("total", default=0), threading.local()
+
+    def step(n):
+        context.set(context.get() + n)
+        local.calls = getattr(local, "calls", 0) + 1
+        return context.get(), local.calls
 
     return step
 

@@ -1,11 +1,13 @@
 """Optimizers, schedulers and the gradient scaler."""
 
+import numbers
 import sys
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 
@@ -18,6 +20,17 @@ _rebuilt: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _options(group: dict[str, Any]) -> dict[str, Any]:
+    """Without the objects and functions that a program may keep in a group. Those come back as attributes do."""
+    return {key: it for key, it in group.items() if _is_option(it)}
+
+
+def _is_option(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_option, value))
+    return value is None or isinstance(value, numbers.Number | str | torch.Tensor | torch.dtype | np.generic)
 
 
 def _local_optimizer(optimizer: Any) -> Any:
@@ -44,14 +57,17 @@ class OptimizerHandler(StatefulHandler):
         return [len(group["params"]) for group in self.target.param_groups]
 
     def brief(self) -> dict[str, Any]:
-        groups = [{key: it for key, it in group.items() if key != "params"} for group in self.target.param_groups]
+        groups = [
+            {key: it for key, it in _options(group).items() if key != "params"} for group in self.target.param_groups
+        ]
         return {"groups": groups, "has_stepped": getattr(self.target, "_opt_called", False)}
 
     def state(self) -> dict[str, Any]:
+        if not self.borrows and self._local is self.target:
+            return self.brief() | {"state_dict": self.target.state_dict(), "raw": self._raw()}
         if self._local is self.target:
-            return (
-                self.brief() | {"state_dict": self.target.state_dict()} | ({} if self.borrows else {"raw": self._raw()})
-            )
+            saved = self.target.state_dict()
+            return self.brief() | {"state_dict": saved | {"param_groups": list(map(_options, saved["param_groups"]))}}
         places = iter(range(len(_parameters(self.target))))
         groups = [group | {"params": [next(places) for _ in group["params"]]} for group in self.target.param_groups]
         return self.brief() | {"state_dict": {"state": self._raw(), "param_groups": groups}}

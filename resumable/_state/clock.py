@@ -1,0 +1,48 @@
+"""Values that come from the clock. They differ at every launch, and are no choice of the user's."""
+
+import datetime
+import os
+import re
+import sys
+import time
+from pathlib import PurePath
+from typing import Any
+
+_DAY = 86_400
+
+
+def is_clock_reading(value: Any) -> bool:
+    if isinstance(value, str | PurePath):
+        return _has_time_stamp(str(value))
+    if type(value) in (datetime.datetime, datetime.date):
+        return bool(abs(datetime.date.today().toordinal() - value.toordinal()) < 2)
+    if type(value) not in (int, float) or not abs(value) < 2**64:
+        return False
+    if any(abs(value - time.time() * scale) < _DAY * scale for scale in (1, 10**3, 10**9)):
+        return True
+    return type(value) is float and round(value, 5) != value and time.monotonic() / 2 < value <= time.monotonic()
+
+
+def _has_time_stamp(text: str) -> bool:
+    numbers = map(int, re.findall(r"\d{10,19}", text))
+    if any(map(is_clock_reading, numbers)):
+        return True
+    # Today, with its year; or without, but then with the hour.
+    squeezed = re.sub(r"[-_/.: T]", "", text)
+    stamps = (time.strftime(form) for form in ("%Y%m%d", "%d%m%Y", "%m%d%H", "%b%d%H"))
+    return any(stamp in squeezed for stamp in stamps) and not any(text in argument for argument in sys.argv)
+
+
+def is_stamped_output(value: Any) -> bool:
+    """Whether this is the path of something that this launch has made, under a name that no other launch will have."""
+    if not isinstance(value, str | PurePath) or not _has_time_stamp(str(value)) or "\0" in str(value):
+        return False
+    import psutil
+
+    started = psutil.Process().create_time() - 1
+    places = (
+        place
+        for place in (PurePath(value), *PurePath(value).parents)
+        if _has_time_stamp(place.name) or place == PurePath(value)
+    )
+    return any(os.path.exists(place) and os.path.getmtime(place) >= started for place in places)
