@@ -100,4 +100,6 @@ def sample(node: Node) -> Hashable:
     items = node.value
     if isinstance(items, list):
         return len(items), *map(id, items[:: len(items) // SAMPLES + 1])
-    return len(items), *map(id, islice(chain.from_iterable([items]), SAMPLES))  # in one step, as for `slots.items`
+    return len(items), *map(
+        id, list(islice(chain.from_iterable([items]), SAMPLES))
+    )  # in one step, as for `slots.items`

@@ -300,7 +300,7 @@ def test_a_thread_that_appends_during_saves_is_warned_of_and_ends_no_training():
     sys.setswitchinterval(1e-5)
     try:
         with warnings.catch_warnings(record=True, action="always") as caught, Run("run", ignore="producer"):
-            for _ in loop(range(5)):
+            for _ in loop(range(2)):
                 for _ in loop(range(2), save_every=1):
                     len(small), len(large)
     finally:

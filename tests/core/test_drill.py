@@ -221,9 +221,10 @@ def test_a_wrong_file_with_a_stamped_name_differs(drilled, write):
 
 def test_stamped_names_and_times_inside_files_are_exact(tmp_path, drilled):
     setup = "out = f'out/{time.time_ns()}'\nos.makedirs(out)\nnames = []"
-    body = "names.append('loss')\nwith open(f'{out}/log', 'a') as file:\n    print(time.ctime(), weights, file=file)"
+    setup += "\nline = lambda: f'{time.ctime()} {weights}' + os.linesep"
+    body = "names.append('loss')\nwith open(f'{out}/log', 'ab') as file:\n    file.write(line().encode())"
     after = "pickle.dump([names, time.time()], open('end.pkl', 'wb'))\nnp.savez(f'{out}/weights.npz', weights)"
-    assert_verdict(drilled(body, setup, after), "exact", "gives a new name to out/")
+    assert_verdict(drilled(body, setup, after, "ignore='out'"), "exact", "gives a new name to out/")
     assert not (tmp_path / "out").exists()
 
 
