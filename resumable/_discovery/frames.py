@@ -122,6 +122,10 @@ class Program(Reach):
         self.names |= fresh
         self.code.append((code, namespace))
         yield from self._scope(namespace).take(global_names(code))
+        if "globals" in global_names(code):  # it may pick any of them by a name that it works out
+            everything = [name for name in namespace if not name.startswith("__")]
+            self.names.update(everything)
+            yield from self._scope(namespace).take(everything)
         for scope in list(self._globals.values()) if fresh else ():
             if scope.is_open:
                 yield from scope.take(sorted(scope.namespace.keys() & fresh))

@@ -98,6 +98,9 @@ class LiveArray(Array):
         """Those of its `attributes` that an object which owns the tensor does not save, such as its hooks."""
         return {}
 
+    def drop_attribute(self, name: str) -> None:
+        """Undo one of its `attributes` that it no longer had at the save."""
+
     def span(self) -> Span | None:
         """Where it lies in memory. None if nothing can change it there."""
         return None

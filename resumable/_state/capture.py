@@ -17,6 +17,7 @@ from resumable._state import digests, reading, sets, slots
 from resumable._state.arrays import Array, LiveArray
 from resumable._state.functions import Recipes
 from resumable._state.graph import Scan
+from resumable._state.harmless import is_data
 from resumable._state.nodes import Kind, Node
 from resumable._state.python import StatefulHandler
 from resumable._state.records import SCOPE, Moment, Place, Record
@@ -24,10 +25,11 @@ from resumable._state.scopes import HELD
 from resumable._state.slots import Key
 from resumable._state.tracker import ORDER, Known, Tracker, hold
 from resumable._state.tree import Encoder, freeze
-from resumable._state.views import find_views, sharing_memory
+from resumable._state.views import clusters, find_views
 
 WRAPPED = "<wrapped>"
 NEW = "<new>"
+_SHARING_DEPTH = 8
 
 
 @dataclass
@@ -98,6 +100,9 @@ class _Capture:
         finally:
             del self._encoder, self._state_encoder  # they refer back here; the cycle would keep tensors alive
         self._drop_incomplete()
+        for node in tracker.moved_in_memory(scan) if scan.is_full else ():
+            reason = f"{node.path} no longer shares its memory with the same arrays as when the loops began"
+            self._losses.append(Loss(hold(node.value), reason, "Give it memory of its own, and write to it in place"))
         records = {node: record for node, record in self._records.items() if not _is_held(node)}
         names = {id(node.value): record.name for node, record in records.items()}
         return Captured(Moment(list(records.values()), random), self._losses, self._held, names, self._by_attributes)
@@ -277,7 +282,8 @@ class _Capture:
         elif node.kind is Kind.HARMLESS:
             with suppress(Unstorable):  # a lock or a logger can be made; else its place keeps what it has
                 record.shell = ask("reduce", value) and encoder.content(value, node.path)
-            if record.shell is None and node.links:  # it leads to a function or a file, which is not harmless
+            # It may lead to a function or a file; or be harmless only for as long as it is the same one.
+            if record.shell is None and (node.links or is_data(value)):
                 raise _made_in_the_loops(node)
         elif ask("reduce", value) is not None:
             record.shell = self._state_encoder.content(value, node.path)
@@ -306,15 +312,23 @@ class _Capture:
                     raise
                 self._lose(node, error, key)
 
-    def _is_shared(self, value: Any) -> bool:
-        node = self._scan.node(value)
-        if node is None or node.kind not in (Kind.OBJECT, Kind.SLOTS, *digests.HASHED) or callable(value):
-            return False
-        return node.holders > 1 or (node.kind is Kind.ARRAY and node in self._sharing_memory)
+    def _is_shared(self, value: Any, depth: int = 0) -> bool:
+        """Whether something else holds this value too, or a thing inside it."""
+        for node in self._scan.children([value]):
+            is_code = isinstance(node.value, type | types.FunctionType)
+            if node.kind is Kind.PART and depth:
+                return True
+            if is_code or node.kind not in (Kind.OBJECT, Kind.SLOTS, *digests.HASHED):
+                continue
+            if node.holders > 1 or (node.kind is Kind.ARRAY and node in self._sharing_memory):
+                return True
+            if depth < _SHARING_DEPTH and any(self._is_shared(it, depth + 1) for it in node.slots.values()):
+                return True
+        return False
 
     @cached_property
     def _sharing_memory(self) -> set[Node]:
-        return sharing_memory(self._scan)
+        return {node for cluster in clusters(self._scan.nodes) for node in cluster}
 
     def _place(self, node: Node, key: Key) -> Place:
         how, name = ("item", node.keys[key[1]]) if key[0] == "nth" else key

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import types
+import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -174,7 +175,7 @@ class Scan:
             node.is_unnamed = parent.is_unnamed or (isinstance(parent.value, set | frozenset) and not callable(value))
         node.is_large = id(value) in self._past.large
         try:
-            handler = None if type(value) in reading.CONTAINERS else ask("handler", value)
+            handler = None if type(value) in (*reading.CONTAINERS, *weakref.ProxyTypes) else ask("handler", value)
             if handler is not None:
                 return self._add_object(node, handler)
             if id(value) in self._parts:

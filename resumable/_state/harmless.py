@@ -47,3 +47,8 @@ def is_harmless(value: Any) -> bool:
     is_listed = f"{module}.".startswith(_MODULES) and not is_user_module(module)  # who may have a `progress.py`
     is_config = module == "argparse" and cls.__name__ == "Namespace"
     return issubclass(cls, _TYPES) or (is_listed and not is_config) or bool(ask("is_harmless", value))
+
+
+def is_data(value: Any) -> bool:
+    """Whether a harmless value is one only since it cannot change, so that another in its place does matter."""
+    return isinstance(value, BaseException) or type(value).__module__.startswith(("pyarrow", "tokenizers"))

@@ -128,10 +128,10 @@ def _as_descr(data: Any) -> Any:
     return [(name, _as_descr(kind), *map(tuple, shape)) for name, kind, *shape in data]
 
 
-@slots.per_class
-def _names_in_load(cls: type) -> frozenset[str]:
-    """What `load_state_dict` mentions, itself or through the methods that it calls."""
-    names, waiting = {"load_state_dict"}, ["load_state_dict"]
+@lru_cache(maxsize=1024)
+def _names_in(cls: type, first: str) -> frozenset[str]:
+    """What a method mentions, itself or through the methods that it calls."""
+    names, waiting = {first}, [first]
     for name in waiting:
         for base in cls.__mro__:
             method = vars(base).get(name)
@@ -159,7 +159,10 @@ class StatefulHandler(Handler):
         slots.drop(self.target, ("attr", name))
 
     def covers(self, name: str) -> bool:
-        return not _names_in_load(type(self.target)).isdisjoint((name, "__dict__", "setattr"))
+        cls: Any = type(self.target)
+        loads, saves = _names_in(cls, "load_state_dict"), _names_in(cls, "state_dict")
+        loads_whatever_is_saved = not loads.isdisjoint(("__dict__", "setattr", "vars"))
+        return name in loads or (loads_whatever_is_saved and not saves.isdisjoint((name, "__dict__", "vars")))
 
     def layout(self) -> Hashable | None:
         return None if self.is_complete else "opaque"

@@ -14,6 +14,15 @@ _BIT_GENERATORS = {
     cls.__name__: cls
     for cls in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
 }
+#: What the functions of `random` and `numpy.random` are methods of.
+_GLOBAL = {"random": getattr(random.random, "__self__", None), "numpy": getattr(np.random.normal, "__self__", None)}
+
+
+def _is_plain(data: Any) -> bool:
+    """Indexing anything else could run code."""
+    if type(data) in (list, tuple, dict):
+        return all(map(_is_plain, data.values() if type(data) is dict else data))
+    return type(data) in slots.SCALARS or type(data) is np.ndarray or isinstance(data, np.generic)
 
 
 def read(generator: Any) -> Any:
@@ -56,6 +65,8 @@ class _Generator(Handler):
                 raise Mismatch("bit_generator", saved, found)
 
     def load(self, state: dict[str, Any]) -> None:
+        if not _is_plain(state):
+            raise ValueError("a generator's state is not plain data")
         write(self.target, state["state"])
 
     def attributes(self) -> dict[str, Any]:
@@ -69,6 +80,8 @@ def handler(value: Any) -> Handler | None:
 
 
 def reduce(value: Any) -> list[Any] | None:
+    if name := next((name for name, generator in _GLOBAL.items() if value is generator), None):
+        return ["global", name]
     if issubclass(type(value), random.Random) and type(value) not in (random.Random, random.SystemRandom):
         return [type(value), read(value), _Generator(value).attributes()]
     is_known = type(value) in (random.Random, Generator, RandomState, SeedSequence, *_BIT_GENERATORS.values())
@@ -77,6 +90,10 @@ def reduce(value: Any) -> list[Any] | None:
 
 def rebuild(data: Any) -> Any:
     kind, state, *attributes = data
+    if not _is_plain(state) or any(type(it) is not dict for it in attributes):
+        raise ValueError("a generator's state is not plain data")
+    if kind == "global":
+        return _GLOBAL[state]
     if isinstance(state, list):
         generator: Any = random.Random.__new__(kind if isinstance(kind, type) else random.Random)
         random.Random.setstate(generator, (state[0], tuple(state[1].tolist()), state[2]))

@@ -66,6 +66,9 @@ def read(node: Node, defers: Defers) -> None:
     value, cls = node.value, type(node.value)
     if is_inline(value):  # the scan goes through a tuple, up to a depth
         node.reason = f"which is nested more than {MAX_DEPTH} deep"
+    elif cls in weakref.ProxyTypes:  # which would pass for its target in every test below
+        node.kind, node.content = Kind.REDUCED, ("python", ["weak proxy", value.__repr__.__self__])
+        _link(node, target=node.content[1][1])
     elif cls in CONTAINERS:
         _read_container(node, defers)
     elif (array := ask("array", value)) is not None:

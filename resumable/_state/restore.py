@@ -24,7 +24,7 @@ from resumable._state.python import StatefulHandler
 from resumable._state.records import SCOPE, Moment, Place, Record, Tree
 from resumable._state.tables import Unpacker, member_number
 from resumable._state.tracker import Tracker
-from resumable._state.tree import Decoder, listed, thaw
+from resumable._state.tree import Decoder, listed
 
 _REFILLABLE = (list, dict, set, deque, bytearray)
 #: A thing is filled as soon as it is made, so that it can be hashed as a key. Past this depth it waits its turn.
@@ -37,7 +37,7 @@ class _Absent(Exception):
 
 
 def set_random_state(tree: Tree) -> None:
-    for name, state in thaw(tree).items():
+    for name, state in Decoder().decode(tree).items():
         if (adapter := adapter_named(name)) is not None:
             adapter.set_random_state(state)
 
@@ -350,6 +350,8 @@ class Restore:
                 handler.drop_attribute(key[1])
             else:
                 slots.drop(value, key)
+                if key[0] == "attr" and (array := ask("array", value)) is not None:
+                    array.drop_attribute(key[1])
             self._note_change(record, key)
 
     def _is_ignored(self, record: Record, key: slots.Key) -> bool:

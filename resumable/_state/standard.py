@@ -66,12 +66,17 @@ def _is_inert(maker: Any, arguments: tuple[Any, ...]) -> bool:
     """Whether the call, and iterating what it makes, runs no other code than the `__next__` of an iterator."""
     if maker in (functools.partial, operator.itemgetter, itertools.repeat):
         return True
-    is_iterable = [hasattr(type(it), "__iter__") and not isinstance(it, Iterator) for it in arguments]
+    is_iterable = [
+        (hasattr(type(it), "__iter__") or hasattr(type(it), "__getitem__")) and not isinstance(it, Iterator)
+        for it in arguments
+    ]
     is_plain = all(type(it) in _SEQUENCES for it, check in zip(arguments, is_iterable) if check)
     return is_plain and not (maker is iter and len(arguments) != 1)
 
 
-def _has_plain_methods(value: Any) -> bool:
+def _has_plain_method(value: Any, name: str) -> bool:
+    if name.startswith("__") and name not in ("__next__", "__getitem__", "__contains__"):
+        return False
     is_container = isinstance(value, list | dict | set | deque | str | Iterator | io.IOBase)
     return is_container or type(value).__module__.startswith(("random", "numpy.random"))
 
@@ -92,7 +97,11 @@ class StandardAdapter(Adapter):
         if cls is types.MethodType:
             return ["bound", value.__func__, value.__self__]
         if cls in _METHODS:
-            return ["method", value.__self__, value.__name__] if _has_plain_methods(value.__self__) else None
+            return (
+                ["method", value.__self__, value.__name__]
+                if _has_plain_method(value.__self__, value.__name__)
+                else None
+            )
         if cls is types.GeneratorType:
             return ["spent"] if value.gi_frame is None else None
         if cls in _FRESH_TYPES:
@@ -111,6 +120,8 @@ class StandardAdapter(Adapter):
             return ["array", value.typecode, value.tobytes()]
         if cls is weakref.ref:
             return ["weak", value()]
+        if cls in weakref.ProxyTypes:
+            return ["weak proxy", value.__repr__.__self__]  # a proxy hands on every attribute
         if cls is types.MappingProxyType:
             return ["proxy", *gc.get_referents(value)]
         if cls is re.Pattern:
@@ -131,7 +142,7 @@ class StandardAdapter(Adapter):
                 return made
             case ["bound", function, owner]:
                 return types.MethodType(function, owner)
-            case ["method", owner, str(name)] if _has_plain_methods(owner):
+            case ["method", owner, str(name)] if _has_plain_method(owner, name):
                 if type(method := getattr(type(owner), name).__get__(owner)) in _METHODS:
                     return method
             case ["spent"]:
@@ -144,6 +155,8 @@ class StandardAdapter(Adapter):
                 return getattr(dict, name)(mapping)
             case ["weak", target]:
                 return weakref.ref(set() if target is None else target)  # nothing holds that set
+            case ["weak proxy", target]:
+                return weakref.proxy(target)
             case ["proxy", dict(mapping)]:
                 return types.MappingProxyType(mapping)
             case ["pattern", pattern, int(flags)]:

@@ -8,6 +8,7 @@ import re
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from resumable._state import digests
@@ -18,6 +19,7 @@ from resumable._state.reading import is_inline
 from resumable._state.slots import Key
 from resumable._state.tables import member_name
 from resumable._state.tree import IMMUTABLE, MAX_DEPTH, is_atom
+from resumable._state.views import clusters
 
 _STEP = re.compile(r"(?=[.\[])")
 
@@ -76,6 +78,7 @@ class Tracker(Past):
         #: For each level: the identities and names that it added, and the name at the end of each path.
         self._levels: dict[int, tuple[list[int], list[str], dict[str, str]]] = {}
         self._member_values: list[Any] = []
+        self._clusters: dict[int, int] = {}  # by identity: which of the first arrays overlapped
         self._settings: set[tuple[Any, Any]] = set()
         self._texts: set[str] = set(os.environ.values())
         self._samples: dict[int, Hashable] = {}
@@ -140,6 +143,7 @@ class Tracker(Past):
             self.members, self._member_values = scan.members.numbers, scan.members.values
             self.catalog = _catalog(scan)
             self.catalog.replayed = self.named
+            self._clusters = {id(node.value): place for place, it in enumerate(clusters(scan.nodes)) for node in it}
         fresh = [
             (node, self._add(node, level))
             for node in scan.nodes
@@ -248,6 +252,28 @@ class Tracker(Past):
             return False
         is_reordered = node.kind is Kind.WHOLE and known.layout != digests.layout(node)
         return known.digest is None or is_reordered or self.digest(node, scan) != known.digest
+
+    def moved_in_memory(self, scan: Scan) -> list[Node]:
+        """An old array that has joined others, and one that has parted from them, as by assigning to `.data`.
+
+        Each is filled in place, so a resume would share memory as set-up code did.
+        """
+        old = [node for node in scan.nodes if node.array is not None and self.is_old(node.value)]
+        found = clusters(old)
+        joined = (it[-1] for it in found if len({self._clusters.get(id(node.value), node) for node in it}) > 1)
+        # By allocation, as arrays side by side may have overlapped only through one that is now gone.
+        together = {node for it in found for node in it}
+        storages: dict[int, Hashable] = {}
+        placed = ((node, self._clusters.get(id(node.value)), node.array) for node in old)
+        parted = (
+            node
+            for node, place, array in placed
+            if place is not None
+            and array
+            and node not in together
+            and storages.setdefault(place, array.storage) != array.storage
+        )
+        return [*islice(joined, 1), *islice(parted, 1)]
 
     def is_handed_down(self, known: Known, key: Key, value: Any) -> bool:
         """Whether a place made inside the loops only repeats a setting, so that the rerun's value should win."""

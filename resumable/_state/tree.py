@@ -251,7 +251,9 @@ class Decoder:
     def _foreign(self, payload: Any, depth: int) -> Any:
         (name, tree), before = payload, self._stand_ins
         adapter, data = adapter_named(name), self.decode(tree, depth)
-        return adapter.rebuild(data) if adapter and self._stand_ins == before else data
+        # Python's own values include callables, which nothing may get from a file that is only being read.
+        is_plain = self._stand_ins == before and (self.catalog is not None or name != "python")
+        return adapter.rebuild(listed(data) if name == "python" else data) if adapter and is_plain else data
 
     def _tagged(self, tag: str, data: Any) -> Any:
         if tag in _SEQUENCES:

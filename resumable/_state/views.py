@@ -60,8 +60,9 @@ def _view(view: _Placed, base: _Placed) -> View:
     return View(base.node, view.span.start - base.span.start - backwards)
 
 
-def sharing_memory(scan: Scan) -> set[Node]:
-    return {it.node for cluster in _overlapping(_placed(scan.nodes)) for it in cluster}
+def clusters(nodes: list[Node]) -> list[list[Node]]:
+    """The arrays that overlap, in groups."""
+    return [[it.node for it in cluster] for cluster in _overlapping(_placed(nodes))]
 
 
 def _overlapping(placed: list[_Placed]) -> Iterator[list[_Placed]]:

@@ -127,6 +127,10 @@ def python(*data):
     return {"foreign": ["python", list(data)]}
 
 
+def trip():
+    open("ran", "w")
+
+
 SHELL = named("posix", "system")
 HOSTILE = {
     "a function of the standard library": SHELL,
@@ -140,6 +144,10 @@ HOSTILE = {
     "a map": python("call", "map", {"tuple": [named("builtins", "abs"), [1]]}, None),
     "an iterator that calls": python("call", "iter", {"tuple": [named("builtins", "abs"), 0]}, None),
     "a method that leads to a class": python("method", [], "__class__"),
+    "a method that reaches any attribute": python("method", [], "__getattribute__"),
+    "a generator whose state calls as it is read": {
+        "foreign": ["numpy", ["Generator", {"defaultdict": [[[], []], named(__name__, "trip")]}]]
+    },
     "a method of an array": python("method", {"foreign": ["numpy", ["dtype", "<f4"]]}, "newbyteorder"),
 }
 
@@ -150,6 +158,11 @@ def test_a_function_that_the_program_does_not_use_is_neither_called_nor_handed_t
     with pytest.raises(ResumeError):
         make(folder.parent)
     assert "this" not in sys.modules and not os.path.exists("ran")
+
+
+def test_load_makes_nothing_that_can_be_called(folder):
+    set_variable(folder, python("call", "partial", {"tuple": [python("method", "text", "upper")]}, None))
+    assert resumable.load(folder).variables["kept"] == ["call", "partial", (["method", "text", "upper"],), None]
 
 
 def set_record(folder, **fields):

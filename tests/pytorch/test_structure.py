@@ -18,7 +18,7 @@ CASES = TRAINERS / "structure_cases.py"
     "case",
     """new_optimizer_and_scheduler new_head_in_a_new_group pruning_that_is_made_permanent quantization_aware_training
     parametrization late_weight_average parameters_grown_in_place free_parameter_that_grows hooks_come_and_go
-    swapped_loss kept_state_dicts_stay_aliases""".split(),
+    swapped_loss kept_state_dicts_stay_aliases global_generators_held_late channels_last_from_some_step_on""".split(),
 )
 def test_a_change_of_structure_comes_back(tmp_path, case):
     assert_exact(tmp_path, CASES, case, imports="torch", stride=5)
@@ -26,7 +26,14 @@ def test_a_change_of_structure_comes_back(tmp_path, case):
 
 @pytest.mark.parametrize(
     "case",
-    ["full_precision_state_on_half_precision_weights", "optimizer_inside_an_optimizer", "buffer_shaped_on_first_use"],
+    [
+        "full_precision_state_on_half_precision_weights",
+        "optimizer_inside_an_optimizer",
+        "buffer_shaped_on_first_use",
+        "frozen_copy_and_frozen_tensor",
+        "state_dict_that_holds_layers",
+        "state_dict_that_leaves_out_parameters",
+    ],
 )
 def test_what_load_state_dict_would_change_comes_back(tmp_path, case):
     assert_exact(tmp_path, CASES, case, "set_up", imports="torch", stride=5)
@@ -55,6 +62,19 @@ def test_a_program_that_is_set_up_otherwise_is_refused_though_its_loops_change_t
         train(2)
     with pytest.raises(ResumeError, match=r"model.0.weight: .*\[2, 1\].*\[3, 1\]"):
         train(3)
+
+
+def test_an_average_that_begins_as_an_alias_is_warned_of_and_a_clone_is_not():
+    def train(directory, begin):
+        model, average = nn.Linear(1, 1), nn.Linear(1, 1)
+        average.weight.data = begin(model.weight.data)
+        with Run(directory):
+            for _ in loop(range(2)):
+                average.weight.data = 0.9 * average.weight.data + 0.1 * model.weight.data
+
+    with pytest.warns(InexactWarning, match="weight no longer shares its memory.*memory of its own"):
+        train("alias", lambda tensor: tensor)
+    train("clone", torch.clone)
 
 
 def frames():

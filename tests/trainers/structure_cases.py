@@ -6,6 +6,7 @@ A case is called before each step with the trainer and the step's number. It ret
 import copy
 import random
 import sys
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -151,6 +152,61 @@ def buffer_shaped_on_first_use(trainer, step):
         return trainer.model.register_buffer("mean", torch.zeros(1))
     trainer.model.mean = 0.9 * trainer.model.mean + torch.rand(3)
     return trainer.model.mean.tolist()
+
+
+def frozen_copy_and_frozen_tensor(trainer, step):
+    if step is None:
+        trainer.scale, trainer.teacher = torch.ones(1, requires_grad=True), None
+        trainer.model[0].weight._seen = torch.zeros(1)
+    if step == CHANGE_AT:
+        trainer.teacher = copy.deepcopy(trainer.model).requires_grad_(False)
+        trainer.scale.requires_grad_(False)
+    trainer.model[0].weight._seen += 1
+    kind = trainer.teacher and type(trainer.teacher[0].weight).__name__
+    return kind, trainer.scale.requires_grad, trainer.model[0].weight._seen.item()
+
+
+def global_generators_held_late(trainer, step):
+    if step == CHANGE_AT:
+        trainer.draws = np.random.normal, random.random, torch.default_generator
+    if step >= CHANGE_AT:
+        return trainer.draws[0](), trainer.draws[1](), torch.rand(1, generator=trainer.draws[2])
+
+
+def channels_last_from_some_step_on(trainer, step):
+    if step == 0:
+        trainer.model.register_buffer("image", torch.zeros(1, 2, 3, 3))
+    if step == CHANGE_AT:
+        trainer.model.to(memory_format=torch.channels_last)
+    return trainer.model.image.stride()
+
+
+class Decay:
+    def __init__(self, trainer):
+        self.layers, self.trainer = [trainer.model[1]], weakref.proxy(trainer.model)
+
+    def state_dict(self):
+        return {"layers": self.layers}
+
+    def load_state_dict(self, state):
+        self.__dict__.update(state)
+
+
+def state_dict_that_holds_layers(trainer, step):
+    if step is None:
+        trainer.decay = Decay(trainer)
+    trainer.decay.layers[0].p *= 0.8
+
+
+class WithoutHead(nn.Sequential):
+    def state_dict(self, **options):
+        return {key: it for key, it in super().state_dict(**options).items() if not key.startswith("2.")}
+
+
+def state_dict_that_leaves_out_parameters(trainer, step):
+    if step is None:
+        trainer.model = WithoutHead(*trainer.model)
+    return trainer.model[2].weight.tolist()
 
 
 # Other libraries

@@ -59,6 +59,8 @@ class TorchAdapter(Adapter):
 
     def is_harmless(self, value: Any) -> bool | None:
         module = value.__globals__.get("__name__") if type(value) is FunctionType else type(value).__module__
+        if str(module).startswith("torch.distributed.algorithms."):  # compression and averaging do keep state
+            return None
         return f"{module}.".startswith(_MACHINERY) or type(value) in _HARMLESS or None
 
     def allows(self, module: str, name: str) -> bool | None:
@@ -82,11 +84,15 @@ class TorchAdapter(Adapter):
         return tensors.make_view(memory, offset, strides, like)
 
     def reduce(self, value: Any) -> Any | None:
+        if value is torch.default_generator:
+            return ["global"]
         if type(value) is torch.Generator:
             return ["generator", str(value.device), value.get_state().numpy()]
         return tensors.reduce(value) or parametrized.reduce(value)
 
     def rebuild(self, data: Any) -> Any:
+        if data[0] == "global":
+            return torch.default_generator
         if data[0] == "generator":
             return torch.Generator(data[1]).set_state(torch.from_numpy(data[2].copy()))
         return parametrized.rebuild(*data[1:]) if data[0] == "parametrized" else tensors.rebuild(data)

@@ -90,6 +90,7 @@ class ModuleHandler(Handler):
             "buffers": {
                 key: it for key, it in self._members("_buffers").items() if key not in entries and not is_lazy(it)
             },
+            "omitted": {key: p for key, p in self._parameters().items() if key not in entries and not is_lazy(p)},
             "buckets": [distributed.bucket_order(module) for module in self._replicated()],
         }
 
@@ -136,7 +137,11 @@ class ModuleHandler(Handler):
             else:  # from `get_extra_state`, which the module keeps
                 entries[keys[key]] = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, saved)
         entries._metadata = metadata
-        self.target.load_state_dict(entries, strict=len(entries) == len(live))
+        self.target.load_state_dict(entries, strict=False)  # `check` has compared the keys
+        for key, saved in state.get("omitted", {}).items():  # by a `state_dict` of the program's own
+            if key in members:
+                tensors.reshape(members[key], saved)
+                tensors.assign(members[key], saved)
 
     def _set_buffer(self, module: Module, name: str, saved: Any) -> None:
         live: Any = module._buffers.get(name)

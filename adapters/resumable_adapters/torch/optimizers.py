@@ -67,7 +67,9 @@ class OptimizerHandler(StatefulHandler):
             return self.brief() | {"state_dict": self.target.state_dict(), "raw": self._raw()}
         if self._local is self.target:
             saved = self.target.state_dict()
-            return self.brief() | {"state_dict": saved | {"param_groups": list(map(_options, saved["param_groups"]))}}
+            saved["param_groups"] = list(map(_options, saved["param_groups"]))
+            has_numbers = any(type(key) is int for key in self._own_state())
+            return self.brief() | {"state_dict": saved} | ({"raw": self._raw()} if has_numbers else {})
         places = iter(range(len(_parameters(self.target))))
         groups = [group | {"params": [next(places) for _ in group["params"]]} for group in self.target.param_groups]
         return self.brief() | {"state_dict": {"state": self._raw(), "param_groups": groups}}
@@ -76,7 +78,8 @@ class OptimizerHandler(StatefulHandler):
         """The state just as it is held, by each parameter's place."""
         held = self._own_state()
         found = {place: held[p] for place, p in enumerate(_parameters(self.target)) if p in held}
-        return found | {key: value for key, value in held.items() if isinstance(key, str)}
+        # A number that is itself a key goes in a tuple, to tell it from a place.
+        return found | {(key,) if type(key) is int else key: it for key, it in held.items() if type(key) in (str, int)}
 
     def _own_state(self) -> Any:
         return self._local.state if self._held is None else self._held
@@ -88,7 +91,7 @@ class OptimizerHandler(StatefulHandler):
 
     def load(self, state: dict[str, Any]) -> None:
         if "state_dict" in state and self.borrows:
-            self._load_state(state["state_dict"]["state"])
+            self._load_state(state["raw"] if "raw" in state else state["state_dict"]["state"])
         elif "state_dict" in state:
             if self.target not in _rebuilt:  # else it has all its attributes, and a file chose its class
                 held, groups = self._local.state, self.target.param_groups
@@ -125,7 +128,8 @@ class OptimizerHandler(StatefulHandler):
                     old.update(fresh)
                     held[parameter] = old
                 place += 1
-        held.update({key: _placed(value, torch.empty(0), None) for key, value in saved.items() if type(key) is not int})
+        for key in (key for key in saved if type(key) is not int):
+            held[key[0] if type(key) is tuple else key] = _placed(saved[key], torch.empty(0), None)
 
     def settle(self) -> None:
         # An object around this one may have called its `load_state_dict`, which replaces the state by a rounded copy.
@@ -145,7 +149,8 @@ class OptimizerHandler(StatefulHandler):
         is_empty_hooks = name.startswith("_optimizer_") and not value
         return (
             is_empty_hooks
-            or name in ("state", "step", "_opt_called", "_zero_grad_profile_name")
+            or name in ("state", "_opt_called", "_zero_grad_profile_name")
+            or (name == "step" and hasattr(value, "_wrapped_by_lr_sched"))
             or name.startswith("_warned")
         )
 
@@ -176,6 +181,20 @@ class OptimizerHandler(StatefulHandler):
                 if isinstance(value, _SCALARS) and key != "initial_lr":
                     found[key if len(groups) == 1 else f"param_groups[{place}].{key}"] = value
         return found
+
+    def concerns(self) -> list[str]:
+        values = (it for entry in self._own_state().values() if isinstance(entry, dict) for it in entry.values())
+        held = (
+            it
+            for value in values
+            if not isinstance(value, torch.Tensor)
+            for it in getattr(value, "__dict__", {}).values()
+        )
+        if not any(isinstance(it, torch.nn.Parameter) for it in held):
+            return []
+        return [
+            "an object in its state holds a parameter, and would get a copy of it. Pass it the parameter at each step."
+        ]
 
     def is_sharded(self) -> bool:
         return self._local is not self.target

@@ -16,6 +16,7 @@ _SAMPLES = 64
 _PINNED_FROM = 1 << 16  # bytes; pinning is slow, and pays only for buffers that are large and reused
 _MAX_GRAPH = 2000
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_TORCHS_OWN = ("__", "_dynamo", "_is_", "_fsdp", "_ddp", "_local_", "_unpadded", "_original_")
 _CONSTANTS = (torch.qscheme, torch.layout, torch.memory_format)
 
 
@@ -94,6 +95,8 @@ class TorchArray(LiveArray):
             meta["grad"] = (
                 "parameter" if isinstance(value, torch.nn.Parameter) else "leaf" if value.is_leaf else "result"
             )
+        elif isinstance(value, torch.nn.Parameter):
+            meta["grad"] = "frozen"
         if type(value) not in (torch.Tensor, torch.nn.Parameter) and not is_split(value):
             self.subclass = type(value)
         #: Where to copy on, when that is done beside training.
@@ -145,12 +148,18 @@ class TorchArray(LiveArray):
 
     def structure(self) -> dict[str, Any]:
         value = self.value
-        found = {name: it for name, it in vars(value).items() if not name.startswith("_")}
+        found = {
+            name: it for name, it in vars(value).items() if not name.startswith(_TORCHS_OWN) and not is_split(value)
+        }
         for name in _HOOKS if value.is_leaf else ():
             hooks = getattr(value, name)
             if hooks is not None and not (hooks and all(map(distributed.is_our_hook, hooks.values()))):
                 found[name] = hooks
         return found
+
+    def drop_attribute(self, name: str) -> None:
+        if name == "requires_grad" and self.value.is_leaf:
+            self.value.requires_grad_(False)
 
     def span(self) -> Span | None:
         tensor = self.tensor
@@ -216,9 +225,9 @@ def make(saved: Array, borrow: bool) -> torch.Tensor:
         data = data.copy()
     tensor = torch.from_numpy(data).view(dtype).reshape(saved.shape) if data.size else torch.empty(0, dtype=dtype)
     tensor = tensor.reshape(saved.shape)
-    if borrow:
-        return tensor
     order = list(saved.meta.get("order", range(len(saved.shape))))
+    if borrow:  # the order of the axes decides that of sums
+        return torch.empty_permuted(saved.shape, order, dtype=dtype).copy_(tensor) if "order" in saved.meta else tensor
     made = torch.empty_permuted(saved.shape, order, dtype=dtype, device=_usable(saved.meta.get("device", "cpu")))
     made.copy_(tensor)
     return _with_gradient(made, saved)
@@ -239,8 +248,8 @@ def _with_gradient(made: torch.Tensor, saved: Array) -> torch.Tensor:
     match saved.meta.get("grad"):
         case "result" if saved.meta.get("detached"):  # as `torch.load` would give it
             return made.requires_grad_()
-        case "parameter":
-            return torch.nn.Parameter(made)
+        case "parameter" | "frozen" as kind:
+            return torch.nn.Parameter(made, requires_grad=kind == "parameter")
         case "leaf":
             return made.requires_grad_()
         case "result":  # not a leaf, so that `total += loss` stays legal
@@ -266,9 +275,10 @@ def assign(target: torch.Tensor, saved: torch.Tensor) -> None:
 
 
 def reshape(target: Any, saved: Any) -> None:
-    """Give a module's tensor the shape and dtype that the loops had given it. It stays the same object."""
+    """Give a module's tensor the shape, dtype and layout that the loops had given it. It stays the same object."""
     is_plain = is_dense(saved) and is_dense(target) and not is_split(target)
-    if is_plain and (target.shape, target.dtype) != (saved.shape, saved.dtype):
+    is_reordered = is_plain and target.is_contiguous() and not saved.is_contiguous()
+    if is_reordered or (is_plain and (target.shape, target.dtype) != (saved.shape, saved.dtype)):
         target.grad, target.data = None, torch.empty_like(saved, device=target.device)
 
 
@@ -280,13 +290,15 @@ def beside(value: Any, replaced: Any) -> Any:
 
 
 def placed_like(saved: torch.Tensor, parameter: torch.Tensor, existing: Any = None) -> torch.Tensor:
-    """`saved` as a tensor of its own, on the device of `parameter` and laid out or split like it."""
+    """`saved` as a tensor of its own, on the device of `parameter` and split like it."""
     if saved.layout is not torch.strided:
         return saved.to(parameter.device, copy=True)
     if saved.shape not in (parameter.shape, local(parameter).shape):
         return saved.to(parameter.device, copy=True)
     if not (is_dense(existing) and (existing.shape, existing.dtype) == (parameter.shape, saved.dtype)):
-        existing = torch.empty_like(parameter, dtype=saved.dtype, requires_grad=False)
+        existing = torch.empty_like(
+            parameter if is_split(parameter) else saved, dtype=saved.dtype, device=parameter.device, requires_grad=False
+        )
     assign(existing, saved)
     return existing  # type: ignore[no-any-return]
 
