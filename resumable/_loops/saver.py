@@ -116,7 +116,7 @@ class Saver:
             self._has_reported = True
             size, names = report.contents(scan, now)
             loops = ", ".join(current.spec.name for current in chain)
-            notify(f"a save to {self._store} holds {report.size_text(size)}: {names}")
+            notify(f"a save to {self._store} will hold about {report.size_text(size)}: {names}")
             notify(f"save points in: {loops}; lost: {report.listed([it.cause for it in lost]) or 'nothing'}")
         for concern in [*account.concerns(), *self._late_modules.concerns(scan, scene.tracker)]:
             scene.tell(concern)

@@ -82,7 +82,10 @@ class Account:
         iterator = next((it for it in node.lineage() if _is_iterator(it)), None)
         if iterator is not None and node.kind in (Kind.OPAQUE, Kind.SEALED):
             culprit, reason = iterator, f"{iterator.path} is a live iterator, whose position cannot be saved"
-            remedy = "Use resumable.cycle(data) in its place"
+            remedy = (
+                "Use resumable.cycle(data) in its place (it opens the data at the first next(), so a shuffle "
+                "may differ from what iter() gave, and is then the same in every run)"
+            )
         path = slots.join(node.path, loss.place) if loss.place else culprit.path
         path = path.partition("[...]")[0].partition(".<")[0]
         message = (

@@ -206,7 +206,7 @@ def test_the_report_comes_after_the_first_step_with_sizes_and_no_noise(caplog):
                     best = 1
 
     first, second = train()[0]
-    assert re.fullmatch(r"a save to .*run holds 40 kB: weights \(40 kB\), best", first), first
+    assert re.fullmatch(r"a save to .*run will hold about 40 kB: weights \(40 kB\), best", first), first
     assert second == "save points in: epoch, train; lost: nothing"
     assert not resumable.Store("run").names()
 
