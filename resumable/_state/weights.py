@@ -20,5 +20,6 @@ class Weights:
 
     def mark(self) -> Hashable | None:
         """Changes when the weights do. None if no framework knows of any."""
-        values = self.values()
+        if not (values := self.values()):
+            return None
         return tuple(filter(None, (adapter.weights_mark(values) for adapter in adapters()))) or None
