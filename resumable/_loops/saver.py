@@ -111,16 +111,17 @@ class Saver:
         scene = self._scene
         starts = [(it.start.captured, feeding(chain[: it.level + 1])) for it in chain if it.start is not None]
         account = Account(scan, now, feeding(chain), starts)
-        lost = account.lost()
+        concerns = [*account.concerns(), *self._late_modules.concerns(scan, scene.tracker)]
         if not self._has_reported and any(current.step for current in chain) and self.rank == 0:
             self._has_reported = True
             size, names = report.contents(scan, now)
             loops = ", ".join(current.spec.name for current in chain)
             notify(f"a save to {self._store} will hold about {report.size_text(size)}: {names}")
-            notify(f"save points in: {loops}; lost: {report.listed([it.cause for it in lost]) or 'nothing'}")
-        for concern in [*account.concerns(), *self._late_modules.concerns(scan, scene.tracker)]:
+            lost = report.listed([concern.cause.partition(": ")[0] for concern in concerns])
+            notify(f"save points in: {loops}; lost: {lost or 'nothing'}")
+        for concern in concerns:
             scene.tell(concern)
-        return [concern.message for concern in lost]
+        return [concern.message for concern in account.lost()]
 
     def snapshot(
         self, name: str, scan: Scan, chain: list[Pass], ending: Ending | None = None, tracker: Tracker | None = None

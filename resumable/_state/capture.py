@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection
@@ -88,7 +89,7 @@ class _Capture:
     def run(self) -> Captured:
         tracker, scan = self._tracker, self._scan
         self._encoder = Encoder(self._keep, self._reference, tracker.catalog)
-        self._state_encoder = Encoder(self._keep, catalog=tracker.catalog)
+        self._state_encoder = Encoder(self._keep, _refuse_conditions, tracker.catalog)
         try:
             random = random_state()
             tracker.compare(scan)
@@ -382,6 +383,12 @@ class _Capture:
 def _made_in_the_loops(node: Node) -> Unstorable:
     reason = f"{node.described} that was made inside the loops"
     return Unstorable(reason, "Make it before them, and change it in place")
+
+
+def _refuse_conditions(value: Any) -> None:
+    """A `state_dict` is stored as a tree, which would part a queue's conditions from the lock that they share."""
+    if type(value) is threading.Condition:
+        raise Unstorable("a queue or a condition cannot be stored")
 
 
 def _is_held(node: Node) -> bool:

@@ -108,6 +108,8 @@ class StandardAdapter(Adapter):
             return ["fresh", _FRESH_TYPES[cls]]
         if cls is threading.Condition:
             return ["condition", value.acquire.__self__]
+        if cls.__module__ == "typing" or cls in (types.GenericAlias, types.UnionType):
+            return ["fresh", "annotation"]  # a new signature needs one, but nothing depends on which
         if cls is ContextVar:
             return ["context", value.name, [value.get()] if value in copy_context() else []]
         if cls is threading.local:
@@ -148,7 +150,7 @@ class StandardAdapter(Adapter):
             case ["spent"]:
                 return iter(())
             case ["fresh", name]:
-                return _FRESH[name]()
+                return Any if name == "annotation" else _FRESH[name]()
             case ["condition", lock] if type(lock) in _FRESH_TYPES:
                 return threading.Condition(lock)
             case ["view", name, dict(mapping)] if name in _VIEWS.values():

@@ -164,6 +164,7 @@ def test_a_warning_comes_once_in_the_first_steps_and_its_remedy_works(tmp_path, 
     script = write_script(tmp_path / "before", set_up, f"{step}; print('step', step, flush=True)")
     output = Child([script], script.parent, strict=False).wait().output
     assert re.search(message, output.partition("step 1")[0]), output
+    assert "lost: nothing" not in output or case in ("a log that is opened at each step", "a folder with a time stamp")
     assert output.count("InexactWarning") == 1 and results(output), output
     assert_exact(tmp_path, write_script(tmp_path / "after", mended_set_up, mended_step or step), stride=7)
 
