@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
@@ -100,6 +101,10 @@ class Handler:
     def covers(self, name: str) -> bool:
         """Whether this attribute needs no warning if it cannot be saved, as `load` or the next step remakes it."""
         return False
+
+    def runs(self, name: str) -> bool:
+        """Whether `load` may call what this attribute holds. A checkpoint then sets it only afterwards."""
+        return any(type(vars(cls).get(name)) is FunctionType for cls in type(self.target).__mro__)
 
     def parts(self) -> dict[str, Any]:
         """The arrays, containers and inner objects that `state` covers. A variable that is one stays an alias."""

@@ -187,6 +187,7 @@ class Replay:
             file.flush()
         restore = self._scene.restore(scan, self._record.now)
         self._saver.settle(scan, restore.apply())
+        self._scene.tracker.made.clear()
         self._scene.loops, self._save, self._set_up = dict(self._history), None, None
         for current in chain:
             current.started, current.elapsed = passes.clock() - current.time(), None

@@ -36,7 +36,8 @@ def _refusal(path: str, difference: str, name: str) -> ResumeError:
 
 def check_object(name: str, handler: Handler, tree: Tree, catalog: Catalog | None = None) -> None:
     try:
-        handler.check(Decoder(catalog or Catalog(), borrow=True).decode(tree))
+        with Decoder(catalog or Catalog(), borrow=True).disarmed() as decoder:
+            handler.check(decoder.decode(tree))
     except Mismatch as mismatch:
         raise _refusal(f"{name}.{mismatch.where}".rstrip("."), str(mismatch), name) from None
 

@@ -43,7 +43,8 @@ def set_random_state(tree: Tree) -> None:
 
 
 def load_object(handler: Handler, tree: Tree, catalog: Catalog | None = None) -> None:
-    handler.load(Decoder(catalog or Catalog(), borrow=handler.borrows, for_object=True).decode(tree))
+    with Decoder(catalog or Catalog(), borrow=handler.borrows, for_object=True).disarmed() as decoder:
+        handler.load(decoder.decode(tree))
 
 
 class Restore:
@@ -58,6 +59,7 @@ class Restore:
         # Weakly: a cycle would keep the replaced tensors alive.
         resolve = weakref.WeakMethod(self._resolve)
         self._decoder = Decoder(tracker.catalog, resolve=lambda name: resolve()(name))  # type: ignore[misc]
+        self._decoder.made = tracker.made
         self._values: dict[str, Any] = {}
         self._members: dict[int, Any] | None = None
         self._made: set[str] = set()
@@ -70,19 +72,21 @@ class Restore:
 
     def restructure(self) -> None:
         """Make what the loops made, and put everything in its place. No object is given its state yet."""
-        for name, record in self._records.items():
-            try:
-                self._visit(name)
-            except MALFORMED as error:
-                raise ResumeError(f"cannot restore {record.path or 'the variables'}: {error!r:.300}") from error
+        with self._decoder.disarmed():
+            for name, record in self._records.items():
+                try:
+                    self._visit(name)
+                except MALFORMED as error:
+                    raise ResumeError(f"cannot restore {record.path or 'the variables'}: {error!r:.300}") from error
 
     def preview(self) -> None:
         """Before a replay: the weights and the large values, which no iteration's start holds."""
         for record, handler in self._objects(only_old=True):
-            handler.preview(Decoder(self._tracker.catalog, borrow=True, for_object=True).decode(record.state))
+            with Decoder(self._tracker.catalog, borrow=True, for_object=True).disarmed() as decoder:
+                handler.preview(decoder.decode(record.state))
         for name, record in self._records.items():
             if record.early:
-                self._visit(name)
+                self.fetch(name)
 
     def apply(self) -> list[Handler]:
         """Restore everything. The handlers returned are yet to `settle`."""
@@ -110,8 +114,8 @@ class Restore:
         return record.whole is not None or record.table is not None
 
     def _load(self, record: Record, handler: Handler) -> None:
-        is_made = record.name in self._made and handler.is_complete
-        if is_made and handler.role is Role.PLAIN:
+        is_named = record.cls is not None or id(handler.target) in self._tracker.made
+        if is_named and handler.is_complete and handler.role is Role.PLAIN:
             return  # its attributes are all of it, and a file must not choose whose `load_state_dict` is called
         if not record.old and not handler.is_complete:
             check_object(record.path, handler, record.state, self._tracker.catalog)
@@ -139,8 +143,9 @@ class Restore:
 
     def fetch(self, name: str) -> Any:
         """One thing, with all that the loops made under it."""
-        self._visit(name)
-        return self._resolve(name)
+        with self._decoder.disarmed():
+            self._visit(name)
+            return self._resolve(name)
 
     def _visit(self, name: str) -> None:
         record = self._records.get(name)
@@ -193,6 +198,9 @@ class Restore:
         if value is not None and self._takes(value, record):
             return value
         self._made.add(record.name)
+        return self._make(record)
+
+    def _make(self, record: Record) -> Any:
         if record.whole is not None:
             if not isinstance(record.whole, Array) and _set_items(record) is not None:
                 return set()
@@ -373,6 +381,8 @@ class Restore:
                 key = (how, self._decode_key(encoded))
                 if self._is_ignored(record, key):
                     continue
+                if handler is not None and not self._is_loaded and handler.runs(key[1]):
+                    raise _Absent(record.name)
                 item = self._decoder.decode(tree)
             except _Absent:
                 self._incomplete.add(record.name)

@@ -87,6 +87,8 @@ class Tracker(Past):
         #: Level-0 places that have ever differed, `None` being the whole content. One that has changed back
         #: stays here, since replayed code may change it again.
         self.changed: dict[str, set[Key | None]] = {}
+        #: By identity, objects whose class a checkpoint has chosen. Kept until the resume has arrived.
+        self.made: dict[int, Any] = {}
         #: Paths of large values that the code above an inner loop rewrites in place.
         self.rewritten: set[str] = set()
         #: Whether the last `enter` found such a value only now, when what it held before is lost.

@@ -7,11 +7,13 @@ which the file format replaces by references.
 import copy
 import datetime
 import enum
+import gc
 import json
 import math
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
@@ -211,12 +213,42 @@ class Decoder:
         self,
         catalog: Catalog | None = None,
         borrow: bool = False,
-        resolve: Callable[[str], Any] = lambda name: f"<{name}>",
+        resolve: Callable[[str], Any] | None = None,
         for_object: bool = False,
     ) -> None:
-        self.catalog, self.borrow, self.resolve, self._is_for_object = catalog, borrow, resolve, for_object
+        self.catalog, self.borrow, self._is_for_object = catalog, borrow, for_object
+        self.resolve, self._has_records = resolve or "<{}>".format, resolve is not None
         self._arrays: dict[Array, Any] = {}  # keeps tied arrays tied
         self._stand_ins = 0  # how often a name has stood for what was not looked up
+        self._factories: dict[Callable[[], Any], Any] | None = None
+        #: By identity, the instances it has made that have a `load_state_dict`.
+        self.made: dict[int, Any] = {}
+
+    @contextmanager
+    def disarmed(self) -> Iterator["Decoder"]:
+        """Meanwhile a missing key calls no `default_factory` that the file has named, in a copy either."""
+        if self._factories is not None:
+            yield self
+            return
+        factories: dict[Callable[[], Any], Any] = {}
+        self._factories = factories
+        try:
+            yield self
+        finally:
+            self._factories = None
+            for holder in gc.get_referrers(*factories) if factories else ():
+                if isinstance(holder, defaultdict) and holder.default_factory in factories:
+                    holder.default_factory = factories[holder.default_factory]
+
+    def _factory(self, named: Any) -> Any:
+        if self._factories is None or any(named is it for it in _FACTORIES.values()):
+            return named
+
+        def refuse() -> None:
+            raise ResumeError("a defaultdict in the checkpoint lacks a key that the program loads from it")
+
+        self._factories[refuse] = named
+        return refuse
 
     def decode(self, tree: Any, depth: int = 0) -> Any:
         if depth > 4 * MAX_DEPTH:  # a level of values takes up to four of JSON
@@ -265,7 +297,7 @@ class Decoder:
             case "deque", [items, limit]:
                 return deque(listed(items), limit)
             case "defaultdict", [pairs, factory]:
-                return defaultdict(factory if callable(factory) else None, _mapping(pairs))
+                return defaultdict(self._factory(factory) if callable(factory) else None, _mapping(pairs))
             case "class", [str(module), str(name)]:
                 return catalog.find_class(module, name) if catalog else _FACTORIES.get((module, name), name)
             case "global", [str(module), str(name)]:
@@ -277,8 +309,18 @@ class Decoder:
                     return _mapping(pairs) if content is None else content
                 if not catalog.can_make(cls := catalog.find_class(module, name)):
                     raise ResumeError(f"the checkpoint holds a {module}.{name}, but the program defines no such class")
-                return _instance(cls, content, None if pairs is None else _mapping(pairs))
+                return self._instance(cls, content, None if pairs is None else _mapping(pairs))
         raise ValueError(f"unknown or malformed tag {tag[:40]!r}")
+
+    def _instance(self, cls: type, content: Any, attributes: dict[str, Any] | None) -> Any:
+        instance = _instance(cls, content, attributes)
+        if hasattr(cls, "load_state_dict"):
+            self.made[id(instance)] = instance
+        # Such an object has a record of its own, which sets these only after it has been loaded.
+        handler = ask("handler", instance) if attributes and self._has_records else None
+        if handler is not None and any(map(handler.runs, attributes or ())):
+            raise ValueError(f"a checkpoint may not give a {cls.__name__} its hooks here")
+        return instance
 
 
 def _member(cls: Any, value: Any) -> Any:

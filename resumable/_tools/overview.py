@@ -4,11 +4,10 @@ import time
 from datetime import timedelta
 from typing import Any
 
-from tqdm import tqdm
-
 from resumable._errors import Damaged, ResumeError
 from resumable._progress import Progress, describe
 from resumable._state.arrays import Array
+from resumable._state.report import size_text
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.status import read_status
 from resumable._storage.store import Store
@@ -58,10 +57,6 @@ def _duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-def _size(count: int) -> str:
-    return f"{tqdm.format_sizeof(count)}B" if count >= 1000 else f"{count}B"
-
-
 def status_lines(status: dict[str, Any]) -> list[str]:
     lines = [f"{status['run']}: {status['state']}" + (f" ({status['writer']})" if status["writer"] else "")]
     for loop in status["progress"]:
@@ -80,7 +75,7 @@ def status_lines(status: dict[str, Any]) -> list[str]:
                 lines.append(f"  {entry['name']}  damaged: {entry['damage']}")
             else:
                 where = describe([Progress(**loop) for loop in entry["progress"]])
-                lines.append(f"  {entry['name']}  {_duration(entry['age'])} ago  {_size(entry['bytes'])}  {where}")
+                lines.append(f"  {entry['name']}  {_duration(entry['age'])} ago  {size_text(entry['bytes'])}  {where}")
     return lines
 
 
@@ -109,7 +104,7 @@ def contents_lines(contents: dict[str, Any]) -> list[str]:
     return [
         f"{contents['name'] or 'checkpoint'}: {where}{ranks}",
         "objects:",
-        *(f"  {name}  {it['tensors']} tensors  {_size(it['bytes'])}" for name, it in contents["objects"].items()),
+        *(f"  {name}  {it['tensors']} tensors  {size_text(it['bytes'])}" for name, it in contents["objects"].items()),
         "variables:",
         *(f"  {name} = {value}" for name, value in contents["variables"].items()),
     ]

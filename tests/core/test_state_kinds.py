@@ -14,7 +14,7 @@ from resumable._state import caches, sets
     """built_in_types order_of_a_set spawned_generators another_module cached_draws many_objects_with_functions
     many_views_of_one_array buffer_whose_rows_share_arrays objects_as_keys_and_in_a_long_chain swapped_functions
     state_dict_that_forgets_and_copies open_files writable_memory_map unusual_arrays
-    context_and_thread_variables""".split(),
+    context_and_thread_variables global_picked_by_name exception_that_is_replaced""".split(),
 )
 def test_comes_back(tmp_path, case):
     assert_exact(tmp_path, TRAINERS / "state_cases.py", case, stride=4)

@@ -1,10 +1,12 @@
 """A checkpoint from a stranger, with checksums that match whatever it says."""
 
+import copy
 import json
 import os
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -12,7 +14,7 @@ from hypothesis import strategies as st
 from test_variables import awkward_values
 
 import resumable
-from resumable import ResumeError, Run, loop
+from resumable import ResumeError, Run, _job, loop
 from resumable._storage import format
 
 #: Raise this for a longer search.
@@ -127,7 +129,7 @@ def python(*data):
     return {"foreign": ["python", list(data)]}
 
 
-def trip():
+def trip(*arguments):
     open("ran", "w")
 
 
@@ -189,6 +191,58 @@ def test_an_instance_is_made_without_running_any_of_its_code(folder):
     set_record(folder, shell=shell, slots=[[["attr", "size"], 3]], state={"dict": [["state_dict"], [1]]})
     made = make(folder.parent)
     assert type(made) is Tripwire and vars(made) == {"size": 3} and not os.path.exists("ran")
+
+
+class Tally:
+    def __init__(self):
+        self.counts = defaultdict(self.zero)
+
+    @staticmethod
+    def zero():
+        return 0
+
+    def state_dict(self):
+        return {"counts": self.counts}
+
+    def load_state_dict(self, state):
+        self.counts = copy.deepcopy(state["counts"])
+
+
+def count(directory, steps):
+    _job._undos.clear()
+    tally = Tally()
+    with Run(directory, {"tally": tally}, discover=False, bar="none"):
+        for step in loop(range(steps)):
+            tally.counts[step] += 1
+    return tally
+
+
+def forge_tally(directory, **fields):
+    count(directory, 1)
+    manifest = manifest_of(folder := directory / "ckpt-00000001")
+    next(it for it in manifest["ranks"][0]["record"]["now"]["nodes"] if it["name"] == "tally").update(fields)
+    reseal(folder, manifest)
+
+
+def test_a_factory_is_not_called_by_a_load_and_works_afterwards(tmp_path):
+    count(tmp_path / "honest", 1)
+    assert count(tmp_path / "honest", 3).counts == {0: 1, 1: 1, 2: 1}
+    trap = {"defaultdict": [[[], []], named(__name__, "trip")]}
+    forge_tally(tmp_path / "forged", state={"dict": [["state_dict"], [trap]]})
+    with pytest.raises(ResumeError, match="lacks a key"):
+        count(tmp_path / "forged", 1)
+    assert not os.path.exists("ran")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"slots": [[["attr", "load_state_dict"], named(__name__, "trip")]]}, {"cls": {"class": [__name__, "Tripwire"]}}],
+)
+def test_a_file_cannot_choose_what_loads_an_object(tmp_path, fields):
+    forge_tally(tmp_path / "run", **fields)
+    tally = count(tmp_path / "run", 1)
+    assert type(tally) is Tripwire or tally.load_state_dict is trip
+    assert not os.path.exists("ran")
 
 
 @pytest.mark.parametrize(("module", "name"), [("os", "popen"), ("subprocess", "run"), (__name__, "absent")])

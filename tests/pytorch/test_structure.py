@@ -1,5 +1,7 @@
 """What the loops replace, add, resize or hook in comes back, and so do other libraries' objects."""
 
+import os
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,7 +20,8 @@ CASES = TRAINERS / "structure_cases.py"
     "case",
     """new_optimizer_and_scheduler new_head_in_a_new_group pruning_that_is_made_permanent quantization_aware_training
     parametrization late_weight_average parameters_grown_in_place free_parameter_that_grows hooks_come_and_go
-    swapped_loss kept_state_dicts_stay_aliases global_generators_held_late channels_last_from_some_step_on""".split(),
+    swapped_loss kept_state_dicts_stay_aliases global_generators_held_late channels_last_from_some_step_on
+    numbers_as_keys_of_optimizer_state patched_step""".split(),
 )
 def test_a_change_of_structure_comes_back(tmp_path, case):
     assert_exact(tmp_path, CASES, case, imports="torch", stride=5)
@@ -62,6 +65,26 @@ def test_a_program_that_is_set_up_otherwise_is_refused_though_its_loops_change_t
         train(2)
     with pytest.raises(ResumeError, match=r"model.0.weight: .*\[2, 1\].*\[3, 1\]"):
         train(3)
+
+
+def test_a_restored_hook_is_not_called_by_the_restore():
+    def hook(*arguments):
+        open("ran", "w")
+
+    def train(steps):
+        _job._undos.clear()
+        model = nn.Linear(1, 1)
+        with Run("run"):
+            for step in loop(range(steps)):
+                if step == 0:
+                    model.register_load_state_dict_post_hook(hook)
+        return model
+
+    train(1)
+    model = train(2)
+    assert not os.path.exists("ran")
+    model.load_state_dict(model.state_dict())
+    assert os.path.exists("ran")
 
 
 def test_an_average_that_begins_as_an_alias_is_warned_of_and_a_clone_is_not():

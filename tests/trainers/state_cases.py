@@ -38,6 +38,29 @@ def built_in_types():
     return step
 
 
+def global_picked_by_name():
+    def step(n):
+        name = "count_" + "ab"[n % 2]
+        globals()[name] += n
+        return globals()[name]
+
+    return step
+
+
+count_a = count_b = 0
+
+
+def exception_that_is_replaced():
+    last = ValueError("none yet")
+
+    def step(n):
+        nonlocal last
+        before, last = last, str(n) if n else last
+        return str(before)
+
+    return step
+
+
 def context_and_thread_variables():
     context, local = contextvars.ContextVar("total", default=0), threading.local()
 

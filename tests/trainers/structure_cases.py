@@ -59,6 +59,19 @@ def parametrization(trainer):
     trainer.optimizer = torch.optim.Adam(trainer.model.parameters())
 
 
+def numbers_as_keys_of_optimizer_state(trainer, step):
+    if step >= CHANGE_AT:
+        entry = trainer.optimizer.state[0]
+        entry["total"] = entry.get("total", 0) + step
+        return entry["total"]
+
+
+@once
+def patched_step(trainer):
+    step = trainer.optimizer.step
+    trainer.optimizer.step = lambda: [step(), step()]
+
+
 def late_weight_average(trainer, step):
     if step == CHANGE_AT:
         trainer.average = swa_utils.AveragedModel(trainer.model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.5))

@@ -218,6 +218,11 @@ class ModuleHandler(Handler):
         )
         return any(getattr(hook, field, None) == name for hook in hooks for field in _COMPUTED)
 
+    def runs(self, name: str) -> bool:
+        return name.endswith(("state_dict_hooks", "state_dict_pre_hooks", "state_dict_post_hooks")) or super().runs(
+            name
+        )
+
     def _tensors(self) -> dict[str, Any]:
         members = self._parameters() | self._members("_buffers")
         return {key: tensor for key, tensor in members.items() if tensor is not None}

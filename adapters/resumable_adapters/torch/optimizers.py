@@ -160,6 +160,9 @@ class OptimizerHandler(StatefulHandler):
         else:
             super().drop_attribute(name)
 
+    def runs(self, name: str) -> bool:
+        return name.startswith("_optimizer_") or super().runs(name)
+
     def parts(self) -> dict[str, Any]:
         found = {"state": self._own_state()}
         for place, entry in self._raw().items():
