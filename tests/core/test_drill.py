@@ -60,7 +60,7 @@ def test_the_command_passes_an_exact_script_and_leaves_its_folder_as_it_was(tmp_
     code = main(["drill", "--steps", "9", "--", sys.executable, str(train)])
     output = "".join(capsys.readouterr())
     assert code == 0, output
-    assert "side effects" in output and "kill 5 of 5" in output and "most likely): started, elapsed" in output
+    assert "side effects" in output and "kill 5 of 5" in output and "most likely) in started, elapsed" in output
     assert "what the code after it prints and writes, were not compared" in output
     assert files_in(tmp_path) == before and not (tmp_path / "real").exists()
 
@@ -92,6 +92,7 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path, script, monkeypatch):
         ("lost = {}", "lost[epoch, item] = 0.5"),
         ("lost = set()", "lost.add((epoch, item))"),
         ("class Box:\n    __slots__ = ['n']\nlost = Box(); lost.n = 0", "lost.n += 1"),
+        ("class Box: pass\nlost = Box()", "lost.n = getattr(lost, 'n', 0) + 1"),
         ("import itertools; lost = itertools.count()", "next(lost)"),
         ("lost = np.random.default_rng(0)", "lost.random()"),
     ],
@@ -99,7 +100,7 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path, script, monkeypatch):
 def test_a_lost_value_differs_though_nothing_depends_on_it(drilled, setup, body):
     report = drilled(body, setup, options="ignore='lost'")
     assert_verdict(report, "differs")
-    assert report.findings[0].startswith("lost"), str(report)
+    assert report.findings[0].startswith("lost") and "was not restored" in report.findings[0], str(report)
 
 
 def test_a_dead_variable_is_not_taken_for_the_cause(drilled):

@@ -118,11 +118,17 @@ class Values:
         found = killed.save.differences(killed.start)
         return [place for place in found if place not in self._noise and place.root not in killed.save.dead]
 
+    def _missing(self, killed: Observation, roots: set[Place]) -> list[Place]:
+        """Attributes that the loops had added to these variables by the save, and that the resume did not."""
+        roots = (roots & killed.start.leaves.keys()) - killed.save.dead
+        absent = (place for place in killed.save.leaves if place not in killed.start.leaves)
+        return [place for place in absent if place.root in roots and place not in self._noise]
+
     def causes(self, killed: Observation, wrong: list[Place]) -> list[str]:
         """The variables that were not restored, the likeliest cause first."""
-        lost = [place for place in self._lost(killed) if place not in self._caches]
-        lost = [place for place in lost if not killed.save.leaves[place].is_bookkeeping] or lost
         still_wrong = {place.root for place in wrong}
+        lost = [place for place in self._lost(killed) + self._missing(killed, still_wrong) if place not in self._caches]
+        lost = [place for place in lost if not killed.save.leaves[place].is_bookkeeping] or lost
         by_root = _by_root(sorted(lost, key=lambda place: place.root not in still_wrong))
         causes: dict[object, str] = {}
         for root, places in by_root.items():
@@ -137,7 +143,8 @@ class Values:
         ]
         noise = [place for place, leaf in leaves if not math.isnan(leaf.high) or leaf.kind == "array"]
         if noise:
-            yield f"not compared, as they differ between straight runs too (timings, most likely): {names_of(noise)}"
+            names = names_of(noise)
+            yield f"not compared: the numbers that differ between straight runs too (timings, most likely) in {names}"
         if gaps := self._straight.end.gaps:
             yield f"not compared in full: {listed((f'{place} ({reason})' for place, reason in gaps.items()), 3)}"
         if is_exact and self._harmless:
