@@ -5,7 +5,7 @@ import sys
 import warnings
 
 from resumable._frames import module_of, outward
-from resumable._state.classes import is_user_module
+from resumable._user_code import is_user_module
 
 #: What Python raises on data of the wrong shape.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)

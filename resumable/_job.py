@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from resumable._entry_points import load_plugin
 from resumable._errors import Damaged, ResumeError, Stopped, notify
 from resumable._logs import watching_appends
 from resumable._loops import passes
@@ -18,7 +19,7 @@ from resumable._loops.passes import Pass
 from resumable._loops.replay import Replay
 from resumable._loops.session import Session
 from resumable._options import Options, backend
-from resumable._plugins import adapters, ask, load_plugin
+from resumable._plugins import adapters, ask
 from resumable._probe import Probe
 from resumable._signals import catching
 from resumable._state.graph import Scan

@@ -15,8 +15,8 @@ from typing import Any
 from resumable._frames import module_of, outward
 from resumable._protocols import Handler, Role
 from resumable._state import files
-from resumable._state.classes import is_user_module
 from resumable._state.graph import Scan
+from resumable._user_code import is_user_module
 
 #: Packages that open a file only because their caller asked them to.
 _GO_BETWEENS = ("pathlib", "codecs", "pandas")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from resumable._plugins import load_plugin, registered
+from resumable._entry_points import load_plugin, registered
 from resumable._protocols import Bar
 
 Backend = Callable[..., Bar]

@@ -1,26 +1,15 @@
-"""Finds adapters, bars and volumes through entry points."""
+"""Asks the adapters."""
 
+import pkgutil
 import sys
 from functools import cache
 from typing import Any
 
+from resumable._entry_points import load_plugin, registered
 from resumable._protocols import Adapter
 
-
-@cache
-def registered(group: str) -> dict[str, Any]:
-    from importlib.metadata import entry_points  # 15 ms that `import resumable` need not pay
-
-    return {point.name: point for point in entry_points(group=f"resumable.{group}")}
-
-
-def load_plugin(group: str, name: str) -> Any:
-    try:
-        return registered(group)[name].load()
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{name!r} needs the package {error.name!r}: pip install 'resumable-training[{name}]'"
-        ) from error
+#: Named as an entry point would name them: they are built on the code that asks them.
+_BUILT_IN = ("resumable._state.python:PythonAdapter", "resumable._state.standard:StandardAdapter")
 
 
 def adapters() -> tuple[Adapter, ...]:
@@ -30,11 +19,8 @@ def adapters() -> tuple[Adapter, ...]:
 
 @cache
 def _adapters(*names: str) -> tuple[Adapter, ...]:
-    from resumable._state.python import PythonAdapter
-    from resumable._state.standard import StandardAdapter
-
     classes = dict.fromkeys(
-        [*(load_plugin("adapters", name) for name in sorted(names)), PythonAdapter, StandardAdapter]
+        [*(load_plugin("adapters", it) for it in sorted(names)), *map(pkgutil.resolve_name, _BUILT_IN)]
     )
     return tuple(map(_instance, classes))
 

@@ -9,8 +9,8 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
+    from resumable._arrays import Array, LiveArray
     from resumable._progress import Progress
-    from resumable._state.arrays import Array, LiveArray
 
 
 @runtime_checkable

@@ -17,7 +17,7 @@ from resumable._frames import calling_module
 from resumable._job import Job
 from resumable._options import DEFAULT_SIGNALS, Backend, Duration, Location, Options
 from resumable._progress import Progress
-from resumable._state.classes import adopt
+from resumable._user_code import adopt
 
 P = ParamSpec("P")
 R = TypeVar("R")

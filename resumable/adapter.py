@@ -1,16 +1,16 @@
 """What an adapter is built from. See docs/extending.md."""
 
+from resumable._arrays import Array, LiveArray, Span
 from resumable._errors import Mismatch, Unstorable, warn
 from resumable._frames import calling_objects
 from resumable._loops.nest import is_looping, skip_items
 from resumable._loops.sources import StatefulSource, source_for
 from resumable._protocols import Adapter, Guard, Handler, Role, Skip, Source, Team
-from resumable._state.arrays import Array, LiveArray, Span
-from resumable._state.classes import is_user_module
 from resumable._state.files import set_tail_aside
 from resumable._state.generators import generators_in
 from resumable._state.python import StatefulHandler
 from resumable._storage.volume import Volume, this_process
+from resumable._user_code import is_user_module
 
 __all__ = [
     "Adapter",

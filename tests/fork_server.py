@@ -14,7 +14,8 @@ from pathlib import Path
 
 import item_watcher
 import resumable
-from resumable._plugins import adapters, registered
+from resumable._entry_points import registered
+from resumable._plugins import adapters
 
 
 def run(request):

@@ -13,8 +13,8 @@ from typing import Any
 from resumable._bytecode import all_names
 from resumable._discovery.variables import global_names, imported_modules, stored_names, variables
 from resumable._frames import module_of, outward, read_locals, write_local
-from resumable._state.classes import is_user_module
 from resumable._state.scopes import Line, Reach, Scope, Variable
+from resumable._user_code import is_user_module
 
 
 class Locals(Scope):

@@ -14,7 +14,7 @@ from resumable._protocols import Handler, Role
 from resumable._state.capture import capture
 from resumable._state.generators import scan_data
 from resumable._state.graph import Scan
-from resumable._state.records import Moment, set_fields
+from resumable._state.records import SavedState, set_fields
 from resumable._state.restore import Restore
 from resumable._state.tracker import Tracker
 from resumable._state.tree import Encoded, freeze, thaw
@@ -58,11 +58,11 @@ class Cycle(Iterator[T]):
     def _capture(self, skip_data: bool = False) -> dict[str, Any]:
         scan = self._scan()
         skip = {id(node.value) for node, handler in scan.objects() if skip_data and handler.role < Role.GENERATOR}
-        moment = capture(self._tracker, scan, skip).moment
-        return {"nodes": list(map(set_fields, moment.nodes)), "random": moment.random}
+        saved = capture(self._tracker, scan, skip).saved
+        return {"nodes": list(map(set_fields, saved.nodes)), "random": saved.random}
 
-    def _apply(self, moment: Moment | dict[str, Any]) -> None:
-        Restore(self._tracker, self._scan(), msgspec.convert(moment, Moment)).apply()
+    def _apply(self, saved: SavedState | dict[str, Any]) -> None:
+        Restore(self._tracker, self._scan(), msgspec.convert(saved, SavedState)).apply()
 
     def _state(self) -> dict[str, Any]:
         if self._pending is not None:
@@ -88,7 +88,7 @@ class Cycle(Iterator[T]):
             self._iterator = begun  # set-up code has drawn from it
             skip_items(begun, self._index - done)
         else:
-            self._apply(self._undo.moment(self._tracker, self._scan()))
+            self._apply(self._undo.first_state(self._tracker, self._scan()))
             self._apply(self._opening)
             self._source = source_for(self._iterable)
             position = thaw(state["position"].tree)

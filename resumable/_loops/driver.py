@@ -9,7 +9,7 @@ from typing import Any
 
 from resumable._bytecode import flow
 from resumable._frames import module_of, outward
-from resumable._state import classes
+from resumable._user_code import adopt
 
 _LOOP_CODE = "resumable._loops."
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
@@ -49,7 +49,7 @@ class Driver:
             if not _is_counted_at[code, head]:
                 return False
         self._head = head
-        classes.adopt(module_of(self._frame))
+        adopt(module_of(self._frame))
         return True
 
     def release(self) -> None:

@@ -18,7 +18,7 @@ from resumable._progress import describe
 from resumable._state import slots
 from resumable._state.fit import check_program
 from resumable._state.graph import Scan, is_ignored
-from resumable._state.records import Ending, Moment, Opening
+from resumable._state.records import Ending, Opening, SavedState
 from resumable._state.restore import Restore, set_random_state
 from resumable._state.settings import SHAPE, VALUE, Difference, compare_settings, refuse_reuse, retrace
 from resumable._state.tree import thaw
@@ -52,7 +52,7 @@ class Replay:
     def reopens(self, current: Pass) -> bool:
         return current.level <= self._innermost and current.key == self._loops[current.level].key
 
-    def left_by(self, current: Pass) -> Moment | None:
+    def left_by(self, current: Pass) -> SavedState | None:
         """What a loop left behind, if it had finished in the iteration that is being replayed."""
         is_inner = 0 < current.level <= self._innermost
         return dict(self._loops[current.level - 1].finished).get(current.key) if is_inner else None
@@ -154,7 +154,7 @@ class Replay:
             self._save.preview()
         restore.apply()
 
-    def restore_left(self, scan: Scan, left: Moment) -> None:
+    def restore_left(self, scan: Scan, left: SavedState) -> None:
         """Hand back what a finished inner loop left behind."""
         self._scene.restore(scan, left, self._save).apply()
 

@@ -20,7 +20,7 @@ from resumable._state import report
 from resumable._state.capture import Captured, capture
 from resumable._state.graph import Scan
 from resumable._state.nodes import Node
-from resumable._state.records import Ending, LoopRecord, Moment, RankRecord, Record
+from resumable._state.records import Ending, LoopRecord, RankRecord, Record, SavedState
 from resumable._state.tracker import Tracker
 from resumable._state.tree import freeze
 from resumable._state.verdicts import Account, LateModules
@@ -72,7 +72,7 @@ class Saver:
         for record, value in (pair for captured in earlier for pair in captured.held):
             record.from_save = now.names.get(id(value), "")
         saved = RankRecord(
-            now.moment,
+            now.saved,
             [*map(_outer_loop, chain[:-1]), last],
             scene.loops,
             scene.settings,
@@ -132,8 +132,8 @@ class Saver:
             return
         self.writer.wait()
         logs = {id(node.value) for node, handler in scan.objects() if handler.role is Role.LOG and not ending}
-        moment = (capture(tracker, scan, logs) if tracker else self._capture(scan, logs)).moment
-        save = Save(Draft(RankRecord(moment, ending=ending)), [it.progress() for it in chain], snapshot_series(name))
+        saved = (capture(tracker, scan, logs) if tracker else self._capture(scan, logs)).saved
+        save = Save(Draft(RankRecord(saved, ending=ending)), [it.progress() for it in chain], snapshot_series(name))
         if is_sharded and self.exchange is not None:
             save.rank, save.gather = self.rank, partial(self.exchange.gather, "snapshot")
         self._write(save, self._options.background)
@@ -148,8 +148,8 @@ class Saver:
         series = f"log-origins/{self.rank}"
         origin, _ = self._store.newest(series)
         if origin is None:
-            moment = Moment([record for node in logs if (record := _origin(node))])
-            self._write(Save(Draft(RankRecord(moment)), [], series), background=False)
+            saved = SavedState([record for node in logs if (record := _origin(node))])
+            self._write(Save(Draft(RankRecord(saved)), [], series), background=False)
         else:
             self.settle(scan, self._scene.restore(scan, origin.ranks[0].now).apply(), together=False)
 
@@ -177,8 +177,8 @@ def _earlier_captures(chain: list[Pass]) -> list[Captured]:
 def _outer_loop(current: Pass) -> LoopRecord:
     start = current.start
     assert start is not None
-    finished = [(key, captured.moment) for key, captured in start.finished.items()]
-    return replace(start.place, start=start.captured.moment, item=start.item, finished=finished)
+    finished = [(key, captured.saved) for key, captured in start.finished.items()]
+    return replace(start.place, start=start.captured.saved, item=start.item, finished=finished)
 
 
 def _is_in_a_file(node: Node) -> bool:

@@ -12,7 +12,7 @@ from resumable._options import Options
 from resumable._state.capture import Captured, capture
 from resumable._state.generators import Generators
 from resumable._state.graph import Scan
-from resumable._state.records import LoopHistory, Moment, Settings
+from resumable._state.records import LoopHistory, SavedState, Settings
 from resumable._state.restore import Restore
 from resumable._state.scopes import GIVEN, HELD, Reach, Scope
 from resumable._state.settings import Retrace
@@ -64,8 +64,8 @@ class Scene:
     def capture(self, scan: Scan, skip: Collection[int] = ()) -> Captured:
         return capture(self.tracker, scan, skip)
 
-    def restore(self, scan: Scan, moment: Moment, save: Restore | None = None) -> Restore:
-        return Restore(self.tracker, scan, moment, self._options.ignore, save)
+    def restore(self, scan: Scan, saved: SavedState, save: Restore | None = None) -> Restore:
+        return Restore(self.tracker, scan, saved, self._options.ignore, save)
 
     def steps(self, open_loops: Iterable[Any] = ()) -> dict[str, int]:
         """The items that each loop has done."""

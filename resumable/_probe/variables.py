@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from resumable._plugins import adapters
 from resumable._probe.liveness import dead_names
 from resumable._probe.parts import GeneratorState
-from resumable._state.classes import is_user_module
+from resumable._user_code import is_user_module
 
 
 class Variable(NamedTuple):

@@ -6,7 +6,7 @@ import types
 from typing import Any
 
 from resumable._errors import Unstorable
-from resumable._state.classes import is_user_module
+from resumable._user_code import is_user_module
 
 Cache: Any = type(functools.lru_cache(len))
 

@@ -11,17 +11,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from resumable._arrays import Array, LiveArray
 from resumable._errors import Unstorable
 from resumable._plugins import adapters, ask
 from resumable._protocols import Role
 from resumable._state import digests, reading, sets, slots
-from resumable._state.arrays import Array, LiveArray
 from resumable._state.functions import Recipes
 from resumable._state.graph import Scan
 from resumable._state.harmless import is_data
 from resumable._state.nodes import Kind, Node
 from resumable._state.python import StatefulHandler
-from resumable._state.records import SCOPE, Moment, Place, Record
+from resumable._state.records import SCOPE, Place, Record, SavedState
 from resumable._state.scopes import HELD
 from resumable._state.slots import Key
 from resumable._state.tracker import ORDER, Known, Tracker, hold
@@ -46,7 +46,7 @@ class Loss:
 
 @dataclass
 class Captured:
-    moment: Moment
+    saved: SavedState
     losses: list[Loss]
     #: Large containers that were made inside the loops. Their records are completed if a save comes to need them.
     held: list[tuple[Record, Any]]
@@ -106,7 +106,9 @@ class _Capture:
             self._losses.append(Loss(hold(node.value), reason, "Give it memory of its own, and write to it in place"))
         records = {node: record for node, record in self._records.items() if not _is_held(node)}
         names = {id(node.value): record.name for node, record in records.items()}
-        return Captured(Moment(list(records.values()), random), self._losses, self._held, names, self._by_attributes)
+        return Captured(
+            SavedState(list(records.values()), random), self._losses, self._held, names, self._by_attributes
+        )
 
     def _keep(self, array: LiveArray) -> Array:
         node = self._node

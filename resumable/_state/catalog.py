@@ -11,8 +11,8 @@ from typing import Any
 
 from resumable._errors import ResumeError, Unstorable
 from resumable._plugins import ask
-from resumable._state.classes import is_user_module
 from resumable._state.slots import plain_base
+from resumable._user_code import is_user_module
 
 #: Of the standard library, only these: whole modules, or names in one.
 _STANDARD: dict[str, Container[str] | None] = dict.fromkeys(

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from resumable._arrays import Array
 from resumable._plugins import ask
 from resumable._state import slots
-from resumable._state.arrays import Array
 
 MIN_ROWS = 64
 _MAX_ROW_BYTES = 1 << 16

@@ -10,9 +10,9 @@ from typing import Any
 
 import xxhash
 
+from resumable._arrays import SAMPLES
 from resumable._errors import Unstorable
 from resumable._state import reading, sets, slots
-from resumable._state.arrays import SAMPLES
 from resumable._state.catalog import Catalog
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+from resumable._arrays import Array
 from resumable._errors import Mismatch, ResumeError
 from resumable._protocols import Handler, Role
 from resumable._state import digests, slots
-from resumable._state.arrays import Array
 from resumable._state.catalog import Catalog
 from resumable._state.graph import Scan, is_ignored
 from resumable._state.nodes import Kind, Node

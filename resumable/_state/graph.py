@@ -14,13 +14,13 @@ import xxhash
 from resumable._plugins import ask
 from resumable._protocols import Handler
 from resumable._state import reading, slots
-from resumable._state.classes import is_user_module
 from resumable._state.nodes import Kind, Node
 from resumable._state.reading import Defers
 from resumable._state.scopes import GIVEN, Reach, Scope, Variable
 from resumable._state.slots import Key
 from resumable._state.tables import Members, Table
 from resumable._state.tree import IMMUTABLE, MAX_DEPTH, is_atom
+from resumable._user_code import is_user_module
 
 #: A path, the value there, and the node and the place that hold it.
 _Visit = tuple[str, Any, Node | None, Key | None]

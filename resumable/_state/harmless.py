@@ -8,8 +8,8 @@ import types
 from typing import Any
 
 from resumable._plugins import ask
-from resumable._state.classes import is_user_module
 from resumable._state.files import is_standard_stream
+from resumable._user_code import is_user_module
 
 #: Everything from these packages and modules.
 _MODULES = tuple(

@@ -6,8 +6,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any
 
+from resumable._arrays import LiveArray
 from resumable._protocols import Handler
-from resumable._state.arrays import LiveArray
 from resumable._state.slots import Key
 
 

@@ -12,10 +12,10 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from resumable._arrays import SAMPLES, Array, Bytes, LiveArray, Span, flat_bytes
 from resumable._bytecode import all_names
 from resumable._protocols import Adapter, Handler
 from resumable._state import files, randomness, slots
-from resumable._state.arrays import SAMPLES, Array, Bytes, LiveArray, Span, flat_bytes
 
 _PACKAGES = ("numpy.random", "numpy.ma", "numpy.polynomial", "numpy.linalg", "numpy.fft")
 #: Functions of the `numpy` module that reach the disk or run other code.

@@ -20,10 +20,10 @@ import xxhash
 from resumable._plugins import adapters, ask
 from resumable._state import slots
 from resumable._state.catalog import address
-from resumable._state.classes import is_user_module
 from resumable._state.harmless import is_harmless
 from resumable._state.nodes import Kind, Node
 from resumable._state.tree import MAX_DEPTH, is_atom, is_atom_type
+from resumable._user_code import is_user_module
 
 #: Above these sizes a value is read only at a save, and not at the start of every epoch.
 LARGE_BYTES = 1 << 16

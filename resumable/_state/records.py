@@ -56,7 +56,7 @@ class Record(Struct):
     early: bool = False
 
 
-class Moment(Struct):
+class SavedState(Struct):
     """The state at one point: a record for each thing that needs one, and the global generators."""
 
     nodes: list[Record]
@@ -84,9 +84,9 @@ class LoopRecord(Struct):
     total: Count | None = None
     position: Tree = None
     exhausted: bool = False
-    start: Moment | None = None
+    start: SavedState | None = None
     item: str = ""
-    finished: list[tuple[str, Moment]] = []
+    finished: list[tuple[str, SavedState]] = []
 
 
 class LoopHistory(Struct):
@@ -106,7 +106,7 @@ class Ending(Struct):
 class RankRecord(Struct):
     """One process's part of a checkpoint. A snapshot has no loops."""
 
-    now: Moment
+    now: SavedState
     loops: list[LoopRecord] = []
     history: dict[str, LoopHistory] = {}
     settings: Settings = {}

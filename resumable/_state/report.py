@@ -4,8 +4,8 @@ import json
 from collections import Counter
 from collections.abc import Hashable
 
+from resumable._arrays import Array
 from resumable._state import slots
-from resumable._state.arrays import Array
 from resumable._state.capture import Captured
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
@@ -36,7 +36,7 @@ def contents(scan: Scan, captured: Captured) -> tuple[int, str]:
         return len(text) + sum(fresh.values())
 
     nodes = {captured.names[id(node.value)]: node for node in scan.nodes if id(node.value) in captured.names}
-    for record in sorted(captured.moment.nodes, key=lambda record: record.state is None):
+    for record in sorted(captured.saved.nodes, key=lambda record: record.state is None):
         node = nodes.get(record.name)
         is_variables = node is not None and node.kind is Kind.SLOTS and len(node.lineage()) == 2
         if record.type == SCOPE or (is_variables and all(how == "attr" for (how, _), _ in record.slots) and record.old):

@@ -1,4 +1,4 @@
-"""Puts a captured moment back into the live program."""
+"""Puts a saved state back into the live program."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from resumable._arrays import Array
 from resumable._errors import MALFORMED, ResumeError
 from resumable._plugins import adapter_named, ask
 from resumable._protocols import Handler, Role
 from resumable._state import sets, slots
-from resumable._state.arrays import Array
 from resumable._state.capture import WRAPPED
 from resumable._state.catalog import Catalog
 from resumable._state.fit import check_object, check_scope, counterpart
@@ -21,7 +21,7 @@ from resumable._state.functions import make_function
 from resumable._state.graph import Scan, is_ignored
 from resumable._state.nodes import Kind
 from resumable._state.python import StatefulHandler
-from resumable._state.records import SCOPE, Moment, Place, Record, Tree
+from resumable._state.records import SCOPE, Place, Record, SavedState, Tree
 from resumable._state.tables import Unpacker, member_number
 from resumable._state.tracker import Tracker
 from resumable._state.tree import Decoder, listed
@@ -48,13 +48,13 @@ def load_object(handler: Handler, tree: Tree, catalog: Catalog | None = None) ->
 
 
 class Restore:
-    """One moment's way back, given a scan of the program as it is now. `save` supplies what the moment left to it."""
+    """The way back to one state, given a scan of the program as it is now. `save` supplies what that state lacks."""
 
     def __init__(
-        self, tracker: Tracker, scan: Scan, moment: Moment, ignore: Collection[str] = (), save: Restore | None = None
+        self, tracker: Tracker, scan: Scan, saved: SavedState, ignore: Collection[str] = (), save: Restore | None = None
     ) -> None:
-        self._tracker, self._scan, self._random, self._ignore, self._save = tracker, scan, moment.random, ignore, save
-        self._records = {record.name: record for record in moment.nodes if not is_ignored(record.path, ignore)}
+        self._tracker, self._scan, self._random, self._ignore, self._save = tracker, scan, saved.random, ignore, save
+        self._records = {record.name: record for record in saved.nodes if not is_ignored(record.path, ignore)}
         self._scopes = {node.value.name: node.value for node in scan.nodes if node.kind is Kind.SCOPE}
         # Weakly: a cycle would keep the replaced tensors alive.
         resolve = weakref.WeakMethod(self._resolve)

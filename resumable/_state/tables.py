@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from resumable._arrays import Array, Bytes, LiveArray
 from resumable._errors import Unstorable
 from resumable._plugins import ask
 from resumable._state import reading, slots
-from resumable._state.arrays import Array, Bytes, LiveArray
-from resumable._state.classes import is_user_module
 from resumable._state.nodes import Kind, Node
 from resumable._state.tree import MAX_DEPTH, Decoder, Encoder, is_atom_type, listed
+from resumable._user_code import is_user_module
 
 _MAPPINGS = (dict, OrderedDict, defaultdict)
 _SEQUENCES = (list, deque)

@@ -22,10 +22,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from resumable._arrays import Array, LiveArray
 from resumable._errors import ResumeError, Unstorable
 from resumable._plugins import adapter_named, adapters, ask
 from resumable._state import columns, slots
-from resumable._state.arrays import Array, LiveArray
 from resumable._state.catalog import Catalog, address
 
 MAX_DEPTH = 64

@@ -12,7 +12,7 @@ from resumable._errors import Unstorable
 from resumable._state import slots
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
-from resumable._state.records import SCOPE, Moment, Record, Settings
+from resumable._state.records import SCOPE, Record, SavedState, Settings
 from resumable._state.restore import Restore
 from resumable._state.settings import object_settings
 from resumable._state.tracker import ORDER, Known, Named, Tracker, hold
@@ -37,11 +37,11 @@ class Undo:
                 with suppress(Unstorable):  # then no checkpoint holds it either, and the run says so
                     self._contents[known.name] = encoder.content(node.value)
 
-    def moment(self, tracker: Tracker, scan: Scan) -> Moment:
+    def first_state(self, tracker: Tracker, scan: Scan) -> SavedState:
         """The first value of every small thing that has changed."""
         tracker.compare(scan)
         known = ((node, tracker.known(node)) for node in scan.nodes)
-        return Moment([self._first(node, it, tracker) for node, it in known if it and tracker.changed.get(it.name)])
+        return SavedState([self._first(node, it, tracker) for node, it in known if it and tracker.changed.get(it.name)])
 
     def _first(self, node: Node, known: Known, tracker: Tracker) -> Record:
         record = Record(known.name, node.path, SCOPE if node.kind is Kind.SCOPE else node.type_name, old=True)
@@ -59,7 +59,7 @@ class Undo:
 
     def keep(self, tracker: Tracker, scan: Scan, settings: Settings) -> None:
         """When the loops are left: remember what the next run in this process would have to undo."""
-        self._records, self._contents = self.moment(tracker, scan).nodes, {}
+        self._records, self._contents = self.first_state(tracker, scan).nodes, {}
         # Where the loops have changed an object's structure, its places cannot be put back one by one.
         objects = {known.name for node in scan.nodes if node.handler and (known := tracker.known(node))}
         for record in self._records:
@@ -77,7 +77,7 @@ class Undo:
                 record.slots = [slot for slot in record.slots if scopes[record.name].has(slot[0][1])]
             for place, _ in record.slots:
                 settings.pop(slots.join(record.path, place), None)
-        Restore(tracker, scan, Moment([record for record in self._records if tracker.find(record.name)])).apply()
+        Restore(tracker, scan, SavedState([record for record in self._records if tracker.find(record.name)])).apply()
         for held, first, last in self._objects:
             if scan.node(held()) is not None:
                 settings.update({path: value for path, value in first.items() if settings.get(path) == last[path]})

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from resumable._arrays import LiveArray, Span
 from resumable._plugins import ask
-from resumable._state.arrays import LiveArray, Span
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
 

@@ -14,7 +14,7 @@ from resumable._plugins import ask
 from resumable._progress import Progress
 from resumable._state import slots
 from resumable._state.fit import check_object
-from resumable._state.records import Moment, RankRecord, Record
+from resumable._state.records import RankRecord, Record, SavedState
 from resumable._state.restore import load_object
 from resumable._state.tables import Unpacker
 from resumable._state.tree import Decoder
@@ -55,7 +55,7 @@ class Checkpoint:
             for it in own.now.nodes
         ]
         # A new rank keeps its own random numbers, or it would repeat rank 0's.
-        return replace(own, now=Moment(nodes, own.now.random if rank < len(self.ranks) else None))
+        return replace(own, now=SavedState(nodes, own.now.random if rank < len(self.ranks) else None))
 
     def _objects(self) -> dict[str, Any]:
         return {record.path: record.state for record in self._records().values() if record.state is not None}

@@ -16,9 +16,9 @@ import numpy as np
 import xxhash
 from msgspec import Struct
 
+from resumable._arrays import Array, Bytes
 from resumable._errors import MALFORMED, Damaged, ResumeError, Unstorable
 from resumable._progress import Progress
-from resumable._state.arrays import Array, Bytes
 from resumable._state.records import Count, RankRecord, set_fields
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.migration import migrate

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from resumable._arrays import Array
 from resumable._errors import Damaged
-from resumable._state.arrays import Array
 from resumable._state.records import Record
 
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from resumable._arrays import Array
 from resumable._errors import Damaged, ResumeError, SaveError
 from resumable._progress import Progress
-from resumable._state.arrays import Array
 from resumable._storage import format
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import MANIFEST

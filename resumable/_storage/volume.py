@@ -14,9 +14,9 @@ from typing import Protocol
 
 import numpy as np
 
+from resumable._arrays import Bytes
+from resumable._entry_points import load_plugin
 from resumable._errors import Damaged, ResumeError
-from resumable._plugins import load_plugin
-from resumable._state.arrays import Bytes
 
 LOCK = "writer.lock"
 HOLDER = "writer.txt"

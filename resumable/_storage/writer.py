@@ -9,10 +9,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from resumable._arrays import Array
 from resumable._errors import SaveError
 from resumable._progress import Progress
 from resumable._protocols import Guard
-from resumable._state.arrays import Array
 from resumable._storage.format import Draft, Entry
 from resumable._storage.store import Store
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from resumable._state.arrays import Array
+from resumable._arrays import Array
 from resumable._state.tree import tree_digest
 from resumable._storage.checkpoint import Checkpoint
 

@@ -3,8 +3,8 @@
 import importlib
 from pathlib import Path
 
+from resumable._arrays import Array
 from resumable._errors import ResumeError
-from resumable._state.arrays import Array
 from resumable._state.tree import Decoder
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import write_arrays

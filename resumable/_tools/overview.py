@@ -4,9 +4,9 @@ import time
 from datetime import timedelta
 from typing import Any
 
+from resumable._arrays import Array
 from resumable._errors import Damaged, ResumeError
 from resumable._progress import Progress, describe
-from resumable._state.arrays import Array
 from resumable._state.report import size_text
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.status import read_status

@@ -5,7 +5,7 @@ import re
 import sys
 from functools import cache
 
-from resumable._plugins import registered
+from resumable._entry_points import registered
 
 _OURS = ("resumable", "resumable_adapters")
 #: Installed packages that hold a run or a loop, and so count as the user's.
