@@ -90,7 +90,7 @@ def measure_saves(way, folder):
                 lost.append(now() - marks.left - STEPS * usual)
                 while pending:
                     pending.pop().result()
-                while is_ours and run._job.session.saver.writer.is_busy:
+                while is_ours and run._job.engine.saver.writer.is_busy:
                     time.sleep(0.01)
             if len(blocked) == SAVES:
                 device_extra = torch.cuda.max_memory_allocated() - device_before if ON_GPU else 0

@@ -36,7 +36,7 @@ def blocked():
             for step in loop(range(9)):
                 gaps.append(time.perf_counter() - left)
                 updates.append(timed(update, 1))
-                while run._job.session.saver.writer.is_busy:
+                while run._job.engine.saver.writer.is_busy:
                     time.sleep(0.01)
                 if step == 4:
                     raise Crash

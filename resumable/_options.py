@@ -17,6 +17,8 @@ Backend = Callable[..., Bar]
 Duration = str | float | timedelta | None
 Location = str | os.PathLike[str]
 
+#: Holds the plan of a drill that is watching this process.
+DRILL_VARIABLE = "RESUMABLE_DRILL"
 DEFAULT_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name))
 
 

@@ -119,15 +119,12 @@ class Run:
         """The open loops, outermost first."""
         if self._job is None:
             return self._progress
-        self._job.session.close_left()
-        return [current.progress() for current in self._job.session.open]
+        self._job.engine.loops.close_left()
+        return [current.progress() for current in self._job.engine.loops.passes]
 
     def save(self) -> None:
         """Ask for a checkpoint at the next save point."""
-        session = self._entered("save").session
-        if not self.replaying:
-            session.timer.is_requested = True
-            session.wake_up()
+        self._entered("save").request_save()
 
     def snapshot(self, name: str) -> None:
         """Save the objects and variables now, as `name`. It is kept until replaced, and never resumed from."""

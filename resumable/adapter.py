@@ -3,7 +3,7 @@
 from resumable._arrays import Array, LiveArray, Span
 from resumable._errors import Mismatch, Unstorable, warn
 from resumable._frames import calling_objects
-from resumable._loops.nest import is_looping, skip_items
+from resumable._loops.open_loops import is_looping, skip_items
 from resumable._loops.sources import StatefulSource, source_for
 from resumable._protocols import Adapter, Guard, Handler, Role, Skip, Source, Team
 from resumable._state.files import set_tail_aside

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import Phase, settings
 
-from resumable import _job
+from resumable._engine.directory import forget_earlier_runs
 
 pytest.register_assert_rewrite("harness")
 
@@ -10,7 +10,7 @@ pytest.register_assert_rewrite("harness")
 def _as_in_a_new_process(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("RESUMABLE_BAR", raising=False)
-    _job._undos.clear()
+    forget_earlier_runs()
 
 
 # Shrinking is slow where each example writes a checkpoint.

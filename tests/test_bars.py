@@ -17,7 +17,7 @@ from jupyter_client.manager import start_new_kernel
 
 import resumable
 from harness import TRAINERS, Crash
-from resumable._loops import nest
+from resumable._loops import open_loops
 
 
 class Terminal:
@@ -89,7 +89,7 @@ def test_d5_a_long_replay_shows_a_bar_and_a_backend_of_ones_own_draws(monkeypatc
                 if crash and item == 6:
                     raise Crash
 
-    monkeypatch.setattr(nest, "_QUIET_REPLAY", 0)
+    monkeypatch.setattr(open_loops, "_QUIET_REPLAY", 0)
     with pytest.raises(Crash):
         train(True)
     frames.clear()

@@ -95,7 +95,7 @@ class Globals(Scope):
                     yield Variable(self, name, self.namespace[name])
 
 
-class Program(Reach):
+class CodeReach(Reach):
     """What one scan can see. It learns of more globals as the scan meets functions and modules."""
 
     def __init__(self, frames: list[FrameType]) -> None:
@@ -181,7 +181,7 @@ class Stack:
         """Made where the run is entered."""
         self._entered = list(outward(sys._getframe(1)))
 
-    def program(self) -> Program:
+    def reach(self) -> CodeReach:
         entered = set(map(id, self._entered))
         frames = []
         for frame in outward(sys._getframe(1)):
@@ -189,4 +189,4 @@ class Stack:
                 frames.append(frame)
             if id(frame) in entered:  # the frame with the `with`, or the decorator's
                 break
-        return Program(frames[::-1])
+        return CodeReach(frames[::-1])

@@ -1,1 +1,1 @@
-"""Loops: their nesting, their save points and the way back into them."""
+"""What users wrap their loops in: counting, bars and data sources. A run's engine supervises them."""

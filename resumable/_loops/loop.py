@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Generic, Self, TextIO, TypeVar
 
-from resumable._loops.nest import active_nest, local
+from resumable._loops.open_loops import active_loops, local
 from resumable._loops.passes import Pass, Spec
 from resumable._loops.sources import source_for
 from resumable._options import count
@@ -25,7 +25,7 @@ class Loop(Generic[T]):
         self._copied: Progress | None = None
 
     def __iter__(self) -> Iterator[T]:
-        self._pass, items = active_nest().iterate(self._spec)
+        self._pass, items = active_loops().iterate(self._spec)
         return items
 
     def __len__(self) -> int:
@@ -65,7 +65,7 @@ class Loop(Generic[T]):
 
     @property
     def elapsed(self) -> float:
-        return self._pass.time() if self._pass else self.progress.elapsed
+        return self._pass.meter.elapsed if self._pass else self.progress.elapsed
 
     @property
     def eta(self) -> float | None:
@@ -78,18 +78,18 @@ class Loop(Generic[T]):
     def show(self, text: str | None = None, **metrics: Any) -> None:
         """Put `text` and `metrics` on this loop's bar."""
         if self._pass is not None:
-            self._pass.show(text, metrics)
+            self._pass.meter.show(text, metrics)
 
     def set_postfix(self, ordered_dict: Mapping[str, Any] | None = None, refresh: bool = True, **metrics: Any) -> None:
         """As in tqdm: replace all the metrics."""
         if self._pass is not None:
-            self._pass.metrics = {str(name): value for name, value in {**(ordered_dict or {}), **metrics}.items()}
+            self._pass.meter.metrics = {str(name): value for name, value in {**(ordered_dict or {}), **metrics}.items()}
 
     def set_description(self, desc: str | None = None, refresh: bool = True) -> None:
         """As in tqdm: change the bar's label."""
         self._spec.desc = None if desc is None else str(desc)
         if self._pass is not None:
-            self._pass.desc = self._spec.desc
+            self._pass.meter.desc = self._spec.desc
 
     @staticmethod
     def write(text: object, file: TextIO | None = None, end: str = "\n") -> None:
@@ -101,7 +101,7 @@ class Loop(Generic[T]):
 
     def __exit__(self, *exception: object) -> None:
         if self._pass is not None:
-            self._pass.nest.close(self._pass)
+            self._pass.supervisor.closed(self._pass)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps the place as plain data: no bar, no stream and no half-used iterator."""
@@ -150,5 +150,5 @@ def loop(
 
 def show(text: str | None = None, **metrics: Any) -> None:
     """Put `text` and `metrics` on the innermost open loop's bar. Tensors are read only when it redraws."""
-    if open_passes := local.nest.open:
-        open_passes[-1].show(text, metrics)
+    if open_passes := local.loops.passes:
+        open_passes[-1].meter.show(text, metrics)

@@ -87,6 +87,13 @@ class StatefulSource(Source):
         return self.opened  # type: ignore[no-any-return]
 
 
+def prepend(item: Any, iterator: Any) -> Iterator[Any]:
+    """Give back an item that was fetched early."""
+    while item is not END:
+        yield item
+        item = next(iterator, END)
+
+
 def carries_state(iterable: Any) -> bool:
     """Whether one pass over `iterable` leaves something behind for the next."""
     objects = scan_data(iterable).objects()

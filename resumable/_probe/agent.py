@@ -6,25 +6,31 @@ import json
 import os
 import signal
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from resumable._engine.observers import Observer
 from resumable._loops.passes import Pass
+from resumable._options import DRILL_VARIABLE
+from resumable._progress import Progress
 from resumable._storage.format import checksum
 
-VARIABLE = "RESUMABLE_DRILL"
 _runs: Counter[str] = Counter()  # entered in this process, by plan
 
 
-def _label(chain: list[Pass]) -> str:
-    return ", ".join(f"{current.key.rpartition('/')[2]} {current.index}" for current in chain)
+def _label(loops: Sequence[Pass]) -> str:
+    return ", ".join(f"{current.key.rpartition('/')[2]} {current.index}" for current in loops)
 
 
-class Probe:
+class Probe(Observer):
     """The plan gives `folder`. It may give the points `save_at` and `end_at` as `[run, label]`, `steps` and `watch`."""
 
-    def __init__(self, plan: dict[str, Any], directory: str) -> None:
+    is_exacting = True
+
+    def __init__(self, directory: str) -> None:
+        plan: dict[str, Any] = json.loads(os.environ[DRILL_VARIABLE])
         self._plan, self._folder = plan, Path(plan["folder"])
         self._run = _runs[plan["folder"]]
         _runs[plan["folder"]] += 1
@@ -38,11 +44,6 @@ class Probe:
 
             self._witness = Witness(self._folder, self._run)
 
-    @classmethod
-    def from_environment(cls, directory: str) -> Probe | None:
-        plan = os.environ.get(VARIABLE)
-        return cls(json.loads(plan), directory) if plan else None
-
     def running(self) -> AbstractContextManager[None]:
         return self._witness.hearing_warnings() if self._witness else nullcontext()
 
@@ -51,22 +52,22 @@ class Probe:
             with (self._folder / "events.jsonl").open("a") as file:
                 print(json.dumps({"event": event, "run": self._run} | details), file=file)
 
-    def settled(self, chain: list[Pass], rank: int) -> None:
+    def on_resume(self, loops: Sequence[Pass], rank: int) -> None:
         self._is_first_rank = rank == 0
-        self._tell("start", at=_label(chain), directory=self.directory)
+        self._tell("start", at=_label(loops), directory=self.directory)
         if self._witness:
-            self._witness.see_start(rank, is_resume=bool(chain))
+            self._witness.see_start(rank, is_resume=bool(loops))
 
-    def visit(self, chain: list[Pass]) -> bool:
+    def on_save_point(self, loops: Sequence[Pass]) -> bool:
         """Whether to save here. The kill comes one point after the save, so that there is work to lose."""
-        self.loop_ends()
-        point = [self._run, _label(chain)]
+        self._kill_if_saved()
+        point = [self._run, _label(loops)]
         self._points += 1
         if point == self._plan.get("end_at") or self._points > self._plan.get("steps", self._points):
             self._tell("bound", at=point[1])
-            self.loop_is_left()
+            self.on_loops_left()
             self._witness = None  # the loops close as the exit unwinds, when their frames are already gone
-            self.finish()
+            self._finish()
             raise SystemExit(0)
         self._tell("point", at=point[1])
         self._has_saved = point == self._plan.get("save_at")
@@ -74,16 +75,22 @@ class Probe:
             self._witness.see_save()
         return self._has_saved
 
-    def loop_ends(self) -> None:
+    def on_last_item(self) -> None:
+        self._kill_if_saved()
+
+    def _kill_if_saved(self) -> None:
         if self._has_saved:
             self._tell("kill")
             os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
 
-    def loop_is_left(self) -> None:
-        """However the top-level loop ended. The function that holds it has not returned yet."""
+    def on_loops_left(self) -> None:
         if self._witness:
             self._witness.see_end()
 
-    def finish(self) -> None:
-        self.loop_ends()
+    def on_end(self, outcome: str, progress: list[Progress]) -> None:
+        if outcome == "finished" and progress:
+            self._finish()
+
+    def _finish(self) -> None:
+        self._kill_if_saved()
         self._tell("end", directory=self.directory)

@@ -18,7 +18,7 @@ class Weights:
         """The objects and arrays of that scan that are still alive."""
         return [value for held in self._held if (value := held()) is not None]
 
-    def mark(self) -> Hashable | None:
+    def stamp(self) -> Hashable | None:
         """Changes when the weights do. None if no framework knows of any."""
         if not (values := self.values()):
             return None

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 import importlib
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +20,14 @@ from resumable._storage.store import Store
 
 #: Gives every rank's value, in order, once all have given theirs.
 Gather = Callable[[Any], list[Any]]
+
+
+class Stage(enum.Enum):
+    DRAFTED = "its arrays are still the program's"
+    WRITING = "training may go on"
+    COMMITTED = "it is durable, and has its name"
+    DROPPED = "the ranks did not all reach its save point"
+    FAILED = "its error is raised in the training thread"
 
 
 @dataclass
@@ -33,16 +43,18 @@ class Save:
     is_agreed: Callable[[], bool] = lambda: True
     guards: Sequence[Guard] = ()
     next_item: str | None = None
-    name: str | None = None  # set once it is committed
+    stage: Stage = Stage.DRAFTED
+    name: str = ""
     error: BaseException | None = None
     is_cancelled: bool = False
     written: threading.Event = field(default_factory=threading.Event)
-    complete: threading.Event = field(default_factory=threading.Event)
+    complete: threading.Event = field(default_factory=threading.Event)  # its block has ended
 
 
 class Writer:
-    def __init__(self, store: Store, on_error: Callable[[], None]) -> None:
-        self._store, self._on_error = store, on_error
+    def __init__(self, store: Store, on_done: Callable[[Save], None]) -> None:
+        """`on_done` is called in the writing thread, when a save has been committed or dropped, or has failed."""
+        self._store, self._on_done = store, on_done
         self._spares: dict[tuple[str, str], Array] = {}
         self._save: Save | None = None
         self._thread: threading.Thread | None = None
@@ -53,8 +65,21 @@ class Writer:
     def is_busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
-    def start(self, save: Save, background: bool) -> None:
-        """Return once training may change the state again. The last save must have been waited for."""
+    @contextmanager
+    def saving(self, save: Save, background: bool, is_awaited: bool) -> Iterator[None]:
+        """Within the block, training may change the state again. The save is committed once the block has ended.
+
+        The last save must have been waited for before this one's state was read.
+        """
+        self._start(save, background)
+        try:
+            yield
+        finally:
+            save.complete.set()
+            if is_awaited:
+                self.wait()
+
+    def _start(self, save: Save, background: bool) -> None:
         self._save, deferred = save, []
         if background:
             wanted = {(entry.file, entry.key) for entry in save.draft.entries}
@@ -64,16 +89,11 @@ class Writer:
             self._copy([entry for entry in save.draft.entries if id(entry) not in later])
         for guard in save.guards:
             guard.hold()
+        save.stage = Stage.WRITING
         self._thread = threading.Thread(target=self._run, args=(save, deferred), name="resumable-writer")
         self._thread.start()
         if not background:
             save.written.wait()
-
-    def finish(self, next_item: str | None = None) -> None:
-        """Let the save be committed."""
-        if self._save is not None and not self._save.complete.is_set():
-            self._save.next_item = next_item
-            self._save.complete.set()
 
     def cancel(self) -> None:
         if self._save is not None:
@@ -87,7 +107,7 @@ class Writer:
     def wait(self) -> None:
         if self._thread is None or self._save is None:
             return
-        self.finish()
+        self._save.complete.set()
         self._thread.join()
         error, self._thread, self._save = self._save.error, None, None
         if error is not None:
@@ -112,12 +132,14 @@ class Writer:
                     guard.release()
             if save.is_agreed():
                 self._write(save)
+            else:
+                save.stage = Stage.DROPPED
         except BaseException as error:  # raised in the training thread, at its next save point
-            save.error = error
-            self._on_error()
+            save.error, save.stage = error, Stage.FAILED
         finally:
             save.draft.entries.clear()
             save.written.set()
+        self._on_done(save)
 
     def _write(self, save: Save) -> None:
         name, shared = _together(save, lambda: self._begin(save) if save.rank == 0 else None)[0]
@@ -128,7 +150,7 @@ class Writer:
             if save.rank == 0:
                 self._store.clear_leftovers()  # on a full disk, this is room
             raise
-        save.name = name
+        save.name, save.stage = name, Stage.COMMITTED
         if save.rank == 0:
             self._store.prune(save.series, save.keep)
 

@@ -19,8 +19,8 @@ import pytest
 
 import resumable
 from harness import Child, Crash, assert_exact, results
-from resumable import InexactWarning, ResumeError, Run, _job, loop
-from resumable._loops.nest import local
+from resumable import InexactWarning, ResumeError, Run, loop
+from resumable._engine.directory import forget_earlier_runs
 from resumable._state.verdicts import Account
 
 SCRIPT = """\
@@ -170,9 +170,9 @@ def test_a_warning_comes_once_in_the_first_steps_and_its_remedy_works(tmp_path, 
 
 
 def verdicts_now():
-    scene = Exception(local.nest.scene)  # out of discovery's sight
-    return (lambda scan: Account(scan, scene.args[0].capture(scan), set(), []))(
-        scene.args[0].scan(full=True)
+    program = Exception(resumable.current()._job._context.program)  # out of discovery's sight
+    return (lambda scan: Account(scan, program.args[0].capture(scan), set(), []))(
+        program.args[0].scan(full=True)
     ).verdicts()
 
 
@@ -320,7 +320,7 @@ def test_a_renamed_function_around_the_inner_loop_is_refused():
                 raise Crash
 
     def train():
-        _job._undos.clear()
+        forget_earlier_runs()
         with Run("run"):
             for _ in loop(range(2), "epoch"):
                 one_epoch()

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 import resumable
-from resumable import InexactWarning, ResumeError, Run, _job, loop
+from resumable import InexactWarning, ResumeError, Run, loop
+from resumable._engine.directory import forget_earlier_runs
 
 
 @dataclasses.dataclass
@@ -48,7 +49,7 @@ class Trainer:
         return self.zork + 0 * (self.started + self.began + len(self.name + self.folder))
 
     def train(self):
-        _job._undos.clear()
+        forget_earlier_runs()
         total = 0
         with Run("run"):
             for _ in loop(range(2)):
@@ -83,7 +84,7 @@ def test_clock_readings_and_values_that_nothing_reads_are_no_alarm():
 
 
 def stop_early(max_lr, zork, save_every=2):
-    _job._undos.clear()
+    forget_earlier_runs()
     total = 0
     with Run("run"):
         for epoch in loop(range(9), "epoch"):

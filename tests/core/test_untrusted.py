@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from test_variables import awkward_values
 
 import resumable
-from resumable import ResumeError, Run, _job, loop
+from resumable import ResumeError, Run, loop
+from resumable._engine.directory import forget_earlier_runs
 from resumable._storage import format
 
 #: Raise this for a longer search.
@@ -209,7 +210,7 @@ class Tally:
 
 
 def count(directory, steps):
-    _job._undos.clear()
+    forget_earlier_runs()
     tally = Tally()
     with Run(directory, {"tally": tally}, discover=False, bar="none"):
         for step in loop(range(steps)):

@@ -18,7 +18,8 @@ from hypothesis.extra import numpy as arrays
 
 import resumable
 from harness import Crash
-from resumable import ResumeError, Run, _job, loop
+from resumable import ResumeError, Run, loop
+from resumable._engine.directory import forget_earlier_runs
 
 Point = namedtuple("Point", "x y")
 
@@ -111,7 +112,7 @@ def test_any_tree_round_trips(tmp_path_factory, tree):
 def interrupted(train, *arguments):
     with pytest.raises(Crash):
         train(*arguments, crash=True)
-    _job._undos.clear()
+    forget_earlier_runs()
 
 
 def test_s12_only_the_changed_key_of_a_config_is_stored(tmp_path):
@@ -333,7 +334,7 @@ def test_an_inner_range_over_a_growing_buffer_keeps_its_length(growth):
     for crash_at in range(1, expected[0]):
         with pytest.raises(Crash):
             train(str(crash_at), crash_at)
-        _job._undos.clear()
+        forget_earlier_runs()
         assert train(str(crash_at)) == expected, crash_at
 
 

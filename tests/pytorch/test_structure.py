@@ -11,7 +11,8 @@ from torch import nn
 
 import resumable
 from harness import TRAINERS, Crash, assert_exact
-from resumable import InexactWarning, ResumeError, Run, _job, loop
+from resumable import InexactWarning, ResumeError, Run, loop
+from resumable._engine.directory import forget_earlier_runs
 
 CASES = TRAINERS / "structure_cases.py"
 
@@ -53,7 +54,7 @@ def test_a_librarys_object_comes_back(tmp_path, case):
 
 def test_a_program_that_is_set_up_otherwise_is_refused_though_its_loops_change_the_structure():
     def train(width):
-        _job._undos.clear()
+        forget_earlier_runs()
         model = nn.Sequential(nn.Linear(1, width))
         with Run("run"):
             for step in loop(range(3), save_every=1):
@@ -72,7 +73,7 @@ def test_a_restored_hook_is_not_called_by_the_restore():
         open("ran", "w")
 
     def train(steps):
-        _job._undos.clear()
+        forget_earlier_runs()
         model = nn.Linear(1, 1)
         with Run("run"):
             for step in loop(range(steps)):

@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, Dataset, random_split
 
 import resumable
 from harness import TRAINERS, Child, Crash, results, wait_until
-from resumable import InexactWarning, ResumeError, Run, _job, loop
+from resumable import InexactWarning, ResumeError, Run, loop
+from resumable._engine.directory import forget_earlier_runs
 from resumable._storage import format
 from resumable._tools.cli import main
 from resumable.testing import AdapterConformance
@@ -56,7 +57,7 @@ class TestConformance(AdapterConformance):
 
 
 def train(crash=False, net=None, data=8, batch_size=2, lr=0.1, epochs=2, wrap=lambda net: net, **options):
-    _job._undos.clear()
+    forget_earlier_runs()
     torch.manual_seed(0)
     model = wrap(net or nn.Linear(1, 1))
     device = next(model.parameters()).device

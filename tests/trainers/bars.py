@@ -5,12 +5,12 @@ import os
 import time
 
 import resumable
-from resumable._loops import passes
+from resumable._loops import meter
 
 logging.basicConfig(format="%(message)s")
 clock = type(os)("clock")  # a module, where discovery does not look
 clock.now = float(os.environ.get("NOW", 0))
-passes.clock = lambda: clock.now
+meter.clock = lambda: clock.now
 
 with resumable.Run("run", background=False):
     for epoch in resumable.loop(range(2), "epoch"):

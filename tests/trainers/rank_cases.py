@@ -43,9 +43,9 @@ loader = torch.utils.data.DataLoader(torch.randn(3 * batches, 4), 3, shuffle=Tru
 pause, every = float(os.environ.get("PAUSE", 0)), os.environ.get("EVERY")
 
 if "skewed" in options:
-    from resumable._loops import passes
+    from resumable._loops import meter
 
-    passes.clock = lambda: time.monotonic() * (1 + 3 * rank) + 1000 * rank
+    meter.clock = lambda: time.monotonic() * (1 + 3 * rank) + 1000 * rank
 if "full_disk" in options and rank == 1:
     from resumable._storage import format
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from resumable._probe import VARIABLE
+from resumable._options import DRILL_VARIABLE
 
 Point = tuple[int, str]
 #: Runs the program once, with these variables added to its environment. Returns its exit code and output.
@@ -50,7 +50,7 @@ def run_once(launch: Launch, folder: Path, **plan: Any) -> Process:
     events.write_text("")
     for stale in folder.glob("std*.txt"):
         stale.unlink()
-    code, output = launch({VARIABLE: json.dumps({"folder": str(folder)} | plan), "RESUMABLE_BAR": "none"})
+    code, output = launch({DRILL_VARIABLE: json.dumps({"folder": str(folder)} | plan), "RESUMABLE_BAR": "none"})
     # Under a plan with `watch`, what comes after training is printed to files.
     output += "".join(path.read_text(errors="replace") for path in sorted(folder.glob("std*.txt"), reverse=True))
     return Process(code, output, [json.loads(line) for line in events.read_text().splitlines()])

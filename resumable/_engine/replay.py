@@ -6,15 +6,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from resumable._engine.context import Context
+from resumable._engine.levels import Level
+from resumable._engine.saver import Saver
 from resumable._errors import ResumeError, notify, warn
 from resumable._logs import open_logs
-from resumable._loops import passes
 from resumable._loops.passes import Pass
-from resumable._loops.saver import Saver
-from resumable._loops.scene import Scene
-from resumable._loops.sources import END, fingerprint
-from resumable._options import Options
+from resumable._loops.sources import END, fingerprint, prepend
 from resumable._progress import describe
+from resumable._protocols import Skip
 from resumable._state import slots
 from resumable._state.fit import check_program
 from resumable._state.graph import Scan, is_ignored
@@ -32,37 +32,39 @@ _GO_ON = "Undo the change, or pass allow_inexact=True to restart the interrupted
 class Replay:
     """`ending` is given if the run left its loop by `break` after this checkpoint."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, options: Options, scene: Scene, saver: Saver, ending: Ending | None
-    ) -> None:
-        self.checkpoint, self._options, self._scene, self._saver = checkpoint, options, scene, saver
+    def __init__(self, checkpoint: Checkpoint, context: Context, saver: Saver, ending: Ending | None) -> None:
+        self.checkpoint, self._options, self._program, self._saver = checkpoint, context.options, context.program, saver
+        self._rank, size = context.ranks.rank, context.ranks.size
         self._ending = ending
         self._set_up: Scan | None = None  # keeps alive what the save refers to and the replay drops
         self._differences: list[Difference] = []
-        size = saver.exchange.team.size if saver.exchange else 1
         self._is_resized = size != len(checkpoint.ranks)
-        if self._is_resized and not options.allow_inexact:
+        if self._is_resized and not self._options.allow_inexact:
             raise ResumeError(f"the checkpoint's world size is {len(checkpoint.ranks)}, and now it is {size}. {_GO_ON}")
-        self._record = checkpoint.resharded(saver.rank) if self._is_resized else checkpoint.ranks[saver.rank]
+        self._record = checkpoint.resharded(self._rank) if self._is_resized else checkpoint.ranks[self._rank]
         self._loops = self._record.loops
         self._history = self._record.history
         self._innermost = len(self._loops) - 1
         self._save: Restore | None = None
 
     def reopens(self, current: Pass) -> bool:
-        return current.level <= self._innermost and current.key == self._loops[current.level].key
+        return current.depth <= self._innermost and current.key == self._loops[current.depth].key
 
     def left_by(self, current: Pass) -> SavedState | None:
         """What a loop left behind, if it had finished in the iteration that is being replayed."""
-        is_inner = 0 < current.level <= self._innermost
-        return dict(self._loops[current.level - 1].finished).get(current.key) if is_inner else None
+        is_inner = 0 < current.depth <= self._innermost
+        return dict(self._loops[current.depth - 1].finished).get(current.key) if is_inner else None
 
-    def is_set_up(self, current: Pass) -> bool:
-        """Whether this top-level loop came before the one that trains."""
-        return current.key in self._history
+    def leads_through(self, level: Level) -> bool:
+        """False for a loop that runs as it did the first time: one without save points, or one in set-up code."""
+        if not level.loop.driver.is_for:
+            return False
+        return (
+            level.parent.can_save if level.parent else self.reopens(level.loop) or level.loop.key not in self._history
+        )
 
     def is_last(self, current: Pass) -> bool:
-        return current.level == self._innermost
+        return current.depth == self._innermost
 
     def astray(self, instead: str) -> ResumeError:
         return ResumeError(
@@ -72,58 +74,58 @@ class Replay:
 
     def check(self, scan: Scan) -> None:
         """At the top-level loop's start, before anything is changed."""
-        scene, now, saved = self._scene, self._record.now, self._record.settings
+        program, now, saved = self._program, self._record.now, self._record.settings
         restored = {it.path for it in now.nodes if it.whole is not None or it.table is not None}
         restored |= {slots.join(it.path, place) for it in now.nodes for place, _ in it.slots}
-        found = compare_settings(saved, scene.settings, restored)
+        found = compare_settings(saved, program.settings, restored)
         self._differences = [change for change in found if not is_ignored(change.path, self._options.ignore)]
         fed = tuple(f"{loop.data}." for loop in self._history.values() if loop.data is not None)
         for change in self._differences:
             if change.kind == SHAPE and change.path.startswith(fed):
                 self._refuse_change(change.path, change.saved, change.found)
             if change.saved_wins:
-                scene.settings[change.path] = saved[change.path]
-        check_program(self._record, scene.tracker, scan, self._options.ignore)
+                program.settings[change.path] = saved[change.path]
+        check_program(self._record, program.tracker, scan, self._options.ignore)
         if self._ending is not None:
-            scene.retrace = retrace(self._options.directory, self._differences, self._ending.steps)
-        scene.loops, self._set_up = dict(self._history), scan
-        scene.tracker.rewritten = set(self._record.rewritten)
+            program.retrace = retrace(self._options.directory, self._differences, self._ending.steps)
+        program.loops, self._set_up = dict(self._history), scan
+        program.tracker.rewritten = set(self._record.rewritten)
 
     def _refuse_change(self, what: str, saved: Any, found: Any) -> None:
         if not self._options.allow_inexact:
             raise ResumeError(f"{what} was {saved} at the save, and now it is {found}. {_GO_ON}")
-        self._scene.warn_once(f"{what} was {saved} at the save, and now it is {found}; going on inexactly")
+        self._program.warn_once(f"{what} was {saved} at the save, and now it is {found}; going on inexactly")
 
-    def reopen(self, current: Pass, skip: Any) -> bool:
+    def reopen(self, level: Level, skip: Skip) -> bool:
         """Bring a pass to its saved item. False if it had to start over, which ends the replay there."""
-        saved, source = self._loops[current.level], current.source
-        progress = self.checkpoint.progress[current.level]
-        current.opening = saved.opening
+        current = level.loop
+        saved, source = self._loops[current.depth], current.source
+        progress = self.checkpoint.progress[current.depth]
+        level.opening = saved.opening
         shape = source.shape()
         changed = [(name, was) for name, was in saved.opening.shape.items() if shape.get(name, was) != was]
         for name, was in changed:
             self._refuse_change(f"the {name} of the loop {current.spec.name!r}", was, shape[name])
         is_range = isinstance(source.iterable, range)
         if changed or (self._is_resized and not is_range):
-            current.base, current.opening = (
+            current.base, level.opening = (
                 saved.base + saved.index,
                 replace(saved.opening, shape=shape),
             )
             return False
-        assert current.data_generators is not None
+        assert level.data_generators is not None
         current.index, current.base = saved.index, saved.base
         if is_range and current.parent is not None:
             self._keep_stop(current, saved.opening.stop)
         if saved.exhausted and not is_range and current.total is not None and current.total == saved.total:
             current.iterator = iter(())
         else:
-            self._set_randomness(saved.opening, current)
+            self._set_randomness(saved.opening, level)
             current.iterator = source.reopen(saved.index, thaw(saved.position), skip)
         if is_range and current.spec.total is None:
             current.total = source.length()
-        current.data_generators.restore(saved.generators)
-        current.elapsed, current.metrics = progress.elapsed, dict(progress.metrics)
-        current.desc, current.text = progress.desc, progress.text
+        level.data_generators.restore(saved.generators)
+        current.meter.stand_at(progress)
         return True
 
     def _keep_stop(self, current: Pass, stop: int | None) -> None:
@@ -136,65 +138,69 @@ class Replay:
         elif found.stop != stop:
             current.source.iterable = range(found.start, stop, found.step)
 
-    def _set_randomness(self, opening: Opening, current: Pass) -> None:
-        assert current.data_generators is not None
-        self._scene.generators.restore(opening.generators)
-        current.data_generators.restore(opening.data_generators)
+    def _set_randomness(self, opening: Opening, level: Level) -> None:
+        assert level.data_generators is not None
+        self._program.generators.restore(opening.generators)
+        level.data_generators.restore(opening.data_generators)
         set_random_state(opening.random)
 
     def rewind(self, current: Pass, scan: Scan) -> None:
         """Give an outer loop the start of its iteration, and the weights of the save."""
-        start = self._loops[current.level].start
+        start = self._loops[current.depth].start
         if start is None:
             raise ResumeError(f"the checkpoint does not say how its iteration of {current.spec.name!r} began")
-        self._save = self._save or self._scene.restore(scan, self._record.now)
-        restore = self._scene.restore(scan, start, self._save)
-        if current.level == 0:
+        self._save = self._save or self._program.restore(scan, self._record.now)
+        restore = self._program.restore(scan, start, self._save)
+        if current.depth == 0:
             restore.restructure()
             self._save.preview()
         restore.apply()
 
     def restore_left(self, scan: Scan, left: SavedState) -> None:
         """Hand back what a finished inner loop left behind."""
-        self._scene.restore(scan, left, self._save).apply()
+        self._program.restore(scan, left, self._save).apply()
 
-    def look_ahead(self, current: Pass) -> None:
+    def look_ahead(self, level: Level) -> None:
         """Say where the run stands; refuse a finished one that was set up otherwise."""
-        stop_at, is_finished = current.spec.stop_at, False
-        if self._loops[-1].exhausted or (current.level == 0 and isinstance(current.source.iterable, range)):
+        current, is_finished = level.loop, False
+        if self._loops[-1].exhausted or (current.depth == 0 and isinstance(current.source.iterable, range)):
             # The save came after this fetch, or the fetch does nothing: so it may come before the restore.
             item = current.fetch()
-            current.iterator, is_finished = passes.prepend(item, current.iterator), item is END
-            current.was_finished = is_finished and self._loops[-1].exhausted
-        is_over = is_finished or (stop_at is not None and current.step >= stop_at)
+            current.iterator, is_finished = prepend(item, current.iterator), item is END
+            level.was_finished = is_finished and self._loops[-1].exhausted
+        is_over = is_finished or current.is_at_limit
         if is_over:
             refuse_reuse(self._options.directory, self._differences)
-        if self._saver.rank == 0:
+        if self._rank == 0:
             where = describe(self.checkpoint.progress)
             notify(f"the run is finished ({where}); restoring its end" if is_finished else f"resuming at {where}")
         told = [change for change in self._differences if not (is_over and change.kind == VALUE)]
-        for change in sorted(told, key=lambda it: it.kind == VALUE)[:_MOST_TOLD] if self._saver.rank == 0 else ():
+        for change in sorted(told, key=lambda it: it.kind == VALUE)[:_MOST_TOLD] if self._rank == 0 else ():
             is_inexact = (change.saved_wins and change.kind != VALUE) or change.is_data
             (warn if is_inexact else notify)(str(change))
         if self._is_resized:
             warn(f"the world size was {len(self.checkpoint.ranks)} at the save; going on inexactly")
         for reason in self._record.lost:
-            self._scene.tell(Concern(reason, f"not restored: {reason}", None))
+            self._program.tell(Concern(reason, f"not restored: {reason}", None))
 
-    def arrive(self, scan: Scan, chain: list[Pass]) -> None:
+    def arrive(self, scan: Scan, chain: list[Level]) -> None:
         """Restore everything, which undoes whatever the replayed code did."""
         for file in open_logs(scan):
             file.flush()
-        restore = self._scene.restore(scan, self._record.now)
+        restore = self._program.restore(scan, self._record.now)
         self._saver.settle(scan, restore.apply())
-        self._scene.tracker.made.clear()
-        self._scene.loops, self._save, self._set_up = dict(self._history), None, None
-        for current in chain:
-            current.started, current.elapsed = passes.clock() - current.time(), None
-            current.saved_step = current.step
+        self._program.tracker.made.clear()
+        self._program.loops, self._save, self._set_up = dict(self._history), None, None
+        self._program.scan()
+        weights = self._program.weights.stamp()  # the restore has touched them, but that was no training
+        for level in chain:
+            level.loop.meter.start()
+            level.saved_step, level.weights = level.loop.step, weights
+            if level.start is not None:
+                level.start.weights = weights
 
     def compare_item(self, current: Pass, item: Any) -> None:
-        saved = self._loops[current.level]
+        saved = self._loops[current.depth]
         expected = self._record.next_item if self.is_last(current) else saved.item
         if item is END and not self.is_last(current):
             raise self.astray(f"the loop {current.spec.name!r} had no item {current.index + 1}")

@@ -2,35 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 from resumable._errors import warn
 from resumable._logs import log_paths
+from resumable._loops.passes import Pass
 from resumable._options import Options
-from resumable._state.capture import Captured, capture
+from resumable._state.capture import Captured, capture, random_state
 from resumable._state.generators import Generators
 from resumable._state.graph import Scan
-from resumable._state.records import LoopHistory, SavedState, Settings
+from resumable._state.records import LoopHistory, Opening, SavedState, Settings
 from resumable._state.restore import Restore
 from resumable._state.scopes import GIVEN, HELD, Reach, Scope
-from resumable._state.settings import Retrace
+from resumable._state.settings import Retrace, read_settings, refuse_reuse
 from resumable._state.tracker import Tracker
 from resumable._state.verdicts import Concern
 from resumable._state.weights import Weights
 
 
-class Scene:
-    def __init__(self, options: Options) -> None:
-        self._options, self._reach = options, Reach
-        if options.discover:
-            from resumable._discovery.frames import Stack
-
-            self._reach = Stack().program  # type: ignore[assignment]
+class Program:
+    def __init__(self, options: Options, reach: Callable[[], Reach]) -> None:
+        self._options, self._reach = options, reach
         self._warned: set[str] = set()
         self.tracker = Tracker()
-        #: Of the latest scan, for the moments at which a new one would cost too much.
+        #: Of the latest scan, for the times at which a new one would cost too much.
         self.weights = Weights()
         self.generators = Generators(Scan([]))
         self.in_reach: set[int] = set()
@@ -61,20 +58,44 @@ class Scene:
         tracker.catalog.freeze()
         return tracker, scan
 
+    def begin(self, tracker: Tracker, scan: Scan) -> Scan:
+        """Take a `baseline` as the one that saves are compared with."""
+        self.tracker = tracker
+        self.settings, warnings = read_settings(scan, tracker)
+        for message in warnings:
+            self.warn_once(message)
+        return scan
+
+    def name_from_set_up(self, scan: Scan, value: Any) -> str | None:
+        node = scan.node(value)
+        known = self.tracker.known(node) if node else None
+        return known.name if known is not None and known.level == 0 else None
+
+    def opening(self, loop: Pass, data_generators: Generators) -> Opening:
+        """How to open a source again that is about to be opened."""
+        stop = loop.spec.iterable.stop if isinstance(loop.spec.iterable, range) else None
+        return Opening(random_state(), self.generators.capture(), data_generators.capture(), loop.source.shape(), stop)
+
     def capture(self, scan: Scan, skip: Collection[int] = ()) -> Captured:
         return capture(self.tracker, scan, skip)
 
     def restore(self, scan: Scan, saved: SavedState, save: Restore | None = None) -> Restore:
         return Restore(self.tracker, scan, saved, self._options.ignore, save)
 
-    def steps(self, open_loops: Iterable[Any] = ()) -> dict[str, int]:
+    def steps(self, open_loops: Iterable[Pass] = ()) -> dict[str, int]:
         """The items that each loop has done."""
         return {key: loop.step for key, loop in self.loops.items()} | {it.key: it.step for it in open_loops}
 
-    def is_retracing(self, open_loops: Iterable[Any] = ()) -> bool:
+    def is_retracing(self, open_loops: Iterable[Pass] = ()) -> bool:
         if self.retrace is not None and self.retrace.is_passed(self.steps(open_loops)):
             self.retrace = None
         return self.retrace is not None
+
+    def refuse_retrace(self, open_loops: Iterable[Pass]) -> None:
+        """The loops have ended: if no later than those of the last job, this one is no continuation of it."""
+        if self.is_retracing(open_loops) and self.retrace is not None:
+            changes, self.retrace = self.retrace.changes, None
+            refuse_reuse(self._options.directory, changes)
 
     def warn_once(self, message: str) -> None:
         self.tell(Concern(message, message, None))

@@ -7,58 +7,12 @@ furthest of them, and is kept only if every rank got there.
 
 from __future__ import annotations
 
-import json
-import math
 import threading
-import time
-from collections import Counter
 from typing import Any
 
+from resumable._engine.ranks import Place, Stop
 from resumable._errors import SaveError
-from resumable._protocols import Team
-
-#: The indices of the open loops. Later save points compare greater.
-Place = list[float]
-FINISHED: Place = [math.inf]
-
-TIMEOUT = 1800.0
-_POLL = 0.05
-
-
-class Exchange:
-    """Gathers over a team's store. Each channel belongs to one thread."""
-
-    def __init__(self, team: Team) -> None:
-        self.team = team
-        self._counts: Counter[str] = Counter()
-
-    def gather(self, channel: str, value: Any) -> list[Any]:
-        """Every rank's value, or None for a rank that has left the run."""
-        count = self._counts[channel] = self._counts[channel] + 1
-        self.team.put(f"{channel}/{count}/{self.team.rank}", json.dumps(value))
-        values = [self._await(f"{channel}/{count}/{rank}", rank, TIMEOUT) for rank in range(self.team.size)]
-        if count > 1:  # everyone has read the last one, or they could not have written this
-            self.team.delete(f"{channel}/{count - 1}/{self.team.rank}")
-        return values
-
-    def _await(self, key: str, rank: int, timeout: float) -> Any:
-        deadline, pause = time.monotonic() + timeout, 0.0002
-        while (text := self.team.get(key)) is None:
-            if self.team.get(f"left/{rank}") is not None:
-                return json.loads(self.team.get(key) or "null")
-            if time.monotonic() > deadline:
-                raise SaveError(f"rank {rank} has not answered for {timeout:.0f} s; every rank must enter the run")
-            time.sleep(pause)
-            pause = min(pause * 1.5, _POLL)
-        return json.loads(text)
-
-    def leave(self, is_orderly: bool) -> None:
-        self.team.put(f"left/{self.team.rank}", "true")
-        deadline = time.monotonic() + (30 if is_orderly else 1)
-        # The store may live in rank 0, and must outlast the others' last use of it.
-        for rank in range(self.team.size) if self.team.rank == 0 else ():
-            while self.team.get(f"left/{rank}") is None and time.monotonic() < deadline:
-                time.sleep(0.01)
+from resumable._ranks.exchange import POLL, TIMEOUT, Exchange
 
 
 class Agreement:
@@ -74,8 +28,8 @@ class Agreement:
         self._claimed: Place | None = None  # captured here, and not yet agreed
         self._awaited: Place | None = None  # captured elsewhere
         self._verdict = self._is_holding = self._is_closed = False
-        #: Why the team stops at its next save, as `[exit code, reason]`.
-        self.stop: list[Any] | None = None
+        #: Why the team stops at its next save.
+        self.stop: Stop | None = None
         #: Set once a rank has left, or the store is gone. No further save can be agreed.
         self.broken: str | None = None
         self.is_cut_off = False
@@ -86,12 +40,12 @@ class Agreement:
     def is_idle(self) -> bool:
         return self._wish is None and self._target is None
 
-    def ask(self, stop: list[Any] | None = None, at_top: bool = False) -> None:
+    def ask(self, stop: Stop | None = None, at_top: bool = False) -> None:
         with self._changed:
             self._wish = {"stop": stop or self.stop or (self._wish or {}).get("stop"), "at_top": at_top}
         self._nudge.set()
 
-    def arrive(self, place: Place, is_save_point: bool = True) -> tuple[bool, list[Any] | None]:
+    def arrive(self, place: Place, is_save_point: bool = True) -> tuple[bool, Stop | None]:
         """Note that this rank has come to `place`. Whether the team saves here, and why it then stops."""
         with self._changed:
             while self._is_holding:
@@ -135,7 +89,7 @@ class Agreement:
         team, number = self._exchange.team, 0
         try:
             while self.broken is None:
-                if is_asking := self._nudge.wait(_POLL):
+                if is_asking := self._nudge.wait(POLL):
                     self._nudge.clear()  # only then, or a nudge that has just come would be lost
                 if self._is_closed:
                     return
@@ -184,4 +138,4 @@ class Agreement:
         if wishes:
             self._target = max(rank["place"] for rank in ranks)
             self._at_top = any(wish["at_top"] for wish in wishes)
-            self.stop = self.stop or next((wish["stop"] for wish in wishes if wish["stop"]), None)
+            self.stop = self.stop or next((Stop(*wish["stop"]) for wish in wishes if wish["stop"]), None)

@@ -1,0 +1,100 @@
+"""What earlier runs have left behind: which checkpoint to resume from, and whether this program may use it."""
+
+from __future__ import annotations
+
+import warnings
+
+from resumable._engine.context import Context
+from resumable._engine.replay import Replay
+from resumable._engine.saver import FINAL, Saver
+from resumable._errors import Damaged, ResumeError, notify
+from resumable._state.graph import Scan
+from resumable._state.records import Ending
+from resumable._state.settings import compare_settings, retrace
+from resumable._state.undo import Undo
+from resumable._storage.checkpoint import Checkpoint
+from resumable._storage.load import load
+from resumable._storage.store import snapshot_series
+
+#: For each directory, how to undo what its last run in this process did. See `Undo`.
+_undos: dict[str, Undo] = {}
+
+
+def forget_earlier_runs() -> None:
+    """As if this were a new process."""
+    _undos.clear()
+
+
+class Directory:
+    def __init__(self, context: Context, saver: Saver) -> None:
+        self._context, self._store, self._saver = context, context.store, saver
+        self._damaged: dict[str, str] = {}
+        self._undo: Undo | None = None
+        #: Whether the run goes on from a checkpoint. A guess until `find_replay`.
+        self.is_resumed = False
+
+    def glance(self) -> None:
+        """As the run is entered."""
+        self.is_resumed = bool(self._store.names()) or self._context.options.start_from is not None
+
+    def find_replay(self) -> Replay | None:
+        """At the first loop."""
+        checkpoint, start_from = self._agreed_checkpoint(), self._context.options.start_from
+        ending = self._last_ending() if checkpoint is not None else None
+        ending = ending if checkpoint is not None and ending is not None and ending.after == checkpoint.name else None
+        if checkpoint is None and start_from is not None:
+            checkpoint = load(start_from)
+            if not checkpoint.ranks[0].loops:
+                raise ResumeError(
+                    f"start_from={start_from!r} is a snapshot, which holds no position. "
+                    "Use resumable.load(path).restore(model=model) before the loops."
+                )
+        self.is_resumed = checkpoint is not None
+        if checkpoint is None:
+            return None
+        for problem in self._damaged.values():  # no `InexactWarning`: an older checkpoint is as exact
+            warnings.warn(f"{problem}; resuming from {checkpoint.name} instead", stacklevel=2)
+        return Replay(checkpoint, self._context, self._saver, ending)
+
+    def _agreed_checkpoint(self) -> Checkpoint | None:
+        checkpoint, self._damaged = self._store.newest()
+        name = checkpoint.name if checkpoint else "none"
+        if set(seen := self._context.ranks.gather(name)) != {name}:
+            raise ResumeError(f"the ranks see different checkpoints in {self._store} ({seen}); they must share it")
+        return checkpoint
+
+    def _last_ending(self) -> Ending | None:
+        """What the `final` snapshot of an earlier run says of its end."""
+        for name in self._store.names(snapshot_series(FINAL))[-1:]:
+            try:
+                return self._store.manifest(name).ranks[0].record.ending
+            except Damaged as error:
+                notify(f"{self._store}/{name}: {error}")
+        return None
+
+    def training_begins(self, scan: Scan) -> None:
+        program, earlier = self._context.program, _undos.pop(str(self._store), None)
+        if self.is_resumed and earlier is not None:
+            earlier.apply(program.tracker, scan, program.settings)
+        self._undo = Undo(program.tracker, scan)
+        if not self.is_resumed and not self._store.names():
+            # A job that ended before its first checkpoint has left only `final`, which this one would replace.
+            if (ending := self._last_ending()) is not None:
+                changes = compare_settings(ending.settings, program.settings, set())
+                program.retrace = retrace(self._context.options.directory, changes, ending.steps)
+            self._saver.keep_log_origins(scan)
+
+    def tidy(self) -> None:
+        """Only once a resume has arrived, or there is none: a refused one must change nothing."""
+        if self._context.ranks.rank == 0:
+            self._saver.writer.wait()  # a snapshot that is being written looks like a leftover
+            for name in self._damaged:
+                notify(f"moved the damaged {name} to {self._store.set_aside(name, 'damaged')}")
+            self._store.clear_leftovers()
+
+    def remember(self, last_scan: Scan) -> None:
+        """For the next run in this process."""
+        if self._undo is not None:
+            program = self._context.program
+            self._undo.keep(program.tracker, last_scan, program.settings)
+            _undos[str(self._store)] = self._undo

@@ -1,0 +1,98 @@
+"""What a run has learnt about its loops: their step counts, which of them train, and which nest."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from resumable._engine.levels import Level
+from resumable._engine.program import Program
+from resumable._engine.save_points import Obstacle
+from resumable._errors import ResumeError, notify
+from resumable._loops.passes import Pass
+from resumable._loops.sources import carries_state
+from resumable._state.records import LoopHistory
+from resumable._state.tracker import hold
+
+
+class History:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._has_children: dict[str, bool] = {}  # by key: did its last iteration open a loop?
+        self._told: set[str] = set()  # the names of loops that have been without save points
+        self._sources: dict[str, Callable[[], Any]] = {}
+
+    def of(self, loop: Pass) -> LoopHistory:
+        return self._program.loops.get(loop.key, LoopHistory())
+
+    def note(self, loop: Pass, **facts: Any) -> None:
+        if loop.driver.is_for:
+            self._program.loops[loop.key] = replace(self.of(loop), **facts)
+
+    def begin(self, level: Level) -> None:
+        program, loop = self._program, level.loop
+        name, iterable = loop.spec.name, loop.spec.iterable
+        level.weights, level.trains = program.weights.stamp(), self.of(loop).trains
+        if level.parent is not None:
+            self._has_children[level.parent.loop.key] = True
+            self.tell_of_obstacle(level)
+        for reason in loop.source.concerns():
+            program.warn_once(f"the loop {name!r}: {reason}")
+        is_hidden = level.parent is not None and id(iterable) not in program.in_reach
+        is_reused = loop.key in self._sources and self._sources[loop.key]() is iterable
+        if is_hidden and is_reused and carries_state(iterable):
+            program.warn_once(
+                f"the data of the loop {name!r} keeps state from pass to pass, but is out of discovery's reach. "
+                "Name it in state=."
+            )
+        if type(iterable).__weakrefoffset__:
+            self._sources[loop.key] = hold(iterable)
+
+    def tell_of_obstacle(self, level: Level) -> None:
+        loop = level.loop
+        if level.obstacle not in (None, Obstacle.NO_FOR, Obstacle.PARENT) and loop.spec.name not in self._told:
+            self._told.add(loop.spec.name)
+            notify(f"no save points in {loop.spec.name} ({loop.driver.where}) this time: a save waits for it to end")
+
+    def tell_of_second_top_level(self, level: Level, top: Level | None) -> None:
+        """Where no framework can tell whether it trains."""
+        if level.obstacle is Obstacle.SECOND_TOP_LEVEL and top is not None and self._program.weights.stamp() is None:
+            notify(
+                f"the loop {level.loop.spec.name!r} has no save points: the run's one top-level loop was "
+                f"{top.loop.spec.name!r}. If this one does the work, unwrap that one or move it before the run."
+            )
+
+    def needs_start(self, loop: Pass) -> bool:
+        """Whether to record the iteration that begins now, since a loop may be resumed inside it.
+
+        The first is always recorded. After that: if the last one opened a loop, or an inner loop ever trained.
+        """
+        had_children = self._has_children.get(loop.key, True)
+        self._has_children[loop.key] = False
+        inner = (it for key, it in self._program.loops.items() if key.startswith(f"{loop.key}/"))
+        return had_children or any(it.trains for it in inner)
+
+    def notice_training(self, level: Level, innermost: Level | None, top: Level | None) -> None:
+        """Learn whether a pass trains, and speak up if it does so without save points."""
+        if level.trains or level.weights == self._program.weights.stamp():
+            return
+        loop, level.trains = level.loop, True
+        self.note(loop, trains=True)
+        which = f"the loop {loop.spec.name!r} ({loop.driver.where}) trains"
+        if not loop.driver.is_for and not _moves_along(innermost, level):
+            self._program.warn_once(
+                f"{which} but has no save points, since {Obstacle.NO_FOR.value}. Put loop() "
+                "outermost, as in `for a, b in resumable.loop(zip(first, second)):`."
+            )
+        elif level.obstacle is Obstacle.SECOND_TOP_LEVEL and top is not None:
+            raise ResumeError(
+                f"{which} after the run's top-level loop {top.loop.spec.name!r} has ended. Wrap the loop around both, "
+                "or give each phase its own Run."
+            )
+
+
+def _moves_along(innermost: Level | None, floating: Level) -> bool:
+    """Whether a loop with save points advances together with one that has none."""
+    if innermost is None or not innermost.can_save:
+        return False
+    return innermost is not floating.parent or innermost.loop.index != floating.parent_index

@@ -1,0 +1,64 @@
+"""How anything that is not the engine's own business follows a run. `_job.py` lists the observers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from resumable._loops.passes import Pass
+from resumable._progress import Progress
+from resumable._storage import status
+from resumable._storage.store import Store
+
+
+class Observer:
+    """Override what you need. Every rank has its own. `loops` are open passes, outermost first."""
+
+    #: It must see every save point, and each save must be durable before training goes on. That is slow.
+    is_exacting = False
+
+    def on_resume(self, loops: Sequence[Pass], rank: int) -> None:
+        """Once, before any new work: a resume has arrived in `loops`, or there are none and the run starts afresh."""
+
+    def on_tick(self, loops: Sequence[Pass], now: float) -> float:
+        """Whenever a pass asks the engine, which is not at every item. Returns the time by which one must ask again."""
+        return math.inf
+
+    def on_save_point(self, loops: Sequence[Pass]) -> bool | None:
+        """At each save point at which a pass asks the engine. True or False overrides the schedule."""
+        return None
+
+    def on_commit(self, name: str, progress: list[Progress]) -> None:
+        """A checkpoint or a snapshot is durable. Called in the writing thread; an error is raised in training's."""
+
+    def on_last_item(self) -> None:
+        """The top-level loop has run out, and its end is about to be saved."""
+
+    def on_loops_left(self) -> None:
+        """The top-level loop has closed, by `break` too. The function that holds it has not returned yet."""
+
+    def on_end(self, outcome: str, progress: list[Progress]) -> None:
+        """The run has `"finished"`, `"stopped"` or `"failed"`. `progress` is empty if no loop had save points."""
+
+
+class StatusFile(Observer):
+    """Keeps `status.json` up to date."""
+
+    def __init__(self, store: Store) -> None:
+        self._status = status.Status(store)
+        self._next_post = 0.0
+        self._may_write = False
+
+    def on_resume(self, loops: Sequence[Pass], rank: int) -> None:
+        self._may_write = rank == 0
+
+    def on_tick(self, loops: Sequence[Pass], now: float) -> float:
+        if now >= self._next_post:
+            self._next_post = now + status.INTERVAL
+            if self._may_write:
+                self._status.post("running", [current.progress() for current in loops])
+        return self._next_post
+
+    def on_end(self, outcome: str, progress: list[Progress]) -> None:
+        if self._may_write and progress:
+            self._status.post(outcome, progress)

@@ -1,0 +1,64 @@
+"""The processes of a job, as the engine sees them. `_ranks/` has the form for several."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple, Protocol
+
+from resumable._storage.writer import Save
+
+#: Where the open loops stand. Later save points compare greater.
+Place = list[float]
+FINISHED: Place = [math.inf]
+
+
+class Stop(NamedTuple):
+    code: int
+    reason: str
+
+
+class Ranks(Protocol):
+    rank: int
+    size: int
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, once all have given theirs. Only for a resume, which all ranks make together."""
+
+    def pass_by(self, place: Place) -> bool:
+        """Go past a place with no wish to save. False if the others have one, so that `decide` must be asked."""
+
+    def decide(self, place: Place, is_requested: bool, is_timed: bool, stop: Stop | None) -> tuple[bool, Stop | None]:
+        """Given this rank's wishes: whether all save here, and why they then stop."""
+
+    def leave_loop(self, place: Place) -> None:
+        """No save point up to `place` is still to come."""
+
+    def share_checkpoint(self, save: Save, place: Place) -> None:
+        """Make `save` this rank's part of one that is kept only if all ranks reach `place`."""
+
+    def share_snapshot(self, save: Save) -> None: ...
+
+    def leave_run(self, is_orderly: bool) -> None: ...
+
+
+class Solo:
+    """One process, which has nobody to ask or to tell."""
+
+    rank, size = 0, 1
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+    def pass_by(self, place: Place) -> bool:
+        return True
+
+    def decide(self, place: Place, is_requested: bool, is_timed: bool, stop: Stop | None) -> tuple[bool, Stop | None]:
+        return is_requested or is_timed or stop is not None, stop
+
+    def leave_loop(self, place: Place) -> None: ...
+
+    def share_checkpoint(self, save: Save, place: Place) -> None: ...
+
+    def share_snapshot(self, save: Save) -> None: ...
+
+    def leave_run(self, is_orderly: bool) -> None: ...

@@ -1,0 +1,51 @@
+"""The one place that decides whether a pass has save points."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+#: Inner loops in one iteration that can have save points. Each that has finished is held in a checkpoint.
+MAX_SIBLINGS = 32
+
+
+class Obstacle(enum.Enum):
+    """Why a pass has no save points, in the words that the user is told."""
+
+    NO_FOR = "no `for` statement drives it directly"
+    SECOND_TOP_LEVEL = "the run's one top-level loop has ended"
+    PARENT = "the loop around it has none"
+    LEAVING = "a stop_at limit has been reached"
+    UNRECORDED = "the last iteration of the loop around it began no loop"
+    TOO_MANY = f"{MAX_SIBLINGS} loops came before it in this iteration"
+    AFTER_ANOTHER = "an earlier loop in this iteration cannot be replayed"
+    TRAINED_ABOVE = "the weights changed earlier in this iteration"
+    REWRITTEN = "the code above it has rewritten a large value"
+
+
+@dataclass(frozen=True)
+class Facts:
+    is_driven_by_for: bool = True
+    is_top_level: bool = False
+    #: A top-level loop came before. One that only evaluated does not count, if training can be seen at all.
+    has_trained: bool = False
+    parent_can_save: bool = True
+    is_parent_leaving: bool = False
+    #: What keeps the parent's iteration from being replayed up to here.
+    lost_past: Obstacle | None = None
+    finished_siblings: int = 0
+
+
+def obstacle(facts: Facts) -> Obstacle | None:
+    """None if the pass has save points."""
+    if not facts.is_driven_by_for:
+        return Obstacle.NO_FOR
+    if facts.is_top_level:
+        return Obstacle.SECOND_TOP_LEVEL if facts.has_trained else None
+    if not facts.parent_can_save:
+        return Obstacle.PARENT
+    if facts.is_parent_leaving:
+        return Obstacle.LEAVING
+    if facts.finished_siblings >= MAX_SIBLINGS:
+        return Obstacle.TOO_MANY
+    return facts.lost_past

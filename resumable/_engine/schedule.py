@@ -1,0 +1,42 @@
+"""When to save and when to stop: timers, requests and signals."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from resumable._engine.context import Context
+from resumable._engine.ranks import Place, Stop
+from resumable._loops import meter
+
+TIME_IS_UP = 124  # as for timeout(1)
+
+
+class Schedule:
+    def __init__(self, context: Context, is_busy: Callable[[], bool]) -> None:
+        self._context, self._is_busy = context, is_busy
+        self._deadline = meter.clock() + context.options.max_time
+        self._next_save = meter.clock() + context.options.every
+        self.is_requested = False
+        #: Set once this process has been told to stop.
+        self.stop: Stop | None = None
+
+    @property
+    def wake(self) -> float:
+        """When a loop must next ask."""
+        if self.is_requested or self.stop:
+            return -math.inf
+        return min(self._next_save, self._deadline)
+
+    def decide(self, place: Place) -> tuple[bool, Stop | None]:
+        """Whether to save at this save point, and why to stop after it."""
+        now = meter.clock()
+        if now >= self._deadline and self.stop is None:
+            self.stop = Stop(TIME_IS_UP, "max_time")
+        # A timer does not make training wait for the save before it.
+        is_timed = now >= self._next_save and not self._is_busy()
+        is_requested, self.is_requested = self.is_requested, False
+        return self._context.ranks.decide(place, is_requested, is_timed, self.stop)
+
+    def saved(self) -> None:
+        self._next_save = meter.clock() + self._context.options.every

@@ -1,0 +1,54 @@
+"""A pass's clock, and what its bar shows."""
+
+import math
+import time
+from typing import Any
+
+from resumable._progress import Progress, to_metric
+from resumable._protocols import Bar
+
+clock = time.monotonic
+
+
+class Meter:
+    def __init__(self, desc: str | None) -> None:
+        self.bar: Bar | None = None
+        self.desc = desc
+        self.text: str | None = None
+        self.metrics: dict[str, Any] = {}
+        self.next_draw = 0.0
+        self._drawn_index = 0
+        self._started: float | None = None  # while the clock runs
+        self._earlier = 0.0
+
+    @property
+    def elapsed(self) -> float:
+        return self._earlier + (0 if self._started is None else clock() - self._started)
+
+    def start(self) -> None:
+        self._earlier, self._started = self.elapsed, clock()
+
+    def stop(self) -> None:
+        self._earlier, self._started = self.elapsed, None
+
+    def stand_at(self, saved: Progress) -> None:
+        """Show what a checkpoint showed, with the clock stopped."""
+        self._earlier, self._started = saved.elapsed, None
+        self.metrics, self.desc, self.text = dict(saved.metrics), saved.desc, saved.text
+
+    def show(self, text: str | None, metrics: dict[str, Any]) -> None:
+        if text is not None:
+            self.text = str(text)
+        self.metrics.update(metrics)
+
+    def progress(self, name: str, index: int, step: int, total: int | None) -> Progress:
+        metrics = {key: to_metric(value) for key, value in self.metrics.items()}
+        total = None if total is None else max(total, index)
+        return Progress(name, index, step, total, self.elapsed, metrics, self.desc, self.text)
+
+    def takes_turn(self, now: float, index: int, least_items: int) -> bool:
+        """Whether to draw now. Also sets the time of the next turn."""
+        is_due = self.bar is not None and (not self.next_draw or index - self._drawn_index >= least_items)
+        self._drawn_index = index if is_due else self._drawn_index
+        self.next_draw = math.inf if self.bar is None else now + getattr(self.bar, "interval", 0.1)
+        return is_due

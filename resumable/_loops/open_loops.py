@@ -1,0 +1,178 @@
+"""The passes that are open in one thread: how they nest, and their bars."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from resumable._errors import ResumeError
+from resumable._loops import meter
+from resumable._loops.passes import Pass, Spec, Supervisor
+from resumable._loops.sources import END
+from resumable._options import Backend, backend
+from resumable._progress import Progress
+from resumable._protocols import Bar
+
+_QUIET_REPLAY = 0.5  # seconds
+
+
+class OpenLoops:
+    def __init__(
+        self, supervisor: Supervisor | None = None, bar: Backend | None = None, allows_inexact: bool = False
+    ) -> None:
+        self._supervisor, self._backend = supervisor or BarsOnly(self), bar
+        self.allows_inexact = allows_inexact
+        self.process = os.getpid()
+        #: Oldest first. Those driven by a `for` nest in this order.
+        self.passes: list[Pass] = []
+        #: By name, the loops begun in each pass's present iteration. `None` stands for the top level.
+        self._begun: defaultdict[Pass | None, Counter[str]] = defaultdict(Counter)
+
+    def iterate(self, spec: Spec) -> tuple[Pass, Iterator[Any]]:
+        """What `iter(loop)` does."""
+        current = Pass(spec, self._supervisor)
+        self._place(current)
+        self._supervisor.opening(current)
+        items = current.items()
+        current.driver.is_given(items)
+        return current, items
+
+    def innermost(self) -> Pass | None:
+        return next((current for current in reversed(self.passes) if current.driver.is_for), None)
+
+    def close_left(self) -> None:
+        """Close those whose `for` was left while something still holds their iterator."""
+        while (last := self.innermost()) is not None and last.driver.has_left():
+            self._supervisor.closed(last)
+
+    def _place(self, current: Pass) -> None:
+        """A loop is known by its nesting, its name and its order among those of that name."""
+        self.close_left()
+        parent, name = self.innermost(), current.spec.name
+        earlier = self._begun[parent][name]
+        current.parent = parent
+        current.key = (f"{parent.key}/" if parent else "") + name + (f"#{earlier + 1}" if earlier else "")
+
+    def add(self, current: Pass) -> None:
+        """At the first `next`, which may come from elsewhere than the `iter` did."""
+        current.driver.identify()
+        self._place(current)
+        if current.driver.is_for:
+            self._begun[current.parent][current.spec.name] += 1
+        if current.parent is not None:
+            current.parent.ask_next_time()  # so that its iteration is ended
+        current.meter.start()
+        self.passes.append(current)
+
+    def end_iteration(self, current: Pass) -> None:
+        if self._begun.pop(current, None):
+            while (last := self.innermost()) is not None and last.depth > current.depth:
+                self._supervisor.closed(last)
+            self._begun.pop(current, None)
+
+    def remove(self, current: Pass) -> None:
+        current.meter.stop()
+        self.passes.remove(current)
+        if current.meter.bar is not None and os.getpid() == self.process:
+            current.meter.bar.close(current.progress())
+        current.release()
+
+    def forget_top_level(self) -> None:
+        self._begun.pop(None, None)
+
+    def show_bar(self, current: Pass) -> None:
+        if not current.spec.bar_options.get("disable"):
+            current.meter.bar = self._new_bar(**current.spec.bar_options)
+        current.draw(meter.clock())
+
+    def _new_bar(self, **options: Any) -> Bar:
+        depth = sum(other.meter.bar is not None for other in self.passes)
+        return (self._backend or backend("auto"))(depth=depth, **options)
+
+    def may_go_on(self, current: Pass) -> bool:
+        """End an iteration of a pass that has no save points. False if it must leave."""
+        self.end_iteration(current)
+        if current.is_at_limit:
+            current.leave_with_parents()
+        return not current.is_leaving
+
+    def skip(self, iterator: Iterator[Any], count: int) -> None:
+        """Discard items that were done before a resume, under a bar if that takes a while."""
+        progress, bar = Progress("replaying data", total=count), None
+        started = meter.clock()
+        redraw = started + _QUIET_REPLAY
+        try:
+            for progress.index in range(1, count + 1):
+                if next(iterator, END) is END:
+                    raise ResumeError(
+                        f"the data ended after {progress.index - 1} items, but {count} had been done when it "
+                        "was saved. Undo the change to the data, or use a new directory."
+                    )
+                if (now := meter.clock()) >= redraw:
+                    bar = bar or self._new_bar(leave=False)
+                    progress.elapsed, redraw = now - started, now + getattr(bar, "interval", 0.1)
+                    bar.draw(progress)
+        finally:
+            if bar is not None:
+                bar.close(progress)
+
+
+class BarsOnly:
+    """The supervisor outside a run."""
+
+    def __init__(self, loops: OpenLoops) -> None:
+        self._loops = loops
+
+    def opening(self, current: Pass) -> None:
+        current.iterator = current.source.open()
+
+    def opened(self, current: Pass) -> Any:
+        self._loops.add(current)
+        self._loops.show_bar(current)
+        return self.before_item(current)
+
+    def before_item(self, current: Pass) -> Any:
+        if not self._loops.may_go_on(current):
+            return END
+        current.plan()
+        return current.fetch()
+
+    def ran_out(self, current: Pass) -> None:
+        """There is nothing to save."""
+
+    def closed(self, current: Pass) -> None:
+        if current in self._loops.passes:
+            self._loops.end_iteration(current)
+            current.spec.done = current.step  # each `Loop` counts its own steps
+            if current.parent is None:
+                self._loops.forget_top_level()
+            self._loops.remove(current)
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.loops = OpenLoops()
+
+
+local = _Local()
+#: Those of the runs in effect.
+running: list[OpenLoops] = []
+
+
+def active_loops() -> OpenLoops:
+    if local.loops.process != os.getpid():  # a forked worker is no part of its parent's run
+        local.loops = OpenLoops()
+    return local.loops
+
+
+def skip_items(iterator: Iterator[Any], count: int) -> None:
+    """Discard `count` items, under a bar if that takes a while."""
+    active_loops().skip(iterator, count)
+
+
+def is_looping() -> bool:
+    """Whether a run's loops have begun, in any thread."""
+    return any(loops.passes for loops in running)
