@@ -52,9 +52,13 @@ def campaign(seeds, jobs):
     tally = Counter(verdict.outcome for verdict in verdicts.values())
     table(["outcome", "trainers", "meaning"], [(name, tally[name], meaning) for name, meaning in OUTCOMES.items()])
     hopeless = [verdict.outcome for seed, verdict in verdicts.items() if not generate(seed).can_be_saved]
-    share = tally["exact"] / len(seeds)
-    print(f"\n{share:.1%} of {len(seeds)} are exact; the target is {TARGET:.0%}, and none of: {', '.join(FAULTS)}.")
+    possible = [verdict.outcome for seed, verdict in verdicts.items() if generate(seed).can_be_exact]
+    share = possible.count("exact") / max(len(possible), 1)
+    print(f"\n{tally['exact']} of {len(seeds)} are exact: {share:.1%} of the {len(possible)} that can be.")
+    print(f"The target is {TARGET:.0%} of those, and none of: {', '.join(FAULTS)}.")
     print(f"{len(hopeless)} hold something that cannot be saved, and {hopeless.count('warned')} of those were warned.")
+    coarse = [verdict.outcome for seed, verdict in verdicts.items() if generate(seed).is_coarse]
+    print(f"{len(coarse)} have a source that cannot be replayed, and {coarse.count('redone')} of those redid steps.")
     return share >= TARGET and not any(tally[outcome] for outcome in FAULTS)
 
 

@@ -5,11 +5,19 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from types import CodeType
+from typing import NamedTuple
 
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _GOTOS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _ENDS = (*_GOTOS, "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _FILLER = (*_GOTOS, "EXTENDED_ARG", "NOP", "NOT_TAKEN", "END_FOR", "POP_ITER", "POP_TOP")
+
+
+class Site(NamedTuple):
+    """A `for` statement."""
+
+    code: CodeType
+    offset: int
 
 
 class Flow:
@@ -24,9 +32,11 @@ class Flow:
             falls_through = instruction.opname not in _ENDS and place + 1 < len(self._offsets)
             jumps = [self.place(instruction.argval)] if instruction.opcode in _JUMPS else []
             self.successors.append([place + 1] * falls_through + jumps)
+        self._handlers: dict[int, int] = {}
         for entry in bytecode.exception_entries:  # type: ignore[attr-defined]
             for place in range(self.place(entry.start), self.place(entry.end - 1) + 1):
                 self.successors[place].append(self.place(entry.target))
+                self._handlers[place] = self.place(entry.target)
         self._bodies: dict[int, set[int]] = {}
 
     def place(self, offset: int) -> int:
@@ -36,7 +46,20 @@ class Flow:
         """Where the instruction begins: while it runs, `f_lasti` may point into its cache."""
         return self._offsets[self.place(offset)]
 
-    def _reach(self, starts: Iterable[int], wall: int) -> set[int]:
+    def without_errors(self, place: int) -> list[int]:
+        """The successors if nothing is raised."""
+        return self.successors[place][: -1 if place in self._handlers else None]
+
+    def except_clauses(self, place: int) -> list[int]:
+        """Where a `try` statement goes on if this instruction raises. A `with` is taken to let the error through."""
+        while (handler := self._handlers.get(place)) is not None:
+            names = [step.opname for step in self.instructions[handler : handler + 2]]
+            if names[0] == "PUSH_EXC_INFO" and names[1] != "WITH_EXCEPT_START":
+                return [handler]
+            place = next(it for it in range(handler, len(self._offsets)) if self.instructions[it].opname == "RERAISE")
+        return []
+
+    def reach(self, starts: Iterable[int], wall: int) -> set[int]:
         found, waiting = {wall}, list(starts)
         while waiting:
             place = waiting.pop()
@@ -45,7 +68,7 @@ class Flow:
                 waiting += self.successors[place]
         return found - {wall}
 
-    def _exit(self, loop: int) -> int:
+    def exit(self, loop: int) -> int:
         return self.place(self.instructions[loop].argval)
 
     def is_for_statement(self, offset: int) -> bool:
@@ -53,7 +76,7 @@ class Flow:
         if self.instructions[place].opname != "FOR_ITER":
             return False
         # A comprehension's loop ends by adding to its result; a statement never does.
-        body = self.instructions[place + 1 : self._exit(place)]
+        body = self.instructions[place + 1 : self.exit(place)]
         last = next((step.opname for step in reversed(body) if step.opname not in _FILLER), "")
         return last not in ("LIST_APPEND", "SET_ADD", "MAP_ADD")
 
@@ -66,14 +89,14 @@ class Flow:
         """Whether `offset` can only be reached from within the `for` at `loop`."""
         head = self.place(loop)
         if head not in self._bodies:
-            outside = self._reach([0, self._exit(head)], head)
-            self._bodies[head] = (self._reach([head + 1], head) - outside) | {head}
+            outside = self.reach([0, self.exit(head)], head)
+            self._bodies[head] = (self.reach([head + 1], head) - outside) | {head}
         return self.place(offset) in self._bodies[head]
 
     def is_plain_break(self, offset: int, loop: int) -> bool:
         """Whether leaving at `offset` leads to the code that the loop's own end leads to."""
         after_break = self._skip_filler(self.place(offset))
-        return after_break.positions == self._skip_filler(self._exit(self.place(loop))).positions
+        return after_break.positions == self._skip_filler(self.exit(self.place(loop))).positions
 
     def _skip_filler(self, place: int) -> dis.Instruction:
         for _ in self.instructions:
@@ -101,3 +124,17 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 def all_names(code: CodeType) -> frozenset[str]:
     """The globals and the attributes that `code` names."""
     return frozenset(name for inner in nested_code(code) for name in inner.co_names)
+
+
+@lru_cache(maxsize=4096)
+def operands(code: CodeType, *operations: str) -> frozenset[str]:
+    """The names that these operations are applied to, anywhere in `code`."""
+    steps = (step for inner in nested_code(code) for step in dis.get_instructions(inner))
+    return frozenset(step.argval for step in steps if step.opname in operations)
+
+
+@lru_cache(maxsize=512)
+def loaded_variables(code: CodeType) -> frozenset[str]:
+    """The local variables that `code` reads anywhere."""
+    steps = (it for it in flow(code).instructions if it.opcode in dis.haslocal + dis.hasfree and "LOAD" in it.opname)
+    return frozenset(name for it in steps for name in (it.argval if isinstance(it.argval, tuple) else [it.argval]))

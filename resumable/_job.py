@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,15 +11,16 @@ from resumable._engine.context import Context, Phase
 from resumable._engine.engine import Engine
 from resumable._engine.observers import Observer, StatusFile
 from resumable._engine.program import Program
-from resumable._engine.ranks import Ranks, Solo, Stop
+from resumable._engine.ranks import Ranks, Solo
 from resumable._engine.saver import FINAL
+from resumable._engine.stopping import Stopping
 from resumable._entry_points import load_plugin
 from resumable._errors import ResumeError, Stopped, notify
 from resumable._logs import watching_appends
-from resumable._loops import meter
 from resumable._loops.open_loops import local, running
 from resumable._options import DRILL_VARIABLE, Options, backend
 from resumable._plugins import adapters, ask
+from resumable._progress import describe
 from resumable._signals import catching
 from resumable._state.records import Ending
 from resumable._state.scopes import Reach
@@ -51,7 +51,7 @@ class Job:
         self.engine = Engine(self._context, load_plugin("bars", "none") if self._rank else bar, self._join_ranks)
         self._stack = ExitStack()
         self._active: set[object] = set()
-        self._interrupted_at: float | None = None
+        self._stopping = Stopping(self._context, self.engine)
 
     @property
     def resumed(self) -> bool:
@@ -71,7 +71,7 @@ class Job:
                 self._stack.enter_context(self._context.store.volume.writing())
             self.engine.directory.glance()
             self._activate_adapters()
-            self._stack.enter_context(catching(options.signals, self._on_signal))
+            self._stack.enter_context(catching(options.signals, self._stopping.on_signal))
             if options.discover:
                 self._stack.enter_context(watching_appends(self._on_append))
             self._stack.callback(setattr, local, "loops", local.loops)
@@ -113,22 +113,6 @@ class Job:
         tracker, scan = program.baseline() if self._context.phase is Phase.SET_UP else (None, program.scan(full=True))
         engine.saver.snapshot(name, scan, engine.chain(), tracker=tracker)
 
-    def _on_signal(self, number: signal.Signals) -> None:
-        engine, phase, now = self.engine, self._context.phase, meter.clock()
-        # A launcher passes on a Ctrl-C that its ranks have also had from the terminal.
-        patience = 1.0 if self._context.ranks.size > 1 else 0.0
-        if number == signal.SIGINT and self._interrupted_at is not None and now - self._interrupted_at >= patience:
-            engine.saver.writer.cancel()
-            raise KeyboardInterrupt
-        if number == signal.SIGINT:
-            self._interrupted_at = now
-        if phase is Phase.CLOSED:
-            return
-        if phase is not Phase.TRAINING or (engine.top and engine.top.loop.is_leaving):  # there is nothing to lose
-            raise Stopped(128 + number)
-        engine.schedule.stop = engine.schedule.stop or Stop(128 + number, number.name)
-        engine.wake_up()
-
     def _on_append(self, path: Path) -> None:
         program, loops = self._context.program, self.engine.loops
         is_training = self.engine.top is not None and self.engine.top.loop in loops.passes
@@ -155,8 +139,13 @@ class Job:
                 self._finish(was_replaying)
                 outcome = "finished"
             engine.saver.writer.wait()
-            if isinstance(error, Stopped) and not engine.stopped_at and self._rank == 0:
-                notify("stopped outside the training loop, with nothing new to save. Run the same command to go on.")
+            if isinstance(error, Stopped) and self._stopping.phase is not None:
+                self._stop_on_the_spot(self._stopping.phase)
+            elif isinstance(error, Exception) and engine.replay and not isinstance(error, ResumeError):
+                error.add_note(
+                    "This happened on the way back to the checkpoint, in code that had run before. If it must not "
+                    "run twice, put it under `if not run.replaying:`."
+                )
         except Exception as late:
             outcome = "failed"
             if error is None or isinstance(error, SystemExit):
@@ -166,7 +155,7 @@ class Job:
             self._release(outcome)
 
     def _finish(self, was_replaying: bool) -> None:
-        engine, store, program = self.engine, self._context.store, self._context.program
+        engine, store = self.engine, self._context.store
         engine.raise_deferred()
         if engine.replay is not None:
             raise engine.replay.astray("the run ended")
@@ -178,16 +167,37 @@ class Job:
         if engine.top is None or engine.last_scan is None:
             notify("nothing was saved: no `for` statement drove a resumable.loop() in this run")
             return
+        self._keep_the_end()
+
+    def _keep_the_end(self) -> bool:
+        """A loop that has run out has saved its end. One that was left takes a snapshot, and this says if it did."""
+        engine, program = self.engine, self._context.program
         engine.saver.writer.wait()
-        if not engine.top.loop.is_exhausted:
-            after = "" if engine.top.loop.is_leaving else "".join(store.names()[-1:])
-            ending = Ending(after, program.settings, program.steps())
-            engine.saver.snapshot(FINAL, engine.last_scan, [engine.top], ending)
+        if engine.top is None or engine.last_scan is None or engine.top.loop.is_exhausted:
+            return False
+        after = "" if engine.top.loop.is_leaving else "".join(self._context.store.names()[-1:])
+        engine.saver.snapshot(FINAL, engine.last_scan, [engine.top], Ending(after, program.settings, program.steps()))
+        return True
+
+    def _stop_on_the_spot(self, phase: Phase) -> None:
+        store = self._context.store
+        has_final = phase is Phase.AFTER and self._keep_the_end()
+        self.engine.saver.writer.wait()
+        if self._rank:
+            return
+        if has_final or phase is Phase.TRAINING:
+            newest = [describe(store.manifest(name).progress) for name in store.names()[-1:]]
+            what = (
+                f"stopped after the training loop, whose end is in the snapshot {FINAL!r}" if has_final else "stopped"
+            )
+            notify(f"{what}. A rerun does everything again from {newest[0] if newest else 'the start'}.")
+        else:
+            notify("stopped outside the training loop, with nothing new to save. Run the same command to go on.")
 
     def _release(self, outcome: str) -> None:
         engine = self.engine
         if engine.last_scan is not None:
-            engine.directory.remember(engine.last_scan)
+            engine.directory.remember(engine.last_scan, is_finished=outcome == "finished")
         engine.last_scan = None
         self._context.ranks.leave_run(is_orderly=outcome != "failed")
         for observer in self._context.observers:

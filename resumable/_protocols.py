@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from enum import IntEnum
+from enum import Enum, IntEnum
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
@@ -43,6 +43,14 @@ class Role(IntEnum):
     LOG = 5
 
 
+class Use(Enum):
+    """What code that uses one of an object's attributes, or calls it, learns of the state that `brief` leaves out."""
+
+    READS = "perhaps all of it"
+    LEADS_ON = "nothing yet, but it gets a part of the object, as from `parameters()`"
+    NOTHING = "nothing, as from `zero_grad()`"
+
+
 class Guard(Protocol):
     """Keeps an object from changing some arrays, so that they can be copied while training goes on."""
 
@@ -74,6 +82,13 @@ class Handler:
     def brief(self) -> dict[str, Any]:
         """The part of `state` that is cheap enough to copy at the start of every epoch."""
         return self.state()
+
+    def use(self, name: str | None) -> Use:
+        """For an attribute or a key of the object, or of a part of it. None stands for an index, or iterating.
+
+        If the code above an inner loop reads the object, all of its `state` is copied for the replay.
+        """
+        return Use.READS
 
     def preview(self, state: dict[str, Any]) -> None:
         """Load what replayed code must see of a save's `state`, and `brief` does not hold."""
@@ -162,6 +177,17 @@ class Source:
         iterator = self.open()
         skip(iterator, index)
         return iterator
+
+    def replayed(self) -> list[Any]:
+        """What `reopen` runs again through `skip`; nothing, if it jumps. Asked when the pass is open.
+
+        The run keeps the random draws of these objects for the replay, and checks that the loop leaves them alone.
+        """
+        return [self.iterable] if type(self).reopen is Source.reopen else []
+
+    def drift(self) -> str | None:
+        """The name of a setting that has changed since the pass was opened, and that `reopen` would get wrong."""
+        return None
 
     def length(self) -> int | None:
         try:

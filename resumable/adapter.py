@@ -5,7 +5,7 @@ from resumable._errors import Mismatch, Unstorable, warn
 from resumable._frames import calling_objects
 from resumable._loops.open_loops import is_looping, skip_items
 from resumable._loops.sources import StatefulSource, source_for
-from resumable._protocols import Adapter, Guard, Handler, Role, Skip, Source, Team
+from resumable._protocols import Adapter, Guard, Handler, Role, Skip, Source, Team, Use
 from resumable._state.files import set_tail_aside
 from resumable._state.generators import generators_in
 from resumable._state.python import StatefulHandler
@@ -27,6 +27,7 @@ __all__ = [
     "StatefulSource",
     "Team",
     "Unstorable",
+    "Use",
     "Volume",
     "calling_objects",
     "generators_in",

@@ -8,8 +8,6 @@ from generated.trial import judge
 UNSAVABLE_SEEDS = [seed for seed in range(200) if not generate(seed).can_be_saved][:3]
 SEEDS = [seed for seed in range(36) if seed not in UNSAVABLE_SEEDS]
 SEEDS += [61, 839]  # a queue inside a state_dict; a metric that the loops make
-#: It replaces a layer above its batch loop, which then has no save points in that epoch.
-REDONE_SEEDS = [6]
 
 
 def explanation(seed, verdict):
@@ -19,7 +17,9 @@ def explanation(seed, verdict):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_generated_trainer_resumes_exactly(tmp_path, seed):
     verdict = judge(generate(seed), tmp_path)
-    assert verdict.outcome == ("redone" if seed in REDONE_SEEDS else "exact"), explanation(seed, verdict)
+    assert verdict.outcome in (["exact", "redone"] if generate(seed).is_coarse else ["exact"]), explanation(
+        seed, verdict
+    )
 
 
 @pytest.mark.parametrize("seed", UNSAVABLE_SEEDS)

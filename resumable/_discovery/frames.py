@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from resumable._bytecode import all_names
-from resumable._discovery.variables import global_names, imported_modules, stored_names, variables
+from resumable._bytecode import all_names, operands
+from resumable._discovery.variables import global_names, imported_modules, variables
 from resumable._frames import module_of, outward, read_locals, write_local
 from resumable._state.scopes import Line, Reach, Scope, Variable
 from resumable._user_code import is_user_module
@@ -149,7 +149,7 @@ class CodeReach(Reach):
         return super().is_idle(scope, name) or (isinstance(scope, Globals) and name not in self.names)
 
     def assigned_names(self) -> set[str]:
-        return set[str]().union(*(stored_names(code) for code, _ in self.code))
+        return set[str]().union(*(operands(code, "STORE_GLOBAL", "STORE_ATTR") for code, _ in self.code))
 
     def held_by_threads(self) -> Iterator[tuple[str, Any]]:
         frames = sys._current_frames()

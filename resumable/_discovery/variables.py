@@ -118,12 +118,6 @@ def global_names(code: CodeType) -> tuple[str, ...]:
     return tuple(name for name in dict.fromkeys(own + _nested_names(code)) if not name.startswith("__"))
 
 
-def stored_names(code: CodeType) -> set[str]:
-    """The globals and the attributes that `code` assigns to."""
-    steps = (step for inner in nested_code(code) for step in dis.get_instructions(inner))
-    return {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_ATTR")}
-
-
 @lru_cache(maxsize=8192)
 def imported_modules(code: CodeType) -> tuple[str, ...]:
     """What the functions in `code` import as they run. Such a module is in no variable between their calls."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Hashable
 
 from resumable._engine.context import Context
 from resumable._engine.replay import Replay
@@ -12,17 +13,21 @@ from resumable._state.graph import Scan
 from resumable._state.records import Ending
 from resumable._state.settings import compare_settings, retrace
 from resumable._state.undo import Undo
+from resumable._state.weights import Weights
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.load import load
 from resumable._storage.store import snapshot_series
 
 #: For each directory, how to undo what its last run in this process did. See `Undo`.
 _undos: dict[str, Undo] = {}
+#: For each directory whose last run in this process was cut short: the stamp of the weights that it had trained.
+_half_trained: dict[str, Hashable] = {}
 
 
 def forget_earlier_runs() -> None:
     """As if this were a new process."""
     _undos.clear()
+    _half_trained.clear()
 
 
 class Directory:
@@ -30,6 +35,7 @@ class Directory:
         self._context, self._store, self._saver = context, context.store, saver
         self._damaged: dict[str, str] = {}
         self._undo: Undo | None = None
+        self._first_weights: Hashable = None
         #: Whether the run goes on from a checkpoint. A guess until `find_replay`.
         self.is_resumed = False
 
@@ -76,13 +82,23 @@ class Directory:
         program, earlier = self._context.program, _undos.pop(str(self._store), None)
         if self.is_resumed and earlier is not None:
             earlier.apply(program.tracker, scan, program.settings)
-        self._undo = Undo(program.tracker, scan)
+        self._undo, self._first_weights = Undo(program.tracker, scan), program.weights.stamp()
+        self._warn_if_half_trained()
         if not self.is_resumed and not self._store.names():
             # A job that ended before its first checkpoint has left only `final`, which this one would replace.
             if (ending := self._last_ending()) is not None:
                 changes = compare_settings(ending.settings, program.settings, set())
                 program.retrace = retrace(self._context.options.directory, changes, ending.steps)
             self._saver.keep_log_origins(scan)
+
+    def _warn_if_half_trained(self) -> None:
+        """As when a notebook's cell is run again, after an error or a second interrupt."""
+        program, stamp = self._context.program, _half_trained.pop(str(self._store), None)
+        if not self.is_resumed and stamp is not None and self._first_weights == stamp:
+            program.warn_once(
+                f"the last run in {self._store} ended before its first checkpoint, so this one starts at step 0, but "
+                "on the weights as that run had trained them. Make the model and its optimizer anew first."
+            )
 
     def tidy(self) -> None:
         """Only once a resume has arrived, or there is none: a refused one must change nothing."""
@@ -92,9 +108,11 @@ class Directory:
                 notify(f"moved the damaged {name} to {self._store.set_aside(name, 'damaged')}")
             self._store.clear_leftovers()
 
-    def remember(self, last_scan: Scan) -> None:
+    def remember(self, last_scan: Scan, is_finished: bool) -> None:
         """For the next run in this process."""
         if self._undo is not None:
             program = self._context.program
             self._undo.keep(program.tracker, last_scan, program.settings)
             _undos[str(self._store)] = self._undo
+            if not is_finished and (stamp := Weights(last_scan).stamp()) != self._first_weights:
+                _half_trained[str(self._store)] = stamp

@@ -7,21 +7,24 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from resumable._bytecode import Site
 from resumable._engine.context import Context, Phase
 from resumable._engine.directory import Directory
 from resumable._engine.history import History
 from resumable._engine.levels import Level
-from resumable._engine.pasts import Pasts
-from resumable._engine.ranks import FINISHED, Place, Ranks, Stop
+from resumable._engine.pasts import PastIsLost, Pasts
+from resumable._engine.ranks import FINISHED, Ranks, Stop
 from resumable._engine.replay import Replay
 from resumable._engine.save_points import Facts, Obstacle, obstacle
 from resumable._engine.saver import Saver
 from resumable._engine.schedule import Schedule
 from resumable._errors import Stopped, notify
 from resumable._loops import meter
+from resumable._loops.fingerprints import next_item, outer_item
 from resumable._loops.open_loops import OpenLoops
 from resumable._loops.passes import Pass
-from resumable._loops.sources import END, fingerprint
+from resumable._loops.sources import END
+from resumable._loops.tape import Tape
 from resumable._options import Backend
 from resumable._progress import Progress, describe
 from resumable._state.generators import Generators, scan_data
@@ -39,6 +42,7 @@ class _Prepared:
         self.baseline: tuple[Tracker, Scan] | None = None
         self.data_generators: Generators | None = None
         self.opening: Opening | None = None
+        self.tape: Tape | None = None
 
 
 class Engine:
@@ -48,16 +52,18 @@ class Engine:
         self.saver = Saver(context, self.wake_up)
         self.schedule = Schedule(context, lambda: self.saver.writer.is_busy)
         self.directory = Directory(context, self.saver)
-        self._history, self._pasts = History(self._program), Pasts(self._program)
+        self._history = History(self._program)
+        self._pasts = Pasts(self._program, self._history)
         self._is_exacting = any(observer.is_exacting for observer in context.observers)
         self._prepared: weakref.WeakKeyDictionary[Pass, _Prepared] = weakref.WeakKeyDictionary()
         self._levels: dict[Pass, Level] = {}
-        self._rehearsed: set[int] = set()  # depths
+        self._rehearsed: set[Site] = set()
         self._has_looked = False  # for a checkpoint
         self._deferred: Exception | None = None  # from a loop that closed where nothing can be raised
         self.replay: Replay | None = None
         self.top: Level | None = None  # the top-level training loop
         self.last_scan: Scan | None = None  # taken as that loop was left
+        self.is_stopping = False  # the save before a stop is under way
         self.stopped_at: list[Progress] = []
 
     def chain(self) -> list[Level]:
@@ -91,7 +97,9 @@ class Engine:
                 prepared.baseline = self._program.baseline()
             prepared.parent, prepared.data_generators = current.parent, Generators(scan_data(current.spec.iterable))
             prepared.opening = self._program.opening(current, prepared.data_generators)
-            self._prepared[current] = prepared
+            prepared.tape, self._prepared[current] = Tape(current.source), prepared
+            current.iterator = prepared.tape.open()
+            return
         current.iterator = current.source.open()
 
     def _look_for_checkpoint(self) -> None:
@@ -118,7 +126,7 @@ class Engine:
                 is_driven,
                 parent_can_save=parent.can_save,
                 is_parent_leaving=parent.loop.is_leaving,
-                lost_past=self._pasts.lost(parent),
+                lost_past=parent.inner_obstacle,
                 finished_siblings=len(parent.start.finished) if parent.start else 0,
             )
         )
@@ -128,6 +136,7 @@ class Engine:
         level = self._levels[current] = Level(current, self._levels[current.parent] if current.parent else None)
         if level.parent is not None:
             level.parent_index = level.parent.loop.index
+            level.parent.has_nested |= current.driver.is_for
             level.parent.ask_next_time()
         current.base = level.saved_step = self._history.of(current).step
         prepared = self._prepared.pop(current, None)
@@ -135,14 +144,14 @@ class Engine:
             return self._resume(level, self.replay)
         if current.iterator is None:
             current.iterator = current.source.open()
-        if current.driver.is_for and prepared is not None and prepared.parent is current.parent:
-            level.opening, level.data_generators = prepared.opening, prepared.data_generators
+        if level.parent is not None:
+            self._pasts.check_foreseen(level, level.parent)
+        level.obstacle = self._obstacle(current, current.driver.is_for)
+        if level.can_save and prepared is not None and prepared.parent is current.parent:
+            level.opening, level.data_generators, level.tape = prepared.opening, prepared.data_generators, prepared.tape
             self._give_save_points(level, prepared.baseline)
-            if level.parent is not None and self._program.tracker.has_missed_a_rewrite:
-                level.obstacle = Obstacle.REWRITTEN  # for this iteration: the next one's start will hold a copy
-                self._program.tracker.leave(current.depth)
         else:
-            level.obstacle = self._obstacle(current, current.driver.is_for) or Obstacle.NO_FOR
+            level.obstacle = level.obstacle or Obstacle.NO_FOR
             if current.parent is None and prepared is None:
                 self._program.scan(everything=True)  # to learn of the weights that it must not train
                 self._history.tell_of_second_top_level(level, self.top)
@@ -154,7 +163,7 @@ class Engine:
         return self.before_item(level.loop)
 
     def _give_save_points(self, level: Level, baseline: tuple[Tracker, Scan] | None) -> Scan:
-        program, level.obstacle = self._program, None
+        program, level.obstacle, level.is_named = self._program, None, True
         if baseline is None:
             scan = program.scan()
             program.tracker.enter(scan, level.loop.depth)
@@ -171,11 +180,11 @@ class Engine:
 
     def _resume(self, level: Level, replay: Replay) -> Any:
         program, current = self._program, level.loop
+        if level.parent is not None:
+            self._pasts.check_foreseen(level, level.parent)
         if (left := replay.left_by(current)) is not None:
-            replay.restore_left(self._give_save_points(level, None), left)
-            current.is_exhausted, level.weights = True, program.weights.stamp()
-            assert level.parent is not None and level.parent.start is not None
-            level.parent.start.weights = level.weights
+            replay.skip_finished(current, self._give_save_points(level, None), left)
+            level.weights, level.trains = program.weights.stamp(), self._history.of(current).trains
             return END
         if not replay.reopens(current):
             raise replay.astray(f"the program began the loop {current.key!r} instead")
@@ -198,7 +207,8 @@ class Engine:
         del scan
         if not has_reopened:
             level.opening = program.opening(current, level.data_generators)
-            current.iterator = current.source.open()
+            level.tape = Tape(current.source)
+            current.iterator = level.tape.open()
         level.is_just_resumed = True
         item = self._begin(level)
         if has_reopened and not current.is_leaving:
@@ -217,17 +227,20 @@ class Engine:
         self.raise_deferred()
         if level.can_save and not current.driver.is_asking():
             return current.fetch()  # a `next` in the loop's body
-        if self.replay and level.start is not None:
+        if self.replay and level.can_save and not level.is_just_resumed:
             raise self.replay.astray(f"an iteration of {current.spec.name!r} ended without it")
         if current.index.bit_count() == 1:  # often at first, and ever more rarely
             self._notice_training(level)
         if level.can_save and not current.is_leaving:
             self.loops.end_iteration(current)
             self.raise_deferred()
-            level.start, level.inner_obstacle = None, Obstacle.UNRECORDED
+            self._end_iteration(level)
+            self._check_source(level)
+        if level.can_save and not current.is_leaving:
             return self._save_point(level)
         if not self.loops.may_go_on(current):
             return END
+        self._go_past(level)
         self._plan(level)
         return current.fetch()
 
@@ -235,30 +248,63 @@ class Engine:
         """With several ranks, every item comes here to note its place. Mostly that is all there is to do."""
         if meter.clock() >= level.quiet_until or level.loop.index >= level.loop.due or level.loop.is_leaving:
             return False
-        return self._context.ranks.pass_by(self._place())
+        return self._context.ranks.pass_by(level.place())
+
+    def _go_past(self, level: Level) -> None:
+        """Tell the other ranks that this one will not save here, or anywhere inside this item."""
+        if level.has_place:
+            self._context.ranks.go_past([*level.place(), math.inf])
+
+    def _end_iteration(self, level: Level) -> None:
+        if level.start is not None and not level.has_nested:
+            self._history.note_wrong_guess(level.start.seconds)
+        level.start, level.inner_obstacle, level.finished, level.has_nested = None, Obstacle.UNRECORDED, (0, 0), False
+
+    def _check_source(self, level: Level) -> None:
+        """An inner loop can do without its save points. The top-level one has none to fall back on."""
+        if level.tape is None or (problem := level.tape.problem()) is None:
+            return
+        if level.parent is not None:
+            level.obstacle = Obstacle.SOURCE
+            self._history.tell_of_obstacle(level, problem)
+        else:
+            self._program.warn_once(
+                f"the loop {level.loop.spec.name!r}: {problem}. A resume replays that source, and may not bring it to "
+                "the same place. Loop over a range and fetch in the body, or give the source a state_dict."
+            )
 
     def _save_point(self, level: Level) -> Any:
         is_saving, stop = self._wants_save(level)
-        # After the first step, and after the first epoch.
-        if level.loop.index and level.loop.depth not in self._rehearsed and not self.replay:
-            self._rehearsed.add(level.loop.depth)
-            if not is_saving:
+        is_first = level.loop.index > 0 and level.loop.driver.site not in self._rehearsed and not self.replay
+        try:
+            if is_first:  # after its first item, every loop learns what a save in it would lose
+                self._rehearsed.add(level.loop.driver.site)
+            if is_saving:
+                return self._save_and_fetch(level, stop)
+            if is_first:
                 self.saver.rehearse(level.chain())
-        if not is_saving:
-            item = self._fetch(level, None, stop)
-            if stop:
-                raise self._stopped(stop, has_saved=False)
-            return item
-        level.saved_step = level.loop.step
+        except PastIsLost:
+            self._history.tell_of_obstacle(level)
+            self.schedule.postpone(is_saving)
+            self.is_stopping = False
+            return self.before_item(level.loop)
+        item = self._fetch(level, None, stop)
+        if stop:
+            raise self._stopped(stop, has_saved=False)
+        return item
+
+    def _save_and_fetch(self, level: Level, stop: Stop | None) -> Any:
+        level.saved_step, self.is_stopping = level.loop.step, stop is not None
         in_background = self._context.options.background and not stop
         is_awaited = not in_background or self._is_exacting
-        with self.saver.checkpoint(level.chain(), self._place(), in_background, is_awaited) as save:
+        with self.saver.checkpoint(level.chain(), level.place(), in_background, is_awaited) as save:
             self.schedule.saved()
             item = self._fetch(level, save, stop)
         if is_awaited:
             self.schedule.saved()
         if stop and save.stage is Stage.COMMITTED:  # one that the ranks dropped is tried again, and the stop with it
             raise self._stopped(stop, has_saved=True)
+        self.is_stopping = False
         return item
 
     def _wants_save(self, level: Level) -> tuple[bool, Stop | None]:
@@ -267,34 +313,31 @@ class Engine:
             return False, None
         if not self._is_shared(level):
             self._notice_training(level)
-            if not self._is_shared(level):
-                return False, None
-        is_due, stop = self.schedule.decide(self._place())
-        every = current.spec.save_every
-        is_due |= every is not None and current.step % every == 0 and current.step != level.saved_step
-        for observer in self._context.observers:
-            if (override := observer.on_save_point([it.loop for it in level.chain()])) is not None:
-                is_due = override or (is_due and stop is not None)
-        if self._program.is_retracing(self.loops.passes):
-            return False, stop
-        return is_due or current.is_at_limit, stop
+        is_due, stop = self.schedule.decide(level.place(), level.is_run_by_all)
+        if self._is_shared(level):
+            every = current.spec.save_every
+            is_due |= every is not None and current.step % every == 0 and current.step != level.saved_step
+            for observer in self._context.observers:
+                if (override := observer.on_save_point([it.loop for it in level.chain()])) is not None:
+                    is_due = override or (is_due and stop is not None)
+            is_due |= current.is_at_limit
+        return is_due and not self._program.is_retracing(self.loops.passes), stop
 
     def _is_shared(self, level: Level) -> bool:
-        """Whether every rank can be trusted to run this loop. Only one may validate."""
-        return self._context.ranks.size == 1 or level.parent is None or level.trains or level.weights is None
+        """Whether a save here needs no word with other ranks to be sure that they all make it."""
+        return self._context.ranks.size == 1 or level.is_run_by_all
 
-    def _place(self) -> Place:
-        return [level.loop.index for level in self.chain()]
+    def _next_start(self, level: Level, step: int) -> float:
+        return self._history.next_start(level.loop, step, is_free=self._is_exacting or self.replay is not None)
 
     def _fetch(self, level: Level, save: Save | None, stop: Stop | None) -> Any:
         current = level.loop
         if current.is_at_limit:
             current.leave_with_parents()
             return END
-        self._plan(level)
-        if self._history.needs_start(current):
+        if self._next_start(level, current.step) == current.step and not stop:
             self._pasts.record_start(level)
-            level.ask_next_time()
+        self._plan(level)
         try:
             item = current.fetch()
         except Exception as error:
@@ -302,11 +345,10 @@ class Engine:
                 raise
             self.saver.writer.wait()  # the signal has killed the loader's workers, but the save is whole
             raise self._stopped(stop, has_saved=save is not None) from error
-        digest = fingerprint(item) if save or level.start else ""
         if save:
-            save.next_item = digest
+            save.next_item = next_item(item, current.spec.iterable)
         if level.start:
-            level.start.item = digest
+            level.start.item = outer_item(item)
         return item
 
     def _stopped(self, stop: Stop, has_saved: bool) -> Stopped:
@@ -320,18 +362,22 @@ class Engine:
         """Work out when the pass must next ask."""
         current, now = level.loop, meter.clock()
         current.plan()
-        if not level.trains or current.depth not in self._rehearsed:
+        if not level.trains or current.driver.site not in self._rehearsed:
             current.due = min(current.due, 1 << current.index.bit_length())
         wishes = [now if it.is_exacting else it.on_tick(self.loops.passes, now) for it in self._context.observers]
         current.wake = min([current.wake, *wishes])
         if level.can_save:
             if (every := current.spec.save_every) is not None:
                 current.due = min(current.due, current.index + every - current.step % every)
-            current.wake = min(current.wake, self.schedule.wake)
-            if self._context.ranks.size > 1:
-                level.quiet_until, current.wake = current.wake if self._is_shared(level) else -math.inf, -math.inf
-            if self.schedule.wake == -math.inf:  # read again: a signal may have come in between
-                level.ask_next_time()
+            next_start = current.step + 1 if level.start else self._next_start(level, current.step + 1)
+            current.due, current.wake = (
+                min(current.due, next_start - current.base),
+                min(current.wake, self.schedule.wake),
+            )
+        if self._context.ranks.size > 1 and level.has_place:
+            level.quiet_until, current.wake = current.wake if level.can_save else -math.inf, -math.inf
+        if level.can_save and self.schedule.wake == -math.inf:  # read again: a signal may have come in between
+            level.ask_next_time()
 
     def _notice_training(self, level: Level) -> None:
         if not self.replay:
@@ -374,15 +420,17 @@ class Engine:
         context, current = self._context, level.loop
         self._history.note(current, step=current.step)
         self._notice_training(level)
-        if current.driver.is_for and level.parent is not None:
-            self._pasts.record_end(level, level.parent)
-        if level.can_save and self._is_shared(level):
-            context.ranks.leave_loop([*self._place()[:-1], math.inf])
+        if level.has_place:
+            context.ranks.go_past([*level.place()[:-1], math.inf])
+        if current.driver.is_for and (parent := level.parent) is not None:
+            trained, others = parent.finished
+            parent.finished = (trained + 1, 0) if level.is_run_by_all else (trained, others + 1)
+            self._pasts.record_end(level, parent)
         if level is self.top:
             context.phase = Phase.AFTER if context.phase is Phase.TRAINING else context.phase
             self.last_scan = self._program.scan(full=not current.is_exhausted)  # for the `final` snapshot
             for observer in context.observers:
                 observer.on_loops_left()
             self._program.refuse_retrace(self.loops.passes)
-        elif level.can_save:
+        elif level.is_named:
             self._program.tracker.leave(current.depth)

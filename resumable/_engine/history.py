@@ -1,10 +1,12 @@
 """What a run has learnt about its loops: their step counts, which of them train, and which nest."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
 
+from resumable._bytecode import Site
 from resumable._engine.levels import Level
 from resumable._engine.program import Program
 from resumable._engine.save_points import Obstacle
@@ -14,12 +16,16 @@ from resumable._loops.sources import carries_state
 from resumable._state.records import LoopHistory
 from resumable._state.tracker import hold
 
+#: Seconds that a run may spend on recording iterations in which an inner loop is possible, but not expected.
+_GUESSING = 1.0
+
 
 class History:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._has_children: dict[str, bool] = {}  # by key: did its last iteration open a loop?
-        self._told: set[str] = set()  # the names of loops that have been without save points
+        self._leaves: set[Site] = set()  # no loop can begin inside these
+        self._time_for_guesses = _GUESSING
+        self._told: set[tuple[str, Obstacle]] = set()
         self._sources: dict[str, Callable[[], Any]] = {}
 
     def of(self, loop: Pass) -> LoopHistory:
@@ -34,7 +40,7 @@ class History:
         name, iterable = loop.spec.name, loop.spec.iterable
         level.weights, level.trains = program.weights.stamp(), self.of(loop).trains
         if level.parent is not None:
-            self._has_children[level.parent.loop.key] = True
+            self._note_nesting(level.parent.loop, loop)
             self.tell_of_obstacle(level)
         for reason in loop.source.concerns():
             program.warn_once(f"the loop {name!r}: {reason}")
@@ -48,11 +54,15 @@ class History:
         if type(iterable).__weakrefoffset__:
             self._sources[loop.key] = hold(iterable)
 
-    def tell_of_obstacle(self, level: Level) -> None:
-        loop = level.loop
-        if level.obstacle not in (None, Obstacle.NO_FOR, Obstacle.PARENT) and loop.spec.name not in self._told:
-            self._told.add(loop.spec.name)
-            notify(f"no save points in {loop.spec.name} ({loop.driver.where}) this time: a save waits for it to end")
+    def tell_of_obstacle(self, level: Level, detail: str = "") -> None:
+        loop, obstacle = level.loop, level.obstacle
+        if obstacle in (None, Obstacle.NO_FOR, Obstacle.PARENT, Obstacle.LEAVING):
+            return
+        if (loop.driver.where, obstacle) not in self._told and obstacle is not None:
+            self._told.add((loop.driver.where, obstacle))
+            which = f"{loop.spec.name} ({loop.driver.where})"
+            reason = f"{obstacle.value}: {detail}" if detail else obstacle.value
+            notify(f"no save points in {which} this time: {reason}. A save waits for it to end")
 
     def tell_of_second_top_level(self, level: Level, top: Level | None) -> None:
         """Where no framework can tell whether it trains."""
@@ -62,15 +72,29 @@ class History:
                 f"{top.loop.spec.name!r}. If this one does the work, unwrap that one or move it before the run."
             )
 
-    def needs_start(self, loop: Pass) -> bool:
-        """Whether to record the iteration that begins now, since a loop may be resumed inside it.
+    def _note_nesting(self, outer: Pass, inner: Pass) -> None:
+        if inner.driver.is_for:
+            self._leaves.discard(outer.driver.site)
+            self.note(outer, nested_at=sorted({*self.of(outer).nested_at, outer.step})[-2:])
 
-        The first is always recorded. After that: if the last one opened a loop, or an inner loop ever trained.
-        """
-        had_children = self._has_children.get(loop.key, True)
-        self._has_children[loop.key] = False
-        inner = (it for key, it in self._program.loops.items() if key.startswith(f"{loop.key}/"))
-        return had_children or any(it.trains for it in inner)
+    def has_nested(self, loop: Pass) -> bool:
+        return bool(self.of(loop).nested_at)
+
+    def note_leaf(self, loop: Pass) -> None:
+        self._leaves.add(loop.driver.site)
+
+    def note_wrong_guess(self, seconds: float) -> None:
+        self._time_for_guesses -= seconds
+
+    def next_start(self, loop: Pass, step: int, is_free: bool) -> float:
+        """The first step from this one whose start is worth recording, since an inner loop may begin in it."""
+        if loop.driver.site in self._leaves:
+            return math.inf
+        if is_free or self._time_for_guesses > 0 or not step:
+            return step
+        if any(it.trains for key, it in self._program.loops.items() if key.startswith(f"{loop.key}/")):
+            return step
+        return min((it for it in _expected(self.of(loop).nested_at) if it >= step), default=math.inf)
 
     def notice_training(self, level: Level, innermost: Level | None, top: Level | None) -> None:
         """Learn whether a pass trains, and speak up if it does so without save points."""
@@ -89,6 +113,14 @@ class History:
                 f"{which} after the run's top-level loop {top.loop.spec.name!r} has ended. Wrap the loop around both, "
                 "or give each phase its own Run."
             )
+
+
+def _expected(nested_at: list[int]) -> list[int]:
+    """After steps in which an inner loop began: the next step, and the next of a validation at a fixed period."""
+    if not nested_at:
+        return []
+    last = nested_at[-1]
+    return [last, last + 1, 2 * last - nested_at[0]] if len(nested_at) > 1 else [last, last + 1, 2 * last, 2 * last + 1]
 
 
 def _moves_along(innermost: Level | None, floating: Level) -> bool:

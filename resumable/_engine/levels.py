@@ -6,8 +6,11 @@ import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
+from resumable._engine.ranks import Place
 from resumable._engine.save_points import Obstacle
+from resumable._lookahead.reads import Reads
 from resumable._loops.passes import Pass
+from resumable._loops.tape import Tape
 from resumable._state.capture import Captured
 from resumable._state.generators import Generators
 from resumable._state.records import LoopRecord, Opening
@@ -20,10 +23,17 @@ class Start:
 
     place: LoopRecord
     captured: Captured
-    weights: Hashable
+    #: What the code reads from its latest record on, up to the next inner loop.
+    reads: Reads
+    is_first: bool  # the loops have done nothing yet
+    seconds: float  # that recording it took
     item: str = ""  # its fingerprint
-    #: What each inner loop that has finished left behind, by key.
+    #: What each inner loop that has finished left behind, and how many items it did, by key.
     finished: dict[str, Captured] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+
+    def captures(self) -> list[Captured]:
+        return [self.captured, *self.finished.values()]
 
 
 @dataclass(eq=False)
@@ -36,12 +46,17 @@ class Level:
     inner_obstacle: Obstacle | None = Obstacle.UNRECORDED
     start: Start | None = None
 
+    has_nested: bool = False  # an inner loop has begun in its present iteration
+    is_named: bool = False  # the tracker has named what it began with
     opening: Opening | None = None
     data_generators: Generators | None = None
+    tape: Tape | None = None
 
     weights: Hashable = None  # their stamp when the pass began
     trains: bool = False
     parent_index: int = 0  # when the pass began
+    #: In its present iteration: the inner loops that have trained, and the others that have ended since.
+    finished: tuple[int, int] = (0, 0)
     saved_step: int = 0
     is_just_resumed: bool = False  # its next save point is the one that was restored
     was_finished: bool = False  # the checkpoint that was restored is of its end
@@ -57,18 +72,37 @@ class Level:
 
     def release(self) -> None:
         """Let go of the copies."""
-        self.start = self.opening = self.data_generators = None
+        self.start = self.opening = self.data_generators = self.tape = None
 
     def chain(self) -> list[Level]:
         """From the top-level loop down to this one."""
         return [*(self.parent.chain() if self.parent else ()), self]
+
+    def place(self) -> Place:
+        """Each index, and between two of them which inner loop this is. One rank may run a loop that does not train,
+        and the others not; so those that train are counted apart, and come after the others."""
+        if self.parent is None:
+            return [self.loop.index]
+        trained, others = self.parent.finished
+        return [*self.parent.place(), trained, math.inf if self.is_run_by_all else others, self.loop.index]
+
+    @property
+    def has_place(self) -> bool:
+        """Whether another rank might save in this pass, so that this one must tell how far it has come."""
+        return self.loop.driver.is_for and (self.parent.can_save if self.parent else self.is_named)
+
+    @property
+    def is_run_by_all(self) -> bool:
+        """Whether every rank can be trusted to run this loop."""
+        return self.parent is None or (self.parent.is_run_by_all and (self.trains or self.weights is None))
 
     def place_in_data(self) -> LoopRecord:
         """Where the pass stands, before its next fetch."""
         loop = self.loop
         assert self.data_generators is not None and self.opening is not None
         generators, position = self.data_generators.capture(), freeze(loop.source.position())
-        return LoopRecord(loop.key, loop.index, loop.base, self.opening, generators, loop.total, position)
+        tape = self.tape.written() if self.tape else None
+        return LoopRecord(loop.key, loop.index, loop.base, self.opening, generators, loop.total, position, tape=tape)
 
 
 def owned_by(chain: Iterable[Level]) -> set[int]:

@@ -1,32 +1,138 @@
-"""Records what replayed code must see: each iteration's start, and what its finished inner loops left behind."""
+"""Records what replayed code must see: each iteration's start, and what its finished inner loops left behind.
+
+Small values are always recorded. Weights and large values are copied only if the code that follows reads them.
+"""
 
 from __future__ import annotations
 
+import time
+
+from resumable._engine.history import History
 from resumable._engine.levels import Level, Start, owned_by
 from resumable._engine.program import Program
-from resumable._engine.save_points import Obstacle
+from resumable._engine.save_points import MAX_PAST_BYTES, Obstacle
+from resumable._lookahead import reads
+from resumable._lookahead.reach import nodes_read
+from resumable._lookahead.reads import EVERYTHING, Reads
+from resumable._plugins import ask
+from resumable._protocols import Role
+from resumable._state import digests
+from resumable._state.capture import Captured
+from resumable._state.graph import Scan
+from resumable._state.nodes import Kind, Node
+from resumable._state.reading import count_leaves
+
+#: Large values up to this size in all are hashed, to tell whether they are still what set-up code made.
+#: Larger ones are only sampled, and the save checks that they have not changed.
+_HASHED_BYTES = 16 << 20
+_BYTES_PER_ITEM = 800  # what costs as much to hash as one item of a container
+
+
+class PastIsLost(Exception):
+    """A value that was taken to stay as set-up code made it has changed, and no copy holds what it was."""
 
 
 class Pasts:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, history: History) -> None:
+        self._program, self._history = program, history
 
     def record_start(self, level: Level) -> None:
-        program = self._program
-        scan, place = program.scan(), level.place_in_data()
-        captured = program.capture(scan, skip=owned_by(level.chain()))
-        program.tracker.watch_large(scan)
-        level.start, level.inner_obstacle = Start(place, captured, program.weights.stamp()), None
-
-    def lost(self, parent: Level) -> Obstacle | None:
-        """What would keep a replay of the present iteration of `parent` from getting here."""
-        has_trained = parent.start is not None and parent.start.weights != self._program.weights.stamp()
-        return parent.inner_obstacle or (Obstacle.TRAINED_ABOVE if has_trained else None)
+        """Before the iteration's item is fetched."""
+        loop, driver, began = level.loop, level.loop.driver, time.perf_counter()
+        found = reads.in_iteration(driver.frame, driver.site, loop.spec.iterable)
+        if self._history.of(loop).is_opaque:
+            found.values.append(EVERYTHING)
+        is_first = level.parent is None and not loop.step
+        if not (found.sites or found.is_everything or is_first or self._history.has_nested(loop)):
+            self._history.note_leaf(loop)
+            return
+        place = level.place_in_data()
+        if (captured := self._capture(level, found, skip=owned_by(level.chain()))) is not None:
+            level.start = Start(place, captured, found, is_first, time.perf_counter() - began)
 
     def record_end(self, level: Level, parent: Level) -> None:
-        if parent.start is None:
+        """An inner loop has been left. A replay skips it, and goes on with what it left behind."""
+        start, driver = parent.start, level.loop.driver
+        if start is None or parent.inner_obstacle is not None:
             return
-        if level.can_save and self.lost(parent) is None and level.loop.driver.is_leaving_plainly():
-            parent.start.finished[level.loop.key] = self._program.capture(self._program.scan())
-        else:
+        if not level.is_named or not driver.is_leaving_plainly():
             parent.inner_obstacle = Obstacle.AFTER_ANOTHER
+            return
+        found = reads.after_loop(driver.frame, driver.site, parent.loop.driver.frame, parent.loop.driver.site)
+        if self._history.of(parent.loop).is_opaque:
+            found.values.append(EVERYTHING)
+        if not (found.sites or found.is_everything):
+            parent.inner_obstacle = Obstacle.UNFORESEEN
+            return
+        found.values += start.reads.values  # the code may still hold what it made of those, in no variable
+        start.reads, start.is_first = found, False
+        if (captured := self._capture(parent, found)) is not None:
+            start.finished[level.loop.key], start.counts[level.loop.key] = captured, level.loop.index
+
+    def check_foreseen(self, level: Level, parent: Level) -> None:
+        """A loop has begun. If the look ahead did not find it, the way here may have read anything."""
+        start, driver = parent.start, level.loop.driver
+        if start is None or start.reads.is_everything or parent.inner_obstacle not in (None, Obstacle.UNFORESEEN):
+            return
+        was_foreseen = parent.inner_obstacle is None and driver.site in start.reads.sites
+        if was_foreseen == driver.is_for:
+            return
+        self._history.note(parent.loop, is_opaque=True)
+        if start.is_first:  # then the past is what set-up code makes
+            start.captured.saved.is_first, start.reads.values = True, [EVERYTHING]
+        else:
+            parent.inner_obstacle = Obstacle.UNFORESEEN
+
+    def _capture(self, level: Level, found: Reads, skip: set[int] | None = None) -> Captured | None:
+        scan, read = self._scan(found)
+        spent = sum(it.copied_bytes for it in level.start.captures()) if level.start else 0
+        if spent + self._size(scan, read) > MAX_PAST_BYTES:
+            level.inner_obstacle = Obstacle.TOO_LARGE
+            return None
+        level.inner_obstacle = None
+        return self._program.capture(scan, skip or (), read)
+
+    def _scan(self, found: Reads) -> tuple[Scan, set[Node]]:
+        """Reading a large container may bring more into reach, so this may take several scans."""
+        opened, allowance = set[int](), _HASHED_BYTES
+        while True:
+            scan = self._program.scan(opened=opened)
+            read, count = nodes_read(found.values, scan), len(opened)
+            for node in sorted(filter(_is_left_unread, read), key=_cost):
+                if self._program.tracker.may_have_changed(node) or (allowance := allowance - _cost(node)) >= 0:
+                    opened.add(id(node.value))
+            if len(opened) == count or self._size(scan, read) > MAX_PAST_BYTES:
+                return scan, read
+
+    def _size(self, scan: Scan, read: set[Node]) -> int:
+        """About how many bytes of arrays would be copied."""
+        tracker = self._program.tracker
+        arrays = (node for node in read if node.array and node.array.mutable and tracker.may_have_changed(node))
+        sizes = {node.array.identity or node: node.array.nbytes for node in arrays if node.array}
+        for owner, _, part in scan.parts():
+            is_copied = owner in read and owner.handler is not None and owner.handler.role is not Role.LOG
+            if is_copied and (array := ask("array", part)) is not None:
+                sizes[array.identity or owner] = array.nbytes
+        return sum(sizes.values())
+
+
+def verify(chain: list[Level], program: Program) -> None:
+    """After a full scan has been compared. The loops inside a start that no longer holds lose their save points."""
+    for level in chain[:-1]:
+        assert level.start is not None
+        trusted = {name for captured in level.start.captures() for name in captured.trusted}
+        if any(None in program.tracker.changed.get(name, ()) for name in trusted):
+            level.inner_obstacle = Obstacle.CHANGED_LATE
+            for inner in chain[level.loop.depth + 1 :]:
+                inner.obstacle = Obstacle.CHANGED_LATE
+            raise PastIsLost
+
+
+def _is_left_unread(node: Node) -> bool:
+    return node.is_deferred and (digests.is_mutable(node) or node.kind is Kind.REDUCED)
+
+
+def _cost(node: Node) -> int:
+    if node.array is not None:
+        return node.array.nbytes
+    return _HASHED_BYTES + 1 if node.kind is Kind.REDUCED else count_leaves(node.value) * _BYTES_PER_ITEM

@@ -13,6 +13,7 @@ from resumable._options import Options
 from resumable._state.capture import Captured, capture, random_state
 from resumable._state.generators import Generators
 from resumable._state.graph import Scan
+from resumable._state.nodes import Node
 from resumable._state.records import LoopHistory, Opening, SavedState, Settings
 from resumable._state.restore import Restore
 from resumable._state.scopes import GIVEN, HELD, Reach, Scope
@@ -38,15 +39,19 @@ class Program:
         self.settings: Settings = {}
         self.loops: dict[str, LoopHistory] = {}
 
-    def scan(self, everything: bool = False, full: bool = False, held: Iterable[Any] = ()) -> Scan:
-        """With `everything`, as if no loop had begun. `held` are values to take in though no variable has them."""
-        options, rewritten = self._options, self.tracker.rewritten
-        reach = self._reach()
+    def scan(
+        self, everything: bool = False, full: bool = False, held: Iterable[Any] = (), opened: Collection[int] = ()
+    ) -> Scan:
+        """With `everything`, as if no loop had begun. `held` are values to take in though no variable has them.
+
+        Unless it is `full`, the only large values that it reads are those whose identities are in `opened`.
+        """
+        options, reach = self._options, self._reach()
         if extra := {str(place): value for place, value in enumerate(held)}:
             reach.scopes.append(Scope(HELD, HELD, extra))
         given = [Scope(GIVEN, "", options.state)]  # type: ignore[arg-type]
         past = None if everything else self.tracker
-        scan = Scan(given, reach, options.ignore, past, lambda node: node.path not in rewritten, full)
+        scan = Scan(given, reach, options.ignore, past, lambda node: id(node.value) not in opened, full)
         self.weights, self.generators = Weights(scan), Generators(scan)
         self.in_reach, self.logs = {id(node.value) for node in scan.nodes}, log_paths(scan)
         return scan
@@ -76,8 +81,8 @@ class Program:
         stop = loop.spec.iterable.stop if isinstance(loop.spec.iterable, range) else None
         return Opening(random_state(), self.generators.capture(), data_generators.capture(), loop.source.shape(), stop)
 
-    def capture(self, scan: Scan, skip: Collection[int] = ()) -> Captured:
-        return capture(self.tracker, scan, skip)
+    def capture(self, scan: Scan, skip: Collection[int] = (), read: Collection[Node] = ()) -> Captured:
+        return capture(self.tracker, scan, skip, read)
 
     def restore(self, scan: Scan, saved: SavedState, save: Restore | None = None) -> Restore:
         return Restore(self.tracker, scan, saved, self._options.ignore, save)

@@ -17,6 +17,14 @@ class Stop(NamedTuple):
     reason: str
 
 
+class Wishes(NamedTuple):
+    """One rank's reasons to save."""
+
+    is_requested: bool
+    is_timed: bool
+    stop: Stop | None
+
+
 class Ranks(Protocol):
     rank: int
     size: int
@@ -27,10 +35,10 @@ class Ranks(Protocol):
     def pass_by(self, place: Place) -> bool:
         """Go past a place with no wish to save. False if the others have one, so that `decide` must be asked."""
 
-    def decide(self, place: Place, is_requested: bool, is_timed: bool, stop: Stop | None) -> tuple[bool, Stop | None]:
-        """Given this rank's wishes: whether all save here, and why they then stop."""
+    def decide(self, place: Place, is_run_by_all: bool, wishes: Wishes) -> tuple[bool, Stop | None]:
+        """Whether all save here, and why they then stop. `is_run_by_all` is false for a loop that others may skip."""
 
-    def leave_loop(self, place: Place) -> None:
+    def go_past(self, place: Place) -> None:
         """No save point up to `place` is still to come."""
 
     def share_checkpoint(self, save: Save, place: Place) -> None:
@@ -52,10 +60,10 @@ class Solo:
     def pass_by(self, place: Place) -> bool:
         return True
 
-    def decide(self, place: Place, is_requested: bool, is_timed: bool, stop: Stop | None) -> tuple[bool, Stop | None]:
-        return is_requested or is_timed or stop is not None, stop
+    def decide(self, place: Place, is_run_by_all: bool, wishes: Wishes) -> tuple[bool, Stop | None]:
+        return any(wishes), wishes.stop
 
-    def leave_loop(self, place: Place) -> None: ...
+    def go_past(self, place: Place) -> None: ...
 
     def share_checkpoint(self, save: Save, place: Place) -> None: ...
 

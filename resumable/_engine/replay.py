@@ -11,10 +11,12 @@ from resumable._engine.levels import Level
 from resumable._engine.saver import Saver
 from resumable._errors import ResumeError, notify, warn
 from resumable._logs import open_logs
+from resumable._loops.fingerprints import matches
 from resumable._loops.passes import Pass
-from resumable._loops.sources import END, fingerprint, prepend
+from resumable._loops.sources import END, prepend
+from resumable._loops.tape import Tape
 from resumable._progress import describe
-from resumable._protocols import Skip
+from resumable._protocols import Role, Skip
 from resumable._state import slots
 from resumable._state.fit import check_program
 from resumable._state.graph import Scan, is_ignored
@@ -89,7 +91,6 @@ class Replay:
         if self._ending is not None:
             program.retrace = retrace(self._options.directory, self._differences, self._ending.steps)
         program.loops, self._set_up = dict(self._history), scan
-        program.tracker.rewritten = set(self._record.rewritten)
 
     def _refuse_change(self, what: str, saved: Any, found: Any) -> None:
         if not self._options.allow_inexact:
@@ -121,7 +122,12 @@ class Replay:
             current.iterator = iter(())
         else:
             self._set_randomness(saved.opening, level)
-            current.iterator = source.reopen(saved.index, thaw(saved.position), skip)
+            level.tape = Tape(source, saved.tape)
+            current.iterator = level.tape.reopen(saved.index, thaw(saved.position), skip)
+            if level.tape.has_other_items and not self._is_resized:
+                self._warn_of_other_data(
+                    f"the first {saved.index} items of the loop {current.spec.name!r} are not those"
+                )
         if is_range and current.spec.total is None:
             current.total = source.length()
         level.data_generators.restore(saved.generators)
@@ -150,15 +156,25 @@ class Replay:
         if start is None:
             raise ResumeError(f"the checkpoint does not say how its iteration of {current.spec.name!r} began")
         self._save = self._save or self._program.restore(scan, self._record.now)
-        restore = self._program.restore(scan, start, self._save)
+        restore = self._program.restore(scan, self._fitting(start), self._save)
         if current.depth == 0:
             restore.restructure()
-            self._save.preview()
-        restore.apply()
+            pasts = [past for it in self._loops for past in (it.start, *dict(it.finished).values()) if past]
+            if not start.is_first:
+                self._save.preview({name for past in pasts for name in past.read})
+        _apply(restore)
 
-    def restore_left(self, scan: Scan, left: SavedState) -> None:
+    def skip_finished(self, current: Pass, scan: Scan, left: SavedState) -> None:
         """Hand back what a finished inner loop left behind."""
-        self._program.restore(scan, left, self._save).apply()
+        _apply(self._program.restore(scan, self._fitting(left), self._save))
+        current.index = self._loops[current.depth - 1].counts.get(current.key, 0)
+        current.base, current.is_exhausted = current.base - current.index, True
+
+    def _fitting(self, past: SavedState) -> SavedState:
+        """One rank's copy of sharded weights is of no use in a world of another size."""
+        if not self._is_resized:
+            return past
+        return replace(past, nodes=[replace(it, state=None) if it.name in past.read else it for it in past.nodes])
 
     def look_ahead(self, level: Level) -> None:
         """Say where the run stands; refuse a finished one that was set up otherwise."""
@@ -196,8 +212,6 @@ class Replay:
         for level in chain:
             level.loop.meter.start()
             level.saved_step, level.weights = level.loop.step, weights
-            if level.start is not None:
-                level.start.weights = weights
 
     def compare_item(self, current: Pass, item: Any) -> None:
         saved = self._loops[current.depth]
@@ -205,8 +219,23 @@ class Replay:
         if item is END and not self.is_last(current):
             raise self.astray(f"the loop {current.spec.name!r} had no item {current.index + 1}")
         has_range = isinstance(current.source.iterable, range)
-        if expected is not None and not has_range and not self._is_resized and expected != fingerprint(item):
-            warn(
-                f"item {current.index + 1} of the loop {current.spec.name!r} is not the one it was at the save: "
-                "the data differs. Seed whatever builds or splits it, and do not change it between runs."
-            )
+        if (
+            expected is not None
+            and not has_range
+            and not self._is_resized
+            and not matches(expected, item, current.spec.iterable)
+        ):
+            self._warn_of_other_data(f"item {current.index + 1} of the loop {current.spec.name!r} is not the one")
+
+    def _warn_of_other_data(self, what: str) -> None:
+        warn(
+            f"{what} that the saved run had: the data differs. Seed whatever builds or splits it, and do not change it "
+            "between runs."
+        )
+
+
+def _apply(restore: Restore) -> None:
+    """Only an optimizer is settled. That of a model may involve the other ranks, and a log's is final."""
+    for handler in restore.apply():
+        if handler.role is Role.OPTIMIZER:
+            handler.settle()

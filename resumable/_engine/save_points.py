@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 #: Inner loops in one iteration that can have save points. Each that has finished is held in a checkpoint.
 MAX_SIBLINGS = 32
+#: Of the weights and large arrays that are copied in one iteration, for the code above its inner loops.
+MAX_PAST_BYTES = 2 << 30
 
 
 class Obstacle(enum.Enum):
@@ -16,11 +18,16 @@ class Obstacle(enum.Enum):
     SECOND_TOP_LEVEL = "the run's one top-level loop has ended"
     PARENT = "the loop around it has none"
     LEAVING = "a stop_at limit has been reached"
-    UNRECORDED = "the last iteration of the loop around it began no loop"
+    UNRECORDED = "no inner loop was expected in this iteration"
     TOO_MANY = f"{MAX_SIBLINGS} loops came before it in this iteration"
-    AFTER_ANOTHER = "an earlier loop in this iteration cannot be replayed"
-    TRAINED_ABOVE = "the weights changed earlier in this iteration"
-    REWRITTEN = "the code above it has rewritten a large value"
+    AFTER_ANOTHER = "an earlier loop in this iteration had none, or was left by more than a plain `break`"
+    UNFORESEEN = "the way to it could not be foreseen, so what the code above it reads is copied only from now on"
+    TOO_LARGE = (
+        f"the code above it reads more than {MAX_PAST_BYTES >> 30} GiB of weights or arrays, which a replay would need "
+        "a copy of. If that code only writes files or logs, put it under `if not run.replaying:`"
+    )
+    CHANGED_LATE = "a large value that the code above it reads has begun to change, and is copied only from now on"
+    SOURCE = "a replay would not bring its data to the same place"
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from resumable._engine.context import Context
 from resumable._engine.levels import Level, owned_by
+from resumable._engine.pasts import verify
 from resumable._engine.ranks import Place
 from resumable._errors import Unstorable, notify
 from resumable._logs import open_logs
@@ -31,12 +32,16 @@ from resumable._storage.writer import Save, Stage, Writer
 FINAL = "final"
 
 
+_WRAPPERS = 3  # around an iterator, such as `enumerate`
+
+
 def feeding(chain: list[Level]) -> set[int]:
     """The iterators that feed these loops, and that a replay brings to their places."""
     found = [
         it for level in chain for it in (level.loop.iterator, level.loop.spec.iterable) if isinstance(it, Iterator)
     ]
-    for _ in range(3):
+    found += [level.tape.iterator for level in chain if level.tape]
+    for _ in range(_WRAPPERS):
         inner = (it for it in gc.get_referents(*found) if issubclass(type(it), Iterator | tuple))
         found += [it for it in inner if not isinstance(it, tuple) or len(it) < 100]
     return set(map(id, found))
@@ -61,7 +66,10 @@ class Saver:
 
     @contextmanager
     def checkpoint(self, chain: list[Level], place: Place, background: bool, is_awaited: bool) -> Iterator[Save]:
-        """Save at the innermost of `chain`. The block fetches the next item, for the checkpoint to name."""
+        """Save at the innermost of `chain`. The block fetches the next item, for the checkpoint to name.
+
+        Raises `PastIsLost`, with nothing saved, if it turns out that the way here could not be replayed.
+        """
         save = self._draft(chain, background)
         self._context.ranks.share_checkpoint(save, place)
         with self.writer.saving(save, background, is_awaited):
@@ -75,6 +83,7 @@ class Saver:
         scan = program.scan(full=True, held=[value for captured in earlier for _, value in captured.held])
         last = replace(innermost.place_in_data(), exhausted=innermost.loop.is_exhausted)
         now = self._capture(scan, owned_by(chain))
+        verify(chain, program)
         for record, value in (pair for captured in earlier for pair in captured.held):
             record.from_save = now.names.get(id(value), "")
         saved = RankRecord(
@@ -83,7 +92,6 @@ class Saver:
             program.loops,
             program.settings,
             objects=sorted(path for paths in program.tracker.aliases.values() for path in paths),
-            rewritten=sorted(program.tracker.rewritten),
             lost=self._tell(scan, now, chain),
         )
         return Save(Draft(saved), [level.loop.progress() for level in chain], keep=self._options.keep, guards=guards)
@@ -92,7 +100,9 @@ class Saver:
         """Find out what a save would hold and lose here, and tell the user. Nothing is copied or written."""
         chain[-1].place_in_data()  # by which a source decides what it restores itself
         scan = self._program.scan(full=True)
-        self._tell(scan, self._capture(scan, owned_by(chain)), chain)
+        now = self._capture(scan, owned_by(chain))
+        verify(chain, self._program)
+        self._tell(scan, now, chain)
 
     def _guards(self) -> list[Guard]:
         """Asked before the scan, whose own references to an object's arrays would look like the program's."""
@@ -107,7 +117,9 @@ class Saver:
     def _tell(self, scan: Scan, now: Captured, chain: list[Level]) -> list[str]:
         """Warn of all that would make a resume inexact. Returns why each thing that is lost is lost."""
         program = self._program
-        starts = [(it.start.captured, feeding(chain[: it.loop.depth + 1])) for it in chain if it.start is not None]
+        starts = [
+            (past, feeding(chain[: it.loop.depth + 1])) for it in chain[:-1] if it.start for past in it.start.captures()
+        ]
         account = Account(scan, now, feeding(chain), starts)
         concerns = [*account.concerns(), *self._late_modules.concerns(scan, program.tracker)]
         if not self._has_reported and any(level.loop.step for level in chain) and self._context.ranks.rank == 0:
@@ -170,14 +182,14 @@ class Saver:
 
 def _earlier_captures(chain: list[Level]) -> list[Captured]:
     starts = [level.start for level in chain[:-1] if level.start is not None]
-    return [captured for start in starts for captured in (start.captured, *start.finished.values())]
+    return [captured for start in starts for captured in start.captures()]
 
 
 def _outer_loop(level: Level) -> LoopRecord:
     start = level.start
     assert start is not None
     finished = [(key, captured.saved) for key, captured in start.finished.items()]
-    return replace(start.place, start=start.captured.saved, item=start.item, finished=finished)
+    return replace(start.place, start=start.captured.saved, item=start.item, finished=finished, counts=start.counts)
 
 
 def _is_in_a_file(node: Node) -> bool:

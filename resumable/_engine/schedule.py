@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from resumable._engine.context import Context
-from resumable._engine.ranks import Place, Stop
+from resumable._engine.ranks import Place, Stop, Wishes
 from resumable._loops import meter
 
 TIME_IS_UP = 124  # as for timeout(1)
@@ -28,7 +28,7 @@ class Schedule:
             return -math.inf
         return min(self._next_save, self._deadline)
 
-    def decide(self, place: Place) -> tuple[bool, Stop | None]:
+    def decide(self, place: Place, is_run_by_all: bool) -> tuple[bool, Stop | None]:
         """Whether to save at this save point, and why to stop after it."""
         now = meter.clock()
         if now >= self._deadline and self.stop is None:
@@ -36,7 +36,11 @@ class Schedule:
         # A timer does not make training wait for the save before it.
         is_timed = now >= self._next_save and not self._is_busy()
         is_requested, self.is_requested = self.is_requested, False
-        return self._context.ranks.decide(place, is_requested, is_timed, self.stop)
+        return self._context.ranks.decide(place, is_run_by_all, Wishes(is_requested, is_timed, self.stop))
+
+    def postpone(self, was_due: bool) -> None:
+        """A save that was decided on could not be made."""
+        self.is_requested |= was_due
 
     def saved(self) -> None:
         self._next_save = meter.clock() + self._context.options.every

@@ -124,6 +124,10 @@ class _CycleHandler(Handler):
         return self.target._source.concerns()
 
 
+def data_of(endless: Cycle[T]) -> Iterable[T]:
+    return endless._iterable
+
+
 def cycle(iterable: Iterable[T]) -> Iterator[T]:
     """Pass over `iterable` again and again, for a loop body that calls `next()` itself.
 

@@ -5,91 +5,102 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from itertools import dropwhile, takewhile
+from types import CodeType, FrameType, GeneratorType
 from typing import Any
 
-from resumable._bytecode import flow
+from resumable._bytecode import Site, flow
 from resumable._frames import module_of, outward
 from resumable._loops import counters
+from resumable._loops.wrappers import hands_items_on
 from resumable._user_code import adopt
 
 _LOOP_CODE = ("resumable._loops.", "resumable._engine.")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
-
-def _caller() -> FrameType:
-    """The innermost frame outside the loops' own code."""
-    return next(frame for frame in outward(sys._getframe(1)) if not module_of(frame).startswith(_LOOP_CODE))
+_is_only_counted_at: dict[Site, bool] = {}
 
 
-_is_counted_at: dict[tuple[CodeType, int], bool] = {}
+def _callers() -> Iterator[FrameType]:
+    """The frames outside the loops' own code, innermost first."""
+    return dropwhile(lambda frame: module_of(frame).startswith(_LOOP_CODE), outward(sys._getframe(1)))
+
+
+def _is_wrapper(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & _SUSPENDS) and hands_items_on(frame.f_code, frame.f_lasti)
 
 
 class Driver:
     """The code that consumes an iterator. Made when `iter` is called."""
 
     def __init__(self) -> None:
-        self._frame = _caller()
-        self._opened = self._frame.f_lasti
-        self._head: int | None = None
-        self._items: Callable[[], object] = lambda: None
-        self._is_direct = False
-        #: Whether a `for` statement drives it, at most through `enumerate`. Known from the first `next`.
+        self.frame = next(dropwhile(_is_wrapper, _callers()))
+        self.site = Site(self.frame.f_code, self.frame.f_lasti)  # of the `iter`, until the first `next`
+        self.where = f"{self.frame.f_code.co_filename}:{self.frame.f_lineno}"
+        self.suspends = bool(self.frame.f_code.co_flags & _SUSPENDS)
+        #: Whether a `for` statement drives it, at most through `enumerate` and wrappers. Known from the first `next`.
         self.is_for = False
-        self.where = f"{self._frame.f_code.co_filename}:{self._frame.f_lineno}"
-        self.suspends = bool(self._frame.f_code.co_flags & _SUSPENDS)
+        self._items: Callable[[], object] = lambda: None
+        self._wrappers: list[CodeType] = []
+        self._is_direct = self._is_released = False
 
     def is_given(self, items: Iterator[Any]) -> None:
         self._items = weakref.ref(items)
 
     def identify(self) -> None:
         """At the first `next`."""
-        self.is_for = self._find_for()
+        opener, opened = self.frame, self.site.offset
+        self._wrappers = [frame.f_code for frame in takewhile(_is_wrapper, _callers())]
+        self.frame = next(dropwhile(_is_wrapper, _callers()))
+        code = self.frame.f_code
+        self.site = Site(code, flow(code).start(self.frame.f_lasti))
+        if code.co_flags & _SUSPENDS or not flow(code).is_for_statement(self.site.offset):
+            return
+        self._is_direct = (
+            not self._wrappers and opener is self.frame and flow(code).is_iter_of(opened, self.site.offset)
+        )
+        if not self._is_direct and self.site not in _is_only_counted_at:  # searching the heap is slow
+            _is_only_counted_at[self.site] = all(type(it) is enumerate and not _holders(it) for it in self._between())
+        self.is_for = self._is_direct or _is_only_counted_at[self.site]
+        if self.is_for:
+            adopt(module_of(self.frame))
 
-    def _find_for(self) -> bool:
-        opener, self._frame = self._frame, _caller()
-        code = self._frame.f_code
-        head = flow(code).start(self._frame.f_lasti)
-        if code.co_flags & _SUSPENDS or not flow(code).is_for_statement(head):
-            return False
-        self._is_direct = opener is self._frame and flow(code).is_iter_of(self._opened, head)
-        if not self._is_direct:
-            if (code, head) not in _is_counted_at:  # searching the heap is slow: once for each `for`
-                holders = _holders(self._items())
-                _is_counted_at[code, head] = all(type(it) is enumerate and not _holders(it) for it in holders)
-            if not _is_counted_at[code, head]:
-                return False
-        self._head = head
-        adopt(module_of(self._frame))
-        return True
+    def _between(self) -> list[Any]:
+        """The iterators other than wrappers through which the items go. Only while the `for` is asking."""
+        frames = list(takewhile(_is_wrapper, _callers()))
+        generators = [it for it in gc.get_objects() if type(it) is GeneratorType and it.gi_running] if frames else []
+        wrappers = [it for it in generators if it.gi_frame in frames]
+        del generators
+        return [holder for iterator in [self._items(), *wrappers] for holder in _holders(iterator)]
 
     def count_from(self, index: int) -> None:
         """Have any `enumerate` around a resumed pass go on at the right count."""
-        for holder in _holders(self._items()) if index and not self._is_direct else ():
+        for holder in self._between() if index and not self._is_direct else ():
             counters.advance(holder, index)
 
     def release(self) -> None:
         """Let go of the frame, which holds every variable in it."""
-        self._head = None
-        del self._frame
+        self._is_released = True
+        del self.frame
 
     def is_asking(self) -> bool:
         """Whether the `for` itself wants the next item, rather than a `next` in its body."""
-        offset = self._frame.f_lasti
-        return offset == self._head or flow(self._frame.f_code).start(offset) == self._head
+        offset = self.frame.f_lasti
+        return offset == self.site.offset or flow(self.site.code).start(offset) == self.site.offset
 
     def has_left(self) -> bool:
         """Whether the `for` was left while something still refers to its iterator."""
-        if self._head is None:
+        if not self.is_for or self._is_released:
             return False
-        running = any(frame is self._frame for frame in outward(sys._getframe(1)))
-        return not (running and flow(self._frame.f_code).is_inside(self._frame.f_lasti, self._head))
+        running = any(frame is self.frame for frame in outward(sys._getframe(1)))
+        return not (running and flow(self.site.code).is_inside(self.frame.f_lasti, self.site.offset))
 
     def is_leaving_plainly(self) -> bool:
         """Whether the code goes on from here just as if the loop had run out."""
-        if self._head is None or _caller() is not self._frame:
+        caller = next(dropwhile(lambda frame: frame.f_code in self._wrappers, _callers()), None)
+        if not self.is_for or caller is not self.frame:
             return False
-        return self.is_asking() or flow(self._frame.f_code).is_plain_break(self._frame.f_lasti, self._head)
+        return self.is_asking() or flow(self.site.code).is_plain_break(self.frame.f_lasti, self.site.offset)
 
 
 def _holders(iterator: object) -> list[Any]:

@@ -114,6 +114,10 @@ class Loop(Generic[T]):
         return f"<loop {self.progress}>"
 
 
+def iterable_of(wrapped: Loop[T]) -> Iterable[T]:
+    return wrapped._spec.iterable
+
+
 def loop(
     iterable: Iterable[T],
     name: str | None = None,

@@ -1,15 +1,12 @@
-"""Positions in the iterables that need no framework, and the fingerprint of an item."""
+"""Positions in the iterables that need no framework."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterable, Iterator
 from typing import Any
-
-import xxhash
 
 from resumable._plugins import ask
 from resumable._protocols import Role, Skip, Source
 from resumable._state.generators import scan_data
-from resumable._state.tree import freeze, is_atom, tree_digest
+from resumable._state.tree import freeze, tree_digest
 
 #: What a fetch gives when the source is exhausted.
 END: Any = object()
@@ -18,6 +15,8 @@ END: Any = object()
 def source_for(iterable: Iterable[Any]) -> Source:
     if isinstance(iterable, range):
         return _Range(iterable)
+    if type(iterable) in (list, tuple):
+        return _Sequence(iterable)
     if type(iterable) is enumerate:
         return _Enumerated(iterable)
     if (source := ask("source", iterable)) is not None:
@@ -46,6 +45,15 @@ class _Range(Source):
 
     def shape(self) -> dict[str, Any]:
         return {"step": self.iterable.step}
+
+
+class _Sequence(Source):
+    """Resumes by index. The loop's body may add to a list, so nothing is looked up until that has been restored."""
+
+    def reopen(self, index: int, position: Any, skip: Skip) -> Iterator[Any]:
+        iterator: Any = self.open()
+        iterator.__setstate__(index)
+        yield from iterator
 
 
 class _Enumerated(Source):
@@ -86,6 +94,9 @@ class StatefulSource(Source):
         self.opened = iter(self.iterable)
         return self.opened  # type: ignore[no-any-return]
 
+    def replayed(self) -> list[Any]:
+        return [self.iterable] if self.position() is None else []
+
 
 def prepend(item: Any, iterator: Any) -> Iterator[Any]:
     """Give back an item that was fetched early."""
@@ -98,22 +109,3 @@ def carries_state(iterable: Any) -> bool:
     """Whether one pass over `iterable` leaves something behind for the next."""
     objects = scan_data(iterable).objects()
     return any(handler.role in (Role.GENERATOR, Role.DATA) and handler.state() for _, handler in objects)
-
-
-def fingerprint(item: Any) -> str:
-    """A hash of the plain data in an item; of anything else, only its type counts."""
-    hasher = xxhash.xxh3_64()
-
-    def add(value: Any, depth: int) -> None:
-        if is_atom(value):
-            hasher.update(ascii(hex(value) if type(value) is int else value).encode())
-        elif (array := ask("array", value)) is not None:
-            hasher.update(array.digest().encode())
-        elif isinstance(value, Mapping | list | tuple) and depth < 6:
-            for part in islice(value.values() if isinstance(value, Mapping) else value, 1000):
-                add(part, depth + 1)
-        else:
-            hasher.update(type(value).__name__.encode())
-
-    add(item, 0)
-    return "end" if item is END else hasher.hexdigest()

@@ -2,17 +2,21 @@
 
 Training threads never exchange anything. A helper thread on each rank waits for any rank to ask for a
 round. In a round all ranks tell their place; a save is then due at the first save point after the
-furthest of them, and is kept only if every rank got there.
+furthest of them, and is kept only if every rank got there. A loop that one rank may run alone, such as
+validation, has save points only once a round has found all ranks inside it.
 """
 
 from __future__ import annotations
 
 import threading
+import time
 from typing import Any
 
 from resumable._engine.ranks import Place, Stop
 from resumable._errors import SaveError
 from resumable._ranks.exchange import POLL, TIMEOUT, Exchange
+
+_REMINDER = 0.1  # seconds between the rounds that look for a pass which all ranks are in
 
 
 class Agreement:
@@ -25,6 +29,8 @@ class Agreement:
         self._wish: dict[str, Any] | None = None
         self._target: Place | None = None
         self._at_top = False  # the target must be a save point of the top-level loop
+        self._common: Place | None = None  # the pass that all ranks were in, when the target was set
+        self._reminded = 0.0
         self._claimed: Place | None = None  # captured here, and not yet agreed
         self._awaited: Place | None = None  # captured elsewhere
         self._verdict = self._is_holding = self._is_closed = False
@@ -45,7 +51,7 @@ class Agreement:
             self._wish = {"stop": stop or self.stop or (self._wish or {}).get("stop"), "at_top": at_top}
         self._nudge.set()
 
-    def arrive(self, place: Place, is_save_point: bool = True) -> tuple[bool, Stop | None]:
+    def arrive(self, place: Place, is_run_by_all: bool, is_save_point: bool = True) -> tuple[bool, Stop | None]:
         """Note that this rank has come to `place`. Whether the team saves here, and why it then stops."""
         with self._changed:
             while self._is_holding:
@@ -55,6 +61,11 @@ class Agreement:
                 self._awaited = None
                 self._nudge.set()
             is_due = self._target is not None and place > self._target and (len(place) == 1 or not self._at_top)
+            if is_due and is_save_point and not is_run_by_all and place[:-1] != self._common:
+                is_due = False
+                if (now := time.monotonic()) > self._reminded + _REMINDER:
+                    self._reminded = now
+                    self._nudge.set()
             if not (is_due and is_save_point):
                 return False, None
             self._target = None
@@ -109,7 +120,7 @@ class Agreement:
         self._exchange.gather("ready", True)  # so that training is held only for the gather below
         with self._changed:
             self._is_holding = True
-            mine = {"place": self._place, "wish": self._wish, "claimed": self._claimed}
+            mine = {"place": self._place, "wish": self._wish, "claimed": self._claimed, "target": self._target}
         ranks = self._exchange.gather("place", mine)
         with self._changed:
             if None in ranks:
@@ -135,7 +146,11 @@ class Agreement:
                 self._claimed, self._verdict = None, not absent
             if absent:  # passes of unequal length: the ranks meet again between two passes
                 wishes.append({"stop": None, "at_top": True})
-        if wishes:
+        # While all still look for a save point, the target may move to a pass that they have all come to.
+        if wishes or all(rank["target"] is not None for rank in ranks):
             self._target = max(rank["place"] for rank in ranks)
+            is_common = all(rank["place"][:-1] == self._target[:-1] for rank in ranks)
+            self._common = self._target[:-1] if is_common else None
+        if wishes:
             self._at_top = any(wish["at_top"] for wish in wishes)
             self.stop = self.stop or next((Stop(*wish["stop"]) for wish in wishes if wish["stop"]), None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from resumable._engine.ranks import Place, Stop
+from resumable._engine.ranks import Place, Stop, Wishes
 from resumable._errors import SaveError
 from resumable._protocols import Team
 from resumable._ranks.agreement import Agreement
@@ -27,20 +27,20 @@ class Several:
     def pass_by(self, place: Place) -> bool:
         return self._agreement.pass_by(place)
 
-    def decide(self, place: Place, is_requested: bool, is_timed: bool, stop: Stop | None) -> tuple[bool, Stop | None]:
+    def decide(self, place: Place, is_run_by_all: bool, wishes: Wishes) -> tuple[bool, Stop | None]:
         agreement = self._agreement
         if agreement.broken:
-            return is_timed or is_requested, stop or agreement.stop
-        if stop and not self._has_told_stop:
+            return is_run_by_all and (wishes.is_timed or wishes.is_requested), wishes.stop or agreement.stop
+        if wishes.stop and not self._has_told_stop:
             self._has_told_stop = True
-            agreement.ask(stop)
-        is_due, stop = agreement.arrive(place)
-        if not is_due and (is_requested or (is_timed and agreement.is_idle)):
+            agreement.ask(wishes.stop)
+        is_due, stop = agreement.arrive(place, is_run_by_all)
+        if not is_due and (wishes.is_requested or (wishes.is_timed and agreement.is_idle)):
             agreement.ask()
         return is_due, stop
 
-    def leave_loop(self, place: Place) -> None:
-        self._agreement.arrive(place, is_save_point=False)
+    def go_past(self, place: Place) -> None:
+        self._agreement.arrive(place, is_run_by_all=True, is_save_point=False)
 
     def share_checkpoint(self, save: Save, place: Place) -> None:
         if self._agreement.broken:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import types
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -54,6 +54,9 @@ class Captured:
     names: dict[int, str]
     #: The identities of objects whose `state_dict` could not be stored, so that only their attributes bring them back.
     by_attributes: set[int]
+    #: The names of large values that are read, and were taken on trust to be what set-up code made.
+    trusted: set[str]
+    copied_bytes: int
 
 
 def random_state() -> Any:
@@ -61,18 +64,19 @@ def random_state() -> Any:
     return freeze({name: state for name, state in states.items() if state is not None})
 
 
-def capture(tracker: Tracker, scan: Scan, skip: Collection[int] = ()) -> Captured:
+def capture(tracker: Tracker, scan: Scan, skip: Collection[int] = (), read: Collection[Node] = ()) -> Captured:
     """From a full scan, all of the state, as views that hold until training goes on.
 
-    From any other, what replayed code reads: copies of variables and of small objects. Large values are then
-    held by reference, or left for the save to supply. `skip` holds the objects that a source restores.
+    From any other, copies: of variables, of small objects, and of all that is among the nodes `read`. Other large
+    values are held by reference, or left for the save to supply. `skip` holds the objects that a source restores.
     """
-    return _Capture(tracker, scan, skip).run()
+    return _Capture(tracker, scan, skip, read).run()
 
 
 class _Capture:
-    def __init__(self, tracker: Tracker, scan: Scan, skip: Collection[int]) -> None:
-        self._tracker, self._scan, self._skip = tracker, scan, skip
+    def __init__(self, tracker: Tracker, scan: Scan, skip: Collection[int], read: Collection[Node]) -> None:
+        self._tracker, self._scan, self._skip, self._read = tracker, scan, skip, read
+        self._copies: dict[Hashable, Array] = {}
         self._names: dict[Node, str] = {}
         self._taken: set[str] = set()
         self._waiting: deque[Node] = deque()
@@ -106,15 +110,30 @@ class _Capture:
             self._losses.append(Loss(hold(node.value), reason, "Give it memory of its own, and write to it in place"))
         records = {node: record for node, record in self._records.items() if not _is_held(node)}
         names = {id(node.value): record.name for node, record in records.items()}
-        return Captured(
-            SavedState(list(records.values()), random), self._losses, self._held, names, self._by_attributes
-        )
+        read = {
+            node: name for node in self._read if (name := tracker.name(node, scan)) and (node.is_large or node.handler)
+        }
+        trusted = {name for node, name in read.items() if node.is_deferred and tracker.is_old(node.value)}
+        saved = SavedState(list(records.values()), random, sorted(read.values()))
+        copied = sum(array.nbytes for array in self._copies.values())
+        return Captured(saved, self._losses, self._held, names, self._by_attributes, trusted, copied)
 
     def _keep(self, array: LiveArray) -> Array:
-        node = self._node
-        is_wanted_now = node.is_large and not node.is_deferred
-        by_reference = self._scan.is_full or (array.nbytes > reading.LARGE_BYTES and not is_wanted_now)
-        return array if by_reference else array.copy()
+        if self._scan.is_full:
+            return array
+        if array.nbytes <= reading.LARGE_BYTES:
+            return array.copy()
+        if self._node not in self._read and array.storage not in self._storages_read:
+            return array
+        key = array.identity or array, repr(array.meta)  # an object around a model may hold its weights once more
+        if key not in self._copies:
+            self._copies[key] = array.copy()
+        return self._copies[key]
+
+    @cached_property
+    def _storages_read(self) -> set[Hashable]:
+        parts = (ask("array", part) for owner, _, part in self._scan.parts() if owner in self._read)
+        return {array.storage for array in (*parts, *(node.array for node in self._read)) if array} - {None}
 
     def _reference(self, value: Any) -> Any | None:
         node = self._scan.node(value)
@@ -202,7 +221,8 @@ class _Capture:
         if handler is None or node.owner is not None:
             return
         try:
-            state = handler.state() if is_full else handler.brief()
+            is_read = node in self._read and handler.role is not Role.LOG
+            state = handler.state() if is_full or is_read else handler.brief()
         except Unstorable:
             raise
         except Exception as error:
@@ -239,7 +259,7 @@ class _Capture:
 
     def _add_whole(self, record: Record, node: Node, known: Known | None) -> None:
         value, encoder = node.value, self._encoder
-        record.early = node.is_large and record.old and self._scan.is_full and node.path not in self._tracker.rewritten
+        record.early = node.is_large and record.old and self._scan.is_full
         if node.is_deferred and record.old:
             return
         if node.array is not None:

@@ -103,11 +103,11 @@ def _csv_file(writer: Any) -> Any:
     return next((it.__self__ for it in gc.get_referents(writer) if type(it) is types.BuiltinMethodType), None)
 
 
-def _count(container: Any, depth: int = 0) -> int:
+def count_leaves(container: Any, depth: int = 0) -> int:
     """An estimate of the leaves in a container, from its first item."""
     first = _first(container)
     alike = depth < 3 and issubclass(type(first), CONTAINERS) and not isinstance(container, dict)
-    return len(container) * (max(_count(first, depth + 1), 1) if alike else 1)
+    return len(container) * (max(count_leaves(first, depth + 1), 1) if alike else 1)
 
 
 def _first(container: Any) -> Any:
@@ -120,7 +120,7 @@ def _read_container(node: Node, defers: Defers) -> None:
     value = node.value
     is_set = isinstance(value, set | frozenset)
     # Objects with handlers are few, and each iteration's start needs them.
-    node.is_large = _count(value) > LARGE_ITEMS and ask("handler", _first(value)) is None
+    node.is_large = count_leaves(value) > LARGE_ITEMS and ask("handler", _first(value)) is None
     node.is_deferred = node.is_large and defers(node)
     node.slots = {("attr", name): item for name, item in slots.attributes(value).items()}
     if isinstance(value, bytearray) or node.is_deferred:

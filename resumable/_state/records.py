@@ -52,7 +52,7 @@ class Record(Struct):
     had: list[str] = []  # attributes
     aliases: list[str] = []
 
-    #: No iteration's start holds it, so replayed code gets the save's.
+    #: It is large, so replayed code gets the save's, unless that code reads it.
     early: bool = False
 
 
@@ -61,6 +61,10 @@ class SavedState(Struct):
 
     nodes: list[Record]
     random: Tree = None
+    #: Before replayed code: the names of what it reads. Each is here in full, or is what set-up code made.
+    read: list[str] = []
+    #: The loops have done nothing yet, and the code that follows may read anything.
+    is_first: bool = False
 
 
 class Opening(Struct):
@@ -87,12 +91,16 @@ class LoopRecord(Struct):
     start: SavedState | None = None
     item: str = ""
     finished: list[tuple[str, SavedState]] = []
+    counts: dict[str, Count] = {}  # of their items
+    tape: Tree = None  # see `_loops/tape.py`
 
 
 class LoopHistory(Struct):
     step: Count = 0  # items done in finished passes
     trains: bool = False
     data: str | None = None  # the name of its iterable
+    nested_at: list[Count] = []  # the last two steps in which an inner loop began
+    is_opaque: bool = False  # its body has begun a loop by a way that could not be foreseen
 
 
 class Ending(Struct):
@@ -111,7 +119,6 @@ class RankRecord(Struct):
     history: dict[str, LoopHistory] = {}
     settings: Settings = {}
     objects: list[str] = []  # the paths of those that the run began with
-    rewritten: list[str] = []
     lost: list[str] = []
     ending: Ending | None = None
     next_item: str | None = None

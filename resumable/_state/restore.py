@@ -79,13 +79,13 @@ class Restore:
                 except MALFORMED as error:
                     raise ResumeError(f"cannot restore {record.path or 'the variables'}: {error!r:.300}") from error
 
-    def preview(self) -> None:
-        """Before a replay: the weights and the large values, which no iteration's start holds."""
+    def preview(self, read: Collection[str]) -> None:
+        """Before a replay: the weights and the large values, in case it needs their shapes. Not those that it reads."""
         for record, handler in self._objects(only_old=True):
             with Decoder(self._tracker.catalog, borrow=True, for_object=True).disarmed() as decoder:
                 handler.preview(decoder.decode(record.state))
         for name, record in self._records.items():
-            if record.early:
+            if record.early and name not in read:
                 self.fetch(name)
 
     def apply(self) -> list[Handler]:

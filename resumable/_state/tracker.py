@@ -81,7 +81,6 @@ class Tracker(Past):
         self._clusters: dict[int, int] = {}  # by identity: which of the first arrays overlapped
         self._settings: set[tuple[Any, Any]] = set()
         self._texts: set[str] = set(os.environ.values())
-        self._samples: dict[int, Hashable] = {}
         #: Other paths of level-0 objects, for a rerun that reaches one by another way first.
         self.aliases: dict[str, list[str]] = {}
         #: Level-0 places that have ever differed, `None` being the whole content. One that has changed back
@@ -89,10 +88,6 @@ class Tracker(Past):
         self.changed: dict[str, set[Key | None]] = {}
         #: By identity, objects whose class a checkpoint has chosen. Kept until the resume has arrived.
         self.made: dict[int, Any] = {}
-        #: Paths of large values that the code above an inner loop rewrites in place.
-        self.rewritten: set[str] = set()
-        #: Whether the last `enter` found such a value only now, when what it held before is lost.
-        self.has_missed_a_rewrite = False
 
     def known(self, node: Node) -> Known | None:
         if node.kind is Kind.SCOPE:
@@ -138,7 +133,6 @@ class Tracker(Past):
     def enter(self, scan: Scan, level: int) -> None:
         """Name what a loop at `level` begins with."""
         self.leave(level)
-        self._notice_rewrites(scan)
         self.compare(scan)
         self._levels[level] = [], [], {path: node.path for path, node in scan.paths.items() if path != node.path}
         if level == 0:
@@ -283,25 +277,14 @@ class Tracker(Past):
             return False
         return value in self._texts if type(value) is str else (key[1], value) in self._settings
 
-    def watch_large(self, scan: Scan) -> None:
-        """At an iteration's start: sample the large values, which cost too much to hash or copy here."""
-        large = (node for node in scan.nodes if node.is_large and digests.is_mutable(node))
-        self._samples = {id(node.value): digests.sample(node) for node in large}
-
-    def _notice_rewrites(self, scan: Scan) -> None:
-        self.has_missed_a_rewrite = False
-        for node in scan.nodes:
-            if not node.is_large or node.path in self.rewritten or not digests.is_mutable(node):
-                continue
-            known, before = self.known(node), self._samples.get(id(node.value))
-            changed = self.changed.setdefault(known.name, set()) if known and known.level == 0 else None
-            has_grown_large = before is None and changed is not None
-            if has_grown_large or (before is not None and before != digests.sample(node)):
-                is_as_set_up = known is not None and changed is not None and not changed and before == known.sample
-                self.has_missed_a_rewrite |= not (has_grown_large or is_as_set_up)
-                self.rewritten.add(node.path)
-                if changed is not None:
-                    changed.add(None)
+    def may_have_changed(self, node: Node) -> bool:
+        """Whether a node is new, is known to have changed, or looks otherwise in a sample. It is not hashed."""
+        known = self.known(node)
+        if known is None or known.level or None in self.changed.get(known.name, ()):
+            return True
+        if node.is_large and not known.is_large:
+            return True
+        return known.sample is not None and known.sample != digests.sample(node)
 
 
 #: In `Tracker.changed`: the keys of a dictionary are not those it had, in that order.

@@ -32,6 +32,12 @@ class Draft:
     #: The innermost loop is `for <target> in <source>`.
     source: str = ""
     target: str = ""
+    wrapper: str = "{}"
+    is_coarse: bool = False
+    #: A second inner loop, and the code between the two.
+    between: list[str] = field(default_factory=list)
+    second_steps: int = 0
+    second_body: list[str] = field(default_factory=list)
 
     def at_epoch(self, epoch, where, *blocks):
         """Run `blocks` once: `above` or `below` the inner loop, or in its second step."""

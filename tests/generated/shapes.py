@@ -19,7 +19,7 @@ PREAMBLE = """
             time.sleep(600)
 """
 _MODULES = """argparse array collections copy dataclasses enum functools heapq io itertools os queue random time types
-    zlib gymnasium torch torch_ema torchmetrics resumable helpers"""
+    pathlib tqdm zlib gymnasium torch torch_ema torchmetrics resumable helpers"""
 IMPORTS = {name: f"import {name}" for name in _MODULES.split()} | {
     "Fraction": "from fractions import Fraction",
     "np": "import numpy as np",
@@ -71,6 +71,7 @@ class Layout:
 
     def _train_loop(self, *body):
         items = f"resumable.loop({self.draft.source}, 'train', save_every={self._save_every})"
+        items = self.draft.wrapper.format(items)
         if self.draft.target:
             return under(f"for position, {self.draft.target} in enumerate({items}):", *body)
         return under(f"for position in {items}:", *body)
@@ -86,11 +87,22 @@ class Layout:
         )
 
     def inner_loop(self):
-        body = ["step = epoch * STEPS + position", *self.draft.each_step, "total += value", "report(step)"]
+        body = ["step = epoch * STEPS + position", *self.draft.each_step, "total += value", self._report(0)]
         return _join("total = 0.0", self._train_loop(*body))
 
+    def _report(self, earlier):
+        return f"report(epoch * {self.draft.steps + self.draft.second_steps} + {earlier} + position)"
+
+    def _second_loop(self):
+        draft = self.draft
+        header = f"for position in resumable.loop(range({draft.second_steps}), 'second', save_every=1):"
+        body = ["step, value = (epoch + 1) * STEPS - 1, 0.5", *draft.second_body, self._report(draft.steps)]
+        return _join(*draft.between, under(header, *body)) if draft.second_steps else ""
+
     def epoch_loop(self, inner):
-        return under("for epoch in resumable.loop(range(EPOCHS), 'epoch'):", self.above, inner, self.below)
+        return under(
+            "for epoch in resumable.loop(range(EPOCHS), 'epoch'):", self.above, inner, self._second_loop(), self.below
+        )
 
     def loops(self):
         return self.only_loop() if self.draft.is_one_loop else self.epoch_loop(self.inner_loop())

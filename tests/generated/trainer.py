@@ -4,7 +4,7 @@ import random
 import re
 from dataclasses import dataclass
 
-from generated import changes, holders, learners, places, shapes, timings
+from generated import changes, holders, learners, loops, places, shapes, timings
 from generated.draft import Draft
 from generated.places import State
 
@@ -19,6 +19,12 @@ class Trainer:
     save_every: int
     kills: list[int]  # steps, counted from 0 over all epochs
     can_be_saved: bool = True
+    is_coarse: bool = False  # its inner loop must give up its save points
+    saves_in_background: bool = True
+
+    @property
+    def can_be_exact(self):
+        return self.can_be_saved and not self.is_coarse
 
     @property
     def imports(self):
@@ -31,6 +37,9 @@ def generate(seed):
     draft = Draft(epochs=rng.randint(4, 5), steps=rng.randint(3, 5), is_one_loop=rng.random() < 0.25)
     has_torch, can_be_saved = rng.random() < 0.3, rng.random() >= 0.03
     (learners.add_torch_learner if has_torch else learners.add_numpy_learner)(draft, rng)
+    engine_rng = random.Random(f"loops {seed}")
+    if engine_rng.random() < 0.5:
+        loops.add_data(draft, engine_rng, has_torch)
     for choices in changes.FOR_TORCH if has_torch else changes.FOR_NUMPY:
         if rng.random() < (0.6 if has_torch else 0.15):
             change, (epoch, where) = rng.choice(choices), _moment(rng)
@@ -43,8 +52,22 @@ def generate(seed):
         _add_state(draft, rng, "stream", has_torch, holder, timings.each_step)
     shape = rng.choice(shapes.FOR_ONE_LOOP if draft.is_one_loop else shapes.FOR_TWO_LOOPS)
     save_every, background = rng.choice([1, 2, 2, 3, 3, 4, 5, 7]), rng.random() < 0.8
+    _add_around_the_loops(draft, engine_rng, has_torch)
+    if draft.second_steps:  # so that the last save is known, whichever loop a kill falls in
+        save_every, background = 1, False
     kills = _kills(rng, draft, save_every, can_be_saved)
     return lay_out(draft, shape, save_every, kills, background, can_be_saved)
+
+
+def _add_around_the_loops(draft, rng, has_torch):
+    if rng.random() < 0.2:
+        loops.add_wrapper(draft, rng)
+    if not draft.is_one_loop and rng.random() < 0.4:
+        loops.add_replayed_code(draft, rng, has_torch, "above")
+    if not draft.is_one_loop and rng.random() < 0.4:
+        loops.add_second_loop(draft, rng, has_torch)
+        if rng.random() < 0.6:
+            loops.add_replayed_code(draft, rng, has_torch, "between")
 
 
 def lay_out(draft, shape, save_every, kills, background=True, can_be_saved=True):
@@ -52,8 +75,8 @@ def lay_out(draft, shape, save_every, kills, background=True, can_be_saved=True)
     files = {"train.py": shape(shapes.Layout(draft, options, save_every))}
     if "import helpers" in files["train.py"]:
         files["helpers.py"] = shapes.module_source(*draft.other_module)
-    loops = f"{'one loop' if draft.is_one_loop else 'two loops'} {_words(shape)}"
-    return Trainer(files, [loops, *draft.labels], save_every, kills, can_be_saved)
+    nesting = f"{'one loop' if draft.is_one_loop else 'two loops'} {_words(shape)}"
+    return Trainer(files, [nesting, *draft.labels], save_every, kills, can_be_saved, draft.is_coarse, background)
 
 
 def _words(function):
@@ -89,6 +112,6 @@ def _add_state(draft, rng, name, has_torch, holder=None, timing=None):
 
 def _kills(rng, draft, save_every, can_be_saved):
     """A few come before the first save, unless a warning is due: that may take a save."""
-    total = draft.epochs * draft.steps
+    total = draft.epochs * (draft.steps + draft.second_steps)
     first = 0 if rng.random() < 0.1 and can_be_saved else max(save_every, total // 3)
     return sorted(rng.sample(range(first, total), 2 if rng.random() < 0.25 else 1))

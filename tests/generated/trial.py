@@ -80,7 +80,7 @@ def _run_with_kills(trainer, script, cwd):
         try:
             wait_until(lambda: child.has_ended or f"step {kill}\n" in child.output, lambda: child.output, seconds=240)
             is_paused = not child.has_ended
-            if is_paused:
+            if is_paused and trainer.saves_in_background:
                 wait_for_save(cwd / "run", _last_save(trainer, kill))
         finally:
             child.kill()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from resumable.adapter import Handler, Role, Skip, Source, StatefulSource, source_for
 from resumable_adapters.torch import workers
@@ -61,7 +61,7 @@ class LoaderHandler(Handler):
             if (now["passes"], now["done"]) == (saved["passes"], saved["done"]):
                 return  # a loop has already brought it here
         if kept is None or isinstance(kept, workers.Workers):
-            workers.plan(self.target, saved, mid_pass=False)
+            workers.plan(self.target, saved)
 
     def attributes(self) -> dict[str, Any]:
         return {
@@ -81,6 +81,10 @@ def source(iterable: Any) -> Source | None:
         return None
     is_stream = isinstance(iterable.dataset, IterableDataset)
     if hasattr(iterable, "state_dict"):
+        # It asks its stream for a state, which some give though it is incomplete.
+        dataset: Any = iterable.dataset
+        if is_stream and hasattr(dataset, "state_dict") and not isinstance(source_for(dataset), StatefulSource):
+            return _Replayed(iterable)
         # torchdata's loader does not save its workers' generators, which augmentation draws from.
         return (
             _Asked(iterable, StatefulSource(iterable, iterable))
@@ -102,7 +106,13 @@ def source(iterable: Any) -> Source | None:
 class _Replayed(Source):
     iterable: DataLoader[Any]
 
+    _batch_size: Any = None  # when it was opened
+
+    def drift(self) -> str | None:
+        return None if _shape(self.iterable)["batch size"] == self._batch_size else "the batch size"
+
     def open(self) -> Iterator[Any]:
+        self._batch_size = _shape(self.iterable)["batch size"]
         with workers.supervised():  # a `cycle` may start before the run does
             return iter(self.iterable)
 
@@ -124,12 +134,20 @@ class _Indexed(_Replayed):
 
     def reopen(self, index: int, position: Any, skip: Skip) -> Iterator[Any]:
         if position is not None:
-            workers.plan(self.iterable, position, mid_pass=True)
+            workers.plan(self.iterable, position, skip)
             return self.open()
         if self.iterable.num_workers:
             return super().reopen(index, position, skip)
-        workers.skip_indices(self.open(), index)
+        skip(workers.indices(self.open()), index)
         return self._iterator  # type: ignore[no-any-return]
+
+    def replayed(self) -> list[Any]:
+        """PyTorch's own samplers read their data at the first batch, and draw later only from their `generator`."""
+        sampler: Any = self.iterable.sampler if self.iterable.batch_sampler is None else self.iterable.batch_sampler
+        sampler = sampler.sampler if type(sampler) is BatchSampler else sampler
+        if not type(sampler).__module__.startswith("torch.utils.data."):
+            return [sampler]
+        return list(filter(None, [getattr(sampler, "generator", None)]))
 
 
 class _Asked(_Replayed):
@@ -142,6 +160,12 @@ class _Asked(_Replayed):
 
     def open(self) -> Iterator[Any]:
         return self._owner.open()
+
+    def drift(self) -> str | None:
+        return None
+
+    def replayed(self) -> list[Any]:
+        return self._owner.replayed()
 
     def position(self) -> Any:
         # A stream that has ended may have rewound itself, and would then begin a whole new pass.

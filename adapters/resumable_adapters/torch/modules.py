@@ -11,7 +11,7 @@ from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from resumable.adapter import Handler, Mismatch, Role
+from resumable.adapter import Handler, Mismatch, Role, Use
 from resumable_adapters.torch import distributed, tensors
 
 _MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -22,6 +22,11 @@ _BOOKKEEPING = frozenset({*_MEMBERS, "training", "_non_persistent_buffers_set", 
 _HOOKS = _BARE.keys() - _BOOKKEEPING
 #: Hooks of PyTorch's own that compute an attribute before each forward pass, and where they keep its name.
 _COMPUTED = ("_tensor_name", "name")
+
+
+#: Of a module, or of one of its layers or parameters.
+_TELL_NO_VALUES = frozenset("training zero_grad requires_grad shape dtype device numel".split())
+_LEAD_TO_PARTS = frozenset("train eval requires_grad_ to cuda cpu parameters named_parameters modules children".split())
 
 
 def _wrapped_name(module: Module) -> str | None:
@@ -81,6 +86,11 @@ class ModuleHandler(Handler):
             "eval": [prefix for prefix, module in self._modules.items() if not module.training],
             "frozen": [key for key, parameter in self._parameters().items() if not parameter.requires_grad],
         }
+
+    def use(self, name: str | None) -> Use:
+        if name in _TELL_NO_VALUES or name in ("no_sync", "join"):
+            return Use.NOTHING
+        return Use.LEADS_ON if name is None or name in _LEAD_TO_PARTS else Use.READS
 
     def state(self) -> dict[str, Any]:
         entries = {key: value for key, value in self._state_dict()[0].items() if not is_lazy(value)}

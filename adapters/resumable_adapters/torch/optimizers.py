@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from resumable.adapter import Guard, Mismatch, Role, StatefulHandler
+from resumable.adapter import Guard, Mismatch, Role, StatefulHandler, Use
 from resumable_adapters.torch import overlap, tensors
 
 _SCALARS = (bool, int, float, str, tuple)
@@ -61,6 +61,12 @@ class OptimizerHandler(StatefulHandler):
             {key: it for key, it in _options(group).items() if key != "params"} for group in self.target.param_groups
         ]
         return {"groups": groups, "has_stepped": getattr(self.target, "_opt_called", False)}
+
+    def use(self, name: str | None) -> Use:
+        if name in (None, "param_groups", "params"):
+            return Use.LEADS_ON
+        is_option = name not in dir(self.target) and any(name in group for group in self.target.param_groups)
+        return Use.NOTHING if is_option or name in ("zero_grad", "defaults") else Use.READS
 
     def state(self) -> dict[str, Any]:
         if not self.borrows and self._local is self.target:
@@ -230,6 +236,10 @@ def _placed(value: Any, parameter: torch.Tensor, existing: Any, follows: bool = 
 
 
 class SchedulerHandler(StatefulHandler):
+    def use(self, name: str | None) -> Use:
+        """It holds its optimizer, but only for the learning rates."""
+        return Use.NOTHING if name in ("step", "get_last_lr", "get_lr", "last_epoch") else Use.READS
+
     def state(self) -> dict[str, Any]:
         # A function comes from the program, and `load_state_dict` leaves alone what it is not given.
         return {"state_dict": {key: it for key, it in self.target.state_dict().items() if not callable(it)}}

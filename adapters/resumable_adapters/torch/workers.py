@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
@@ -21,14 +22,14 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter
 
-from resumable.adapter import generators_in
+from resumable.adapter import Skip, generators_in
 
 _STOP_SIGNALS = {getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)}
 _CAN_SHIELD = hasattr(signal, "sigwaitinfo")
 _stock_get_iterator = DataLoader._get_iterator
 
-#: Where each loader's next iterator is to pick up, as `Workers.position` gave it, and whether mid-pass.
-_plans: weakref.WeakKeyDictionary[DataLoader[Any], tuple[dict[str, Any], bool]] = weakref.WeakKeyDictionary()
+#: Where each loader's next iterator is to pick up, as `Workers.position` gave it, and how to skip if mid-pass.
+_plans: weakref.WeakKeyDictionary[DataLoader[Any], tuple[dict[str, Any], Skip | None]] = weakref.WeakKeyDictionary()
 _own_generators: dict[str, Any] = {}  # in a worker: those of its copy of the dataset
 
 
@@ -94,7 +95,9 @@ def _shielded(loader: DataLoader[Any]) -> Iterator[None]:
 
 
 class Workers(_MultiProcessingDataLoaderIter):
-    def __init__(self, loader: DataLoader[Any], saved: dict[str, Any] | None = None, mid_pass: bool = False) -> None:
+    def __init__(self, loader: DataLoader[Any], saved: dict[str, Any] | None = None, skip: Skip | None = None) -> None:
+        mid_pass, self._skip_items = skip is not None, skip
+        self._ahead = (loader.prefetch_factor or 0) * loader.num_workers
         self._seed = saved["seed"] if saved else None
         self._states: dict[int, Any] = dict(saved["states"]) if saved else {}  # after the batches handed out
         self._received = dict(self._states)  # after those fetched ahead too
@@ -148,12 +151,15 @@ class Workers(_MultiProcessingDataLoaderIter):
 
     def _next_index(self) -> Any:
         skip, rotation, self._skip, self._rotation = self._skip, self._rotation, 0, 0
-        skip_indices(self, skip)
+        if self._skip_items is not None and (skip or self._replacements):
+            # As in the first pass: some are drawn ahead, and then one for each batch that is handed out.
+            deque(islice(indices(self), self._ahead), 0)
+            self._skip_items(indices(self), skip)
+            self._sampler_iter, self._replacements = chain(self._replacements, self._sampler_iter), deque()
+            self._skip_items = None
         for _ in range(rotation % self._num_workers):  # batch n is always worker n's turn
             next(self._worker_queue_idx_cycle)
         index = super()._next_index()  # type: ignore[no-untyped-call]
-        if self._replacements:  # a sampler may have drawn these between training's own draws
-            index = self._replacements.popleft()
         if self._is_mapped:
             self._in_flight.append(index)
         return index
@@ -184,10 +190,9 @@ class Workers(_MultiProcessingDataLoaderIter):
         }
 
 
-def skip_indices(iterator: Any, count: int) -> None:
-    indices = iterator._sampler_iter
-    for _ in range(count):
-        next(indices, None)
+def indices(iterator: Any) -> Iterator[Any]:
+    """Its sampler's batches, and then None for ever: workers ask for more than there are."""
+    return chain(iterator._sampler_iter, repeat(None))
 
 
 def has_run_dry(iterator: Any) -> bool:
@@ -212,12 +217,12 @@ def planned(loader: DataLoader[Any]) -> dict[str, Any] | None:
     return _plans[loader][0] if loader in _plans else None
 
 
-def plan(loader: DataLoader[Any], position: dict[str, Any] | None, mid_pass: bool) -> None:
-    """Have the loader's next `iter` pick up from `position`, with new workers."""
+def plan(loader: DataLoader[Any], position: dict[str, Any] | None, skip: Skip | None = None) -> None:
+    """Have the loader's next `iter` pick up from `position`, with new workers. Mid-pass, if given `skip`."""
     loader._iterator = None
     _plans.pop(loader, None)
     if position is not None:
-        _plans[loader] = position, mid_pass
+        _plans[loader] = position, skip
 
 
 def _get_iterator(loader: DataLoader[Any]) -> Any:

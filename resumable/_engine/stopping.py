@@ -1,0 +1,57 @@
+"""What a stop signal does in each phase of a run."""
+
+from __future__ import annotations
+
+import signal
+import threading
+
+from resumable._engine.context import Context, Phase
+from resumable._engine.engine import Engine
+from resumable._engine.ranks import Stop
+from resumable._errors import Stopped, notify
+from resumable._loops import meter
+
+#: Seconds within which a signal that comes again is an echo: a launcher passes on what its ranks have also had.
+_ECHO, _ECHO_BETWEEN_RANKS = 0.25, 1.0
+
+
+class Stopping:
+    def __init__(self, context: Context, engine: Engine) -> None:
+        self._context, self._engine = context, engine
+        self._first_heard: dict[signal.Signals, float] = {}
+        #: The phase in which a signal stopped the run on the spot, if one did.
+        self.phase: Phase | None = None
+
+    def on_signal(self, number: signal.Signals) -> None:
+        engine, phase = self._engine, self._context.phase
+        is_first, is_repeated = not self._first_heard, self._is_repeated(number)
+        if is_repeated and number == signal.SIGINT:
+            engine.saver.writer.cancel()
+            raise KeyboardInterrupt
+        if phase is Phase.CLOSED or engine.is_stopping:
+            return
+        has_work_to_save = phase is Phase.TRAINING and engine.top is not None and not engine.top.loop.is_leaving
+        if is_repeated or not has_work_to_save:
+            self.phase = phase
+            raise Stopped(128 + number)
+        engine.schedule.stop = engine.schedule.stop or Stop(128 + number, number.name)
+        engine.wake_up()
+        if is_first and (chain := engine.chain()):
+            loop = chain[-1].loop
+            _say(
+                f"{number.name}: waiting to save before the next item of {loop.spec.name} ({loop.driver.where}). "
+                "Send it again to stop at once, without saving."
+            )
+
+    def _is_repeated(self, number: signal.Signals) -> bool:
+        now, is_known = meter.clock(), number in self._first_heard
+        alone = 0.0 if number == signal.SIGINT else _ECHO
+        echo = _ECHO_BETWEEN_RANKS if self._context.ranks.size > 1 else alone
+        return now - self._first_heard.setdefault(number, now) >= echo and is_known
+
+
+def _say(message: str) -> None:
+    """From another thread, since the signal may have come in the middle of a write to the same stream."""
+    speaker = threading.Thread(target=notify, args=[message], name="resumable-notice")
+    speaker.start()
+    speaker.join(0.2)

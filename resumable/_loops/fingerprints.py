@@ -1,0 +1,80 @@
+"""Hashes by which a resume notices that it has been given other data."""
+
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+import xxhash
+
+from resumable._loops.sources import END
+from resumable._plugins import ask
+from resumable._state import slots
+from resumable._state.tree import is_atom
+from resumable._user_code import is_user_module
+
+_DEPTH, _ITEMS, _PARTS = 6, 1000, 20_000
+_SMALL_BYTES = 4096
+
+
+class _Hash:
+    """Of the plain data in a value. A `quick` one only samples large arrays, and never waits for a device."""
+
+    def __init__(self, quick: bool = False, opens_objects: bool = True) -> None:
+        self._hasher, self._is_quick, self._opens_objects = xxhash.xxh3_64(), quick, opens_objects
+        self._parts_left = _PARTS if opens_objects else -1
+
+    def of(self, value: Any) -> str:
+        self._add(value, 0)
+        return self._hasher.hexdigest()
+
+    def _add(self, value: Any, depth: int) -> None:
+        self._parts_left -= 1
+        if is_atom(value):
+            self._hasher.update(ascii(hex(value) if type(value) is int else value).encode())
+        elif (array := ask("array", value)) is not None:
+            self._add_array(array)
+        elif isinstance(value, Mapping | list | tuple) and depth < _DEPTH:
+            for part in islice(value.values() if isinstance(value, Mapping) else value, _ITEMS):
+                if self._parts_left > 0 or not self._opens_objects:
+                    self._add(part, depth + 1)
+        else:
+            self._hasher.update(type(value).__name__.encode())
+            for part in self._data_in(value) if self._opens_objects and depth < _DEPTH else ():
+                self._add(part, depth + 1)
+
+    def _add_array(self, array: Any) -> None:
+        if not self._is_quick:
+            self._hasher.update(array.digest().encode())
+        elif (span := array.span()) is None or span.device == "cpu":
+            self._hasher.update(array.bytes().data if array.nbytes <= _SMALL_BYTES else ascii(array.sample()).encode())
+
+    def _data_in(self, value: Any) -> list[Any]:
+        """The numbers and arrays that an object holds. Its text may be a temporary path, or hold an address."""
+        if ask("handler", value) is not None:
+            return []  # a model or a loader, which the loops change
+        is_users = is_user_module(type(value).__module__)
+        held = (it for name, it in slots.attributes(value).items() if is_users or not name.startswith("_"))
+        return [it for it in held if type(it) in (int, bool) or (not is_atom(it) and ask("array", it) is not None)]
+
+
+def fingerprint(item: Any, quick: bool = False) -> str:
+    return _Hash(quick).of(item)
+
+
+def outer_item(item: Any) -> str:
+    """Of an outer loop's item only the plain data counts: a replay may get the save's version of an object's arrays."""
+    return "end" if item is END else _Hash(opens_objects=False).of(item)
+
+
+def next_item(item: Any, iterable: Any) -> str:
+    """For a checkpoint: the item that follows it, and the others too where they are at hand."""
+    if item is END:
+        return "end"
+    is_at_hand = type(iterable) in (list, tuple) or ask("array", iterable) is not None
+    others = iterable[:: len(iterable) // _ITEMS + 1] if type(iterable) in (list, tuple) else iterable
+    return f"{fingerprint(item)} {fingerprint(others, quick=True) if is_at_hand else ''}"
+
+
+def matches(saved: str, item: Any, iterable: Any) -> bool:
+    """Format 1 has only hashes of the form of `outer_item`."""
+    return saved == (next_item(item, iterable) if " " in saved else outer_item(item))

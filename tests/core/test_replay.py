@@ -1,0 +1,331 @@
+"""Replayed code sees its past, and a replayed source its own draws."""
+
+import itertools
+import random
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import resumable
+from harness import Crash
+from resumable import InexactWarning, Run, loop
+from resumable._engine.directory import forget_earlier_runs
+from resumable._loops import tape
+
+LARGE = 10_000  # floats: over the size at which an array is no longer copied in any case
+
+
+class Steps:
+    """Counts outside discovery's reach, and crashes at a step."""
+
+    def __init__(self, crash_at=None):
+        Crash.steps, Crash.at = 0, crash_at
+
+
+def tick():
+    if Crash.steps == Crash.at:
+        raise Crash
+    Crash.steps += 1
+
+
+@pytest.fixture(autouse=True)
+def _count_in_no_variable(monkeypatch):
+    for name in "steps", "at":
+        monkeypatch.setattr(Crash, name, None, raising=False)
+
+
+def attempt(trainer, directory, crash_at=None):
+    """Unwrapped, without a directory."""
+    forget_earlier_runs()
+    random.seed(0)
+    np.random.seed(0)
+    Steps(crash_at)
+    for path in Path().glob("*.txt") if crash_at is not None else ():
+        path.unlink()
+    if directory is None:
+        result = trainer(nullcontext(), lambda items, *name: items)
+    else:
+        run = Run(directory, bar="none", background=False, ignore=["steps", "at"])
+        result = trainer(run, lambda items, *name: loop(items, *name, save_every=1))
+    return result, {path.name: path.read_text() for path in Path().glob("*.txt")}
+
+
+def assert_exact_at_every_step(trainer, is_coarse=False):
+    expected, total, redone = attempt(trainer, None), Crash.steps, 0
+    for step in range(1, total):
+        with pytest.raises(Crash):
+            attempt(trainer, f"run-{step}", step)
+        assert attempt(trainer, f"run-{step}") == expected, step
+        redone += Crash.steps - (total - step)
+    assert bool(redone) == is_coarse
+
+
+def order_by_a_large_array(run, loop):
+    scores, seen = np.ones(LARGE), []
+    with run:
+        for _ in loop(range(3)):
+            for index in loop(np.random.choice(LARGE, 3, p=scores / scores.sum())):
+                tick()
+                scores[index % 2 :: 2] *= 0.1
+                seen.append(int(index))
+    return seen
+
+
+def order_by_a_large_list_that_a_property_holds(run, loop):
+    class Pool:
+        def __init__(self):
+            self._items = list(range(2000))
+
+        @property
+        def newest(self):
+            return self._items[-3:]
+
+    pool, seen = Pool(), []
+    with run:
+        for _ in loop(range(3)):
+            for item in loop(pool.newest):
+                tick()
+                pool._items.append(item * 7)
+                seen.append(item)
+    return seen
+
+
+def a_large_array_that_the_loops_make_and_change(run, loop):
+    seen = []
+    with run:
+        for epoch in loop(range(3)):
+            if epoch == 0:
+                scores = np.ones(LARGE)
+            for item in loop([scores.sum()] * 3):
+                tick()
+                scores += 1
+                seen.append(float(item))
+    return seen
+
+
+def files_above_and_between_the_loops(run, loop):
+    weights = np.zeros(LARGE)
+
+    def phase(name):
+        Path(f"{name}.txt").write_text(str(weights.sum()))
+        for _ in loop(range(2), "phase"):
+            tick()
+            weights[:] += 1
+
+    with run:
+        for epoch in loop(range(2)):
+            weights *= 0.5
+            for name in "first", "second", "third":
+                phase(f"{name}-{epoch}")
+    return weights.sum()
+
+
+def three_levels(run, loop):
+    weights, seen = np.zeros(LARGE), []
+    with run:
+        for _ in loop(range(2)):
+            for task in loop([weights.sum(), weights.max()]):
+                for item in loop([weights.sum() + task] * 2):
+                    tick()
+                    weights += 1
+                    seen.append(float(item))
+    return seen
+
+
+def validation_inside_a_step(run, loop):
+    weights, seen = np.zeros(LARGE), []
+    with run:
+        for step in loop(range(6)):
+            weights += random.random()
+            if step % 3 == 2:
+                for item in loop([weights.sum()] * 2):
+                    tick()
+                    seen.append(float(item))
+    return seen
+
+
+def a_loop_left_by_break_and_then_another(run, loop):
+    seen = []
+    with run:
+        for _ in loop(range(2)):
+            for item in loop(itertools.count()):
+                tick()
+                if item == 1:
+                    break
+            for other in loop(range(item + 1)):
+                tick()
+                seen.append(other)
+    return seen
+
+
+def a_list_that_grows(run, loop):
+    queue = [1, 2]
+    with run:
+        for item in loop(queue):
+            tick()
+            if len(queue) < 7:
+                queue.append(item + random.randrange(9))
+    return queue
+
+
+def lazily(items, draw):
+    pool = list(items)
+    while pool:
+        yield pool.pop(int(draw() * len(pool)))
+
+
+def sharing(make_draw, is_nested=True):
+    def trainer(run, loop):
+        draw, seen = make_draw(), []
+
+        def one_pass():
+            for item in loop(itertools.chain(lazily("abcd", draw), lazily("efg", draw))):
+                tick()
+                seen.append((item, draw()))
+
+        with run:
+            for _ in loop(range(2)) if is_nested else range(1):
+                one_pass()
+        return seen
+
+    return trainer
+
+
+@pytest.mark.parametrize(
+    "trainer",
+    [
+        order_by_a_large_array,
+        order_by_a_large_list_that_a_property_holds,
+        a_large_array_that_the_loops_make_and_change,
+        files_above_and_between_the_loops,
+        three_levels,
+        validation_inside_a_step,
+        a_loop_left_by_break_and_then_another,
+        a_list_that_grows,
+        pytest.param(sharing(lambda: random.random), id="draws from random"),
+        pytest.param(sharing(lambda: np.random.rand, is_nested=False), id="draws from numpy, at the top level"),
+        pytest.param(sharing(lambda: np.random.default_rng(0).random), id="draws from a generator object"),
+    ],
+)
+def test_exact(trainer):
+    assert_exact_at_every_step(trainer)
+
+
+def test_the_draws_survive_one_resume_after_another():
+    trainer = sharing(lambda: random.random, is_nested=False)
+    expected = attempt(trainer, None)
+    for _ in range(3):
+        with pytest.raises(Crash):
+            attempt(trainer, "run", 2)
+    assert (attempt(trainer, "run"), Crash.steps) == (expected, 1)
+
+
+class Steered:
+    def __init__(self):
+        self.skip, self.unrelated = 0, 0
+
+    def __iter__(self):
+        pool = list(range(5))
+        while pool:
+            yield pool.pop(self.skip % len(pool))
+
+
+def steering(attribute, is_nested=True):
+    def trainer(run, loop):
+        source, seen = Steered(), []
+        with run:
+            for _ in loop(range(2)) if is_nested else range(1):
+                for item in loop(source, "train"):
+                    tick()
+                    setattr(source, attribute, len(seen))
+                    seen.append(item)
+        return seen
+
+    return trainer
+
+
+def test_an_inner_loop_whose_body_steers_its_source_gives_up_its_save_points(caplog):
+    assert_exact_at_every_step(steering("skip"), is_coarse=True)
+    assert "the loop's body changes Steered.skip, which its source reads" in caplog.text
+
+
+def test_an_attribute_that_the_source_never_names_does_not_count():
+    assert_exact_at_every_step(steering("unrelated"))
+
+
+def test_a_top_level_loop_whose_body_steers_its_source_is_warned_of_and_the_remedy_works():
+    with pytest.warns(InexactWarning, match=r"changes Steered.skip.*Loop over a range"), pytest.raises(Crash):
+        attempt(steering("skip", is_nested=False), "run", 3)
+
+    def mended(run, loop):
+        pool, seen = list(range(5)), []
+        with run:
+            for _ in loop(range(5)):
+                tick()
+                seen.append(pool.pop(len(seen) % len(pool)))
+        return seen
+
+    assert_exact_at_every_step(mended)
+
+
+def test_past_the_size_of_the_draws(monkeypatch, caplog):
+    monkeypatch.setattr(tape, "MAX_DRAWS_BYTES", 6000)
+    assert_exact_at_every_step(sharing(lambda: random.random), is_coarse=True)
+    assert "its random draws since the pass began take more than" in caplog.text
+
+
+class Sample:
+    def __init__(self, number):
+        self.features = np.full(3, number)
+
+
+@pytest.mark.parametrize(
+    ("source", "other"),
+    [
+        pytest.param(lambda items: (it for it in items), [9, 1, 2, 3], id="an earlier item of a generator"),
+        pytest.param(list, [0, 1, 2, 9], id="a later item of a list"),
+        pytest.param(np.array, [0, 1, 2, 9], id="a later item of an array"),
+        pytest.param(lambda items: iter([*map(Sample, items)]), [0, 1, 9, 3], id="an array in an object"),
+    ],
+)
+def test_other_data_is_noticed_on_resume(source, other):
+    def train(directory, crash):
+        with Run(directory, discover=False, background=False):
+            for position, _ in enumerate(
+                loop(source(range(4) if crash or directory == "same" else other), save_every=2)
+            ):
+                if crash and position == 2:
+                    raise Crash
+
+    for directory in "same", "other":
+        with pytest.raises(Crash):
+            train(directory, True)
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            train(directory, False)
+        assert any("the data differs" in str(it.message) for it in said) == (directory == "other")
+
+
+def test_a_skipped_loop_knows_its_count_and_an_error_in_replayed_code_names_the_remedy():
+    def train(crash, is_guarded=False):
+        with Run("run") as run:
+            for _ in loop(range(1)):
+                first = loop(range(3))
+                for _ in first:
+                    pass
+                assert first.index == 3
+                if not (is_guarded and run.replaying):
+                    Path("made").mkdir()
+                for item in loop(range(2), save_every=1):
+                    if crash and item:
+                        raise Crash
+
+    with pytest.raises(Crash):
+        train(True)
+    with pytest.raises(FileExistsError, match=r"if not run\.replaying"):
+        train(False)
+    train(False, is_guarded=True)
+    assert resumable.load("run").progress[0].index == 1
