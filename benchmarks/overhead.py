@@ -45,6 +45,43 @@ def per_item(count=3_000_000):
     yield "show(loss=tensor)", f"{shown * 1e6:.2f} µs"
 
 
+def per_outer_iteration(steps=2000):
+    """A model of 50 tensors, with Adam's 150. The whole loop is timed, its first and recorded iterations too."""
+
+    def train(count, wrap):
+        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(25)))
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.ones(8)).sum().backward()
+        optimizer.step()
+        with tempfile.TemporaryDirectory() as folder, Run(folder, bar="none"):
+            start = time.perf_counter()
+            for step in wrap(range(count + 1)):
+                if step == count:
+                    return (time.perf_counter() - start) / count
+                optimizer.zero_grad()
+                for _ in wrap(range(4)):
+                    pass
+
+    plain = min(train(steps, lambda items: items) for _ in range(3))
+    for name, count in ("a step around 4 micro-batches", steps), ("a recorded iteration", 50):
+        yield (
+            f"{name}, with 200 tensors in scope",
+            f"{(min(train(count, loop) for _ in range(3)) - plain) * 1e3:.2f} ms",
+        )
+
+
+def per_replayed_item(count=20_000):
+    def train(source):
+        with tempfile.TemporaryDirectory() as folder, Run(folder, bar="none"):
+            start = time.perf_counter()
+            for i, _ in enumerate(loop(source)):
+                if i == count:
+                    return (time.perf_counter() - start) / count
+
+    for name, draw in ("draws nothing", int), ("draws", np.random.rand):
+        yield f"an item of a generator that {name}", f"{train(draw() for _ in range(count + 1)) * 1e6:.1f} µs"
+
+
 class Rows(Dataset):
     def __init__(self, count):
         self.data = torch.rand(count, 250)
@@ -126,6 +163,8 @@ def import_time(statement):
 
 def rows():
     yield from per_item()
+    yield from per_outer_iteration()
+    yield from per_replayed_item()
     yield from real_trainer()
     early, late = resume_time(1), resume_time(9000)
     yield "resume at 90% of a million samples", f"{late:.2f} s, {late - early:+.2f} s on its start"

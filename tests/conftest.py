@@ -3,7 +3,7 @@ from hypothesis import Phase, settings
 
 from resumable._engine.directory import forget_earlier_runs
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "replaying")
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ from typing import Any
 from resumable._bytecode import Site
 from resumable._engine.context import Context, Phase
 from resumable._engine.directory import Directory
+from resumable._engine.forecast import Forecast
 from resumable._engine.history import History
 from resumable._engine.levels import Level
 from resumable._engine.pasts import PastIsLost, Pasts
@@ -53,7 +54,8 @@ class Engine:
         self.schedule = Schedule(context, lambda: self.saver.writer.is_busy)
         self.directory = Directory(context, self.saver)
         self._history = History(self._program)
-        self._pasts = Pasts(self._program, self._history)
+        self._forecast = Forecast(self._history)
+        self._pasts = Pasts(self._program, self._history, self._forecast)
         self._is_exacting = any(observer.is_exacting for observer in context.observers)
         self._prepared: weakref.WeakKeyDictionary[Pass, _Prepared] = weakref.WeakKeyDictionary()
         self._levels: dict[Pass, Level] = {}
@@ -256,8 +258,8 @@ class Engine:
             self._context.ranks.go_past([*level.place(), math.inf])
 
     def _end_iteration(self, level: Level) -> None:
-        if level.start is not None and not level.has_nested:
-            self._history.note_wrong_guess(level.start.seconds)
+        if level.has_nested:
+            self._forecast.note_nested_iteration(level)
         level.start, level.inner_obstacle, level.finished, level.has_nested = None, Obstacle.UNRECORDED, (0, 0), False
 
     def _check_source(self, level: Level) -> None:
@@ -327,16 +329,14 @@ class Engine:
         """Whether a save here needs no word with other ranks to be sure that they all make it."""
         return self._context.ranks.size == 1 or level.is_run_by_all
 
-    def _next_start(self, level: Level, step: int) -> float:
-        return self._history.next_start(level.loop, step, is_free=self._is_exacting or self.replay is not None)
-
     def _fetch(self, level: Level, save: Save | None, stop: Stop | None) -> Any:
         current = level.loop
         if current.is_at_limit:
             current.leave_with_parents()
             return END
-        if self._next_start(level, current.step) == current.step and not stop:
+        if self._forecast.begin_iteration(level, is_forced=self._is_exacting or self.replay is not None) and not stop:
             self._pasts.record_start(level)
+        level.iteration_began = meter.clock()
         self._plan(level)
         try:
             item = current.fetch()
@@ -362,14 +362,15 @@ class Engine:
         """Work out when the pass must next ask."""
         current, now = level.loop, meter.clock()
         current.plan()
-        if not level.trains or current.driver.site not in self._rehearsed:
+        is_watched = not level.trains and level.obstacle is not Obstacle.SHORT
+        if is_watched or (level.can_save and (level.tape or current.driver.site not in self._rehearsed)):
             current.due = min(current.due, 1 << current.index.bit_length())
         wishes = [now if it.is_exacting else it.on_tick(self.loops.passes, now) for it in self._context.observers]
         current.wake = min([current.wake, *wishes])
         if level.can_save:
             if (every := current.spec.save_every) is not None:
                 current.due = min(current.due, current.index + every - current.step % every)
-            next_start = current.step + 1 if level.start else self._next_start(level, current.step + 1)
+            next_start = current.step + 1 if level.start else self._forecast.next_start(current, current.step + 1)
             current.due, current.wake = (
                 min(current.due, next_start - current.base),
                 min(current.wake, self.schedule.wake),
@@ -425,6 +426,7 @@ class Engine:
         if current.driver.is_for and (parent := level.parent) is not None:
             trained, others = parent.finished
             parent.finished = (trained + 1, 0) if level.is_run_by_all else (trained, others + 1)
+            self._forecast.note_inner_loop(current, parent.loop)
             self._pasts.record_end(level, parent)
         if level is self.top:
             context.phase = Phase.AFTER if context.phase is Phase.TRAINING else context.phase

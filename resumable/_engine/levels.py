@@ -26,7 +26,6 @@ class Start:
     #: What the code reads from its latest record on, up to the next inner loop.
     reads: Reads
     is_first: bool  # the loops have done nothing yet
-    seconds: float  # that recording it took
     item: str = ""  # its fingerprint
     #: What each inner loop that has finished left behind, and how many items it did, by key.
     finished: dict[str, Captured] = field(default_factory=dict)
@@ -47,6 +46,8 @@ class Level:
     start: Start | None = None
 
     has_nested: bool = False  # an inner loop has begun in its present iteration
+    nested_at: int | None = None  # the last step in which one did
+    iteration_began: float = 0.0  # the last time that the pass asked for an item
     is_named: bool = False  # the tracker has named what it began with
     opening: Opening | None = None
     data_generators: Generators | None = None

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import time
 
+from resumable._engine.forecast import Forecast
 from resumable._engine.history import History
 from resumable._engine.levels import Level, Start, owned_by
 from resumable._engine.program import Program
@@ -33,8 +34,8 @@ class PastIsLost(Exception):
 
 
 class Pasts:
-    def __init__(self, program: Program, history: History) -> None:
-        self._program, self._history = program, history
+    def __init__(self, program: Program, history: History, forecast: Forecast) -> None:
+        self._program, self._history, self._forecast = program, history, forecast
 
     def record_start(self, level: Level) -> None:
         """Before the iteration's item is fetched."""
@@ -43,12 +44,13 @@ class Pasts:
         if self._history.of(loop).is_opaque:
             found.values.append(EVERYTHING)
         is_first = level.parent is None and not loop.step
-        if not (found.sites or found.is_everything or is_first or self._history.has_nested(loop)):
-            self._history.note_leaf(loop)
+        if not (found.sites or found.is_everything or is_first):
+            self._forecast.note_leaf(loop)
             return
         place = level.place_in_data()
         if (captured := self._capture(level, found, skip=owned_by(level.chain()))) is not None:
-            level.start = Start(place, captured, found, is_first, time.perf_counter() - began)
+            level.start = Start(place, captured, found, is_first)
+        self._forecast.note_cost(loop, time.perf_counter() - began)
 
     def record_end(self, level: Level, parent: Level) -> None:
         """An inner loop has been left. A replay skips it, and goes on with what it left behind."""
@@ -72,6 +74,8 @@ class Pasts:
     def check_foreseen(self, level: Level, parent: Level) -> None:
         """A loop has begun. If the look ahead did not find it, the way here may have read anything."""
         start, driver = parent.start, level.loop.driver
+        if driver.is_for and self._forecast.is_leaf(parent.loop):
+            self._history.note(parent.loop, is_opaque=True)
         if start is None or start.reads.is_everything or parent.inner_obstacle not in (None, Obstacle.UNFORESEEN):
             return
         was_foreseen = parent.inner_obstacle is None and driver.site in start.reads.sites

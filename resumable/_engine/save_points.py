@@ -9,6 +9,8 @@ from dataclasses import dataclass
 MAX_SIBLINGS = 32
 #: Of the weights and large arrays that are copied in one iteration, for the code above its inner loops.
 MAX_PAST_BYTES = 2 << 30
+#: An iteration of a long loop that takes less than this may go unrecorded, so that a save waits for its end.
+SHORT_SECONDS = 2.0
 
 
 class Obstacle(enum.Enum):
@@ -19,6 +21,7 @@ class Obstacle(enum.Enum):
     PARENT = "the loop around it has none"
     LEAVING = "a stop_at limit has been reached"
     UNRECORDED = "no inner loop was expected in this iteration"
+    SHORT = f"the iterations around it take under {SHORT_SECONDS:.0f} s each, too little to be worth recording"
     TOO_MANY = f"{MAX_SIBLINGS} loops came before it in this iteration"
     AFTER_ANOTHER = "an earlier loop in this iteration had none, or was left by more than a plain `break`"
     UNFORESEEN = "the way to it could not be foreseen, so what the code above it reads is copied only from now on"

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 from resumable._bytecode import Site, all_names, flow
 from resumable._lookahead.values import (
     LOOP,
+    MORE,
     NULL,
     UNKNOWN,
     Comprehension,
@@ -267,11 +268,14 @@ class Interpreter:
         popped = state.pop(1 - _effect(step) if step.opname == "CALL_FUNCTION_EX" else 2 + (step.arg or 0))
         function, *arguments = (value for value in popped if value != NULL)
         if step.opname == "CALL_FUNCTION_EX":
-            packs = [it for value in arguments for it in value if isinstance(it, Packed) and len(value) == 1]
-            if len(packs) < len(arguments):
-                self.read(function, *arguments)
-                function, packs = UNKNOWN, []
-            arguments, names = [it for pack in packs for it in pack.items], packs[-1].names if packs else ()
+            packed, arguments = arguments, []
+            for value in packed:
+                pack = next(iter(value)) if len(value) == 1 else None
+                if not isinstance(pack, Packed):
+                    self.read(*packed[packed.index(value) :])
+                    arguments, names = [*arguments, UNKNOWN], (*names, MORE)
+                    break
+                arguments, names = [*arguments, *pack.items], pack.names
         if isinstance(inner := next(iter(function), None), Comprehension):
             variables = {".0": arguments[0], **dict(zip(inner.code.co_freevars, inner.cells.items))}
             state.stack.append(self.include(Interpreter(self._world, inner.code, self._namespace, variables).run()))

@@ -207,20 +207,21 @@ class _World:
 
 def _bind(function: FunctionType, arguments: list[Value], names: tuple[str, ...]) -> dict[str, Value] | None:
     """A call's variables. None if the arguments do not fit."""
-    split = len(arguments) - len(names)
+    split, signature = len(arguments) - len(names), inspect.signature(function, follow_wrapped=False)
+    keywords = dict(zip(names, arguments[split:]))
+    more = keywords.pop(values.MORE, frozenset())
     try:
-        signature = inspect.signature(function, follow_wrapped=False)
-        given = signature.bind(*arguments[:split], **dict(zip(names, arguments[split:]))).arguments
+        given = (signature.bind_partial if more else signature.bind)(*arguments[:split], **keywords).arguments
     except TypeError:
         return None
-    variables = {}
+    variables: dict[str, Value] = {}
     for name, parameter in signature.parameters.items():
         if parameter.kind is parameter.VAR_POSITIONAL:
-            variables[name] = frozenset[Option]({Packed(given.get(name, ()))})
+            variables[name] = more | {Packed(given.get(name, ()))}
         elif parameter.kind is parameter.VAR_KEYWORD:
-            variables[name] = frozenset({Packed(tuple(given.get(name, {}).values()), tuple(given.get(name, {})))})
+            variables[name] = more | {Packed(tuple(given.get(name, {}).values()), tuple(given.get(name, {})))}
         else:
-            variables[name] = given[name] if name in given else known(parameter.default)
+            variables[name] = given[name] if name in given else more | known(parameter.default)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         variables[name] = known(cell.cell_contents) if gc.get_referents(cell) else UNKNOWN
     return variables

@@ -92,6 +92,8 @@ Value = frozenset[Option]
 UNKNOWN: Value = frozenset({Token.UNKNOWN})
 LOOP: Value = frozenset({Token.LOOP})
 NULL: Value = frozenset({Token.NULL})
+#: The name of a keyword argument that stands for any number of further arguments, all unknown.
+MORE = "*"
 
 
 def known(value: Any) -> Value:

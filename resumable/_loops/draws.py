@@ -32,7 +32,14 @@ class Draws:
         self._text, self._data = (bytearray(), bytearray()) if written is None else map(bytearray, written)
         #: What a replay would have, by itself, before the next fetch.
         self._replayed: dict[Key, int] = {}
-        self.has_drawn = bool(self._text)
+        #: The adapters whose generators the source has drawn from.
+        self._used = {owner for states in self.by_fetch().values() for owner, _ in states}
+        #: Read only those from now on, since reading the others takes longer than the items do.
+        self.is_narrowed = False
+
+    @property
+    def has_drawn(self) -> bool:
+        return bool(self._used)
 
     @property
     def nbytes(self) -> int:
@@ -44,7 +51,8 @@ class Draws:
     def states(self) -> States:
         found: States = {("", str(number)): it.state() for number, it in enumerate(self._generators)}
         for adapter in adapters():
-            if (state := adapter.random_state()) is not None:
+            is_read = not self.is_narrowed or adapter.name in self._used
+            if is_read and (state := adapter.random_state()) is not None:
                 parts = state if type(state) is dict and all(type(key) is str for key in state) else {"": state}
                 found |= {(adapter.name, key): part for key, part in parts.items()}
         return found
@@ -54,7 +62,7 @@ class Draws:
         for key, state in self.states().items():
             if key not in before or (was := _digest(before[key])) == (now := _digest(state)):
                 continue
-            self.has_drawn = True
+            self._used.add(key[0])
             if self._replayed.get(key) != was:
                 self._text += json.dumps([index, key, freeze(before[key])], default=self._pack).encode() + b"\n"
             if is_replayed_whole:

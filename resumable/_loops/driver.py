@@ -40,6 +40,7 @@ class Driver:
         self.suspends = bool(self.frame.f_code.co_flags & _SUSPENDS)
         #: Whether a `for` statement drives it, at most through `enumerate` and wrappers. Known from the first `next`.
         self.is_for = False
+        self.feeds_a_for = False  # through anything at all
         self._items: Callable[[], object] = lambda: None
         self._wrappers: list[CodeType] = []
         self._is_direct = self._is_released = False
@@ -54,7 +55,9 @@ class Driver:
         self.frame = next(dropwhile(_is_wrapper, _callers()))
         code = self.frame.f_code
         self.site = Site(code, flow(code).start(self.frame.f_lasti))
-        if code.co_flags & _SUSPENDS or not flow(code).is_for_statement(self.site.offset):
+        asker = next(dropwhile(lambda frame: frame.f_code.co_flags & _SUSPENDS, _callers()), self.frame)
+        self.feeds_a_for = flow(asker.f_code).is_for_statement(asker.f_lasti)
+        if code.co_flags & _SUSPENDS or not self.feeds_a_for:
             return
         self._is_direct = (
             not self._wrappers and opener is self.frame and flow(code).is_iter_of(opened, self.site.offset)

@@ -15,7 +15,7 @@ from resumable._protocols import Skip, Source
 from resumable._state.tree import freeze, thaw
 
 MAX_DRAWS_BYTES = 128 << 20
-#: A source that has drawn nothing in this many items is let go, if following it takes over this share of the time.
+#: After this many items, if following takes over this share of the time: generators not yet drawn from are let go.
 _TRIAL_ITEMS, _FOLLOWING_SHARE = 256, 0.05
 #: Its inputs are watched after items 1, 2, 4 and so on; and after any other, within this much time and this share.
 _WATCHING_SECONDS, _WATCHING_SHARE = 0.02, 0.01
@@ -127,8 +127,8 @@ class Tape(Iterator[Any]):
         elapsed = now - self._began
         if draws.nbytes > MAX_DRAWS_BYTES:
             self._problem = f"its random draws since the pass began take more than {MAX_DRAWS_BYTES >> 20} MiB"
-        is_idle = self._count >= _TRIAL_ITEMS and not draws.has_drawn
-        if self._problem or (is_idle and self._spent_following > _FOLLOWING_SHARE * elapsed):
+        draws.is_narrowed |= self._count >= _TRIAL_ITEMS and self._spent_following > _FOLLOWING_SHARE * elapsed
+        if self._problem or (draws.is_narrowed and not draws.has_drawn):
             self._is_following = False
         elif is_check and not self._source.replayed():  # it has turned out to know its own position
             self._is_following, self._draws, self._settings = False, None, None

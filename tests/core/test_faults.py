@@ -285,3 +285,31 @@ def test_the_slurm_script(tmp_path, unbroken, number, requeued):
     rerun = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
     assert results(rerun.stdout) == unbroken[0] and "step 0.0" not in rerun.stdout
     assert (tmp_path / "calls").read_text() == requeued
+
+
+def test_a_signal_in_unwrapped_code_says_what_it_waits_for_and_a_second_one_stops(caplog):
+    with pytest.raises(Stopped) as stop, Run("run", background=False):
+        for epoch in loop(range(3), "epoch", save_every=1):
+            if epoch == 1:
+                signal.raise_signal(signal.SIGTERM)
+                assert "SIGTERM: waiting to save before the next item of epoch" in caplog.text
+                signal.raise_signal(signal.SIGTERM)  # as from a launcher, which passes it on
+                time.sleep(0.3)
+                signal.raise_signal(signal.SIGUSR1)  # another signal is no impatience
+                signal.raise_signal(signal.SIGTERM)
+                pytest.fail("the second signal was ignored")
+    assert stop.value.code == 128 + signal.SIGTERM
+    assert "stopped. A rerun does everything again from epoch 1/3" in caplog.text
+
+
+def test_a_signal_after_a_break_writes_the_final_snapshot_and_says_what_a_rerun_redoes(caplog):
+    with pytest.raises(Stopped), Run("run"):
+        total = 0
+        for item in loop(range(9), "step", save_every=2):
+            total += item
+            if item == 3:
+                break
+        signal.raise_signal(signal.SIGTERM)
+        print(total)
+    assert resumable.load("run/snapshots/final").variables["total"] == 6
+    assert "in the snapshot 'final'. A rerun does everything again from step 2/9" in caplog.text

@@ -78,7 +78,8 @@ READ_NOTHING = [
     "batches(box); print(box.norm)",
     "if epoch > 5:\n    print(box.norm)\n    continue\nbatches(box)",
     "if not run.replaying:\n    print(box.norm)\nbatches(box)",
-    "with contextlib.nullcontext():\n    for _ in enumerate(loop(range(2), 'train', save_every=1)):\n        box.weights += 1",
+    "batches(box, **dict(rate=2))",
+    "for _ in enumerate(loop(*[range(2)], **dict(save_every=1))):\n    box.weights += 1",
 ]
 READ_THE_WEIGHTS = [
     "box.weights.sum()",

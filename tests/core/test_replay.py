@@ -3,7 +3,6 @@
 import itertools
 import random
 import warnings
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -11,56 +10,11 @@ import pytest
 
 import resumable
 from harness import Crash
+from replaying import Steps, assert_exact_at_every_step, attempt, tick
 from resumable import InexactWarning, Run, loop
-from resumable._engine.directory import forget_earlier_runs
 from resumable._loops import tape
 
 LARGE = 10_000  # floats: over the size at which an array is no longer copied in any case
-
-
-class Steps:
-    """Counts outside discovery's reach, and crashes at a step."""
-
-    def __init__(self, crash_at=None):
-        Crash.steps, Crash.at = 0, crash_at
-
-
-def tick():
-    if Crash.steps == Crash.at:
-        raise Crash
-    Crash.steps += 1
-
-
-@pytest.fixture(autouse=True)
-def _count_in_no_variable(monkeypatch):
-    for name in "steps", "at":
-        monkeypatch.setattr(Crash, name, None, raising=False)
-
-
-def attempt(trainer, directory, crash_at=None):
-    """Unwrapped, without a directory."""
-    forget_earlier_runs()
-    random.seed(0)
-    np.random.seed(0)
-    Steps(crash_at)
-    for path in Path().glob("*.txt") if crash_at is not None else ():
-        path.unlink()
-    if directory is None:
-        result = trainer(nullcontext(), lambda items, *name: items)
-    else:
-        run = Run(directory, bar="none", background=False, ignore=["steps", "at"])
-        result = trainer(run, lambda items, *name: loop(items, *name, save_every=1))
-    return result, {path.name: path.read_text() for path in Path().glob("*.txt")}
-
-
-def assert_exact_at_every_step(trainer, is_coarse=False):
-    expected, total, redone = attempt(trainer, None), Crash.steps, 0
-    for step in range(1, total):
-        with pytest.raises(Crash):
-            attempt(trainer, f"run-{step}", step)
-        assert attempt(trainer, f"run-{step}") == expected, step
-        redone += Crash.steps - (total - step)
-    assert bool(redone) == is_coarse
 
 
 def order_by_a_large_array(run, loop):
@@ -152,9 +106,9 @@ def a_loop_left_by_break_and_then_another(run, loop):
     with run:
         for _ in loop(range(2)):
             for item in loop(itertools.count()):
-                tick()
-                if item == 1:
+                if item == 2:
                     break
+                tick()
             for other in loop(range(item + 1)):
                 tick()
                 seen.append(other)
@@ -220,7 +174,7 @@ def test_the_draws_survive_one_resume_after_another():
     for _ in range(3):
         with pytest.raises(Crash):
             attempt(trainer, "run", 2)
-    assert (attempt(trainer, "run"), Crash.steps) == (expected, 1)
+    assert (attempt(trainer, "run"), Steps.ticks) == (expected, 1)
 
 
 class Steered:

@@ -1,7 +1,9 @@
 """Which loops have save points: the decision as a table, and then the facts as a run gathers them."""
 
 import io
+import itertools
 import signal
+import sys
 import time
 from contextlib import suppress
 
@@ -11,11 +13,12 @@ from tqdm import tqdm
 
 import resumable
 from harness import Crash
-from resumable import InexactWarning, Run, Stopped, loop
-from resumable._engine import history, observers, pasts
+from resumable import Run, Stopped, loop
+from resumable._engine import forecast, observers, pasts
 from resumable._engine.directory import forget_earlier_runs
+from resumable._engine.program import Program
 from resumable._engine.save_points import MAX_SIBLINGS, Facts, Obstacle, obstacle
-from resumable._loops import counters
+from resumable._loops import counters, meter
 
 
 @pytest.mark.parametrize(
@@ -72,7 +75,7 @@ def test_a_signal_in_any_loop_is_answered_within_one_item(name, caplog):
 
 
 def test_a_validation_at_a_fixed_period_is_foreseen_from_its_second_time(monkeypatch, caplog):
-    monkeypatch.setattr(history, "_GUESSING", 0)
+    monkeypatch.setattr(forecast, "FEW_STEPS", 0)
     with saving_run():
         for step in loop(range(30), "step"):
             if step % 7 == 6:
@@ -84,6 +87,33 @@ def test_a_validation_at_a_fixed_period_is_foreseen_from_its_second_time(monkeyp
         "step 27",
     ]
     assert caplog.text.count(Obstacle.UNRECORDED.value) == 1
+
+
+def test_a_long_loop_of_short_iterations_saves_between_them_and_still_honours_save_every(monkeypatch, caplog):
+    scans, scan = itertools.count(), Program.scan
+    monkeypatch.setattr(Program, "scan", lambda *given, **named: (next(scans), scan(*given, **named))[1])
+    with pytest.raises(Stopped), Run("run", keep=9, bar="none", ignore="scans"):
+        for step in loop(range(1000), "step"):
+            for micro in loop(range(4), "micro", save_every=1002):
+                if (step, micro) == (900, 1):
+                    signal.raise_signal(signal.SIGTERM)
+    assert places() == ["step 250, micro 2", "step 500, micro 4", "step 751, micro 2", "step 901"]
+    assert Obstacle.SHORT.value in caplog.text
+    assert next(scans) < 60
+
+
+def test_a_long_validation_among_short_iterations_is_foreseen(monkeypatch):
+    monkeypatch.setattr(meter, "clock", lambda: sys.modules[__name__].__dict__["__now"])
+    monkeypatch.setitem(globals(), "__now", 0)
+    with saving_run() as run:
+        for step in loop(range(100), "step"):
+            for _ in loop(range(2), "micro"):
+                pass
+            if step % 30 == 29:
+                for _ in loop(range(1), "val"):
+                    globals()["__now"] += 60
+                    run.save()
+    assert places() == ["step 30", "step 59, val 1", "step 89, val 1", "step 100"]
 
 
 def test_past_the_number_of_siblings(caplog):
@@ -272,9 +302,9 @@ def repeating(items):
 
 @pytest.mark.parametrize("wrap", [skipping, changing, stopping, doubling, leading, repeating, timing])
 def test_any_other_wrapper_has_no_save_points_and_the_run_says_so_early(wrap, caplog):
-    with pytest.warns(InexactWarning, match="no `for` statement drives it") as said, saving_run():
+    with saving_run():
         for item in wrap(loop(range(9), save_every=1)):
-            assert item < 5 or said
+            assert item < 0 or "put loop() outermost" in caplog.text
     assert places() == []
 
 

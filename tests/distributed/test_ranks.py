@@ -113,6 +113,21 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path, options):
     assert (first + second).count("rank 0 step") == 60
 
 
+@pytest.mark.parametrize("option", ["all_validate", "first_validates"])
+def test_a_signal_in_validation_saves_there_if_all_ranks_are_in_it_and_else_after_it(tmp_path, option):
+    argv = [CASES, "ddp", option]
+    expected = results(finish(start(2, argv, tmp_path / "plain", unwrapped=True))[1])
+    ranks = start(2, argv, tmp_path, {"PAUSE": "0.05"})
+    ranks[0].wait_for("test 0.2")
+    os.kill(ranks[0].pid, signal.SIGTERM)
+    codes, first = finish(ranks)
+    assert codes == [143, 143], first
+    assert ("rank 0 test 0.39" in first) == (option == "first_validates"), first
+    codes, second = finish(start(2, argv, tmp_path))
+    assert results(second) == expected, second
+    assert (first + second).count("rank 0 test") == 80
+
+
 def test_m1_a_write_that_fails_on_one_rank_fails_on_all(tmp_path):
     ranks = start(2, [CASES, "ddp", "full_disk"], tmp_path, {"BATCHES": "6", "SAVE_EVERY": "2"})
     assert all(finish(ranks)[0])

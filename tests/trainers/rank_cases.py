@@ -68,6 +68,13 @@ with resumable.Run("run", every=every, keep=99, allow_inexact="INEXACT" in os.en
                 time.sleep(pause)
                 if os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0" and (rank, epoch, step) == (1, 1, 3):
                     os.kill(os.getpid(), 9)
+        if "all_validate" in options or ("first_validates" in options and rank == 0):
+            for step in loop(range(40 + 3 * rank), "test"):
+                print(f"rank {rank} test {epoch}.{step}\n", end="", flush=True)
+                total += model.module.first(torch.randn(4)).sum().item()
+                time.sleep(pause)
+        if "all_validate" in options or "first_validates" in options:
+            dist.barrier()
 
 
 def whole(tensor):

@@ -389,6 +389,19 @@ def phases():
     report(model, history)
 
 
+def compiled_whole():
+    @torch.compile(backend="eager")
+    def train(model, optimizer, loader):
+        with run():
+            for _ in loop(range(2), "epoch"):
+                for batch in loop(loader, "train"):
+                    resumable.show(loss=step(model, optimizer, batch))
+
+    model, optimizer, loader = parts(torch.optim.SGD)
+    train(model, optimizer, loader)
+    report(model)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     random.seed(0)

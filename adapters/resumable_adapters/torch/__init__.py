@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from resumable.adapter import Adapter, Array, Handler, LiveArray, Source, Team
 from resumable_adapters.torch import (
+    compiler,
     distributed,
     generators,
     loaders,
@@ -114,5 +115,6 @@ class TorchAdapter(Adapter):
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        compiler.keep_out()
         with workers.supervised(), distributed.watching():
             yield

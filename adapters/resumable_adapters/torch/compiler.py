@@ -1,0 +1,29 @@
+"""Keeps `torch.compile` out of the library. This file alone knows how Dynamo is told to pass over a function."""
+
+import sys
+from types import FunctionType
+
+from torch._C._dynamo import eval_frame
+
+import resumable
+
+
+def keep_out() -> None:
+    """A compiled function that holds a loop has every function that it calls compiled too, and discovery cannot be."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("resumable.")]
+    members = [
+        it for module in modules for it in vars(module).values() if getattr(it, "__module__", "") == module.__name__
+    ]
+    members += [it for cls in members if isinstance(cls, type) for it in vars(cls).values()]
+    for function in (it.fget if isinstance(it, property) else it for it in members):
+        if type(function) is FunctionType and function.__globals__["__name__"].startswith("resumable."):
+            _skip_with_all_it_calls(function)
+    vars(resumable.Loop.__iter__)["_torchdynamo_disable"] = True  # or it would be traced into, with a warning
+
+
+def _skip_with_all_it_calls(function: FunctionType) -> None:
+    if hasattr(eval_frame, "set_code_exec_strategy"):
+        skip = eval_frame._FrameAction.SKIP
+        eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    else:  # PyTorch 2.6 can only pass over the function itself
+        eval_frame.skip_code(function.__code__)  # type: ignore[attr-defined]

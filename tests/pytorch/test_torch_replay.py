@@ -1,0 +1,186 @@
+"""What PyTorch's objects, and its loaders, are to code that is replayed."""
+
+import itertools
+import textwrap
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Sampler, TensorDataset, WeightedRandomSampler
+
+import resumable
+from harness import TRAINERS, Crash, assert_exact
+from replaying import assert_exact_at_every_step, attempt, tick
+from resumable import InexactWarning, Run, loop
+
+
+def parts():
+    """One layer is large, and one is small."""
+    model = nn.Sequential(nn.Linear(4, 5000), nn.Dropout(0.5), nn.Linear(5000, 1))
+    return model, torch.optim.Adam(model.parameters(), 0.01), TensorDataset(torch.randn(6, 4), torch.randn(6, 1))
+
+
+def step(model, optimizer, batch):
+    tick()
+    optimizer.zero_grad()
+    (model(batch[0]) - batch[1]).square().mean().backward()
+    optimizer.step()
+
+
+def fit(batches=lambda model, rows: DataLoader(rows, 2, True), above=lambda *_: None, each_step=lambda *_: None):
+    def trainer(run, loop):
+        model, optimizer, rows = parts()
+        with run:
+            for epoch in loop(range(2)):
+                above(epoch, model, optimizer)
+                data = batches(model, rows)
+                for batch in loop(data, "train"):
+                    step(model, optimizer, batch)
+                    each_step(data)
+        return [it.sum().item() for it in model.parameters()]
+
+    return trainer
+
+
+def by_loss(model, rows):
+    losses = (model(rows.tensors[0]) - rows.tensors[1]).detach().abs()[:, 0]
+    return DataLoader(rows, 2, sampler=WeightedRandomSampler(losses, 6))
+
+
+def export(epoch, model, optimizer):
+    moments = [it["exp_avg"].sum().item() for it in optimizer.state.values()]
+    Path(f"{epoch}.txt").write_text(repr([moments, [it.sum().item() for it in model.state_dict().values()]]))
+
+
+class Lazy(Sampler):
+    def __init__(self):
+        self.weights = torch.ones(12)
+
+    def __iter__(self):
+        left = torch.ones(12)
+        for _ in range(12):
+            left[index := int(torch.multinomial(left * self.weights, 1))] = 0
+            yield index % 6
+
+
+def test_the_weights_above_the_batches_are_those_of_the_epochs_start():
+    assert_exact_at_every_step(fit(by_loss, export))
+
+
+def test_chained_loaders_shuffle_as_they_did():
+    assert_exact_at_every_step(fit(lambda _, rows: itertools.chain(*[DataLoader(rows, 3, True)] * 2)))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sampler_that_draws_as_it_goes(workers):
+    assert_exact_at_every_step(fit(lambda _, rows: DataLoader(rows, 2, sampler=Lazy(), num_workers=workers)), stride=4)
+
+
+def test_a_body_that_changes_the_weights_of_a_stock_sampler():
+    assert_exact_at_every_step(fit(by_loss, each_step=lambda data: data.sampler.weights.copy_(torch.rand(6))))
+
+
+def test_a_body_that_changes_the_weights_of_a_lazy_sampler(caplog):
+    def reweigh(data):
+        data.sampler.weights.copy_(torch.rand(12))
+
+    trainer = fit(lambda _, rows: DataLoader(rows, 3, sampler=Lazy()), each_step=reweigh)
+    assert_exact_at_every_step(trainer, is_coarse=True)
+    assert "the loop's body changes Lazy.weights" in caplog.text
+
+
+def shrink(data):
+    data.batch_sampler.batch_size = 1
+
+
+def test_a_body_that_changes_the_batch_size(caplog):
+    assert_exact_at_every_step(fit(each_step=shrink), is_coarse=True, stride=2)
+    assert "the loop's body changes the batch size" in caplog.text
+
+    def at_the_top_level(run, loop):
+        data = DataLoader(range(8), 2)
+        with run:
+            for _ in loop(data):
+                shrink(data)
+
+    with pytest.warns(InexactWarning, match="changes the batch size"):
+        attempt(at_the_top_level, "run")
+
+
+def test_a_schedule_free_optimizer_and_a_validation():
+    schedulefree = pytest.importorskip("schedulefree")
+
+    def trainer(run, loop):
+        model, _, rows = parts()
+        optimizer, losses = schedulefree.AdamWScheduleFree(model.parameters(), 0.01), []
+        with run:
+            for _ in loop(range(2)):
+                optimizer.train()
+                for batch in loop(DataLoader(rows, 3, True)):
+                    step(model, optimizer, batch)
+                optimizer.eval()
+                for x, _ in loop(DataLoader(rows, 3), "val"):
+                    tick()
+                    losses.append(model(x).sum().item())
+        return losses
+
+    assert_exact_at_every_step(trainer)
+
+
+SCRIPT = """
+with Run("run", keep=9, background=False, bar="none"):
+    for epoch in loop(range(2)):
+{above}
+        for batch in loop(data, save_every=1):
+            model(batch[0]).sum().backward()
+            optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("above", "copied"),
+    [
+        ("model.train(); model[1].eval(); optimizer.zero_grad(); model.to('cpu')", []),
+        ("scheduler.step(); print(scheduler.get_last_lr(), optimizer.param_groups[0]['lr'], model.training)", []),
+        ("for group in optimizer.param_groups:\n    group['lr'] = group['lr'] / 2", []),
+        ("print([group['lr'] for group in optimizer.param_groups], len(data))", []),
+        ("for parameter in model[0].parameters():\n    parameter.requires_grad = epoch > 0", []),
+        ("model.eval()(torch.ones(4))", ["model"]),
+        ("print(model[2].bias)", ["model"]),
+        ("print(alias)", ["model"]),
+        ("for parameter in model.parameters():\n    print(parameter.norm())", ["model"]),
+        ("print(optimizer.param_groups[0]['params'][0].sum())", ["model", "optimizer"]),
+        ("torch.save(optimizer.state_dict(), 'optimizer.pt')", ["model", "optimizer"]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_only_what_is_read_is_copied(above, copied):
+    model, optimizer, rows = parts()
+    names = {"model": model, "optimizer": optimizer, "data": DataLoader(rows, 3), "alias": model[0].weight.detach()}
+    names |= {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1), "Run": Run, "loop": loop, "torch": torch}
+    exec(SCRIPT.replace("{above}", textwrap.indent(above, " " * 8)), names | {"__name__": "script"})
+    store = resumable.Store("run")
+    start = store.read(store.names()[-2]).ranks[0].loops[0].start
+    whole = [it.path for it in start.nodes if it.type != "StepLR" and "state_dict" in str(it.state)]
+    assert sorted(whole) == copied
+
+
+def test_a_cell_that_is_run_again_on_half_trained_weights_is_warned_of():
+    def cell(model, optimizer, rows, crash):
+        with suppress(Crash), Run("run"):
+            for _ in loop(range(2)):
+                model(rows.tensors[0]).sum().backward()
+                optimizer.step()
+                if crash:
+                    raise Crash
+
+    cell(*parts(), crash=True)
+    cell(*(kept := parts()), crash=True)
+    with pytest.warns(InexactWarning, match="starts at step 0, but on the weights as that run had trained them"):
+        cell(*kept, crash=False)
+
+
+def test_torch_compile_on_the_function_that_holds_the_run(tmp_path):
+    assert_exact(tmp_path, TRAINERS / "torch_cases.py", "compiled_whole", imports="torch", stride=9)

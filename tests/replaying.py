@@ -1,0 +1,52 @@
+"""Crashes a small trainer at every step within one process. A trainer is `f(run, loop)`, and calls `tick` at each step."""
+
+import random
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from harness import Crash
+from resumable import Run, loop
+from resumable._engine.directory import forget_earlier_runs
+
+
+class Steps:
+    ticks, crash_at = 0, None
+
+
+def tick():
+    if Steps.ticks == Steps.crash_at:
+        raise Crash
+    Steps.ticks += 1
+
+
+def attempt(trainer, directory, crash_at=None):
+    """Its result and its text files. Unwrapped, without a directory."""
+    forget_earlier_runs()
+    random.seed(0)
+    np.random.seed(0)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(0)
+    Steps.ticks, Steps.crash_at = 0, crash_at
+    for path in Path().glob("*.txt") if crash_at is not None else ():
+        path.unlink()
+    if directory is None:
+        result = trainer(nullcontext(), lambda items, *name: items)
+    else:
+        run = Run(directory, bar="none", background=False, ignore="Steps")
+        result = trainer(run, lambda items, *name: loop(items, *name, save_every=1))
+    return result, {path.name: path.read_text() for path in Path().glob("*.txt")}
+
+
+def assert_exact_at_every_step(trainer, is_coarse=False, stride=1):
+    """No finished step is done again, unless the loop `is_coarse`: then some are."""
+    expected, total, redone = attempt(trainer, None), Steps.ticks, 0
+    for step in range(1, total, stride):
+        with pytest.raises(Crash):
+            attempt(trainer, f"run-{step}", step)
+        assert attempt(trainer, f"run-{step}") == expected, step
+        redone += Steps.ticks - (total - step)
+    assert bool(redone) == is_coarse
