@@ -1,4 +1,4 @@
-"""Crashes a small trainer at every step within one process. A trainer is `f(run, loop)`, and calls `tick` at each step."""
+"""Crashes a small trainer at every step within one process. A trainer is `f(run, loop)`; each step calls `tick`."""
 
 import random
 import sys

@@ -314,6 +314,8 @@ class Interpreter:
             (cells, *_) = next(iter(state.pop(1 - effect)[:-1]), frozenset({Packed(())}))
             assert isinstance(cells, Packed)
             state.stack.append(frozenset({Comprehension(code, cells)}))
+        elif name in ("LIST_APPEND", "SET_ADD", "MAP_ADD"):
+            self.read(*state.pop(-effect))
         elif name == "IS_OP":
             state.pop(2)
             state.stack.append(UNKNOWN)

@@ -26,6 +26,7 @@ _MOST_OTHERS = 10_000
 def nodes_read(values: Iterable[Any], scan: Scan) -> set[Node]:
     waiting, found, seen = list(values), set[Node](), set[int]()
     sharing = {part.array.storage: part for part in scan.nodes if part.array is not None and part.owner is not None}
+    owners = {id(part): owner for owner, _, part in scan.parts()}
     for value in waiting:
         if value is EVERYTHING:
             return set(scan.nodes)
@@ -33,6 +34,7 @@ def nodes_read(values: Iterable[Any], scan: Scan) -> set[Node]:
             continue
         seen.add(id(value))
         waiting += _through_code(value)
+        waiting += [owners[id(value)].value] if id(value) in owners else []
         if (node := scan.node(value)) is not None:
             found.add(node)
             waiting += [*node.slots.values(), *node.links.values(), *(node.handler.trained() if node.handler else ())]

@@ -145,10 +145,10 @@ def attribute(option: Option, name: str, call: Callable[[Bound], Value]) -> Valu
 
 
 def _plain_attribute(owner: Any, name: str, found: Any, is_from_class: bool) -> Value | None:
-    if found is _MISSING:  # as a module's layers are
-        handler = ask("handler", owner)
-        found = handler.attributes().get(name, _MISSING) if handler else _MISSING
-        return None if found is _MISSING else known(found)
+    if not is_from_class and (handler := ask("handler", owner)) is not None:
+        found = handler.attributes().get(name, _MISSING)  # any other is a part of its state
+    if found is _MISSING:
+        return None
     if type(found) is staticmethod:
         return known(found.__func__)
     if type(found) is classmethod:
