@@ -102,20 +102,20 @@ class Job:
 
     def request_save(self) -> None:
         if not self.replaying:
-            self.engine.schedule.is_requested = True
-            self.engine.wake_up()
+            self.engine.stepper.schedule.is_requested = True
+            self._context.wake_up()
 
     def snapshot(self, name: str) -> None:
         engine, program = self.engine, self._context.program
         # Replayed code took it the first time.
-        if self.replaying or program.is_retracing(engine.loops.passes):
+        if self.replaying or self._context.is_retracing():
             return
         tracker, scan = program.baseline() if self._context.phase is Phase.SET_UP else (None, program.scan(full=True))
-        engine.saver.snapshot(name, scan, engine.chain(), tracker=tracker)
+        engine.saver.snapshot(name, scan, self._context.chain(), tracker=tracker)
 
     def _on_append(self, path: Path) -> None:
         program, loops = self._context.program, self.engine.loops
-        is_training = self.engine.top is not None and self.engine.top.loop in loops.passes
+        is_training = self._context.top is not None and self._context.top.loop in loops.passes
         if (
             is_training
             and os.getpid() == loops.process
@@ -164,7 +164,7 @@ class Job:
                 f"{store} holds a checkpoint, but the run ended without reaching a loop to resume, so "
                 "nothing was restored. To use saved weights without training, call resumable.load()."
             )
-        if engine.top is None or engine.last_scan is None:
+        if self._context.top is None or engine.last_scan is None:
             notify("nothing was saved: no `for` statement drove a resumable.loop() in this run")
             return
         self._keep_the_end()
@@ -173,10 +173,12 @@ class Job:
         """A loop that has run out has saved its end. One that was left takes a snapshot, and this says if it did."""
         engine, program = self.engine, self._context.program
         engine.saver.writer.wait()
-        if engine.top is None or engine.last_scan is None or engine.top.loop.is_exhausted:
+        if self._context.top is None or engine.last_scan is None or self._context.top.loop.is_exhausted:
             return False
-        after = "" if engine.top.loop.is_leaving else "".join(self._context.store.names()[-1:])
-        engine.saver.snapshot(FINAL, engine.last_scan, [engine.top], Ending(after, program.settings, program.steps()))
+        after = "" if self._context.top.loop.is_leaving else "".join(self._context.store.names()[-1:])
+        engine.saver.snapshot(
+            FINAL, engine.last_scan, [self._context.top], Ending(after, program.settings, program.steps())
+        )
         return True
 
     def _stop_on_the_spot(self, phase: Phase) -> None:
@@ -201,4 +203,6 @@ class Job:
         engine.last_scan = None
         self._context.ranks.leave_run(is_orderly=outcome != "failed")
         for observer in self._context.observers:
-            observer.on_end(outcome, engine.stopped_at or ([engine.top.loop.progress()] if engine.top else []))
+            observer.on_end(
+                outcome, engine.stepper.stopped_at or ([self._context.top.loop.progress()] if self._context.top else [])
+            )

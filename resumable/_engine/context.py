@@ -5,9 +5,11 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
+from resumable._engine.levels import Level
 from resumable._engine.observers import Observer
 from resumable._engine.program import Program
 from resumable._engine.ranks import Ranks, Solo
+from resumable._loops.passes import Pass
 from resumable._options import Options
 from resumable._storage.store import Store
 
@@ -29,3 +31,20 @@ class Context:
     #: Known from the first loop, by when the program has joined its processes.
     ranks: Ranks = field(default_factory=Solo)
     phase: Phase = Phase.SET_UP
+    #: Every open pass, oldest first.
+    levels: dict[Pass, Level] = field(default_factory=dict)
+    #: The top-level training loop, also once it has closed.
+    top: Level | None = None
+
+    def chain(self) -> list[Level]:
+        """The open loops that have save points, outermost first."""
+        return [level for level in self.levels.values() if level.can_save]
+
+    def wake_up(self) -> None:
+        """Have every pass ask before its next item. Safe in a signal handler, and in any thread."""
+        for level in list(self.levels.values()):
+            level.ask_next_time()
+
+    def is_retracing(self) -> bool:
+        """Whether the run may yet turn out to be another job in a finished one's directory. It saves nothing then."""
+        return self.program.is_retracing(self.levels)

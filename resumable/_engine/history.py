@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from resumable._engine.context import Context, Phase
 from resumable._engine.levels import Level
-from resumable._engine.program import Program
 from resumable._engine.save_points import Obstacle
 from resumable._errors import ResumeError, notify
 from resumable._loops.passes import Pass
@@ -18,8 +18,8 @@ _PUT_OUTERMOST = "put loop() outermost, as in `for a, b in resumable.loop(zip(fi
 
 
 class History:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, context: Context) -> None:
+        self._context, self._program = context, context.program
         self._told: set[tuple[str, Obstacle]] = set()
         self._sources: dict[str, Callable[[], Any]] = {}
 
@@ -63,8 +63,9 @@ class History:
             reason = f"{obstacle.value}: {detail}" if detail else obstacle.value
             notify(f"no save points in {which} this time: {reason}. A save waits for it to end")
 
-    def tell_of_second_top_level(self, level: Level, top: Level | None) -> None:
+    def tell_of_second_top_level(self, level: Level) -> None:
         """Where no framework can tell whether it trains."""
+        top = self._context.top
         if level.obstacle is Obstacle.SECOND_TOP_LEVEL and top is not None and self._program.weights.stamp() is None:
             notify(
                 f"the loop {level.loop.spec.name!r} has no save points: the run's one top-level loop was "
@@ -74,14 +75,17 @@ class History:
     def trains_inside(self, loop: Pass) -> bool:
         return any(it.trains for key, it in self._program.loops.items() if key.startswith(f"{loop.key}/"))
 
-    def notice_training(self, level: Level, innermost: Level | None, top: Level | None) -> None:
+    def notice_training(self, level: Level) -> None:
         """Learn whether a pass trains, and speak up if it does so without save points."""
-        if level.trains or level.obstacle is Obstacle.SHORT or level.weights == self._program.weights.stamp():
+        if level.trains or level.obstacle is Obstacle.SHORT or self._context.phase is Phase.REPLAYING:
             return
+        if level.weights == self._program.weights.stamp():
+            return
+        top, driven = self._context.top, [it for it in self._context.levels.values() if it.loop.driver.is_for]
         loop, level.trains = level.loop, True
         self.note(loop, trains=True)
         which = f"the loop {loop.spec.name!r} ({loop.driver.where}) trains"
-        if not loop.driver.is_for and not _moves_along(innermost, level):
+        if not loop.driver.is_for and not _moves_along(driven[-1] if driven else None, level):
             self._program.warn_once(f"{which} but has no save points, since {Obstacle.NO_FOR.value}: {_PUT_OUTERMOST}.")
         elif level.obstacle is Obstacle.SECOND_TOP_LEVEL and top is not None:
             raise ResumeError(

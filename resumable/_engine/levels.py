@@ -63,6 +63,20 @@ class Level:
     was_finished: bool = False  # the checkpoint that was restored is of its end
     quiet_until: float = -math.inf  # with several ranks, in place of the pass's `wake`
 
+    @classmethod
+    def begin(cls, loop: Pass, parent: Level | None) -> Level:
+        if parent is not None:
+            parent.has_nested |= loop.driver.is_for
+            parent.ask_next_time()
+        return cls(loop, parent, parent_index=parent.loop.index if parent else 0)
+
+    def count_finished(self, inner: Level) -> None:
+        trained, others = self.finished
+        self.finished = (trained + 1, 0) if inner.is_run_by_all else (trained, others + 1)
+
+    def forget_iteration(self) -> None:
+        self.start, self.inner_obstacle, self.finished, self.has_nested = None, Obstacle.UNRECORDED, (0, 0), False
+
     @property
     def can_save(self) -> bool:
         return self.obstacle is None

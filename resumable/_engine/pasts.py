@@ -60,6 +60,7 @@ class Pasts:
         if not level.is_named or not driver.is_leaving_plainly():
             parent.inner_obstacle = Obstacle.AFTER_ANOTHER
             return
+        start.is_first = False
         found = reads.after_loop(driver.frame, driver.site, parent.loop.driver.frame, parent.loop.driver.site)
         if self._history.of(parent.loop).is_opaque:
             found.values.append(EVERYTHING)
@@ -67,7 +68,7 @@ class Pasts:
             parent.inner_obstacle = Obstacle.UNFORESEEN
             return
         found.values += start.reads.values  # the code may still hold what it made of those, in no variable
-        start.reads, start.is_first = found, False
+        start.reads = found
         if (captured := self._capture(parent, found)) is not None:
             start.finished[level.loop.key], start.counts[level.loop.key] = captured, level.loop.index
 

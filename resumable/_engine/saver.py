@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from msgspec.structs import replace
@@ -48,8 +48,8 @@ def feeding(chain: list[Level]) -> set[int]:
 
 
 class Saver:
-    def __init__(self, context: Context, wake_up: Callable[[], None]) -> None:
-        self._context, self._wake_up = context, wake_up
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._options, self._store, self._program = context.options, context.store, context.program
         self.writer = Writer(self._store, self._on_done)
         self._late_modules = LateModules()
@@ -62,7 +62,7 @@ class Saver:
         except Exception as error:  # raised in the training thread, as the writer's own are
             save.error = error
         if save.error is not None:
-            self._wake_up()
+            self._context.wake_up()
 
     @contextmanager
     def checkpoint(self, chain: list[Level], place: Place, background: bool, is_awaited: bool) -> Iterator[Save]:

@@ -38,9 +38,5 @@ class Schedule:
         is_requested, self.is_requested = self.is_requested, False
         return self._context.ranks.decide(place, is_run_by_all, Wishes(is_requested, is_timed, self.stop))
 
-    def postpone(self, was_due: bool) -> None:
-        """A save that was decided on could not be made."""
-        self.is_requested |= was_due
-
     def saved(self) -> None:
         self._next_save = meter.clock() + self._context.options.every

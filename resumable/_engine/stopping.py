@@ -23,20 +23,20 @@ class Stopping:
         self.phase: Phase | None = None
 
     def on_signal(self, number: signal.Signals) -> None:
-        engine, phase = self._engine, self._context.phase
+        context, stepper, phase = self._context, self._engine.stepper, self._context.phase
         is_first, is_repeated = not self._first_heard, self._is_repeated(number)
         if is_repeated and number == signal.SIGINT:
-            engine.saver.writer.cancel()
+            self._engine.saver.writer.cancel()
             raise KeyboardInterrupt
-        if phase is Phase.CLOSED or engine.is_stopping:
+        if phase is Phase.CLOSED or stepper.is_stopping:
             return
-        has_work_to_save = phase is Phase.TRAINING and engine.top is not None and not engine.top.loop.is_leaving
+        has_work_to_save = phase is Phase.TRAINING and context.top is not None and not context.top.loop.is_leaving
         if is_repeated or not has_work_to_save:
             self.phase = phase
             raise Stopped(128 + number)
-        engine.schedule.stop = engine.schedule.stop or Stop(128 + number, number.name)
-        engine.wake_up()
-        if is_first and (chain := engine.chain()):
+        stepper.schedule.stop = stepper.schedule.stop or Stop(128 + number, number.name)
+        context.wake_up()
+        if is_first and (chain := context.chain()):
             loop = chain[-1].loop
             _say(
                 f"{number.name}: waiting to save before the next item of {loop.spec.name} ({loop.driver.where}). "

@@ -10,6 +10,7 @@ import msgspec
 from resumable._errors import Mismatch
 from resumable._loops.open_loops import active_loops, skip_items
 from resumable._loops.sources import END, source_for
+from resumable._loops.tape import Tape
 from resumable._protocols import Handler, Role
 from resumable._state.capture import capture
 from resumable._state.generators import scan_data
@@ -29,6 +30,7 @@ class Cycle(Iterator[T]):
     def __init__(self, iterable: Iterable[T]) -> None:
         self._iterable = iterable
         self._source = source_for(iterable)
+        self._tape = Tape(self._source)
         self._iterator: Iterator[T] | None = None
         self._passes = self._index = 0
         self._opening: Any = None  # generators and data as they were when the pass began
@@ -44,7 +46,8 @@ class Cycle(Iterator[T]):
         item = END if self._iterator is None else next(self._iterator, END)
         if item is END:
             self._opening, self._source = self._capture(), source_for(self._iterable)
-            self._iterator, self._passes, self._index = self._source.open(), self._passes + 1, 0
+            self._tape = Tape(self._source)
+            self._iterator, self._passes, self._index = self._tape.open(), self._passes + 1, 0
             item = next(self._iterator, END)
         if item is END:
             raise ValueError("cycle() got no item from a new pass over its data; is the data empty?")
@@ -73,6 +76,7 @@ class Cycle(Iterator[T]):
             "shape": self._source.shape(),
             "opening": Encoded(self._opening),
             "position": Encoded(freeze(self._source.position() if self._passes else None)),
+            "tape": Encoded(self._tape.written()),
             "now": Encoded(self._capture(skip_data=True) | {"random": None}),
         }
 
@@ -92,7 +96,8 @@ class Cycle(Iterator[T]):
             self._apply(self._opening)
             self._source = source_for(self._iterable)
             position = thaw(state["position"].tree)
-            self._iterator = self._source.reopen(self._index, position, skip_items)
+            self._tape = Tape(self._source, state["tape"].tree if "tape" in state else None)
+            self._iterator = self._tape.reopen(self._index, position, skip_items)
         self._apply(state["now"].tree | {"random": random})
 
     def _resumable_handler(self) -> Handler:
@@ -116,12 +121,14 @@ class _CycleHandler(Handler):
                 raise Mismatch(name.replace(" ", "_"), state["shape"][name], found)
 
     def load(self, state: dict[str, Any]) -> None:
-        for key in ("opening", "position", "now"):
+        for key in state.keys() & {"opening", "position", "tape", "now"}:
             state[key] = state[key].owned()
         self.target._pending = state
 
     def concerns(self) -> list[str]:
-        return self.target._source.concerns()
+        problem = self.target._tape.problem() if self.target._iterator is not None else None
+        remedy = "A resume replays that source, and may not bring it to the same place. Give it a state_dict."
+        return [*self.target._source.concerns(), *([f"{problem}. {remedy}"] if problem else [])]
 
 
 def data_of(endless: Cycle[T]) -> Iterable[T]:

@@ -92,13 +92,6 @@ class OpenLoops:
         depth = sum(other.meter.bar is not None for other in self.passes)
         return (self._backend or backend("auto"))(depth=depth, **options)
 
-    def may_go_on(self, current: Pass) -> bool:
-        """End an iteration of a pass that has no save points. False if it must leave."""
-        self.end_iteration(current)
-        if current.is_at_limit:
-            current.leave_with_parents()
-        return not current.is_leaving
-
     def skip(self, iterator: Iterator[Any], count: int) -> None:
         """Discard items that were done before a resume, under a bar if that takes a while."""
         progress, bar = Progress("replaying data", total=count), None
@@ -135,7 +128,8 @@ class BarsOnly:
         return self.before_item(current)
 
     def before_item(self, current: Pass) -> Any:
-        if not self._loops.may_go_on(current):
+        self._loops.end_iteration(current)
+        if current.must_leave():
             return END
         current.plan()
         return current.fetch()

@@ -104,11 +104,14 @@ class Pass:
         self.is_exhausted = item is END
         return item
 
-    def leave_with_parents(self) -> None:
-        self.is_leaving = True
-        self.ask_next_time()
-        if self.parent is not None:
-            self.parent.leave_with_parents()
+    def must_leave(self) -> bool:
+        """Before an item. At its `stop_at`, the loops around it leave too."""
+        leaving = self if self.is_at_limit else None
+        while leaving is not None:
+            leaving.is_leaving = True
+            leaving.ask_next_time()
+            leaving = leaving.parent
+        return self.is_leaving
 
     def release(self) -> None:
         """Keep only the counts: a loader's workers, for one, end with their iterator."""

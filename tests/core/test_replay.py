@@ -12,6 +12,7 @@ import resumable
 from harness import Crash
 from replaying import Steps, assert_exact_at_every_step, attempt, tick
 from resumable import InexactWarning, Run, loop
+from resumable._engine import pasts
 from resumable._loops import tape
 
 LARGE = 10_000  # floats: over the size at which an array is no longer copied in any case
@@ -148,6 +149,19 @@ def sharing(make_draw, is_nested=True):
     return trainer
 
 
+def a_cycle_over_data_that_draws(run, loop):
+    class Shuffled:
+        def __iter__(self):
+            return lazily("abcde", random.random)
+
+    endless, seen = resumable.cycle(Shuffled()), []
+    with run:
+        for _ in loop(range(8)):
+            tick()
+            seen.append((next(endless), random.random()))
+    return seen
+
+
 @pytest.mark.parametrize(
     "trainer",
     [
@@ -159,6 +173,7 @@ def sharing(make_draw, is_nested=True):
         validation_inside_a_step,
         a_loop_left_by_break_and_then_another,
         a_list_that_grows,
+        a_cycle_over_data_that_draws,
         pytest.param(sharing(lambda: random.random), id="draws from random"),
         pytest.param(sharing(lambda: np.random.rand, is_nested=False), id="draws from numpy, at the top level"),
         pytest.param(sharing(lambda: np.random.default_rng(0).random), id="draws from a generator object"),
@@ -223,6 +238,15 @@ def test_a_top_level_loop_whose_body_steers_its_source_is_warned_of_and_the_reme
         return seen
 
     assert_exact_at_every_step(mended)
+
+
+def test_a_resume_that_cannot_keep_the_past_for_its_own_saves_goes_on_coarser(monkeypatch, caplog):
+    expected = attempt(order_by_a_large_array, None)
+    with pytest.raises(Crash):
+        attempt(order_by_a_large_array, "run", 4)
+    monkeypatch.setattr(pasts, "MAX_PAST_BYTES", 0)
+    assert attempt(order_by_a_large_array, "run") == expected
+    assert "no save points in loop" in caplog.text
 
 
 def test_past_the_size_of_the_draws(monkeypatch, caplog):

@@ -1,0 +1,182 @@
+"""What happens before each item at which a pass asks the engine: saving, stopping, and planning the next time."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from resumable._bytecode import Site
+from resumable._engine.context import Context, Phase
+from resumable._engine.forecast import Forecast
+from resumable._engine.history import History
+from resumable._engine.levels import Level
+from resumable._engine.pasts import PastIsLost, Pasts
+from resumable._engine.ranks import FINISHED, Stop
+from resumable._engine.save_points import Obstacle
+from resumable._engine.saver import Saver
+from resumable._engine.schedule import Schedule
+from resumable._errors import Stopped, notify
+from resumable._loops import meter
+from resumable._loops.fingerprints import next_item, outer_item
+from resumable._loops.sources import END
+from resumable._progress import Progress, describe
+from resumable._storage.writer import Save, Stage
+
+
+class Stepper:
+    def __init__(self, context: Context, saver: Saver, history: History, forecast: Forecast, pasts: Pasts) -> None:
+        self._context, self._saver, self._history = context, saver, history
+        self._forecast, self._pasts = forecast, pasts
+        self._is_exacting = any(observer.is_exacting for observer in context.observers)
+        self._rehearsed: set[Site] = set()
+        self.schedule = Schedule(context, lambda: saver.writer.is_busy)
+        self.is_stopping = False  # the save before a stop is under way
+        self.stopped_at: list[Progress] = []
+
+    def passes_quietly(self, level: Level) -> bool:
+        """With several ranks, every item comes here to note its place. Mostly that is all there is to do."""
+        if meter.clock() >= level.quiet_until or level.loop.index >= level.loop.due or level.loop.is_leaving:
+            return False
+        return self._context.ranks.pass_by(level.place())
+
+    def next_item(self, level: Level) -> Any:
+        """The last iteration has ended, and its inner loops are closed."""
+        if level.can_save and not level.loop.is_leaving:
+            if level.has_nested:
+                self._forecast.note_nested_iteration(level)
+            level.forget_iteration()
+            self._check_source(level)
+        if level.can_save and not level.loop.is_leaving:
+            try:
+                return self._save_point(level)
+            except PastIsLost:
+                self._history.tell_of_obstacle(level)
+        if level.loop.must_leave():
+            return END
+        if level.has_place:  # the other ranks must not wait for a save here, or anywhere inside this item
+            self._context.ranks.go_past([*level.place(), math.inf])
+        self._plan(level)
+        return level.loop.fetch()
+
+    def _check_source(self, level: Level) -> None:
+        """An inner loop can do without its save points. The top-level one has none to fall back on."""
+        if level.tape is None or (problem := level.tape.problem()) is None:
+            return
+        if level.parent is not None:
+            level.obstacle = Obstacle.SOURCE
+            self._history.tell_of_obstacle(level, problem)
+        else:
+            self._context.program.warn_once(
+                f"the loop {level.loop.spec.name!r}: {problem}. A resume replays that source, and may not bring it to "
+                "the same place. Loop over a range and fetch in the body, or give the source a state_dict."
+            )
+
+    def _save_point(self, level: Level) -> Any:
+        is_saving, stop = self._wants_save(level)
+        site = level.loop.driver.site
+        # After its first item, each loop learns what a save in it would lose.
+        if level.loop.index and site not in self._rehearsed and self._context.phase is not Phase.REPLAYING:
+            self._rehearsed.add(site)
+            if not is_saving:
+                self._saver.rehearse(level.chain())
+        if is_saving:
+            return self._save_and_fetch(level, stop)
+        item = self._fetch(level, None, stop)
+        if stop:
+            raise self._stopped(stop, has_saved=False)
+        return item
+
+    def _wants_save(self, level: Level) -> tuple[bool, Stop | None]:
+        context, current = self._context, level.loop
+        is_just_resumed, level.is_just_resumed = level.is_just_resumed, False
+        if is_just_resumed:
+            return False, None
+        if not context.ranks.all_run(level.is_run_by_all):
+            self._history.notice_training(level)
+        is_due, stop = self.schedule.decide(level.place(), level.is_run_by_all)
+        if context.ranks.all_run(level.is_run_by_all):  # these reasons are the same on every rank, without a word
+            every = current.spec.save_every
+            is_due |= every is not None and current.step % every == 0 and current.step != level.saved_step
+            for observer in context.observers:
+                if (override := observer.on_save_point([it.loop for it in level.chain()])) is not None:
+                    is_due = override or (is_due and stop is not None)
+            is_due |= current.is_at_limit
+        return is_due and not context.is_retracing(), stop
+
+    def _save_and_fetch(self, level: Level, stop: Stop | None) -> Any:
+        level.saved_step, self.is_stopping = level.loop.step, stop is not None
+        in_background = self._context.options.background and not stop
+        is_awaited = not in_background or self._is_exacting
+        try:
+            with self._saver.checkpoint(level.chain(), level.place(), in_background, is_awaited) as save:
+                self.schedule.saved()
+                item = self._fetch(level, save, stop)
+        except PastIsLost:
+            self.schedule.is_requested, self.is_stopping = True, False  # at the next save point that there is
+            raise
+        if is_awaited:
+            self.schedule.saved()
+        if stop and save.stage is Stage.COMMITTED:  # one that the ranks dropped is tried again, and the stop with it
+            raise self._stopped(stop, has_saved=True)
+        self.is_stopping = False
+        return item
+
+    def _fetch(self, level: Level, save: Save | None, stop: Stop | None) -> Any:
+        current = level.loop
+        if current.must_leave():
+            return END
+        is_forced = self._is_exacting or self._context.phase is Phase.REPLAYING
+        if self._forecast.begin_iteration(level, is_forced) and not stop:
+            self._pasts.record_start(level)
+        level.iteration_began = meter.clock()
+        self._plan(level)
+        try:
+            item = current.fetch()
+        except Exception as error:
+            if stop is None:
+                raise
+            self._saver.writer.wait()  # the signal has killed the loader's workers, but the save is whole
+            raise self._stopped(stop, has_saved=save is not None) from error
+        if save:
+            save.next_item = next_item(item, current.spec.iterable)
+        if level.start:
+            level.start.item = outer_item(item)
+        return item
+
+    def _plan(self, level: Level) -> None:
+        """Work out when the pass must next ask."""
+        context, current, now = self._context, level.loop, meter.clock()
+        current.plan()
+        may_train = not level.trains and level.obstacle is not Obstacle.SHORT
+        if may_train or (level.can_save and (level.tape or current.driver.site not in self._rehearsed)):
+            current.due = min(current.due, 1 << current.index.bit_length())
+        wishes = [now if it.is_exacting else it.on_tick(list(context.levels), now) for it in context.observers]
+        current.wake = min([current.wake, *wishes])
+        if level.can_save:
+            if (every := current.spec.save_every) is not None:
+                current.due = min(current.due, current.index + every - current.step % every)
+            next_start = current.step + 1 if level.start else self._forecast.next_start(current, current.step + 1)
+            current.due = min(current.due, next_start - current.base)
+            current.wake = min(current.wake, self.schedule.wake)
+        if context.ranks.needs_every_place and level.has_place:
+            level.quiet_until, current.wake = current.wake if level.can_save else -math.inf, -math.inf
+        if level.can_save and self.schedule.wake == -math.inf:  # read again: a signal may have come in between
+            level.ask_next_time()
+
+    def save_the_end(self, top: Level) -> None:
+        """The top-level loop has run out."""
+        may_wait = self._context.ranks.may_wait_at_the_end
+        if not top.was_finished:
+            in_background = self._context.options.background or not may_wait
+            with self._saver.checkpoint([top], FINISHED, in_background, is_awaited=not in_background):
+                pass
+        if self.schedule.stop and may_wait:
+            self._saver.writer.wait()
+            raise self._stopped(self.schedule.stop, has_saved=True)
+
+    def _stopped(self, stop: Stop, has_saved: bool) -> Stopped:
+        self.stopped_at = [level.loop.progress() for level in self._context.chain()]
+        if self._context.ranks.rank == 0:
+            saved = "saved and stopped" if has_saved else "stopped without a new checkpoint"
+            notify(f"{stop.reason}: {saved} at {describe(self.stopped_at)}. Run the same command to go on.")
+        return Stopped(stop.code)
