@@ -13,7 +13,7 @@ from resumable._engine.observers import Observer, StatusFile
 from resumable._engine.program import Program
 from resumable._engine.ranks import Ranks, Solo
 from resumable._engine.saver import FINAL
-from resumable._engine.stopping import Stopping
+from resumable._engine.signals import SignalHandler
 from resumable._entry_points import load_plugin
 from resumable._errors import ResumeError, Stopped, notify
 from resumable._logs import watching_appends
@@ -51,7 +51,7 @@ class Job:
         self.engine = Engine(self._context, load_plugin("bars", "none") if self._rank else bar, self._join_ranks)
         self._stack = ExitStack()
         self._active: set[object] = set()
-        self._stopping = Stopping(self._context, self.engine)
+        self._signals = SignalHandler(self._context, self.engine)
 
     @property
     def resumed(self) -> bool:
@@ -71,7 +71,7 @@ class Job:
                 self._stack.enter_context(self._context.store.volume.writing())
             self.engine.directory.glance()
             self._activate_adapters()
-            self._stack.enter_context(catching(options.signals, self._stopping.on_signal))
+            self._stack.enter_context(catching(options.signals, self._signals.on_signal))
             if options.discover:
                 self._stack.enter_context(watching_appends(self._on_append))
             self._stack.callback(setattr, local, "loops", local.loops)
@@ -102,8 +102,7 @@ class Job:
 
     def request_save(self) -> None:
         if not self.replaying:
-            self.engine.stepper.schedule.is_requested = True
-            self._context.wake_up()
+            self.engine.stepper.schedule.request_save()
 
     def snapshot(self, name: str) -> None:
         engine, program = self.engine, self._context.program
@@ -111,7 +110,7 @@ class Job:
         if self.replaying or self._context.is_retracing():
             return
         tracker, scan = program.baseline() if self._context.phase is Phase.SET_UP else (None, program.scan(full=True))
-        engine.saver.snapshot(name, scan, self._context.chain(), tracker=tracker)
+        engine.saver.snapshot(name, scan, self._context.saving_levels(), tracker=tracker)
 
     def _on_append(self, path: Path) -> None:
         program, loops = self._context.program, self.engine.loops
@@ -139,8 +138,8 @@ class Job:
                 self._finish(was_replaying)
                 outcome = "finished"
             engine.saver.writer.wait()
-            if isinstance(error, Stopped) and self._stopping.phase is not None:
-                self._stop_on_the_spot(self._stopping.phase)
+            if isinstance(error, Stopped) and self._signals.interrupted_in is not None:
+                self._stop_on_the_spot(self._signals.interrupted_in)
             elif isinstance(error, Exception) and engine.replay and not isinstance(error, ResumeError):
                 error.add_note(
                     "This happened on the way back to the checkpoint, in code that had run before. If it must not "

@@ -36,7 +36,7 @@ class Context:
     #: The top-level training loop, also once it has closed.
     top: Level | None = None
 
-    def chain(self) -> list[Level]:
+    def saving_levels(self) -> list[Level]:
         """The open loops that have save points, outermost first."""
         return [level for level in self.levels.values() if level.can_save]
 

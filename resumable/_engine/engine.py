@@ -11,8 +11,9 @@ from typing import Any
 from resumable._engine.context import Context, Phase
 from resumable._engine.directory import Directory
 from resumable._engine.forecast import Forecast
-from resumable._engine.history import History
+from resumable._engine.history import History, is_time_to_look
 from resumable._engine.levels import Level
+from resumable._engine.notices import Notices
 from resumable._engine.pasts import Pasts
 from resumable._engine.ranks import Ranks
 from resumable._engine.replay import Replay
@@ -21,8 +22,8 @@ from resumable._engine.saver import Saver
 from resumable._engine.stepper import Stepper
 from resumable._loops.open_loops import OpenLoops
 from resumable._loops.passes import Pass
+from resumable._loops.replayed.tape import Tape
 from resumable._loops.sources import END
-from resumable._loops.tape import Tape
 from resumable._options import Backend
 from resumable._state.generators import Generators, scan_data
 from resumable._state.graph import Scan
@@ -48,10 +49,11 @@ class Engine:
         self.loops = OpenLoops(self, bar, context.options.allow_inexact)
         self.saver = Saver(context)
         self.directory = Directory(context, self.saver)
-        self._history = History(context)
+        self._notices = Notices(context)
+        self._history = History(context, self._notices)
         self._forecast = Forecast(self._history)
         self._pasts = Pasts(self._program, self._history, self._forecast)
-        self.stepper = Stepper(context, self.saver, self._history, self._forecast, self._pasts)
+        self.stepper = Stepper(context, self.saver, self._history, self._forecast, self._pasts, self._notices)
         self._prepared: weakref.WeakKeyDictionary[Pass, _Prepared] = weakref.WeakKeyDictionary()
         self._deferred: Exception | None = None  # from a loop that closed where nothing can be raised
         self.replay: Replay | None = None  # in the phase `REPLAYING`
@@ -88,17 +90,18 @@ class Engine:
         if self.replay:
             self._context.phase = Phase.REPLAYING
         else:
-            self._announce_position()
+            self._start_working()
 
-    def _announce_position(self) -> None:
+    def _start_working(self) -> None:
+        """A resume has arrived, or there is none."""
         self.directory.tidy()
         for observer in self._context.observers:
-            observer.on_resume([level.loop for level in self._context.chain()], self._context.ranks.rank)
+            observer.on_start([level.loop for level in self._context.saving_levels()], self._context.ranks.rank)
 
     def _obstacle(self, current: Pass, is_driven: bool) -> Obstacle | None:
         if current.parent is None:
             top = self._context.top
-            has_trained = top is not None and (top.loop in self._levels or top.trains or top.weights is None)
+            has_trained = top is not None and (top.loop in self._levels or top.trains or top.weights_stamp is None)
             return obstacle(Facts(is_driven, is_top_level=True, has_trained=has_trained))
         parent = self._levels[current.parent]
         facts = Facts(
@@ -126,20 +129,25 @@ class Engine:
             level.opening, level.data_generators, level.tape = prepared.opening, prepared.data_generators, prepared.tape
             self._give_save_points(level, prepared.baseline)
         else:
-            level.obstacle = level.obstacle or Obstacle.NO_FOR
+            level.obstacle = (
+                level.obstacle or Obstacle.NO_FOR
+            )  # or its `iter` was called elsewhere than its `for` stands
             if current.parent is None and prepared is None:
-                self._program.scan(everything=True)  # to learn of the weights that it must not train
-                self._history.tell_of_second_top_level(level)
+                self._program.refresh(as_at_set_up=True)  # to learn of the weights that it must not train
+                self._notices.of_second_top_level(level)
         return self._first_item(level)
 
     def _first_item(self, level: Level) -> Any:
-        self._history.begin(level)
+        self._history.watch_for_training(level)
+        self._notices.of_obstacle(level)
+        if level.obstacle is not Obstacle.SHORT:
+            self._notices.of_source(level)
         self.loops.show_bar(level.loop)
         return self.before_item(level.loop)
 
     def _give_save_points(self, level: Level, baseline: tuple[Tracker, Scan] | None) -> Scan:
         """`baseline` is given for the top-level loop."""
-        program, level.obstacle, level.is_named = self._program, None, True
+        program, level.obstacle, level.had_save_points = self._program, None, True
         if baseline is None:
             scan = program.scan()
             program.tracker.enter(scan, level.loop.depth)
@@ -159,20 +167,20 @@ class Engine:
         program, current = self._program, level.loop
         if (left := replay.left_by(current)) is not None:
             replay.skip_finished(current, self._give_save_points(level, None), left)
-            level.weights, level.trains = program.weights.stamp(), self._history.of(current).trains
+            self._history.watch_for_training(level)
             return END
         if not replay.reopens(current):
             raise replay.astray(f"the program began the loop {current.key!r} instead")
         if level.parent is None:
             replay.check(self._give_save_points(level, program.baseline()))
         else:
-            program.scan()  # for the generators as they are now
+            program.refresh()  # for the generators as they are now
         level.data_generators = Generators(scan_data(current.spec.iterable))
         has_reopened = replay.reopen(level, self.loops.skip)
         scan = self._give_save_points(level, None) if level.parent else program.scan()
         if replay.is_last(current) or not has_reopened:
             if has_reopened:
-                replay.look_ahead(level)
+                replay.announce(level)
             replay.arrive(scan, level.chain())
             self._arrived(level)
         else:
@@ -190,12 +198,12 @@ class Engine:
 
     def _arrived(self, level: Level) -> None:
         self.replay, self._context.phase = None, Phase.TRAINING
-        self._announce_position()
-        self.stepper.schedule.saved()
+        self._start_working()
+        self.stepper.schedule.restart_timer()
         # The replay has recorded its own way for the saves to come. That may have failed where the saved run's did not.
-        for inner in level.chain()[1:]:
-            assert inner.parent is not None
-            inner.obstacle = inner.parent.inner_obstacle if inner.parent.can_save else Obstacle.PARENT
+        for outer in level.chain()[:-1]:
+            if outer.can_save and outer.inner_obstacle is not None:
+                level.lose_save_points(outer.inner_obstacle, inside=outer)
 
     # Handing out an item
 
@@ -203,15 +211,15 @@ class Engine:
         level = self._levels.get(current)
         if level is None:  # it was closed, yet something has kept its iterator
             return END
-        if self.stepper.passes_quietly(level):
+        if self.stepper.try_to_pass_by(level):
             return current.fetch()
         self.raise_deferred()
         if level.can_save and not current.driver.is_asking():
             return current.fetch()  # a `next` in the loop's body
         if self.replay and level.can_save and not level.is_just_resumed:
             raise self.replay.astray(f"an iteration of {current.spec.name!r} ended without it")
-        if current.index.bit_count() == 1:  # often at first, and ever more rarely
-            self._history.notice_training(level)
+        if is_time_to_look(current.index):
+            self._history.look_for_training(level)
         self.loops.end_iteration(current)
         self.raise_deferred()
         return self.stepper.next_item(level)
@@ -221,7 +229,7 @@ class Engine:
     def ran_out(self, current: Pass) -> None:
         if (level := self._levels.get(current)) is None:
             return
-        self._history.notice_training(level)
+        self._history.look_for_training(level)
         if level is self._context.top and current.is_exhausted:
             for observer in self._context.observers:
                 observer.on_last_item()
@@ -243,7 +251,7 @@ class Engine:
     def _record_end(self, level: Level) -> None:
         context, current = self._context, level.loop
         self._history.note(current, step=current.step)
-        self._history.notice_training(level)
+        self._history.look_for_training(level)
         if level.has_place:
             context.ranks.go_past([*level.place()[:-1], math.inf])
         if current.driver.is_for and (parent := level.parent) is not None:
@@ -256,5 +264,5 @@ class Engine:
             for observer in context.observers:
                 observer.on_loops_left()
             self._program.refuse_retrace(self._levels)
-        elif level.is_named:
+        elif level.had_save_points:
             self._program.tracker.leave(current.depth)

@@ -22,7 +22,7 @@ class Forecast:
         self._history = history
         self._leaves: set[Site] = set()  # no loop can begin inside these
         self._costs: dict[Site, float] = {}  # of recording a start, the last time
-        self._short: set[Site] = set()  # their last iteration with an inner loop was
+        self._short: set[Site] = set()  # whose last iteration with an inner loop was a short one
         self._wanted: set[Site] = set()  # an inner loop's `save_every` or `stop_at` may fall in their next
 
     def is_leaf(self, loop: Pass) -> bool:

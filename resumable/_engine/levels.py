@@ -10,7 +10,7 @@ from resumable._engine.ranks import Place
 from resumable._engine.save_points import Obstacle
 from resumable._lookahead.reads import Reads
 from resumable._loops.passes import Pass
-from resumable._loops.tape import Tape
+from resumable._loops.replayed.tape import Tape
 from resumable._state.capture import Captured
 from resumable._state.generators import Generators
 from resumable._state.records import LoopRecord, Opening
@@ -21,7 +21,7 @@ from resumable._state.tree import freeze
 class Start:
     """An iteration's start, recorded because an inner loop may be resumed in it."""
 
-    place: LoopRecord
+    record: LoopRecord  # where the pass stood
     captured: Captured
     #: What the code reads from its latest record on, up to the next inner loop.
     reads: Reads
@@ -48,20 +48,20 @@ class Level:
     has_nested: bool = False  # an inner loop has begun in its present iteration
     nested_at: int | None = None  # the last step in which one did
     iteration_began: float = 0.0  # the last time that the pass asked for an item
-    is_named: bool = False  # the tracker has named what it began with
+    had_save_points: bool = False  # when it began, so that the tracker has named what it began with
     opening: Opening | None = None
     data_generators: Generators | None = None
     tape: Tape | None = None
 
-    weights: Hashable = None  # their stamp when the pass began
+    weights_stamp: Hashable = None  # when the pass began
     trains: bool = False
     parent_index: int = 0  # when the pass began
     #: In its present iteration: the inner loops that have trained, and the others that have ended since.
-    finished: tuple[int, int] = (0, 0)
+    inner_counts: tuple[int, int] = (0, 0)
     saved_step: int = 0
     is_just_resumed: bool = False  # its next save point is the one that was restored
     was_finished: bool = False  # the checkpoint that was restored is of its end
-    quiet_until: float = -math.inf  # with several ranks, in place of the pass's `wake`
+    quiet_until: float = -math.inf  # with several ranks, in place of the pass's `ask_at_time`
 
     @classmethod
     def begin(cls, loop: Pass, parent: Level | None) -> Level:
@@ -70,12 +70,17 @@ class Level:
             parent.ask_next_time()
         return cls(loop, parent, parent_index=parent.loop.index if parent else 0)
 
+    def lose_save_points(self, obstacle: Obstacle, inside: Level | None = None) -> None:
+        """For the rest of the pass. With `inside`, so do the loops between that one and this."""
+        for level in self.chain()[inside.loop.depth + 1 :] if inside else [self]:
+            level.obstacle = obstacle
+
     def count_finished(self, inner: Level) -> None:
-        trained, others = self.finished
-        self.finished = (trained + 1, 0) if inner.is_run_by_all else (trained, others + 1)
+        trained, others = self.inner_counts
+        self.inner_counts = (trained + 1, 0) if inner.is_run_by_all else (trained, others + 1)
 
     def forget_iteration(self) -> None:
-        self.start, self.inner_obstacle, self.finished, self.has_nested = None, Obstacle.UNRECORDED, (0, 0), False
+        self.start, self.inner_obstacle, self.inner_counts, self.has_nested = None, Obstacle.UNRECORDED, (0, 0), False
 
     @property
     def can_save(self) -> bool:
@@ -98,20 +103,20 @@ class Level:
         and the others not; so those that train are counted apart, and come after the others."""
         if self.parent is None:
             return [self.loop.index]
-        trained, others = self.parent.finished
+        trained, others = self.parent.inner_counts
         return [*self.parent.place(), trained, math.inf if self.is_run_by_all else others, self.loop.index]
 
     @property
     def has_place(self) -> bool:
         """Whether another rank might save in this pass, so that this one must tell how far it has come."""
-        return self.loop.driver.is_for and (self.parent.can_save if self.parent else self.is_named)
+        return self.loop.driver.is_for and (self.parent.can_save if self.parent else self.had_save_points)
 
     @property
     def is_run_by_all(self) -> bool:
         """Whether every rank can be trusted to run this loop."""
-        return self.parent is None or (self.parent.is_run_by_all and (self.trains or self.weights is None))
+        return self.parent is None or (self.parent.is_run_by_all and (self.trains or self.weights_stamp is None))
 
-    def place_in_data(self) -> LoopRecord:
+    def record(self) -> LoopRecord:
         """Where the pass stands, before its next fetch."""
         loop = self.loop
         assert self.data_generators is not None and self.opening is not None

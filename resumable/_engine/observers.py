@@ -14,22 +14,26 @@ from resumable._storage.store import Store
 class Observer:
     """Override what you need. Every rank has its own. `loops` are open passes, outermost first."""
 
-    #: It must see every save point, and each save must be durable before training goes on. That is slow.
+    #: For the drill, and slow. Every item asks the engine, every iteration is recorded, each save is durable before
+    #: training goes on, and only `on_save_point`, a stop or `stop_at` leads to a save.
     is_exacting = False
 
-    def on_resume(self, loops: Sequence[Pass], rank: int) -> None:
-        """Once, before any new work: a resume has arrived in `loops`, or there are none and the run starts afresh."""
+    def on_start(self, loops: Sequence[Pass], rank: int) -> None:
+        """Before the first new item, if the run has one: a resume has arrived in `loops`, or there are none."""
 
     def on_tick(self, loops: Sequence[Pass], now: float) -> float:
         """Whenever a pass asks the engine, which is not at every item. Returns the time by which one must ask again."""
         return math.inf
 
-    def on_save_point(self, loops: Sequence[Pass]) -> bool | None:
-        """At each save point at which a pass asks the engine. True or False overrides the schedule."""
-        return None
+    def on_save_point(self, loops: Sequence[Pass]) -> bool:
+        """Whether to save, at a save point where a pass asks the engine. Not asked in a loop that a rank may skip."""
+        return False
 
     def on_commit(self, name: str, progress: list[Progress]) -> None:
-        """A checkpoint or a snapshot is durable. Called in the writing thread; an error is raised in training's."""
+        """A checkpoint, not a snapshot, is durable. Called in the writing thread, so it must not call into the run.
+
+        An error is raised in the training thread.
+        """
 
     def on_last_item(self) -> None:
         """The top-level loop has run out, and its end is about to be saved."""
@@ -49,7 +53,7 @@ class StatusFile(Observer):
         self._next_post = 0.0
         self._may_write = False
 
-    def on_resume(self, loops: Sequence[Pass], rank: int) -> None:
+    def on_start(self, loops: Sequence[Pass], rank: int) -> None:
         self._may_write = rank == 0
 
     def on_tick(self, loops: Sequence[Pass], now: float) -> float:

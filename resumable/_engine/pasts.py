@@ -47,9 +47,9 @@ class Pasts:
         if not (found.sites or found.is_everything or is_first):
             self._forecast.note_leaf(loop)
             return
-        place = level.place_in_data()
+        record = level.record()
         if (captured := self._capture(level, found, skip=owned_by(level.chain()))) is not None:
-            level.start = Start(place, captured, found, is_first)
+            level.start = Start(record, captured, found, is_first)
         self._forecast.note_cost(loop, time.perf_counter() - began)
 
     def record_end(self, level: Level, parent: Level) -> None:
@@ -57,7 +57,7 @@ class Pasts:
         start, driver = parent.start, level.loop.driver
         if start is None or parent.inner_obstacle is not None:
             return
-        if not level.is_named or not driver.is_leaving_plainly():
+        if not level.had_save_points or not driver.is_leaving_plainly():
             parent.inner_obstacle = Obstacle.AFTER_ANOTHER
             return
         start.is_first = False
@@ -128,8 +128,7 @@ def verify(chain: list[Level], program: Program) -> None:
         trusted = {name for captured in level.start.captures() for name in captured.trusted}
         if any(None in program.tracker.changed.get(name, ()) for name in trusted):
             level.inner_obstacle = Obstacle.CHANGED_LATE
-            for inner in chain[level.loop.depth + 1 :]:
-                inner.obstacle = Obstacle.CHANGED_LATE
+            chain[-1].lose_save_points(Obstacle.CHANGED_LATE, inside=level)
             raise PastIsLost
 
 

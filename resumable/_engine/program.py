@@ -37,12 +37,12 @@ class Program:
 
         # These are saved with a checkpoint.
         self.settings: Settings = {}
-        self.loops: dict[str, LoopHistory] = {}
+        self.histories: dict[str, LoopHistory] = {}
 
     def scan(
-        self, everything: bool = False, full: bool = False, held: Iterable[Any] = (), opened: Collection[int] = ()
+        self, as_at_set_up: bool = False, full: bool = False, held: Iterable[Any] = (), opened: Collection[int] = ()
     ) -> Scan:
-        """With `everything`, as if no loop had begun. `held` are values to take in though no variable has them.
+        """`as_at_set_up` takes in dead variables too. `held` are values to take in though no variable has them.
 
         Unless it is `full`, the only large values that it reads are those whose identities are in `opened`.
         """
@@ -50,15 +50,19 @@ class Program:
         if extra := {str(place): value for place, value in enumerate(held)}:
             reach.scopes.append(Scope(HELD, HELD, extra))
         given = [Scope(GIVEN, "", options.state)]  # type: ignore[arg-type]
-        past = None if everything else self.tracker
+        past = None if as_at_set_up else self.tracker
         scan = Scan(given, reach, options.ignore, past, lambda node: id(node.value) not in opened, full)
         self.weights, self.generators = Weights(scan), Generators(scan)
         self.in_reach, self.logs = {id(node.value) for node in scan.nodes}, log_paths(scan)
         return scan
 
+    def refresh(self, as_at_set_up: bool = False) -> None:
+        """Bring `weights`, `generators`, `in_reach` and `logs` up to date, as every scan does."""
+        self.scan(as_at_set_up)
+
     def baseline(self) -> tuple[Tracker, Scan]:
         """The program as set-up code has made it."""
-        tracker, scan = Tracker(), self.scan(everything=True, full=True)
+        tracker, scan = Tracker(), self.scan(as_at_set_up=True, full=True)
         tracker.enter(scan, 0)
         tracker.catalog.freeze()
         return tracker, scan
@@ -89,7 +93,7 @@ class Program:
 
     def steps(self, open_loops: Iterable[Pass] = ()) -> dict[str, int]:
         """The items that each loop has done."""
-        return {key: loop.step for key, loop in self.loops.items()} | {it.key: it.step for it in open_loops}
+        return {key: loop.step for key, loop in self.histories.items()} | {it.key: it.step for it in open_loops}
 
     def is_retracing(self, open_loops: Iterable[Pass] = ()) -> bool:
         if self.retrace is not None and self.retrace.is_passed(self.steps(open_loops)):

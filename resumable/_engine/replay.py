@@ -11,10 +11,10 @@ from resumable._engine.levels import Level
 from resumable._engine.saver import Saver
 from resumable._errors import ResumeError, notify, warn
 from resumable._logs import open_logs
-from resumable._loops.fingerprints import matches
 from resumable._loops.passes import Pass
+from resumable._loops.replayed.fingerprints import matches
+from resumable._loops.replayed.tape import Tape
 from resumable._loops.sources import END, prepend
-from resumable._loops.tape import Tape
 from resumable._progress import describe
 from resumable._protocols import Role, Skip
 from resumable._state import slots
@@ -44,18 +44,18 @@ class Replay:
         if self._is_resized and not self._options.allow_inexact:
             raise ResumeError(f"the checkpoint's world size is {len(checkpoint.ranks)}, and now it is {size}. {_GO_ON}")
         self._record = checkpoint.resharded(self._rank) if self._is_resized else checkpoint.ranks[self._rank]
-        self._loops = self._record.loops
+        self._saved_loops = self._record.loops
         self._history = self._record.history
-        self._innermost = len(self._loops) - 1
+        self._innermost = len(self._saved_loops) - 1
         self._save: Restore | None = None
 
     def reopens(self, current: Pass) -> bool:
-        return current.depth <= self._innermost and current.key == self._loops[current.depth].key
+        return current.depth <= self._innermost and current.key == self._saved_loops[current.depth].key
 
     def left_by(self, current: Pass) -> SavedState | None:
         """What a loop left behind, if it had finished in the iteration that is being replayed."""
         is_inner = 0 < current.depth <= self._innermost
-        return dict(self._loops[current.depth - 1].finished).get(current.key) if is_inner else None
+        return dict(self._saved_loops[current.depth - 1].finished).get(current.key) if is_inner else None
 
     def leads_through(self, level: Level) -> bool:
         """False for a loop that runs as it did the first time: one without save points, or one in set-up code."""
@@ -90,7 +90,7 @@ class Replay:
         check_program(self._record, program.tracker, scan, self._options.ignore)
         if self._ending is not None:
             program.retrace = retrace(self._options.directory, self._differences, self._ending.steps)
-        program.loops, self._set_up = dict(self._history), scan
+        program.histories, self._set_up = dict(self._history), scan
 
     def _refuse_change(self, what: str, saved: Any, found: Any) -> None:
         if not self._options.allow_inexact:
@@ -100,7 +100,7 @@ class Replay:
     def reopen(self, level: Level, skip: Skip) -> bool:
         """Bring a pass to its saved item. False if it had to start over, which ends the replay there."""
         current = level.loop
-        saved, source = self._loops[current.depth], current.source
+        saved, source = self._saved_loops[current.depth], current.source
         progress = self.checkpoint.progress[current.depth]
         level.opening = saved.opening
         shape = source.shape()
@@ -152,14 +152,14 @@ class Replay:
 
     def rewind(self, current: Pass, scan: Scan) -> None:
         """Give an outer loop the start of its iteration, and the weights of the save."""
-        start = self._loops[current.depth].start
+        start = self._saved_loops[current.depth].start
         if start is None:
             raise ResumeError(f"the checkpoint does not say how its iteration of {current.spec.name!r} began")
         self._save = self._save or self._program.restore(scan, self._record.now)
         restore = self._program.restore(scan, self._fitting(start), self._save)
         if current.depth == 0:
             restore.restructure()
-            pasts = [past for it in self._loops for past in (it.start, *dict(it.finished).values()) if past]
+            pasts = [past for it in self._saved_loops for past in (it.start, *dict(it.finished).values()) if past]
             if not start.is_first:
                 self._save.preview({name for past in pasts for name in past.read})
         _apply(restore)
@@ -167,8 +167,7 @@ class Replay:
     def skip_finished(self, current: Pass, scan: Scan, left: SavedState) -> None:
         """Hand back what a finished inner loop left behind."""
         _apply(self._program.restore(scan, self._fitting(left), self._save))
-        current.index = self._loops[current.depth - 1].counts.get(current.key, 0)
-        current.base, current.is_exhausted = current.base - current.index, True
+        current.skip_as_finished(self._saved_loops[current.depth - 1].counts.get(current.key, 0))
 
     def _fitting(self, past: SavedState) -> SavedState:
         """One rank's copy of sharded weights is of no use in a world of another size."""
@@ -176,14 +175,19 @@ class Replay:
             return past
         return replace(past, nodes=[replace(it, state=None) if it.name in past.read else it for it in past.nodes])
 
-    def look_ahead(self, level: Level) -> None:
+    def _is_finished(self, level: Level) -> bool:
+        current = level.loop
+        if not self._saved_loops[-1].exhausted and (current.depth or not isinstance(current.source.iterable, range)):
+            return False
+        # The save came after this fetch, or the fetch does nothing: so it may come before the restore.
+        item = current.fetch()
+        current.iterator = prepend(item, current.iterator)
+        level.was_finished = item is END and self._saved_loops[-1].exhausted
+        return item is END
+
+    def announce(self, level: Level) -> None:
         """Say where the run stands; refuse a finished one that was set up otherwise."""
-        current, is_finished = level.loop, False
-        if self._loops[-1].exhausted or (current.depth == 0 and isinstance(current.source.iterable, range)):
-            # The save came after this fetch, or the fetch does nothing: so it may come before the restore.
-            item = current.fetch()
-            current.iterator, is_finished = prepend(item, current.iterator), item is END
-            level.was_finished = is_finished and self._loops[-1].exhausted
+        current, is_finished = level.loop, self._is_finished(level)
         is_over = is_finished or current.is_at_limit
         if is_over:
             refuse_reuse(self._options.directory, self._differences)
@@ -206,15 +210,15 @@ class Replay:
         restore = self._program.restore(scan, self._record.now)
         self._saver.settle(scan, restore.apply())
         self._program.tracker.made.clear()
-        self._program.loops, self._save, self._set_up = dict(self._history), None, None
-        self._program.scan()
+        self._program.histories, self._save, self._set_up = dict(self._history), None, None
+        self._program.refresh()
         weights = self._program.weights.stamp()  # the restore has touched them, but that was no training
         for level in chain:
             level.loop.meter.start()
-            level.saved_step, level.weights = level.loop.step, weights
+            level.saved_step, level.weights_stamp = level.loop.step, weights
 
     def compare_item(self, current: Pass, item: Any) -> None:
-        saved = self._loops[current.depth]
+        saved = self._saved_loops[current.depth]
         expected = self._record.next_item if self.is_last(current) else saved.item
         if item is END and not self.is_last(current):
             raise self.astray(f"the loop {current.spec.name!r} had no item {current.index + 1}")

@@ -1,4 +1,8 @@
-"""The one place that decides whether a pass has save points."""
+"""Decides whether a pass has save points as it opens.
+
+`forecast.py` and `pasts.py` supply the `lost_past`. A pass can also lose its save points later, through
+`Level.lose_save_points`, for the reasons `SOURCE` and `CHANGED_LATE`.
+"""
 
 from __future__ import annotations
 

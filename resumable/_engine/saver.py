@@ -57,7 +57,7 @@ class Saver:
 
     def _on_done(self, save: Save) -> None:
         try:
-            for observer in self._context.observers if save.stage is Stage.COMMITTED else ():
+            for observer in self._context.observers if save.stage is Stage.COMMITTED and not save.series else ():
                 observer.on_commit(save.name, save.progress)
         except Exception as error:  # raised in the training thread, as the writer's own are
             save.error = error
@@ -81,7 +81,7 @@ class Saver:
         earlier = _earlier_captures(chain)
         guards = self._guards() if background else []
         scan = program.scan(full=True, held=[value for captured in earlier for _, value in captured.held])
-        last = replace(innermost.place_in_data(), exhausted=innermost.loop.is_exhausted)
+        last = replace(innermost.record(), exhausted=innermost.loop.is_exhausted)
         now = self._capture(scan, owned_by(chain))
         verify(chain, program)
         for record, value in (pair for captured in earlier for pair in captured.held):
@@ -89,7 +89,7 @@ class Saver:
         saved = RankRecord(
             now.saved,
             [*map(_outer_loop, chain[:-1]), last],
-            program.loops,
+            program.histories,
             program.settings,
             objects=sorted(path for paths in program.tracker.aliases.values() for path in paths),
             lost=self._tell(scan, now, chain),
@@ -98,7 +98,7 @@ class Saver:
 
     def rehearse(self, chain: list[Level]) -> None:
         """Find out what a save would hold and lose here, and tell the user. Nothing is copied or written."""
-        chain[-1].place_in_data()  # by which a source decides what it restores itself
+        chain[-1].record()  # by which a source decides what it restores itself
         scan = self._program.scan(full=True)
         now = self._capture(scan, owned_by(chain))
         verify(chain, self._program)
@@ -189,7 +189,7 @@ def _outer_loop(level: Level) -> LoopRecord:
     start = level.start
     assert start is not None
     finished = [(key, captured.saved) for key, captured in start.finished.items()]
-    return replace(start.place, start=start.captured.saved, item=start.item, finished=finished, counts=start.counts)
+    return replace(start.record, start=start.captured.saved, item=start.item, finished=finished, counts=start.counts)
 
 
 def _is_in_a_file(node: Node) -> bool:

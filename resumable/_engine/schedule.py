@@ -1,4 +1,7 @@
-"""When to save and when to stop: timers, requests and signals."""
+"""When to save and when to stop: timers, requests and signals.
+
+A reason that has to be polled goes in both `wake` and `decide`: a pass asks only when it has been told to.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +20,22 @@ class Schedule:
         self._context, self._is_busy = context, is_busy
         self._deadline = meter.clock() + context.options.max_time
         self._next_save = meter.clock() + context.options.every
-        self.is_requested = False
+        self._is_requested = False
         #: Set once this process has been told to stop.
         self.stop: Stop | None = None
+
+    def request_save(self) -> None:
+        self._is_requested = True
+        self._context.wake_up()
+
+    def request_stop(self, stop: Stop) -> None:
+        self.stop = self.stop or stop
+        self._context.wake_up()
 
     @property
     def wake(self) -> float:
         """When a loop must next ask."""
-        if self.is_requested or self.stop:
+        if self._is_requested or self.stop:
             return -math.inf
         return min(self._next_save, self._deadline)
 
@@ -35,8 +46,8 @@ class Schedule:
             self.stop = Stop(TIME_IS_UP, "max_time")
         # A timer does not make training wait for the save before it.
         is_timed = now >= self._next_save and not self._is_busy()
-        is_requested, self.is_requested = self.is_requested, False
+        is_requested, self._is_requested = self._is_requested, False
         return self._context.ranks.decide(place, is_run_by_all, Wishes(is_requested, is_timed, self.stop))
 
-    def saved(self) -> None:
+    def restart_timer(self) -> None:
         self._next_save = meter.clock() + self._context.options.every

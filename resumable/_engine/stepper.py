@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from resumable._bytecode import Site
 from resumable._engine.context import Context, Phase
 from resumable._engine.forecast import Forecast
-from resumable._engine.history import History
+from resumable._engine.history import History, next_time_to_look
 from resumable._engine.levels import Level
+from resumable._engine.notices import Notices
 from resumable._engine.pasts import PastIsLost, Pasts
 from resumable._engine.ranks import FINISHED, Stop
 from resumable._engine.save_points import Obstacle
@@ -17,25 +19,27 @@ from resumable._engine.saver import Saver
 from resumable._engine.schedule import Schedule
 from resumable._errors import Stopped, notify
 from resumable._loops import meter
-from resumable._loops.fingerprints import next_item, outer_item
+from resumable._loops.replayed.fingerprints import next_item, outer_item
 from resumable._loops.sources import END
 from resumable._progress import Progress, describe
 from resumable._storage.writer import Save, Stage
 
 
 class Stepper:
-    def __init__(self, context: Context, saver: Saver, history: History, forecast: Forecast, pasts: Pasts) -> None:
+    def __init__(
+        self, context: Context, saver: Saver, history: History, forecast: Forecast, pasts: Pasts, notices: Notices
+    ) -> None:
         self._context, self._saver, self._history = context, saver, history
-        self._forecast, self._pasts = forecast, pasts
+        self._forecast, self._pasts, self._notices = forecast, pasts, notices
         self._is_exacting = any(observer.is_exacting for observer in context.observers)
         self._rehearsed: set[Site] = set()
         self.schedule = Schedule(context, lambda: saver.writer.is_busy)
         self.is_stopping = False  # the save before a stop is under way
         self.stopped_at: list[Progress] = []
 
-    def passes_quietly(self, level: Level) -> bool:
+    def try_to_pass_by(self, level: Level) -> bool:
         """With several ranks, every item comes here to note its place. Mostly that is all there is to do."""
-        if meter.clock() >= level.quiet_until or level.loop.index >= level.loop.due or level.loop.is_leaving:
+        if meter.clock() >= level.quiet_until or level.loop.index >= level.loop.ask_at_index or level.loop.is_leaving:
             return False
         return self._context.ranks.pass_by(level.place())
 
@@ -50,7 +54,7 @@ class Stepper:
             try:
                 return self._save_point(level)
             except PastIsLost:
-                self._history.tell_of_obstacle(level)
+                self._notices.of_obstacle(level)
         if level.loop.must_leave():
             return END
         if level.has_place:  # the other ranks must not wait for a save here, or anywhere inside this item
@@ -63,13 +67,10 @@ class Stepper:
         if level.tape is None or (problem := level.tape.problem()) is None:
             return
         if level.parent is not None:
-            level.obstacle = Obstacle.SOURCE
-            self._history.tell_of_obstacle(level, problem)
+            level.lose_save_points(Obstacle.SOURCE)
+            self._notices.of_obstacle(level, problem)
         else:
-            self._context.program.warn_once(
-                f"the loop {level.loop.spec.name!r}: {problem}. A resume replays that source, and may not bring it to "
-                "the same place. Loop over a range and fetch in the body, or give the source a state_dict."
-            )
+            self._notices.of_replay_problem(level, problem)
 
     def _save_point(self, level: Level) -> Any:
         is_saving, stop = self._wants_save(level)
@@ -92,14 +93,14 @@ class Stepper:
         if is_just_resumed:
             return False, None
         if not context.ranks.all_run(level.is_run_by_all):
-            self._history.notice_training(level)
+            self._history.look_for_training(level)
         is_due, stop = self.schedule.decide(level.place(), level.is_run_by_all)
         if context.ranks.all_run(level.is_run_by_all):  # these reasons are the same on every rank, without a word
             every = current.spec.save_every
             is_due |= every is not None and current.step % every == 0 and current.step != level.saved_step
-            for observer in context.observers:
-                if (override := observer.on_save_point([it.loop for it in level.chain()])) is not None:
-                    is_due = override or (is_due and stop is not None)
+            loops = [it.loop for it in level.chain()]
+            answers = [observer.on_save_point(loops) for observer in context.observers]
+            is_due = any(answers) or (is_due and (stop is not None or not self._is_exacting))
             is_due |= current.is_at_limit
         return is_due and not context.is_retracing(), stop
 
@@ -109,13 +110,14 @@ class Stepper:
         is_awaited = not in_background or self._is_exacting
         try:
             with self._saver.checkpoint(level.chain(), level.place(), in_background, is_awaited) as save:
-                self.schedule.saved()
+                self.schedule.restart_timer()
                 item = self._fetch(level, save, stop)
         except PastIsLost:
-            self.schedule.is_requested, self.is_stopping = True, False  # at the next save point that there is
+            self.schedule.request_save()  # at the next save point that there is
+            self.is_stopping = False
             raise
         if is_awaited:
-            self.schedule.saved()
+            self.schedule.restart_timer()
         if stop and save.stage is Stage.COMMITTED:  # one that the ranks dropped is tried again, and the stop with it
             raise self._stopped(stop, has_saved=True)
         self.is_stopping = False
@@ -144,24 +146,32 @@ class Stepper:
         return item
 
     def _plan(self, level: Level) -> None:
-        """Work out when the pass must next ask."""
+        """Work out when the pass must next ask: by the first index or time at which anything is due."""
         context, current, now = self._context, level.loop, meter.clock()
         current.plan()
-        may_train = not level.trains and level.obstacle is not Obstacle.SHORT
-        if may_train or (level.can_save and (level.tape or current.driver.site not in self._rehearsed)):
-            current.due = min(current.due, 1 << current.index.bit_length())
-        wishes = [now if it.is_exacting else it.on_tick(list(context.levels), now) for it in context.observers]
-        current.wake = min([current.wake, *wishes])
-        if level.can_save:
-            if (every := current.spec.save_every) is not None:
-                current.due = min(current.due, current.index + every - current.step % every)
-            next_start = current.step + 1 if level.start else self._forecast.next_start(current, current.step + 1)
-            current.due = min(current.due, next_start - current.base)
-            current.wake = min(current.wake, self.schedule.wake)
+        indices = [current.ask_at_index, *self._indices_due(level)]
+        times = [current.ask_at_time, *(it.on_tick(list(context.levels), now) for it in context.observers)]
+        times += [self.schedule.wake] if level.can_save else []
+        current.ask_at_index, current.ask_at_time = min(indices), now if self._is_exacting else min(times)
         if context.ranks.needs_every_place and level.has_place:
-            level.quiet_until, current.wake = current.wake if level.can_save else -math.inf, -math.inf
+            level.quiet_until = current.ask_at_time if level.can_save else -math.inf
+            current.ask_next_time()
         if level.can_save and self.schedule.wake == -math.inf:  # read again: a signal may have come in between
             level.ask_next_time()
+
+    def _indices_due(self, level: Level) -> Iterator[float]:
+        current = level.loop
+        may_train = not level.trains and level.obstacle is not Obstacle.SHORT
+        if may_train or (level.can_save and (level.tape or current.driver.site not in self._rehearsed)):
+            yield next_time_to_look(current.index)
+        if level.can_save and (every := current.spec.save_every) is not None:
+            yield current.index + every - current.step % every
+        if level.can_save:
+            yield (
+                current.index + 1
+                if level.start
+                else self._forecast.next_start(current, current.step + 1) - current.base
+            )
 
     def save_the_end(self, top: Level) -> None:
         """The top-level loop has run out."""
@@ -175,7 +185,7 @@ class Stepper:
             raise self._stopped(self.schedule.stop, has_saved=True)
 
     def _stopped(self, stop: Stop, has_saved: bool) -> Stopped:
-        self.stopped_at = [level.loop.progress() for level in self._context.chain()]
+        self.stopped_at = [level.loop.progress() for level in self._context.saving_levels()]
         if self._context.ranks.rank == 0:
             saved = "saved and stopped" if has_saved else "stopped without a new checkpoint"
             notify(f"{stop.reason}: {saved} at {describe(self.stopped_at)}. Run the same command to go on.")

@@ -9,8 +9,8 @@ import msgspec
 
 from resumable._errors import Mismatch
 from resumable._loops.open_loops import active_loops, skip_items
+from resumable._loops.replayed.tape import Tape
 from resumable._loops.sources import END, source_for
-from resumable._loops.tape import Tape
 from resumable._protocols import Handler, Role
 from resumable._state.capture import capture
 from resumable._state.generators import scan_data

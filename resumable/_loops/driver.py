@@ -45,7 +45,7 @@ class Driver:
         self._wrappers: list[CodeType] = []
         self._is_direct = self._is_released = False
 
-    def is_given(self, items: Iterator[Any]) -> None:
+    def attach(self, items: Iterator[Any]) -> None:
         self._items = weakref.ref(items)
 
     def identify(self) -> None:

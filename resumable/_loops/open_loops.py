@@ -34,10 +34,10 @@ class OpenLoops:
     def iterate(self, spec: Spec) -> tuple[Pass, Iterator[Any]]:
         """What `iter(loop)` does."""
         current = Pass(spec, self._supervisor)
-        self._place(current)
+        self._assign_key(current)
         self._supervisor.opening(current)
         items = current.items()
-        current.driver.is_given(items)
+        current.driver.attach(items)
         return current, items
 
     def innermost(self) -> Pass | None:
@@ -48,7 +48,7 @@ class OpenLoops:
         while (last := self.innermost()) is not None and last.driver.has_left():
             self._supervisor.closed(last)
 
-    def _place(self, current: Pass) -> None:
+    def _assign_key(self, current: Pass) -> None:
         """A loop is known by its nesting, its name and its order among those of that name."""
         self.close_left()
         parent, name = self.innermost(), current.spec.name
@@ -59,7 +59,7 @@ class OpenLoops:
     def add(self, current: Pass) -> None:
         """At the first `next`, which may come from elsewhere than the `iter` did."""
         current.driver.identify()
-        self._place(current)
+        self._assign_key(current)
         if current.driver.is_for:
             self._begun[current.parent][current.spec.name] += 1
         if current.parent is not None:

@@ -49,7 +49,7 @@ class Supervisor(Protocol):
 
 
 class Pass:
-    """Until it reaches `due` (an index) or `wake` (a time), handing out an item involves nothing but this object."""
+    """Until `ask_at_index` or `ask_at_time`, handing out an item involves nothing but this object."""
 
     def __init__(self, spec: Spec, supervisor: Supervisor) -> None:
         self.spec, self.supervisor = spec, supervisor
@@ -60,8 +60,8 @@ class Pass:
         self.total = spec.total if spec.total is not None else self.source.length()
         self.index = 0
         self.base = spec.done  # items done in earlier passes
-        self.due: float = 0
-        self.wake = 0.0
+        self.ask_at_index: float = 0
+        self.ask_at_time = 0.0
         self.parent: Pass | None = None
         self.key = ""  # such as "epoch/train"
         self.is_leaving = False  # a `stop_at` was reached
@@ -81,7 +81,7 @@ class Pass:
 
     def ask_next_time(self) -> None:
         """Have the pass ask its supervisor before the next item."""
-        self.wake = -math.inf
+        self.ask_at_time = -math.inf
 
     def progress(self) -> Progress:
         return self.meter.progress(self.spec.name, self.index, self.step, self.total)
@@ -95,8 +95,8 @@ class Pass:
         """Draw if it is time, and work out how long the pass may go on by itself."""
         if (now := meter.clock()) >= self.meter.next_draw:
             self.draw(now)
-        self.due = math.inf if self.spec.stop_at is None else self.spec.stop_at - self.base
-        self.wake = self.meter.next_draw
+        self.ask_at_index = math.inf if self.spec.stop_at is None else self.spec.stop_at - self.base
+        self.ask_at_time = self.meter.next_draw
 
     def fetch(self) -> Any:
         assert self.iterator is not None
@@ -113,6 +113,10 @@ class Pass:
             leaving = leaving.parent
         return self.is_leaving
 
+    def skip_as_finished(self, count: int) -> None:
+        """`base` has its items already, since it comes from a later checkpoint."""
+        self.index, self.base, self.is_exhausted = count, self.base - count, True
+
     def release(self) -> None:
         """Keep only the counts: a loader's workers, for one, end with their iterator."""
         self.driver.release()
@@ -127,7 +131,7 @@ class Pass:
             while item is not END:
                 yield item
                 self.index += 1
-                if self.index < self.due and now() < self.wake:
+                if self.index < self.ask_at_index and now() < self.ask_at_time:
                     item = next(iterator, END)  # not a `for`: that would call `iter` a second time
                     self.is_exhausted = item is END
                 else:

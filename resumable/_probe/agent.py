@@ -52,7 +52,7 @@ class Probe(Observer):
             with (self._folder / "events.jsonl").open("a") as file:
                 print(json.dumps({"event": event, "run": self._run} | details), file=file)
 
-    def on_resume(self, loops: Sequence[Pass], rank: int) -> None:
+    def on_start(self, loops: Sequence[Pass], rank: int) -> None:
         self._is_first_rank = rank == 0
         self._tell("start", at=_label(loops), directory=self.directory)
         if self._witness:

@@ -92,7 +92,7 @@ class LoopRecord(Struct):
     item: str = ""
     finished: list[tuple[str, SavedState]] = []
     counts: dict[str, Count] = {}  # of their items
-    tape: Tree = None  # see `_loops/tape.py`
+    tape: Tree = None  # see `_loops/replayed/tape.py`
 
 
 class LoopHistory(Struct):

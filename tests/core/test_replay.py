@@ -13,7 +13,7 @@ from harness import Crash
 from replaying import Steps, assert_exact_at_every_step, attempt, tick
 from resumable import InexactWarning, Run, loop
 from resumable._engine import pasts
-from resumable._loops import tape
+from resumable._loops.replayed import tape
 
 LARGE = 10_000  # floats: over the size at which an array is no longer copied in any case
 

@@ -319,11 +319,11 @@ def test_an_observer_hears_of_each_event_in_order(monkeypatch):
         def __init__(self, store):
             self.note = lambda *event: print(*event, file=log)
 
-        def on_resume(self, loops, rank):
-            self.note("resume", [it.index for it in loops])
+        def on_start(self, loops, rank):
+            self.note("start", [it.index for it in loops])
 
         def on_save_point(self, loops):
-            return loops[-1].index == 1 or None
+            return loops[-1].index == 1
 
         def on_commit(self, name, progress):
             self.note("commit", progress[-1].index)
@@ -338,4 +338,4 @@ def test_an_observer_hears_of_each_event_in_order(monkeypatch):
             for item in loop(range(3)):
                 if crash and item == 2:
                     raise Crash
-    assert log.getvalue().splitlines() == ["resume []", "commit 1", "failed", "resume [1]", "commit 3", "finished"]
+    assert log.getvalue().splitlines() == ["start []", "commit 1", "failed", "start [1]", "commit 3", "finished"]

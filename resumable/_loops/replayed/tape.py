@@ -8,9 +8,9 @@ from typing import Any
 
 import xxhash
 
-from resumable._loops.draws import Draws, States
-from resumable._loops.fingerprints import fingerprint
-from resumable._loops.inputs import Inputs
+from resumable._loops.replayed.draws import Draws, States
+from resumable._loops.replayed.fingerprints import fingerprint
+from resumable._loops.replayed.inputs import Inputs
 from resumable._protocols import Skip, Source
 from resumable._state.tree import freeze, thaw
 
@@ -104,7 +104,7 @@ class Tape(Iterator[Any]):
         self._count += 1
         self._add_to_hash(item)
         self._spent_following += time.perf_counter() - watched_until - (fetch_ended - fetch_began)
-        self._look_ahead(self._draws, item)
+        self._plan_next_fetch(self._draws, item)
         return item
 
     def _replay_one(self, draws: dict[int, States]) -> Any:
@@ -121,8 +121,7 @@ class Tape(Iterator[Any]):
             self._hash = xxhash.xxh3_64_hexdigest((self._hash + fingerprint(item, quick=True)).encode())
             self._hashed += 1
 
-    def _look_ahead(self, draws: Draws, item: Any) -> None:
-        """Decide what to do at the next fetch."""
+    def _plan_next_fetch(self, draws: Draws, item: Any) -> None:
         now, is_check = time.perf_counter(), self._count.bit_count() == 1
         elapsed = now - self._began
         if draws.nbytes > MAX_DRAWS_BYTES:

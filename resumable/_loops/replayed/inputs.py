@@ -28,7 +28,7 @@ _CODELESS = ("builtins", "itertools", "_collections", "_io")
 _CONTAINERS = (dict, list, set, deque, tuple)
 
 
-class _Place(NamedTuple):
+class _Watched(NamedTuple):
     label: str
     holder: Any
     name: str  # of an attribute or a variable; empty for the holder's content
@@ -45,7 +45,7 @@ class Inputs:
         self.generators: list[Handler] = []
         #: Whether fetching runs any code that could draw a number or read a variable.
         self.runs_code = False
-        self._places: dict[tuple[int, str], _Place] = {}
+        self._watched: dict[tuple[int, str], _Watched] = {}
         self._names, self._assigned = set(_ENTRIES), set[str]()
         self._seen = {id(part): part for part in _parts(item)}
         self._holders: list[Any] = []
@@ -58,16 +58,16 @@ class Inputs:
 
     def changed(self) -> str | None:
         """What has changed since, provided that the source has not run."""
-        return next((it.label for it in self._places.values() if not _same(it.was, _read(it.holder, it.name))), None)
+        return next((it.label for it in self._watched.values() if not _same(it.was, _read(it.holder, it.name))), None)
 
     def keep_only_settings(self) -> None:
         """Leave what the source cannot change itself, so that `changed` may be asked after it has run."""
         if self.runs_code:
-            kept = {key: it for key, it in self._places.items() if it.name and is_atom(it.was)}
-            self._places = {key: it for key, it in kept.items() if it.label.rpartition(".")[2] not in self._assigned}
+            kept = {key: it for key, it in self._watched.items() if it.name and is_atom(it.was)}
+            self._watched = {key: it for key, it in kept.items() if it.label.rpartition(".")[2] not in self._assigned}
         else:  # it only counts its way through containers, which are restored in place
-            lists = (it for it in self._places.values() if type(it.holder) is list)
-            self._places = {(id(it.holder), "len"): it._replace(name="len", was=len(it.holder)) for it in lists}
+            lists = (it for it in self._watched.values() if type(it.holder) is list)
+            self._watched = {(id(it.holder), "len"): it._replace(name="len", was=len(it.holder)) for it in lists}
 
     def _visit(self, value: Any, label: str) -> None:
         kind = type(value)
@@ -85,7 +85,7 @@ class Inputs:
         elif (kind in _CONTAINERS or not is_user_module(kind.__module__)) and issubclass(kind, _CONTAINERS):
             self._add_container(value, label)
         elif ask("array", value) is not None:
-            self._add_place(value, "", label)
+            self._watch(value, "", label)
         elif (handler := ask("handler", value)) is not None and handler.role is not Role.PLAIN:
             self._add_object(handler, label)
         elif not self._add_holder(value, kind.__module__):
@@ -99,7 +99,7 @@ class Inputs:
 
     def _add_container(self, value: Any, label: str) -> None:
         if not isinstance(value, tuple):
-            self._add_place(value, "", label)
+            self._watch(value, "", label)
         if isinstance(value, dict):
             self._waiting += ((it, label) for it in list(islice(dict.values(value), _MOST_ITEMS)))
         elif len(value) <= _MOST_ITEMS:  # sources or transforms; anything else in a list is taken for items
@@ -110,7 +110,7 @@ class Inputs:
         if handler.role is Role.GENERATOR:
             self.generators.append(handler)
         elif handler.role is Role.WEIGHTS:
-            self._add_place(handler.target, "", label)
+            self._watch(handler.target, "", label)
         elif handler.role is Role.DATA:
             self._waiting += ((it, f"{label}.{name}") for name, it in handler.attributes().items())
 
@@ -129,10 +129,10 @@ class Inputs:
         self._names |= all_names(code)
         self._assigned |= operands(code, "STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            self._add_place(cell, name, name)
+            self._watch(cell, name, name)
         if is_user_module(namespace.get("__name__")):
             for name in sorted(operands(code, "LOAD_GLOBAL") & namespace.keys()):
-                self._add_place(namespace, name, name)
+                self._watch(namespace, name, name)
 
     def _add_holder(self, value: Any, module: str) -> bool:
         """Whether it is an object, a class or a module of the user's."""
@@ -145,11 +145,11 @@ class Inputs:
     def _add_named(self, holder: Any) -> None:
         title = holder.__name__ if issubclass(type(holder), type | ModuleType) else type(holder).__name__
         for name in sorted(_attributes(holder).keys() & self._names):
-            self._add_place(holder, name, f"{title}.{name}")
+            self._watch(holder, name, f"{title}.{name}")
 
-    def _add_place(self, holder: Any, name: str, label: str) -> None:
-        if (id(holder), name) not in self._places:
-            place = self._places[id(holder), name] = _Place(label, holder, name, _read(holder, name))
+    def _watch(self, holder: Any, name: str, label: str) -> None:
+        if (id(holder), name) not in self._watched:
+            place = self._watched[id(holder), name] = _Watched(label, holder, name, _read(holder, name))
             self._waiting += [(place.was, label)] if name else []
 
 

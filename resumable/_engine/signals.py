@@ -15,12 +15,12 @@ from resumable._loops import meter
 _ECHO, _ECHO_BETWEEN_RANKS = 0.25, 1.0
 
 
-class Stopping:
+class SignalHandler:
     def __init__(self, context: Context, engine: Engine) -> None:
         self._context, self._engine = context, engine
         self._first_heard: dict[signal.Signals, float] = {}
         #: The phase in which a signal stopped the run on the spot, if one did.
-        self.phase: Phase | None = None
+        self.interrupted_in: Phase | None = None
 
     def on_signal(self, number: signal.Signals) -> None:
         context, stepper, phase = self._context, self._engine.stepper, self._context.phase
@@ -32,11 +32,10 @@ class Stopping:
             return
         has_work_to_save = phase is Phase.TRAINING and context.top is not None and not context.top.loop.is_leaving
         if is_repeated or not has_work_to_save:
-            self.phase = phase
+            self.interrupted_in = phase
             raise Stopped(128 + number)
-        stepper.schedule.stop = stepper.schedule.stop or Stop(128 + number, number.name)
-        context.wake_up()
-        if is_first and (chain := context.chain()):
+        stepper.schedule.request_stop(Stop(128 + number, number.name))
+        if is_first and (chain := context.saving_levels()):
             loop = chain[-1].loop
             _say(
                 f"{number.name}: waiting to save before the next item of {loop.spec.name} ({loop.driver.where}). "

@@ -1,0 +1,84 @@
+"""What the user is told about loops: which have no save points and why, and which have data that will not resume."""
+
+from collections.abc import Callable
+from typing import Any
+
+from resumable._engine.context import Context
+from resumable._engine.levels import Level
+from resumable._engine.save_points import Obstacle
+from resumable._errors import ResumeError, notify
+from resumable._loops.sources import carries_state
+from resumable._state.tracker import hold
+
+_PUT_OUTERMOST = "put loop() outermost, as in `for a, b in resumable.loop(zip(first, second)):`"
+#: The user knows of these, or is told of them for another loop.
+_UNTOLD = (None, Obstacle.NO_FOR, Obstacle.PARENT, Obstacle.LEAVING, Obstacle.SECOND_TOP_LEVEL)
+
+
+class Notices:
+    def __init__(self, context: Context) -> None:
+        self._context, self._program = context, context.program
+        self._told: set[tuple[str, Obstacle]] = set()
+        self._sources: dict[str, Callable[[], Any]] = {}
+
+    def of_obstacle(self, level: Level, detail: str = "") -> None:
+        """Once for each loop and reason."""
+        loop, obstacle = level.loop, level.obstacle
+        if obstacle is Obstacle.NO_FOR and loop.driver.feeds_a_for and (level.parent is None or level.parent.can_save):
+            detail = _PUT_OUTERMOST
+        elif obstacle in _UNTOLD:
+            return
+        if obstacle is not None and (loop.driver.where, obstacle) not in self._told:
+            self._told.add((loop.driver.where, obstacle))
+            which = f"{loop.spec.name} ({loop.driver.where})"
+            reason = f"{obstacle.value}: {detail}" if detail else obstacle.value
+            notify(f"no save points in {which} this time, so a save waits for it to end: {reason}")
+
+    def of_second_top_level(self, level: Level) -> None:
+        """Where no framework can tell whether it trains."""
+        top = self._context.top
+        if level.obstacle is Obstacle.SECOND_TOP_LEVEL and top is not None and self._program.weights.stamp() is None:
+            notify(
+                f"the loop {level.loop.spec.name!r} has no save points: the run's one top-level loop was "
+                f"{top.loop.spec.name!r}. If this one does the work, unwrap that one or move it before the run."
+            )
+
+    def of_training(self, level: Level) -> None:
+        """A pass has been seen to train. Speak up if it does so where nothing saves."""
+        loop, top = level.loop, self._context.top
+        which = f"the loop {loop.spec.name!r} ({loop.driver.where}) trains"
+        if not loop.driver.is_for and not self._moves_with_a_saving_loop(level):
+            self._program.warn_once(f"{which} but has no save points, since {Obstacle.NO_FOR.value}: {_PUT_OUTERMOST}.")
+        elif level.obstacle is Obstacle.SECOND_TOP_LEVEL and top is not None:
+            raise ResumeError(
+                f"{which} after the run's top-level loop {top.loop.spec.name!r} has ended. Wrap the loop around both, "
+                "or give each phase its own Run."
+            )
+
+    def _moves_with_a_saving_loop(self, level: Level) -> bool:
+        driven = [it for it in self._context.levels.values() if it.loop.driver.is_for]
+        if not driven or not driven[-1].can_save:
+            return False
+        return driven[-1] is not level.parent or driven[-1].loop.index != level.parent_index
+
+    def of_source(self, level: Level) -> None:
+        """As a pass begins."""
+        program, loop = self._program, level.loop
+        name, iterable = loop.spec.name, loop.spec.iterable
+        for reason in loop.source.concerns():
+            program.warn_once(f"the loop {name!r}: {reason}")
+        is_hidden = level.parent is not None and id(iterable) not in program.in_reach
+        is_reused = loop.key in self._sources and self._sources[loop.key]() is iterable
+        if is_hidden and is_reused and carries_state(iterable):
+            program.warn_once(
+                f"the data of the loop {name!r} keeps state from pass to pass, but is out of discovery's reach. "
+                "Name it in state=."
+            )
+        if type(iterable).__weakrefoffset__:
+            self._sources[loop.key] = hold(iterable)
+
+    def of_replay_problem(self, top: Level, problem: str) -> None:
+        self._program.warn_once(
+            f"the loop {top.loop.spec.name!r}: {problem}. A resume replays that source, and may not bring it to "
+            "the same place. Loop over a range and fetch in the body, or give the source a state_dict."
+        )
