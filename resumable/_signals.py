@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,9 +12,13 @@ from typing import Any
 
 @contextmanager
 def catching(numbers: Iterable[signal.Signals], on_signal: Callable[[signal.Signals], None]) -> Iterator[None]:
-    """The program's own handlers still run, and are put back. Off the main thread Python allows none."""
+    """The program's own handlers are put back, and run only then: a flag that one sets must not get into the save.
+
+    Off the main thread Python allows no handlers.
+    """
     process = os.getpid()
     previous: dict[int, Any] = {}
+    owed: set[int] = set()
 
     def handle(number: int, frame: FrameType | None) -> None:
         if os.getpid() != process:  # a forked child must end as it would have without us
@@ -21,7 +26,7 @@ def catching(numbers: Iterable[signal.Signals], on_signal: Callable[[signal.Sign
             signal.raise_signal(number)
             return
         if callable(previous[number]) and previous[number] is not signal.default_int_handler:
-            previous[number](number, frame)
+            owed.add(number)
         on_signal(signal.Signals(number))
 
     try:
@@ -33,3 +38,5 @@ def catching(numbers: Iterable[signal.Signals], on_signal: Callable[[signal.Sign
         for caught, handler in previous.items():
             if signal.getsignal(caught) is handle:  # else the program set one of its own meanwhile
                 signal.signal(caught, handler)
+        for caught in owed:
+            previous[caught](caught, sys._getframe())

@@ -98,7 +98,7 @@ class Engine:
         for observer in self._context.observers:
             observer.on_start([level.loop for level in self._context.saving_levels()], self._context.ranks.rank)
 
-    def _obstacle(self, current: Pass, is_driven: bool) -> Obstacle | None:
+    def _obstacle(self, current: Pass, is_driven: bool, is_guarded: bool = False) -> Obstacle | None:
         if current.parent is None:
             top = self._context.top
             has_trained = top is not None and (top.loop in self._levels or top.trains or top.weights_stamp is None)
@@ -108,6 +108,8 @@ class Engine:
             is_driven,
             parent_can_save=parent.can_save,
             is_parent_leaving=parent.loop.is_leaving,
+            is_guarded=is_guarded,
+            is_unexpected=self.replay is not None,
             lost_past=parent.inner_obstacle,
             finished_siblings=len(parent.start.finished) if parent.start else 0,
         )
@@ -116,15 +118,18 @@ class Engine:
     def opened(self, current: Pass) -> Any:
         self.loops.add(current)
         level = self._levels[current] = Level.begin(current, self._levels[current.parent] if current.parent else None)
+        prepared, start = self._prepared.pop(current, None), level.parent.start if level.parent else None
+        is_guarded = start is not None and current.driver.is_for and current.driver.site in start.reads.guarded
+        if is_guarded:
+            self.loops.set_apart(current)
         current.base = level.saved_step = self._history.of(current).step
-        prepared = self._prepared.pop(current, None)
-        if level.parent is not None:
+        if level.parent is not None and not is_guarded:
             self._pasts.check_foreseen(level, level.parent)
         if self.replay and self.replay.leads_through(level):
             return self._resume(level, self.replay)
         if current.iterator is None:
             current.iterator = current.source.open()
-        level.obstacle = self._obstacle(current, current.driver.is_for)
+        level.obstacle = self._obstacle(current, current.driver.is_for, is_guarded)
         if level.can_save and prepared is not None and prepared.parent is current.parent:
             level.opening, level.data_generators, level.tape = prepared.opening, prepared.data_generators, prepared.tape
             self._give_save_points(level, prepared.baseline)

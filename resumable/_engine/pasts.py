@@ -55,15 +55,17 @@ class Pasts:
     def record_end(self, level: Level, parent: Level) -> None:
         """An inner loop has been left. A replay skips it, and goes on with what it left behind."""
         start, driver = parent.start, level.loop.driver
-        if start is None or parent.inner_obstacle is not None:
+        if start is None or parent.inner_obstacle is not None or level.obstacle is Obstacle.GUARDED:
             return
-        if not level.had_save_points or not driver.is_leaving_plainly():
+        has_failed = driver.is_asking() and not (level.loop.is_exhausted or level.loop.is_leaving)  # its source raised
+        if not level.had_save_points or has_failed or not driver.is_leaving_plainly():
             parent.inner_obstacle = Obstacle.AFTER_ANOTHER
             return
         start.is_first = False
         found = reads.after_loop(driver.frame, driver.site, parent.loop.driver.frame, parent.loop.driver.site)
         if self._history.of(parent.loop).is_opaque:
             found.values.append(EVERYTHING)
+        start.reads.guarded = found.guarded
         if not (found.sites or found.is_everything):
             parent.inner_obstacle = Obstacle.UNFORESEEN
             return
@@ -90,12 +92,14 @@ class Pasts:
 
     def _capture(self, level: Level, found: Reads, skip: set[int] | None = None) -> Captured | None:
         scan, read = self._scan(found)
-        spent = sum(it.copied_bytes for it in level.start.captures()) if level.start else 0
+        pasts = level.start.captures() if level.start else []
+        spent = sum(it.nbytes for it in {it for past in pasts for it in past.copies.values()})
         if spent + self._size(scan, read) > MAX_PAST_BYTES:
             level.inner_obstacle = Obstacle.TOO_LARGE
             return None
         level.inner_obstacle = None
-        return self._program.capture(scan, skip or (), read)
+        earlier = {key: it for past in pasts for key, it in past.copies.items()}
+        return self._program.capture(scan, skip or (), read, earlier)
 
     def _scan(self, found: Reads) -> tuple[Scan, set[Node]]:
         """Reading a large container may bring more into reach, so this may take several scans."""

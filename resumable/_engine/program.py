@@ -10,7 +10,7 @@ from resumable._errors import warn
 from resumable._logs import log_paths
 from resumable._loops.passes import Pass
 from resumable._options import Options
-from resumable._state.capture import Captured, capture, random_state
+from resumable._state.capture import Captured, Copies, capture, random_state
 from resumable._state.generators import Generators
 from resumable._state.graph import Scan
 from resumable._state.nodes import Node
@@ -85,8 +85,10 @@ class Program:
         stop = loop.spec.iterable.stop if isinstance(loop.spec.iterable, range) else None
         return Opening(random_state(), self.generators.capture(), data_generators.capture(), loop.source.shape(), stop)
 
-    def capture(self, scan: Scan, skip: Collection[int] = (), read: Collection[Node] = ()) -> Captured:
-        return capture(self.tracker, scan, skip, read)
+    def capture(
+        self, scan: Scan, skip: Collection[int] = (), read: Collection[Node] = (), earlier: Copies | None = None
+    ) -> Captured:
+        return capture(self.tracker, scan, skip, read, earlier)
 
     def restore(self, scan: Scan, saved: SavedState, save: Restore | None = None) -> Restore:
         return Restore(self.tracker, scan, saved, self._options.ignore, save)

@@ -59,11 +59,12 @@ class Replay:
 
     def leads_through(self, level: Level) -> bool:
         """False for a loop that runs as it did the first time: one without save points, or one in set-up code."""
-        if not level.loop.driver.is_for:
+        current, known = level.loop, self._history.get(level.loop.key)
+        if not current.driver.is_for or (level.parent is not None and not level.parent.can_save):
             return False
-        return (
-            level.parent.can_save if level.parent else self.reopens(level.loop) or level.loop.key not in self._history
-        )
+        if self.reopens(current) or self.left_by(current) is not None or known is None:
+            return True
+        return level.parent is not None and known.trains  # else it may be a validation that goes by the clock
 
     def is_last(self, current: Pass) -> bool:
         return current.depth == self._innermost

@@ -34,6 +34,8 @@ class Obstacle(enum.Enum):
         "a copy of. If that code only writes files or logs, put it under `if not run.replaying:`"
     )
     CHANGED_LATE = "a large value that the code above it reads has begun to change, and is copied only from now on"
+    GUARDED = "it is under `if not run.replaying:`, so a resume would not come back to it"
+    UNEXPECTED = "the saved run did not begin it in the iteration that is being replayed"
     SOURCE = "a replay would not bring its data to the same place"
 
 
@@ -45,6 +47,8 @@ class Facts:
     has_trained: bool = False
     parent_can_save: bool = True
     is_parent_leaving: bool = False
+    is_guarded: bool = False  # by `if not run.replaying:`
+    is_unexpected: bool = False  # by a replay
     #: What keeps the parent's iteration from being replayed up to here.
     lost_past: Obstacle | None = None
     finished_siblings: int = 0
@@ -58,6 +62,10 @@ def obstacle(facts: Facts) -> Obstacle | None:
         return Obstacle.SECOND_TOP_LEVEL if facts.has_trained else None
     if not facts.parent_can_save:
         return Obstacle.PARENT
+    if facts.is_guarded:
+        return Obstacle.GUARDED
+    if facts.is_unexpected:
+        return Obstacle.UNEXPECTED
     if facts.is_parent_leaving:
         return Obstacle.LEAVING
     if facts.finished_siblings >= MAX_SIBLINGS:

@@ -44,7 +44,7 @@ def feeding(chain: list[Level]) -> set[int]:
     for _ in range(_WRAPPERS):
         inner = (it for it in gc.get_referents(*found) if issubclass(type(it), Iterator | tuple))
         found += [it for it in inner if not isinstance(it, tuple) or len(it) < 100]
-    return set(map(id, found))
+    return set(map(id, found)) - {id(it) for level in chain for it in level.loop.driver.advanced_by_body()}
 
 
 class Saver:

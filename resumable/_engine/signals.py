@@ -32,7 +32,7 @@ class SignalHandler:
             return
         has_work_to_save = phase is Phase.TRAINING and context.top is not None and not context.top.loop.is_leaving
         if is_repeated or not has_work_to_save:
-            self.interrupted_in = phase
+            self.interrupted_in, stepper.exit_code = phase, 128 + number
             raise Stopped(128 + number)
         stepper.schedule.request_stop(Stop(128 + number, number.name))
         if is_first and (chain := context.saving_levels()):

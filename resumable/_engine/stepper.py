@@ -35,6 +35,8 @@ class Stepper:
         self._rehearsed: set[Site] = set()
         self.schedule = Schedule(context, lambda: saver.writer.is_busy)
         self.is_stopping = False  # the save before a stop is under way
+        #: Set once `Stopped` has been raised. A program that catches it has skipped work, and must not be saved.
+        self.exit_code: int | None = None
         self.stopped_at: list[Progress] = []
 
     def try_to_pass_by(self, level: Level) -> bool:
@@ -45,6 +47,7 @@ class Stepper:
 
     def next_item(self, level: Level) -> Any:
         """The last iteration has ended, and its inner loops are closed."""
+        self._stay_stopped()
         if level.can_save and not level.loop.is_leaving:
             if level.has_nested:
                 self._forecast.note_nested_iteration(level)
@@ -175,6 +178,7 @@ class Stepper:
 
     def save_the_end(self, top: Level) -> None:
         """The top-level loop has run out."""
+        self._stay_stopped()
         may_wait = self._context.ranks.may_wait_at_the_end
         if not top.was_finished:
             in_background = self._context.options.background or not may_wait
@@ -184,7 +188,12 @@ class Stepper:
             self._saver.writer.wait()
             raise self._stopped(self.schedule.stop, has_saved=True)
 
+    def _stay_stopped(self) -> None:
+        if self.exit_code is not None and self._context.phase is Phase.TRAINING:
+            raise Stopped(self.exit_code)
+
     def _stopped(self, stop: Stop, has_saved: bool) -> Stopped:
+        self.exit_code = stop.code
         self.stopped_at = [level.loop.progress() for level in self._context.saving_levels()]
         if self._context.ranks.rank == 0:
             saved = "saved and stopped" if has_saved else "stopped without a new checkpoint"

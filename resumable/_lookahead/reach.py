@@ -17,6 +17,7 @@ from resumable._state.harmless import is_harmless
 from resumable._state.nodes import Kind, Node
 from resumable._state.reading import LARGE_ITEMS
 from resumable._state.tree import is_atom
+from resumable._state.views import clusters
 from resumable._user_code import is_user_module
 
 #: Objects outside the scan that are looked through. Most of what is read has a node, and those have no limit.
@@ -25,7 +26,7 @@ _MOST_OTHERS = 10_000
 
 def nodes_read(values: Iterable[Any], scan: Scan) -> set[Node]:
     waiting, found, seen = list(values), set[Node](), set[int]()
-    sharing = {part.array.storage: part for part in scan.nodes if part.array is not None and part.owner is not None}
+    overlapping = {node: cluster for cluster in clusters(scan.nodes) for node in cluster}
     owners = {id(part): owner for owner, _, part in scan.parts()}
     for value in waiting:
         if value is EVERYTHING:
@@ -38,8 +39,7 @@ def nodes_read(values: Iterable[Any], scan: Scan) -> set[Node]:
         if (node := scan.node(value)) is not None:
             found.add(node)
             waiting += [*node.slots.values(), *node.links.values(), *(node.handler.trained() if node.handler else ())]
-            owner = node.owner or (sharing.get(node.array.storage, node).owner if node.array else None)
-            waiting += [owner[0].value] if owner else []
+            waiting += [it.value for it in (*overlapping.get(node, ()), *(node.owner[:1] if node.owner else ()))]
         is_unread = node is None or node.kind in (Kind.OPAQUE, Kind.SEALED)
         if is_unread and len(seen) - len(found) < _MOST_OTHERS:
             waiting += _held(value)

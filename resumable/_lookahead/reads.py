@@ -35,6 +35,8 @@ class Reads:
     sites: set[Site] = field(default_factory=set)
     #: What is read on the way to one, with all that it leads to.
     values: list[Any] = field(default_factory=list)
+    #: Those under `if not run.replaying:`, which a replay does not come to.
+    guarded: set[Site] = field(default_factory=set)
 
     @property
     def is_everything(self) -> bool:
@@ -52,9 +54,19 @@ def _given_up(site: Site, error: Exception) -> Reads:
     return Reads(values=[EVERYTHING])
 
 
+def _with_guarded(look: Callable[[_World], Reads]) -> Reads:
+    found = look(world := _World())
+    if world.has_met_a_guard:
+        found.guarded = look(_World(is_replaying=False)).sites - found.sites
+    return found
+
+
 def in_iteration(frame: FrameType, site: Site, iterable: Any) -> Reads:
     """From the start of an iteration of the `for` at `site`, which `frame` is running."""
-    world = _World()
+    return _with_guarded(lambda world: _in_iteration(world, frame, site, iterable))
+
+
+def _in_iteration(world: _World, frame: FrameType, site: Site, iterable: Any) -> Reads:
     item = values.item(Known(iterable), None) if type(iterable) in (list, tuple) else None
     try:
         found = world.enter(frame).run(flow(site.code).place(site.offset) + 1, [item or UNKNOWN], site.offset)
@@ -65,7 +77,11 @@ def in_iteration(frame: FrameType, site: Site, iterable: Any) -> Reads:
 
 def after_loop(frame: FrameType, site: Site, outer_frame: FrameType, outer_site: Site) -> Reads:
     """From the end of an inner `for`, through any returns, within the iteration of an outer one."""
-    world, reads, on_the_way = _World(), Reads(), list[Any]()
+    return _with_guarded(lambda world: _after_loop(world, frame, site, outer_frame, outer_site))
+
+
+def _after_loop(world: _World, frame: FrameType, site: Site, outer_frame: FrameType, outer_site: Site) -> Reads:
+    reads, on_the_way = Reads(), list[Any]()
     start, stack = flow(site.code).exit(flow(site.code).place(site.offset)), list[Value]()
     try:
         for running in outward(frame):
@@ -85,7 +101,8 @@ def after_loop(frame: FrameType, site: Site, outer_frame: FrameType, outer_site:
 class _World:
     """Attributes, items and calls. It goes into the user's functions; a library's read all that they are given."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_replaying: bool = True) -> None:
+        self._is_replaying, self.has_met_a_guard = is_replaying, False
         self._steps = 0
         self._active: list[FunctionType] = []
         self._outcomes: dict[Any, Outcome] = {}
@@ -131,7 +148,8 @@ class _World:
 
     def attribute(self, running: Interpreter, owner: Value, name: str) -> Value:
         if name == "replaying" and any(_is_run(it) for it in owner):
-            return frozenset({Token.REPLAYING})
+            self.has_met_a_guard = True
+            return frozenset({Token.REPLAYING}) if self._is_replaying else UNKNOWN
         for holder in values.objects_in(owner) if name in values.ADDING else ():
             self.store(holder, None, UNKNOWN)
 
@@ -160,7 +178,7 @@ class _World:
         if values.is_users(function):
             if (outcome := self._follow(function, arguments, names)) is not None:
                 return running.include(outcome)
-        elif type(function) is FunctionType and values.is_users(wrapped := _innermost_wrapped(function)):
+        elif type(function) is FunctionType and values.is_users(wrapped := values.innermost_wrapped(function)):
             return self._call_one(running, Known(wrapped), arguments, names)  # as under `@torch.no_grad()`
         elif values.is_users(method := inspect.getattr_static(type(function), "__call__", None)):
             return self._call_one(running, Bound(Known(method), Known(function)), arguments, names)
@@ -182,7 +200,8 @@ class _World:
         if function.__name__ in REFLECTIVE and not (function is vars and arguments):
             running.read(known(EVERYTHING))
         elif function is getattr and (names := _certain(arguments[1:2])) and all(type(it) is str for it in names):
-            return frozenset().union(*(self.attribute(running, arguments[0], it) for it in names), *arguments[2:])
+            value = frozenset[Option]().union(*(self.attribute(running, arguments[0], it) for it in names))
+            return value if value == {Token.REPLAYING} else value.union(*arguments[2:])
         elif function is super:
             first = running.code.co_varnames[:1]
             arguments = arguments or [running.variables.get(name, UNKNOWN) for name in ("__class__", *first)]
@@ -235,11 +254,6 @@ def _certain(arguments: Iterable[Value]) -> list[Any]:
 
 def _is_built_in(function: Any) -> bool:
     return type(function) in (type, type(len)) and function.__module__ == "builtins"
-
-
-def _innermost_wrapped(function: Any) -> Any:
-    """Through a library's decorators, as far as the first function of the user's."""
-    return inspect.unwrap(function, stop=lambda it: values.is_users(it) or type(it) is not FunctionType)
 
 
 def _loop_in(value: Any) -> Loop[Any] | None:

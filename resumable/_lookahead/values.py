@@ -14,6 +14,7 @@ from typing import Any
 
 from resumable._plugins import ask
 from resumable._protocols import Use
+from resumable._state.reading import LARGE_ITEMS, count_leaves
 from resumable._user_code import is_user_module
 
 #: A container with more items is not looked into, but read.
@@ -119,6 +120,11 @@ def is_users(function: Any) -> bool:
     return type(function) is FunctionType and is_user_module(function.__globals__.get("__name__"))
 
 
+def innermost_wrapped(function: Any) -> Any:
+    """Through a library's decorators, as far as the first function of the user's."""
+    return inspect.unwrap(function, stop=lambda it: is_users(it) or type(it) is not FunctionType)
+
+
 def attribute(option: Option, name: str, call: Callable[[Bound], Value]) -> Value | None:
     """None if the attribute cannot be had without reading the whole. `call` works out a property."""
     if isinstance(option, Inside | Step):
@@ -137,7 +143,7 @@ def attribute(option: Option, name: str, call: Callable[[Bound], Value]) -> Valu
     else:
         found = inspect.getattr_static(owner, name, _MISSING)
     is_from_class = any(vars(it).get(name, None) is found for it in classes)
-    if is_from_class and is_users(found):
+    if is_from_class and type(found) is FunctionType and is_users(innermost_wrapped(found)):
         return frozenset({Bound(Known(found), Known(owner))})
     if type(found) is property and is_from_class and is_users(found.fget):
         return call(Bound(Known(found.fget), Known(owner)))
@@ -178,7 +184,9 @@ def item(option: Option, key: Value | None) -> Value | None:
         return None
     owner = option.value
     if isinstance(option, Known) and type(owner) in (list, tuple, dict):
-        if type(owner) is dict and key is not None and len(owner) <= 1000 and name in owner:
+        if count_leaves(owner) > LARGE_ITEMS:  # a scan leaves it unread, with all that is in it
+            return None
+        if type(owner) is dict and key is not None and name in owner:
             return known(owner[name])
         members = owner.values() if type(owner) is dict and key is not None else owner
         return frozenset(map(Known, members)) if 0 < len(owner) <= _FEW else None

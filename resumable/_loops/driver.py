@@ -5,12 +5,12 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from itertools import dropwhile, takewhile
+from itertools import dropwhile, pairwise, takewhile
 from types import CodeType, FrameType, GeneratorType
 from typing import Any
 
 from resumable._bytecode import Site, flow
-from resumable._frames import module_of, outward
+from resumable._frames import module_of, outward, read_locals
 from resumable._loops import counters
 from resumable._loops.wrappers import hands_items_on
 from resumable._user_code import adopt
@@ -57,6 +57,9 @@ class Driver:
         self.site = Site(code, flow(code).start(self.frame.f_lasti))
         asker = next(dropwhile(lambda frame: frame.f_code.co_flags & _SUSPENDS, _callers()), self.frame)
         self.feeds_a_for = flow(asker.f_code).is_for_statement(asker.f_lasti)
+        if self.feeds_a_for and code.co_flags & _SUSPENDS:
+            self.site = Site(asker.f_code, flow(asker.f_code).start(asker.f_lasti))
+            self.where = f"{asker.f_code.co_filename}:{asker.f_lineno}"
         if code.co_flags & _SUSPENDS or not self.feeds_a_for:
             return
         self._is_direct = (
@@ -90,6 +93,17 @@ class Driver:
         """Whether the `for` itself wants the next item, rather than a `next` in its body."""
         offset = self.frame.f_lasti
         return offset == self.site.offset or flow(self.site.code).start(offset) == self.site.offset
+
+    def advanced_by_body(self) -> list[Any]:
+        """The values of the variables that the `for` statement's body gives to `next`."""
+        paths = flow(self.site.code)
+        steps = [it for it in paths.instructions if it.opname != "PUSH_NULL"]
+        pairs = (pair for pair in pairwise(steps) if pair[0].opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+        names = [
+            it.argval for call, it in pairs if call.argval == "next" and paths.is_inside(it.offset, self.site.offset)
+        ]
+        variables = self.frame.f_globals | read_locals(self.frame) if names else {}
+        return [variables.get(name) for name in names if isinstance(name, str)]
 
     def has_left(self) -> bool:
         """Whether the `for` was left while something still refers to its iterator."""

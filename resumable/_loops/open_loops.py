@@ -67,6 +67,11 @@ class OpenLoops:
         current.meter.start()
         self.passes.append(current)
 
+    def set_apart(self, current: Pass) -> None:
+        """Keep a loop that a replay will not begin from changing the keys of those after it."""
+        self._begun[current.parent][current.spec.name] -= 1
+        current.key += "?"
+
     def end_iteration(self, current: Pass) -> None:
         if self._begun.pop(current, None):
             while (last := self.innermost()) is not None and last.depth > current.depth:

@@ -1,5 +1,6 @@
 """Positions in the iterables that need no framework."""
 
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -22,7 +23,7 @@ def source_for(iterable: Iterable[Any]) -> Source:
     if (source := ask("source", iterable)) is not None:
         return source  # type: ignore[no-any-return]
     handler = ask("handler", iterable)
-    return StatefulSource(iterable, iterable) if handler and handler.role is Role.PLAIN else Source(iterable)
+    return _Unproven(iterable, iterable) if handler and handler.role is Role.PLAIN else Source(iterable)
 
 
 class _Range(Source):
@@ -96,6 +97,42 @@ class StatefulSource(Source):
 
     def replayed(self) -> list[Any]:
         return [self.iterable] if self.position() is None else []
+
+
+#: By class, once two items have been fetched: whether its state moved from the first to the second.
+_keeps_position: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+
+
+class _Unproven(StatefulSource, Iterator[Any]):
+    """No adapter vouches for its state, which may hold no more than an epoch's number. Then it is replayed."""
+
+    def open(self) -> Iterator[Any]:
+        self._digests: list[str] = []
+        self.opened = iter(self.iterable)
+        self._first = self._digest()
+        return self.opened if type(self.owner) in _keeps_position else self
+
+    def _digest(self) -> str:
+        try:
+            return tree_digest(freeze(self.owner.state_dict()))
+        except NotImplementedError:  # how a base class says that there is none
+            _keeps_position[type(self.owner)] = False
+            return ""
+
+    def __next__(self) -> Any:
+        item = next(self.opened)
+        if type(self.owner) not in _keeps_position:
+            self._digests.append(self._digest())
+            if len(self._digests) == 2:
+                _keeps_position[type(self.owner)] = len(set(self._digests)) == 2
+        return item
+
+    def position(self) -> Any:
+        self.owned = ()
+        return super().position() if _keeps_position.get(type(self.owner), True) else None
+
+    def replayed(self) -> list[Any]:
+        return [] if _keeps_position.get(type(self.owner)) else [self.iterable]
 
 
 def prepend(item: Any, iterator: Any) -> Iterator[Any]:

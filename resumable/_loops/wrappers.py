@@ -3,6 +3,7 @@
 import dis
 import inspect
 from functools import lru_cache
+from itertools import count, takewhile
 from types import CodeType
 
 from resumable._bytecode import flow
@@ -33,14 +34,14 @@ def _yields_its_variable(code: CodeType, head: int, body: set[int]) -> bool:
     paths = flow(code)
     steps = paths.instructions
     yields = [it for it in body if steps[it].opname == "YIELD_VALUE"]
-    stores = [
-        it for it in body if "STORE_FAST" in steps[it].opname and _names(steps[head + 1])[0] in _names(steps[it])[:1]
-    ]
-    if len(yields) != 1 or stores != [head + 1]:
+    target = list(takewhile(lambda it: steps[it].opname.startswith(("UNPACK", "STORE_FAST")), count(head + 1)))
+    loaded = steps[yields[0] - 1] if len(yields) == 1 else None
+    if loaded is None or "LOAD_FAST" not in loaded.opname:
         return False
-    loaded = steps[yields[0] - 1]
-    if "LOAD_FAST" not in loaded.opname or _names(loaded)[-1] != _names(steps[head + 1])[0]:
+    stores = [it for it in body if _names(loaded)[-1] in _stored(steps[it])]
+    if len(stores) != 1 or stores[0] not in target:
         return False
+    body = body | set(takewhile(lambda it: steps[it].opname == "EXTENDED_ARG", count(head - 1, -1)))
     # No way from one item to the next goes around the `yield`; and only an error leaves the loop early.
     waiting, seen = [(head + 1, False)], set[tuple[int, bool]]()
     for place, has_yielded in waiting:
@@ -53,6 +54,11 @@ def _yields_its_variable(code: CodeType, head: int, body: set[int]) -> bool:
         seen.add((place, has_yielded))
         waiting += [(it, has_yielded or place == yields[0]) for it in paths.without_errors(place)]
     return True
+
+
+def _stored(step: dis.Instruction) -> list[str]:
+    actions = [word for word in step.opname.split("_") if word in ("LOAD", "STORE")] if "FAST" in step.opname else []
+    return [name for action, name in zip(actions, _names(step)) if action == "STORE"]
 
 
 def _names(step: dis.Instruction) -> tuple[str, ...]:

@@ -31,6 +31,7 @@ from resumable._state.views import clusters, find_views
 WRAPPED = "<wrapped>"
 NEW = "<new>"
 _SHARING_DEPTH = 8
+Copies = dict[Hashable, Array]
 
 
 @dataclass
@@ -56,7 +57,8 @@ class Captured:
     by_attributes: set[int]
     #: The names of large values that are read, and were taken on trust to be what set-up code made.
     trusted: set[str]
-    copied_bytes: int
+    #: Of the large arrays that are read, by their memory.
+    copies: Copies
 
 
 def random_state() -> Any:
@@ -64,19 +66,25 @@ def random_state() -> Any:
     return freeze({name: state for name, state in states.items() if state is not None})
 
 
-def capture(tracker: Tracker, scan: Scan, skip: Collection[int] = (), read: Collection[Node] = ()) -> Captured:
+def capture(
+    tracker: Tracker, scan: Scan, skip: Collection[int] = (), read: Collection[Node] = (), earlier: Copies | None = None
+) -> Captured:
     """From a full scan, all of the state, as views that hold until training goes on.
 
     From any other, copies: of variables, of small objects, and of all that is among the nodes `read`. Other large
     values are held by reference, or left for the save to supply. `skip` holds the objects that a source restores.
+    One of the `earlier` copies serves again if its array has not changed.
     """
-    return _Capture(tracker, scan, skip, read).run()
+    return _Capture(tracker, scan, skip, read, earlier or {}).run()
 
 
 class _Capture:
-    def __init__(self, tracker: Tracker, scan: Scan, skip: Collection[int], read: Collection[Node]) -> None:
+    def __init__(
+        self, tracker: Tracker, scan: Scan, skip: Collection[int], read: Collection[Node], earlier: Copies
+    ) -> None:
         self._tracker, self._scan, self._skip, self._read = tracker, scan, skip, read
-        self._copies: dict[Hashable, Array] = {}
+        self._copies: Copies = {}
+        self._earlier = earlier
         self._names: dict[Node, str] = {}
         self._taken: set[str] = set()
         self._waiting: deque[Node] = deque()
@@ -115,8 +123,7 @@ class _Capture:
         }
         trusted = {name for node, name in read.items() if node.is_deferred and tracker.is_old(node.value)}
         saved = SavedState(list(records.values()), random, sorted(read.values()))
-        copied = sum(array.nbytes for array in self._copies.values())
-        return Captured(saved, self._losses, self._held, names, self._by_attributes, trusted, copied)
+        return Captured(saved, self._losses, self._held, names, self._by_attributes, trusted, self._copies)
 
     def _keep(self, array: LiveArray) -> Array:
         if self._scan.is_full:
@@ -127,7 +134,8 @@ class _Capture:
             return array
         key = array.identity or array, repr(array.meta)  # an object around a model may hold its weights once more
         if key not in self._copies:
-            self._copies[key] = array.copy()
+            earlier = self._earlier.get(key)
+            self._copies[key] = earlier if earlier and earlier.digest() == array.digest() else array.copy()
         return self._copies[key]
 
     @cached_property

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from itertools import count
 
 import numpy as np
@@ -17,6 +18,7 @@ import pytest
 import resumable
 from harness import EXAMPLES, TRAINERS, Child, Crash, results, wait_until
 from resumable import ResumeError, Run, SaveError, Stopped, Store, loop
+from resumable._engine.directory import forget_earlier_runs
 from resumable._storage import format
 
 PLAIN = TRAINERS / "plain.py"
@@ -251,12 +253,12 @@ def test_the_users_handler_still_runs_and_is_put_back():
     def own(number, frame):
         calls.append(number)
 
-    before = signal.signal(signal.SIGUSR1, own)
+    before, on_interrupt = signal.signal(signal.SIGUSR1, own), signal.getsignal(signal.SIGINT)
     try:
         with pytest.raises(Stopped) as stop, Run("run"):
             for _ in loop(range(5)):
                 signal.raise_signal(signal.SIGUSR1)
-        assert signal.getsignal(signal.SIGUSR1) is own and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        assert signal.getsignal(signal.SIGUSR1) is own and signal.getsignal(signal.SIGINT) is on_interrupt
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert (calls, stop.value.code) == ([signal.SIGUSR1], 128 + signal.SIGUSR1)
@@ -313,3 +315,28 @@ def test_a_signal_after_a_break_writes_the_final_snapshot_and_says_what_a_rerun_
         print(total)
     assert resumable.load("run/snapshots/final").variables["total"] == 6
     assert "in the snapshot 'final'. A rerun does everything again from step 2/9" in caplog.text
+
+
+@pytest.mark.parametrize("habit", ["a flag that its own handler sets", "a bare except"])
+def test_a_programs_own_way_with_signals_does_not_get_into_the_checkpoint(habit):
+    def train(is_signalled):
+        flags, seen = [], []
+        before = signal.signal(signal.SIGTERM, lambda *_: flags.append("stop"))
+        try:
+            with Run("run"):
+                for epoch in loop(range(2)):
+                    with suppress(*[BaseException] * (habit == "a bare except")):
+                        for step in loop(range(3)):
+                            if is_signalled and (epoch, step) == (0, 0):
+                                signal.raise_signal(signal.SIGTERM)
+                            seen.append((epoch, step))
+                    if flags:
+                        break
+        finally:
+            signal.signal(signal.SIGTERM, before)
+        return seen
+
+    with pytest.raises(Stopped):
+        train(True)
+    forget_earlier_runs()
+    assert train(False) == [(epoch, step) for epoch in range(2) for step in range(3)]

@@ -44,6 +44,10 @@ class Box(Base):
     def fit(self):
         super().fit()
 
+    @contextlib.contextmanager(lambda: (yield))()
+    def decorated(self):
+        batches(self)
+
     @property
     def norm(self):
         return self.weights.sum()
@@ -69,6 +73,7 @@ READ_NOTHING = [
     "partial(box)",
     "in_a_library_decorator(box)",
     "box.fit()",
+    "box.decorated()",
     "getattr(box, 'fit')()",
     "print(box.label, box.epoch); box.history.append(epoch); box.count(); batches(box)",
     "for hook in box.hooks:\n    hook(box)\nbatches(box)",

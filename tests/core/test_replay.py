@@ -149,6 +149,79 @@ def sharing(make_draw, is_nested=True):
     return trainer
 
 
+def a_row_of_a_large_nested_list(run, loop):
+    counts, seen = [[0] * 400 for _ in range(5)], []
+    with run:
+        for _ in loop(range(2)):
+            for item in loop([counts[0][0]] * 3):
+                tick()
+                counts[0][0] += 1
+                seen.append(item)
+    return seen
+
+
+def a_loop_without_save_points_that_reads_the_weights(run, loop):
+    def doubled(items):
+        for item in items:
+            yield item * 2
+
+    weights = np.zeros(LARGE)
+    with run:
+        for epoch in loop(range(3)):
+            for item in doubled(loop(range(2), "val")):
+                Path(f"{epoch}.txt").write_text(str(weights.sum() + item))
+            for _ in loop(range(3), "train"):
+                tick()
+                weights += 1
+
+
+def a_guarded_loop(run, loop):
+    total = 0
+    with run:
+        for _ in loop(range(2)):
+            if not getattr(run, "replaying", False):
+                for item in loop(range(2)):
+                    total += item
+            for item in loop(range(3)):
+                tick()
+                total = total * 2 + item
+    return total
+
+
+def a_state_dict_that_holds_only_the_epoch(run, loop):
+    class Batches:
+        epoch = 0
+
+        def __iter__(self):
+            self.epoch += 1
+            yield from np.random.default_rng(self.epoch).permutation(4).tolist()
+
+        def state_dict(self):
+            return {"epoch": self.epoch}
+
+        def load_state_dict(self, state):
+            self.epoch = state["epoch"]
+
+    data, seen = Batches(), []
+    with run:
+        for epoch in loop(range(2)):
+            for position, item in enumerate(loop(data)):
+                if epoch or position > 1:  # it takes two items to tell
+                    tick()
+                seen.append(item)
+    return seen
+
+
+def outer_items_that_the_inner_loop_changes(run, loop):
+    clients = [np.zeros(LARGE), np.ones(LARGE)]
+    with run:
+        for client in loop(clients):
+            for _ in loop(zip("abc", itertools.cycle([1, 2]))):
+                tick()
+                client += 1
+    return [client.sum() for client in clients]
+
+
 def a_cycle_over_data_that_draws(run, loop):
     class Shuffled:
         def __iter__(self):
@@ -173,6 +246,11 @@ def a_cycle_over_data_that_draws(run, loop):
         validation_inside_a_step,
         a_loop_left_by_break_and_then_another,
         a_list_that_grows,
+        a_row_of_a_large_nested_list,
+        a_loop_without_save_points_that_reads_the_weights,
+        a_guarded_loop,
+        a_state_dict_that_holds_only_the_epoch,
+        outer_items_that_the_inner_loop_changes,
         a_cycle_over_data_that_draws,
         pytest.param(sharing(lambda: random.random), id="draws from random"),
         pytest.param(sharing(lambda: np.random.rand, is_nested=False), id="draws from numpy, at the top level"),
@@ -307,3 +385,30 @@ def test_a_skipped_loop_knows_its_count_and_an_error_in_replayed_code_names_the_
         train(False)
     train(False, is_guarded=True)
     assert resumable.load("run").progress[0].index == 1
+
+
+def test_a_validation_that_goes_by_the_clock_does_not_block_the_resume():
+    def trainer(run, loop):
+        total = 0
+        with run:
+            for epoch in loop(range(2)):
+                if epoch == 0 or Path("late").exists():
+                    for _ in loop(range(2), "val"):
+                        pass
+                for item in loop(range(3), "train"):
+                    tick()
+                    total = total * 2 + item
+        return total
+
+    expected = attempt(trainer, None)
+    with pytest.raises(Crash):
+        attempt(trainer, "run", 5)
+    Path("late").touch()
+    assert (attempt(trainer, "run"), Steps.ticks) == (expected, 1)
+
+
+def test_a_body_that_takes_items_from_the_loops_own_iterator_is_warned_of():
+    items = (item for item in range(9))
+    with pytest.warns(InexactWarning, match="items is a live iterator"), Run("run"):
+        for _ in loop(items):
+            next(items, None)

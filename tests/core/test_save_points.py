@@ -31,6 +31,8 @@ from resumable._loops import counters, meter
         (Facts(has_trained=True), None),
         (Facts(is_driven_by_for=False, parent_can_save=False), Obstacle.NO_FOR),
         (Facts(parent_can_save=False, lost_past=Obstacle.UNRECORDED), Obstacle.PARENT),
+        (Facts(is_guarded=True, lost_past=Obstacle.UNFORESEEN), Obstacle.GUARDED),
+        (Facts(is_unexpected=True), Obstacle.UNEXPECTED),
         (Facts(is_parent_leaving=True), Obstacle.LEAVING),
         (Facts(finished_siblings=MAX_SIBLINGS - 1), None),
         (Facts(finished_siblings=MAX_SIBLINGS), Obstacle.TOO_MANY),
@@ -222,6 +224,13 @@ def logging(items):
         print("after", count)
 
 
+def long_wrapper():
+    """Its jumps need more than a byte."""
+    names = {"__name__": "wrappers"}
+    exec("def wrap(items):\n i = 0\n for item in items:\n  yield item\n" + "  i += 1\n" * 99, names)
+    return names["wrap"]
+
+
 def quiet_tqdm(items, **options):
     return tqdm(items, file=io.StringIO(), **options)
 
@@ -242,6 +251,8 @@ def other_bar(name):
         lambda items: delegating(quiet_tqdm(items)),
         delegating,
         logging,
+        timing,
+        long_wrapper(),
         other_bar("rich.progress"),
         other_bar("progress.bar"),
     ],
@@ -300,7 +311,7 @@ def repeating(items):
         yield from items
 
 
-@pytest.mark.parametrize("wrap", [skipping, changing, stopping, doubling, leading, repeating, timing])
+@pytest.mark.parametrize("wrap", [skipping, changing, stopping, doubling, leading, repeating])
 def test_any_other_wrapper_has_no_save_points_and_the_run_says_so_early(wrap, caplog):
     with saving_run():
         for item in wrap(loop(range(9), save_every=1)):

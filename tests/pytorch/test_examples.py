@@ -23,7 +23,7 @@ def imports_for(name):
 @pytest.mark.parametrize("name", SMALL)
 def test_example_is_exact_at_every_save_point(tmp_path, name):
     points = assert_exact(tmp_path, EXAMPLES / name.split()[0], *SMALL[name], imports=imports_for(name))
-    assert not any("val" in point for point in points), "validation after training has no save points"
+    assert any("val" in point for point in points) == (name == "meters_trainer.py")
 
 
 def test_the_pickled_trainer_goes_on_from_500_to_800(tmp_path, monkeypatch):

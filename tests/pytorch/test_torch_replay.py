@@ -150,6 +150,7 @@ with Run("run", keep=9, background=False, bar="none"):
         ("model.eval()(torch.ones(4))", ["model"]),
         ("print(model[2].bias)", ["model"]),
         ("print(alias)", ["model"]),
+        ("print(view)", ["model"]),
         ("for parameter in model.parameters():\n    print(parameter.norm())", ["model"]),
         ("print(optimizer.param_groups[0]['params'][0].sum())", ["model", "optimizer"]),
         ("torch.save(optimizer.state_dict(), 'optimizer.pt')", ["model", "optimizer"]),
@@ -160,6 +161,7 @@ def test_only_what_is_read_is_copied(above, copied):
     model, optimizer, rows = parts()
     names = {"model": model, "optimizer": optimizer, "data": DataLoader(rows, 3), "alias": model[0].weight.detach()}
     names |= {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1), "Run": Run, "loop": loop, "torch": torch}
+    names["view"] = model[2].weight.detach().numpy()
     exec(SCRIPT.replace("{above}", textwrap.indent(above, " " * 8)), names | {"__name__": "script"})
     store = resumable.Store("run")
     start = store.read(store.names()[-2]).ranks[0].loops[0].start

@@ -1,5 +1,6 @@
 """Hashes by which a resume notices that it has been given other data."""
 
+import math
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
@@ -9,6 +10,7 @@ import xxhash
 from resumable._loops.sources import END
 from resumable._plugins import ask
 from resumable._state import slots
+from resumable._state.reading import LARGE_BYTES
 from resumable._state.tree import is_atom
 from resumable._user_code import is_user_module
 
@@ -19,7 +21,8 @@ _SMALL_BYTES = 4096
 class _Hash:
     """Of the plain data in a value. A `quick` one only samples large arrays, and never waits for a device."""
 
-    def __init__(self, quick: bool = False, opens_objects: bool = True) -> None:
+    def __init__(self, quick: bool = False, opens_objects: bool = True, most_bytes: float = math.inf) -> None:
+        self._most_bytes = most_bytes
         self._hasher, self._is_quick, self._opens_objects = xxhash.xxh3_64(), quick, opens_objects
         self._parts_left = _PARTS if opens_objects else -1
 
@@ -43,18 +46,25 @@ class _Hash:
                 self._add(part, depth + 1)
 
     def _add_array(self, array: Any) -> None:
-        if not self._is_quick:
+        if array.nbytes > self._most_bytes:
+            self._hasher.update(str(array).encode())
+        elif not self._is_quick:
             self._hasher.update(array.digest().encode())
         elif (span := array.span()) is None or span.device == "cpu":
             self._hasher.update(array.bytes().data if array.nbytes <= _SMALL_BYTES else ascii(array.sample()).encode())
 
     def _data_in(self, value: Any) -> list[Any]:
-        """The numbers and arrays that an object holds. Its text may be a temporary path, or hold an address."""
+        """The plain values and arrays that an object holds. A library's text may hold an address."""
         if ask("handler", value) is not None:
             return []  # a model or a loader, which the loops change
         is_users = is_user_module(type(value).__module__)
         held = (it for name, it in slots.attributes(value).items() if is_users or not name.startswith("_"))
-        return [it for it in held if type(it) in (int, bool) or (not is_atom(it) and ask("array", it) is not None)]
+        return [
+            it
+            for it in held
+            if type(it) in (slots.SCALARS if is_users else (int, bool))
+            or (not is_atom(it) and ask("array", it) is not None)
+        ]
 
 
 def fingerprint(item: Any, quick: bool = False) -> str:
@@ -62,8 +72,8 @@ def fingerprint(item: Any, quick: bool = False) -> str:
 
 
 def outer_item(item: Any) -> str:
-    """Of an outer loop's item only the plain data counts: a replay may get the save's version of an object's arrays."""
-    return "end" if item is END else _Hash(opens_objects=False).of(item)
+    """Only its small, plain data: a replay that does not read the rest gets the save's version of that."""
+    return "end" if item is END else "~" + _Hash(opens_objects=False, most_bytes=LARGE_BYTES).of(item)
 
 
 def next_item(item: Any, iterable: Any) -> str:
@@ -76,5 +86,8 @@ def next_item(item: Any, iterable: Any) -> str:
 
 
 def matches(saved: str, item: Any, iterable: Any) -> bool:
-    """Format 1 has only hashes of the form of `outer_item`."""
-    return saved == (next_item(item, iterable) if " " in saved else outer_item(item))
+    if " " in saved or item is END:
+        return saved == next_item(item, iterable)
+    return saved == (
+        outer_item(item) if saved.startswith("~") else _Hash(opens_objects=False).of(item)
+    )  # or format 1's

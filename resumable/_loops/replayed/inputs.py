@@ -6,7 +6,7 @@ import gc
 import queue
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
-from itertools import islice
+from itertools import cycle, islice
 from types import CellType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any, NamedTuple
 
@@ -95,7 +95,7 @@ class Inputs:
             held = [
                 it for part in held[:_MOST_ITEMS] for it in (list(part.values()) if part is own is not None else [part])
             ]
-            self._waiting += ((it, label) for it in held)
+            self._waiting += ((it, label) for it in held if kind is not cycle or type(it) is not list)  # its own cache
 
     def _add_container(self, value: Any, label: str) -> None:
         if not isinstance(value, tuple):
@@ -128,6 +128,8 @@ class Inputs:
         code, namespace = function.__code__, function.__globals__
         self._names |= all_names(code)
         self._assigned |= operands(code, "STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        self._waiting += ((it, f"a default of {code.co_name}") for it in defaults)
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             self._watch(cell, name, name)
         if is_user_module(namespace.get("__name__")):
