@@ -176,7 +176,9 @@ class _Capture:
         is_old = known is not None and known.level == 0
         name = self._names.get(node) or self._tracker.name(node, self._scan) or HELD
         kind = SCOPE if node.kind is Kind.SCOPE else known.cls.__qualname__ if known and is_old else node.type_name
-        record = Record(name, node.path, kind, is_old)
+        # An object keeps its first path while that leads to it, whichever function the save falls in.
+        path = name if is_old and name in node.aliases else node.path
+        record = Record(name, path, kind, is_old)
         changed = self._tracker.changed[name] if is_old else {None}
         is_whole = None in changed or (node.forced and node.kind not in (Kind.OBJECT, Kind.PART))
         try:
@@ -189,7 +191,7 @@ class _Capture:
         if changed or is_whole or self._scan.is_full:
             self._add_slots(record, node, known, set(node.slots) if is_whole else changed)
             self._add_places(record, node, known, is_whole, changed)
-        if record != Record(name, node.path, kind, is_old):
+        if record != Record(name, path, kind, is_old):
             self._records[node] = record
 
     def _add_content(self, record: Record, node: Node, known: Known | None, is_whole: bool) -> None:

@@ -186,3 +186,17 @@ def test_a_cell_that_is_run_again_on_half_trained_weights_is_warned_of():
 
 def test_torch_compile_on_the_function_that_holds_the_run(tmp_path):
     assert_exact(tmp_path, TRAINERS / "torch_cases.py", "compiled_whole", imports="torch", stride=9)
+
+
+def test_a_model_keeps_its_name_in_a_save_that_falls_in_a_function_with_an_alias():
+    def validate(net):
+        for _ in loop(range(2), "val", save_every=1):
+            net.eval()
+
+    nets = {"ema": nn.Linear(1, 1)}
+    with Run("run", keep=9, background=False):
+        for _ in loop(range(1)):
+            validate(nets["ema"])
+    store = resumable.Store("run")
+    paths = [[it.path for it in store.read(name).ranks[0].now.nodes if it.state] for name in store.names()]
+    assert paths == [["nets['ema']"]] * 3
