@@ -36,4 +36,5 @@ with resumable.Run("runs/ddp", every="1min"):  # added
             total += loss.item()
 
 print(f"result: rank {dist.get_rank()}, loss {total / len(loader)!r}, weights {digest(model)}\n", end="", flush=True)
+dist.barrier()  # or gloo may hang as it shuts down
 dist.destroy_process_group()

@@ -85,7 +85,8 @@ def test_the_core_passes_with_no_framework_on(tmp_path, wheel, version):
         pytest.skip(f"no Python {version} here")
     python = fresh(python, tmp_path / "env", f"{wheel}[test-core]")
     command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/t", ROOT / "tests/core"]
-    # The slowest, which depend on no version of Python.
-    command += ["-k", "not (test_faults or test_cli or long_chain or many_views or many_objects or a_kill_at_every)"]
+    # Those that depend on the interpreter: its instructions, its frames and the layout of its types.
+    wanted = "test_loops test_lookahead test_save_points test_variables passes_an_exact_script order_of_a_set"
+    command += ["-k", " or ".join([*wanted.split(), "cached_draws", "swapped_functions", "built_in_types"])]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:]

@@ -242,11 +242,13 @@ class Engine:
             self.stepper.save_the_end(level)
 
     def closed(self, current: Pass) -> None:
-        if current not in self._levels:
+        level = self._levels.get(current)
+        if level is None or level.is_closing:  # closing may free its iterator, which comes here again
             return
+        level.is_closing = True
         self.loops.end_iteration(current)
         try:
-            self._record_end(self._levels[current])
+            self._record_end(level)
         except Exception as error:  # this runs as a generator is finalized, which would swallow it
             self._deferred = self._deferred or error
             self._context.wake_up()

@@ -59,6 +59,7 @@ class Level:
     #: In its present iteration: the inner loops that have trained, and the others that have ended since.
     inner_counts: tuple[int, int] = (0, 0)
     saved_step: int = 0
+    is_closing: bool = False
     is_just_resumed: bool = False  # its next save point is the one that was restored
     was_finished: bool = False  # the checkpoint that was restored is of its end
     quiet_until: float = -math.inf  # with several ranks, in place of the pass's `ask_at_time`

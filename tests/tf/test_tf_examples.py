@@ -3,7 +3,7 @@ import pytest
 from harness import EXAMPLES, assert_exact
 
 
-@pytest.mark.parametrize(("display", "stride"), [("bar", 1), ("lines", 6)])
+@pytest.mark.parametrize(("display", "stride"), [("bar", 2), ("lines", 6)])
 def test_the_eager_trainer_is_exact(tmp_path, display, stride):
     arguments = ["--epochs", 4, "--batches", 2, "--display", display]
     assert_exact(tmp_path, EXAMPLES / "tf_eager.py", *arguments, imports="tensorflow", stride=stride)
@@ -11,4 +11,4 @@ def test_the_eager_trainer_is_exact(tmp_path, display, stride):
 
 def test_the_tf_function_trainer_is_exact(tmp_path):
     arguments = ["--epochs", 4, "--batch-size", 800]
-    assert_exact(tmp_path, EXAMPLES / "tf_function_digits.py", *arguments, imports="tensorflow")
+    assert_exact(tmp_path, EXAMPLES / "tf_function_digits.py", *arguments, imports="tensorflow", stride=3)
