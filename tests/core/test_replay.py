@@ -299,6 +299,29 @@ def test_an_inner_loop_whose_body_steers_its_source_gives_up_its_save_points(cap
     assert "the loop's body changes Steered.skip, which its source reads" in caplog.text
 
 
+def test_steering_is_noticed_though_a_resume_falls_between_the_change_and_the_next_fetch():
+    def trainer(run, loop):
+        def steered(wheel):
+            pool = list(range(6))
+            while pool:
+                yield pool.pop(wheel[0] % len(pool))
+
+        wheel, seen = [0], []
+        with run:
+            for _ in loop(range(1)):
+                for item in loop(steered(wheel)):
+                    tick()
+                    wheel[0] += 1
+                    seen.append(item)
+        return seen
+
+    expected = attempt(trainer, None)
+    for _ in range(2):
+        with pytest.raises(Crash):
+            attempt(trainer, "run", 1)
+    assert attempt(trainer, "run") == expected
+
+
 def test_an_attribute_that_the_source_never_names_does_not_count():
     assert_exact_at_every_step(steering("unrelated"))
 

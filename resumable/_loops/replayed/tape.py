@@ -86,7 +86,9 @@ class Tape(Iterator[Any]):
     def written(self) -> Any:
         if self._draws is None:
             return None
-        return freeze({"draws": self._draws.written(), "hash": self._hash, "hashed": self._hashed})
+        # What the last item's body changed matters from the next fetch on, which may be made by a resume.
+        changed = self._watched.changed() if self._watched else self._written.get("changed")
+        return freeze({"draws": self._draws.written(), "hash": self._hash, "hashed": self._hashed, "changed": changed})
 
     def __next__(self) -> Any:
         if self._to_put_back is not None:
@@ -95,7 +97,7 @@ class Tape(Iterator[Any]):
             return next(self.iterator)
         assert self._draws is not None
         began, watched, self._watched = time.perf_counter(), self._watched, None
-        self._note_change(watched.changed() if watched else None)
+        self._note_change(watched.changed() if watched else self._written.pop("changed", None))
         self._spent_watching += (watched_until := time.perf_counter()) - began
         before, fetch_began = self._draws.states(), time.perf_counter()
         item = next(self.iterator)
