@@ -11,6 +11,17 @@ _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _GOTOS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _ENDS = (*_GOTOS, "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _FILLER = (*_GOTOS, "EXTENDED_ARG", "NOP", "NOT_TAKEN", "END_FOR", "POP_ITER", "POP_TOP")
+_ON_VARIABLES = frozenset(dis.haslocal + dis.hasfree)
+_ACTIONS = ("LOAD", "STORE", "DELETE")
+GLOBAL_OPS = tuple(f"{action}_{scope}" for action in _ACTIONS for scope in ("GLOBAL", "NAME"))
+
+
+def variable_uses(step: dis.Instruction) -> list[tuple[str, str]]:
+    """What an instruction does to variables, in order, such as `("LOAD", "x")`. From 3.13 one may do two things."""
+    if step.opcode not in _ON_VARIABLES and step.opname not in GLOBAL_OPS:
+        return []
+    names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+    return list(zip((word for word in step.opname.split("_") if word in _ACTIONS), names))
 
 
 class Site(NamedTuple):
@@ -136,5 +147,5 @@ def operands(code: CodeType, *operations: str) -> frozenset[str]:
 @lru_cache(maxsize=512)
 def loaded_variables(code: CodeType) -> frozenset[str]:
     """The local variables that `code` reads anywhere."""
-    steps = (it for it in flow(code).instructions if it.opcode in dis.haslocal + dis.hasfree and "LOAD" in it.opname)
-    return frozenset(name for it in steps for name in (it.argval if isinstance(it.argval, tuple) else [it.argval]))
+    steps = (it for it in flow(code).instructions if it.opcode in _ON_VARIABLES)
+    return frozenset(name for it in steps for action, name in variable_uses(it) if action == "LOAD")

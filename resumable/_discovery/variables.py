@@ -5,21 +5,15 @@ import inspect
 from functools import cached_property, lru_cache
 from types import CodeType
 
-from resumable._bytecode import all_names, flow, nested_code
+from resumable._bytecode import GLOBAL_OPS, all_names, flow, nested_code, operands, variable_uses
 from resumable._frames import REFLECTIVE
-
-_NAMED = frozenset(dis.haslocal + dis.hasfree)
-_GLOBAL_OPS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "STORE_NAME", "DELETE_NAME")
 
 
 def _uses(instruction: dis.Instruction) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The variables that an instruction reads, and those that it overwrites."""
-    if instruction.opcode not in _NAMED and instruction.opname not in _GLOBAL_OPS:
-        return (), ()
-    names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-    if instruction.opname == "STORE_FAST_LOAD_FAST":
-        return tuple(name for name in names[1:] if name != names[0]), names[:1]
-    return ((), names) if instruction.opname.startswith("STORE") else (names, ())
+    uses = variable_uses(instruction)
+    written = tuple(name for action, name in uses if action == "STORE")
+    return tuple(name for _, name in uses if name not in written), written
 
 
 def _reflects(steps: list[dis.Instruction], place: int) -> bool:
@@ -114,7 +108,7 @@ def _nested_names(code: CodeType) -> list[str]:
 
 @lru_cache(maxsize=8192)
 def global_names(code: CodeType) -> tuple[str, ...]:
-    own = [step.argval for step in dis.get_instructions(code) if step.opname in _GLOBAL_OPS]
+    own = [step.argval for step in dis.get_instructions(code) if step.opname in GLOBAL_OPS]
     return tuple(name for name in dict.fromkeys(own + _nested_names(code)) if not name.startswith("__"))
 
 
@@ -122,5 +116,4 @@ def global_names(code: CodeType) -> tuple[str, ...]:
 def imported_modules(code: CodeType) -> tuple[str, ...]:
     """What the functions in `code` import as they run. Such a module is in no variable between their calls."""
     functions = (inner for inner in nested_code(code) if inner.co_flags & inspect.CO_OPTIMIZED)
-    steps = (step for inner in functions for step in dis.get_instructions(inner))
-    return tuple(dict.fromkeys(step.argval for step in steps if step.opname == "IMPORT_NAME"))
+    return tuple(sorted({name for inner in functions for name in operands(inner, "IMPORT_NAME")}))

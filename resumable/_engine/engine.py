@@ -11,7 +11,7 @@ from typing import Any
 from resumable._engine.context import Context, Phase
 from resumable._engine.directory import Directory
 from resumable._engine.forecast import Forecast
-from resumable._engine.history import History, is_time_to_look
+from resumable._engine.history import History
 from resumable._engine.levels import Level
 from resumable._engine.notices import Notices
 from resumable._engine.pasts import Pasts
@@ -20,6 +20,7 @@ from resumable._engine.replay import Replay
 from resumable._engine.save_points import Facts, Obstacle, obstacle
 from resumable._engine.saver import Saver
 from resumable._engine.stepper import Stepper
+from resumable._loops.meter import is_time_to_look
 from resumable._loops.open_loops import OpenLoops
 from resumable._loops.passes import Pass
 from resumable._loops.replayed.tape import Tape
@@ -134,9 +135,8 @@ class Engine:
             level.opening, level.data_generators, level.tape = prepared.opening, prepared.data_generators, prepared.tape
             self._give_save_points(level, prepared.baseline)
         else:
-            level.obstacle = (
-                level.obstacle or Obstacle.NO_FOR
-            )  # or its `iter` was called elsewhere than its `for` stands
+            # With no other reason, its `iter` was called elsewhere than its `for` stands.
+            level.obstacle = level.obstacle or Obstacle.NO_FOR
             if current.parent is None and prepared is None:
                 self._program.refresh(as_at_set_up=True)  # to learn of the weights that it must not train
                 self._notices.of_second_top_level(level)
@@ -145,7 +145,7 @@ class Engine:
     def _first_item(self, level: Level) -> Any:
         self._history.watch_for_training(level)
         self._notices.of_obstacle(level)
-        if level.obstacle is not Obstacle.SHORT:
+        if level.is_watched:
             self._notices.of_source(level)
         self.loops.show_bar(level.loop)
         return self.before_item(level.loop)
@@ -226,7 +226,8 @@ class Engine:
         if is_time_to_look(current.index):
             self._history.look_for_training(level)
         self.loops.end_iteration(current)
-        self.raise_deferred()
+        if level.has_nested:  # an inner loop may have failed as it was closed just now
+            self.raise_deferred()
         return self.stepper.next_item(level)
 
     # Closing a loop

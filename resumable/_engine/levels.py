@@ -87,6 +87,11 @@ class Level:
     def can_save(self) -> bool:
         return self.obstacle is None
 
+    @property
+    def is_watched(self) -> bool:
+        """For training, and for its source's faults. Among short iterations that would cost too much."""
+        return self.obstacle is not Obstacle.SHORT
+
     def ask_next_time(self) -> None:
         self.quiet_until = -math.inf
         self.loop.ask_next_time()

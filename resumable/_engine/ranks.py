@@ -32,9 +32,8 @@ class Ranks(Protocol):
     needs_every_place: bool
     #: Whether a rank that has ended its loops may wait for its save. Not if another might train on.
     may_wait_at_the_end: bool
-
-    def all_run(self, is_run_by_all: bool) -> bool:
-        """Whether every rank is sure to come here, given whether the loop is of a kind that all run."""
+    #: Whether a loop that does not train may be run by only some of them.
+    may_skip_loops: bool
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, once all have given theirs. Only for a resume, which all ranks make together."""
@@ -60,10 +59,7 @@ class Solo:
     """One process, which has nobody to ask or to tell."""
 
     rank, size = 0, 1
-    needs_every_place, may_wait_at_the_end = False, True
-
-    def all_run(self, is_run_by_all: bool) -> bool:
-        return True
+    needs_every_place, may_wait_at_the_end, may_skip_loops = False, True, False
 
     def gather(self, value: Any) -> list[Any]:
         return [value]

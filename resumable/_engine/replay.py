@@ -136,7 +136,7 @@ class Replay:
         return True
 
     def _keep_stop(self, current: Pass, stop: int | None) -> None:
-        """Replayed code may work out an inner range from later values, such as a buffer that has grown."""
+        """Format 1 has no pasts, so replayed code may work out an inner range from a buffer that has since grown."""
         found: Any = current.source.iterable
         if stop is None:
             return

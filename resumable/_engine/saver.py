@@ -98,7 +98,7 @@ class Saver:
 
     def rehearse(self, chain: list[Level]) -> None:
         """Find out what a save would hold and lose here, and tell the user. Nothing is copied or written."""
-        chain[-1].record()  # by which a source decides what it restores itself
+        chain[-1].loop.source.position()  # by which a source decides what it restores itself
         scan = self._program.scan(full=True)
         now = self._capture(scan, owned_by(chain))
         verify(chain, self._program)
@@ -117,10 +117,9 @@ class Saver:
     def _tell(self, scan: Scan, now: Captured, chain: list[Level]) -> list[str]:
         """Warn of all that would make a resume inexact. Returns why each thing that is lost is lost."""
         program = self._program
-        starts = [
-            (past, feeding(chain[: it.loop.depth + 1])) for it in chain[:-1] if it.start for past in it.start.captures()
-        ]
-        account = Account(scan, now, feeding(chain), starts)
+        fed = [feeding(chain[: depth + 1]) for depth in range(len(chain))]
+        starts = [(past, fed[it.loop.depth]) for it in chain[:-1] if it.start for past in it.start.captures()]
+        account = Account(scan, now, fed[-1], starts)
         concerns = [*account.concerns(), *self._late_modules.concerns(scan, program.tracker)]
         if not self._has_reported and any(level.loop.step for level in chain) and self._context.ranks.rank == 0:
             self._has_reported = True

@@ -9,7 +9,7 @@ from typing import Any
 from resumable._bytecode import Site
 from resumable._engine.context import Context, Phase
 from resumable._engine.forecast import Forecast
-from resumable._engine.history import History, next_time_to_look
+from resumable._engine.history import History
 from resumable._engine.levels import Level
 from resumable._engine.notices import Notices
 from resumable._engine.pasts import PastIsLost, Pasts
@@ -95,10 +95,11 @@ class Stepper:
         is_just_resumed, level.is_just_resumed = level.is_just_resumed, False
         if is_just_resumed:
             return False, None
-        if not context.ranks.all_run(level.is_run_by_all):
+        if context.ranks.may_skip_loops and not level.is_run_by_all:
             self._history.look_for_training(level)
-        is_due, stop = self.schedule.decide(level.place(), level.is_run_by_all)
-        if context.ranks.all_run(level.is_run_by_all):  # these reasons are the same on every rank, without a word
+        is_run_by_all = not context.ranks.may_skip_loops or level.is_run_by_all
+        is_due, stop = self.schedule.decide(level.place(), is_run_by_all)
+        if is_run_by_all:  # these reasons are the same on every rank, without a word
             every = current.spec.save_every
             is_due |= every is not None and current.step % every == 0 and current.step != level.saved_step
             loops = [it.loop for it in level.chain()]
@@ -153,28 +154,26 @@ class Stepper:
         context, current, now = self._context, level.loop, meter.clock()
         current.plan()
         indices = [current.ask_at_index, *self._indices_due(level)]
-        times = [current.ask_at_time, *(it.on_tick(list(context.levels), now) for it in context.observers)]
-        times += [self.schedule.wake] if level.can_save else []
+        times = [current.ask_at_time] + [it.on_tick(list(context.levels), now) for it in context.observers]
+        can_save = level.can_save
+        times += [self.schedule.wake] if can_save else []
         current.ask_at_index, current.ask_at_time = min(indices), now if self._is_exacting else min(times)
         if context.ranks.needs_every_place and level.has_place:
-            level.quiet_until = current.ask_at_time if level.can_save else -math.inf
+            level.quiet_until = current.ask_at_time if can_save else -math.inf
             current.ask_next_time()
-        if level.can_save and self.schedule.wake == -math.inf:  # read again: a signal may have come in between
+        if can_save and self.schedule.wake == -math.inf:  # read again: a signal may have come in between
             level.ask_next_time()
 
     def _indices_due(self, level: Level) -> Iterator[float]:
         current = level.loop
-        may_train = not level.trains and level.obstacle is not Obstacle.SHORT
-        if may_train or (level.can_save and (level.tape or current.driver.site not in self._rehearsed)):
-            yield next_time_to_look(current.index)
-        if level.can_save and (every := current.spec.save_every) is not None:
+        may_train, can_save = not level.trains and level.is_watched, level.can_save
+        if may_train or (can_save and (level.tape or current.driver.site not in self._rehearsed)):
+            yield meter.next_time_to_look(current.index)
+        if not can_save:
+            return
+        if (every := current.spec.save_every) is not None:
             yield current.index + every - current.step % every
-        if level.can_save:
-            yield (
-                current.index + 1
-                if level.start
-                else self._forecast.next_start(current, current.step + 1) - current.base
-            )
+        yield current.index + 1 if level.start else self._forecast.next_start(current, current.step + 1) - current.base
 
     def save_the_end(self, top: Level) -> None:
         """The top-level loop has run out."""

@@ -13,7 +13,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, Protocol
 
-from resumable._bytecode import Site, all_names, flow
+from resumable._bytecode import Site, all_names, flow, variable_uses
 from resumable._lookahead.values import (
     LOOP,
     MORE,
@@ -241,12 +241,11 @@ class Interpreter:
             self._rearrange(step, state)
 
     def _use_variables(self, step: dis.Instruction, state: _State) -> None:
-        names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-        actions = [word for word in step.opname.split("_") if word in ("LOAD", "STORE")]
-        for action, name in zip(actions, names):
+        uses = [use for use in variable_uses(step) if use[0] != "DELETE"]
+        for action, name in uses:
             if action == "LOAD":
                 found = self._global(name) if step.opname == "LOAD_GLOBAL" else self._variable(state, name)
-                state.stack += [NULL] * (_effect(step) - len(names) if len(names) == 1 else 0) + [found or UNKNOWN]
+                state.stack += [NULL] * (_effect(step) - 1 if len(uses) == 1 else 0) + [found or UNKNOWN]
                 continue
             (value,) = state.pop(1)
             if step.opname != "STORE_GLOBAL":

@@ -26,6 +26,8 @@ _MOST_OTHERS = 10_000
 
 def nodes_read(values: Iterable[Any], scan: Scan) -> set[Node]:
     waiting, found, seen = list(values), set[Node](), set[int]()
+    if all(map(is_atom, waiting)):
+        return found
     overlapping = {node: cluster for cluster in clusters(scan.nodes) for node in cluster}
     owners = {id(part): owner for owner, _, part in scan.parts()}
     for value in waiting:

@@ -129,7 +129,12 @@ class _Unproven(StatefulSource, Iterator[Any]):
 
     def position(self) -> Any:
         self.owned = ()
-        return super().position() if _keeps_position.get(type(self.owner), True) else None
+        return super().position() if _keeps_position.get(type(self.owner)) else None
+
+    def reopen(self, index: int, position: Any, skip: Skip) -> Iterator[Any]:
+        if position is not None and index:  # the saved run has proved it
+            _keeps_position.setdefault(type(self.owner), True)
+        return super().reopen(index, position, skip)
 
     def replayed(self) -> list[Any]:
         return [] if _keeps_position.get(type(self.owner)) else [self.iterable]

@@ -1,12 +1,11 @@
 """Recognises a generator that hands a loop's items straight on, as tqdm's does."""
 
-import dis
 import inspect
 from functools import lru_cache
 from itertools import count, takewhile
 from types import CodeType
 
-from resumable._bytecode import flow
+from resumable._bytecode import flow, variable_uses
 
 _ASKING = ("FOR_ITER", "SEND")
 
@@ -38,7 +37,7 @@ def _yields_its_variable(code: CodeType, head: int, body: set[int]) -> bool:
     loaded = steps[yields[0] - 1] if len(yields) == 1 else None
     if loaded is None or "LOAD_FAST" not in loaded.opname:
         return False
-    stores = [it for it in body if _names(loaded)[-1] in _stored(steps[it])]
+    stores = [it for it in body if ("STORE", variable_uses(loaded)[-1][1]) in variable_uses(steps[it])]
     if len(stores) != 1 or stores[0] not in target:
         return False
     body = body | set(takewhile(lambda it: steps[it].opname == "EXTENDED_ARG", count(head - 1, -1)))
@@ -54,12 +53,3 @@ def _yields_its_variable(code: CodeType, head: int, body: set[int]) -> bool:
         seen.add((place, has_yielded))
         waiting += [(it, has_yielded or place == yields[0]) for it in paths.without_errors(place)]
     return True
-
-
-def _stored(step: dis.Instruction) -> list[str]:
-    actions = [word for word in step.opname.split("_") if word in ("LOAD", "STORE")] if "FAST" in step.opname else []
-    return [name for action, name in zip(actions, _names(step)) if action == "STORE"]
-
-
-def _names(step: dis.Instruction) -> tuple[str, ...]:
-    return step.argval if isinstance(step.argval, tuple) else (step.argval,)

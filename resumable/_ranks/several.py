@@ -14,7 +14,7 @@ from resumable._storage.writer import Save
 
 
 class Several:
-    needs_every_place, may_wait_at_the_end = True, False
+    needs_every_place, may_wait_at_the_end, may_skip_loops = True, False, True
 
     def __init__(self, team: Team) -> None:
         team.connect()
@@ -22,9 +22,6 @@ class Several:
         self._exchange = Exchange(team)
         self._agreement = Agreement(self._exchange)
         self._has_told_stop = False
-
-    def all_run(self, is_run_by_all: bool) -> bool:
-        return is_run_by_all
 
     def gather(self, value: Any) -> list[Any]:
         return self._exchange.gather("resume", value)

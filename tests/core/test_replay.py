@@ -435,3 +435,34 @@ def test_a_body_that_takes_items_from_the_loops_own_iterator_is_warned_of():
     with pytest.warns(InexactWarning, match="items is a live iterator"), Run("run"):
         for _ in loop(items):
             next(items, None)
+
+
+@pytest.mark.parametrize("crash_at", [1, 2, 3])
+def test_a_state_dict_that_only_counts_passes_is_not_taken_for_a_position(crash_at):
+    def trainer(run, loop):
+        class Shuffled:  # a new class each time, as in a new process
+            epoch = 0
+
+            def __iter__(self):
+                self.epoch += 1
+                yield from random.Random(self.epoch).sample(range(9), 4)
+
+            def state_dict(self):
+                return {"epoch": self.epoch}
+
+            def load_state_dict(self, state):
+                self.epoch = state["epoch"]
+
+        data, seen = Shuffled(), []
+        with run:
+            for _ in loop(range(2), "epoch"):
+                for item in loop(data, "batch"):
+                    tick()
+                    seen.append(item)
+        return seen
+
+    expected = attempt(trainer, None)
+    with pytest.raises(Crash):
+        attempt(trainer, "run", crash_at)
+    assert attempt(trainer, "run") == expected
+    assert Steps.ticks == 8 - crash_at

@@ -9,11 +9,14 @@ from resumable.adapter import Handler, Role, Skip, Source, StatefulSource, sourc
 from resumable_adapters.torch import workers
 
 
+def _batch_size(loader: DataLoader[Any]) -> Any:
+    return getattr(loader.batch_sampler, "batch_size", loader.batch_size)
+
+
 def _shape(loader: DataLoader[Any]) -> dict[str, Any]:
     dataset: Any = loader.dataset
-    batch_size = getattr(loader.batch_sampler, "batch_size", loader.batch_size)
     return {
-        "batch size": batch_size,
+        "batch size": _batch_size(loader),
         "dataset length": Source(dataset).length(),
         "workers": loader.num_workers,
     }
@@ -109,10 +112,10 @@ class _Replayed(Source):
     _batch_size: Any = None  # when it was opened
 
     def drift(self) -> str | None:
-        return None if _shape(self.iterable)["batch size"] == self._batch_size else "the batch size"
+        return None if _batch_size(self.iterable) == self._batch_size else "the batch size"
 
     def open(self) -> Iterator[Any]:
-        self._batch_size = _shape(self.iterable)["batch size"]
+        self._batch_size = _batch_size(self.iterable)
         with workers.supervised():  # a `cycle` may start before the run does
             return iter(self.iterable)
 

@@ -32,8 +32,10 @@ class Draws:
         self._text, self._data = (bytearray(), bytearray()) if written is None else map(bytearray, written)
         #: What a replay would have, by itself, before the next fetch.
         self._replayed: dict[Key, int] = {}
+        #: Of the run that wrote the tape, for its replay to use up.
+        self.by_fetch = self._read()
         #: The adapters whose generators the source has drawn from.
-        self._used = {owner for states in self.by_fetch().values() for owner, _ in states}
+        self._used = {owner for states in self.by_fetch.values() for owner, _ in states}
         #: Read only those from now on, since reading the others takes longer than the items do.
         self.is_narrowed = False
 
@@ -73,7 +75,7 @@ class Draws:
         self._data += array.bytes().data
         return {"$": [start, len(self._data), array.kind, array.dtype, array.shape, array.meta]}
 
-    def by_fetch(self) -> dict[int, States]:
+    def _read(self) -> dict[int, States]:
         data, found = np.frombuffer(bytes(self._data), np.uint8), dict[int, States]()
 
         def unpack(item: dict[str, Any]) -> Any:

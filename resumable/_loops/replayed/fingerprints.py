@@ -88,6 +88,6 @@ def next_item(item: Any, iterable: Any) -> str:
 def matches(saved: str, item: Any, iterable: Any) -> bool:
     if " " in saved or item is END:
         return saved == next_item(item, iterable)
-    return saved == (
-        outer_item(item) if saved.startswith("~") else _Hash(opens_objects=False).of(item)
-    )  # or format 1's
+    if saved.startswith("~"):
+        return saved == outer_item(item)
+    return saved == _Hash(opens_objects=False).of(item)  # as format 1 has it

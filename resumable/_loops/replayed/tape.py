@@ -8,6 +8,7 @@ from typing import Any
 
 import xxhash
 
+from resumable._loops.meter import is_time_to_look
 from resumable._loops.replayed.draws import Draws, States
 from resumable._loops.replayed.fingerprints import fingerprint
 from resumable._loops.replayed.inputs import Inputs
@@ -47,7 +48,7 @@ class Tape(Iterator[Any]):
     def reopen(self, index: int, position: Any, skip: Skip) -> Iterator[Any]:
         def skip_with_draws(iterator: Iterator[Any], count: int) -> None:
             self._attach(iterator)
-            self._to_put_back = self._draws.by_fetch() if self._draws else None
+            self._to_put_back = self._draws.by_fetch if self._draws else None
             skip(self if self._draws else iterator, count)
             self._to_put_back = None
 
@@ -124,7 +125,7 @@ class Tape(Iterator[Any]):
             self._hashed += 1
 
     def _plan_next_fetch(self, draws: Draws, item: Any) -> None:
-        now, is_check = time.perf_counter(), self._count.bit_count() == 1
+        now, is_check = time.perf_counter(), is_time_to_look(self._count)
         elapsed = now - self._began
         if draws.nbytes > MAX_DRAWS_BYTES:
             self._problem = f"its random draws since the pass began take more than {MAX_DRAWS_BYTES >> 20} MiB"
