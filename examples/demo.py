@@ -26,7 +26,7 @@ def result_of(script, folder, *arguments):
 
 def is_saved_mid_epoch(store):
     names = store.names()
-    progress = store.manifest(names[-1])["progress"] if names else []
+    progress = store.manifest(names[-1]).progress if names else []
     return len(progress) == 2 and progress[0].index >= 1 and 0 < progress[1].index < progress[1].total
 
 

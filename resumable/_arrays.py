@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+import mmap
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,8 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 SAMPLES = 64
+PAGE = 4096
+_MAPPED_FROM = 1 << 20
 
 
 class Span(NamedTuple):
@@ -30,6 +34,7 @@ class Array:
 
     key = ""  # its name in a file
     identity: Hashable = None  # equal for views of the same memory in the same layout
+    mutable = False
 
     def __init__(
         self, kind: str, dtype: str, shape: tuple[int, ...], meta: dict[str, Any], data: Bytes | None = None
@@ -45,13 +50,18 @@ class Array:
         assert self._data is not None
         return self._data
 
+    def chunks(self) -> Iterator[Bytes]:
+        """The `bytes`, one part after another. Worth writing where all at once would take a large copy."""
+        yield self.bytes()
+
     def copy(self, spare: Array | None = None) -> Array:
         """An array that later training cannot touch. It may reuse the memory of `spare`, an older copy."""
         return self
 
     def digest(self) -> str:
         hasher = xxhash.xxh3_64(f"{self.dtype}{self.shape}".encode())
-        hasher.update(self.bytes().data)
+        for chunk in self.chunks():
+            hasher.update(chunk.data)
         return hasher.hexdigest()
 
     def elements(self) -> NDArray[np.uint8]:
@@ -116,6 +126,16 @@ class LiveArray(Array):
     def concerns(self) -> list[str]:
         """Reasons why a stored copy will not behave like this tensor."""
         return []
+
+
+def empty_bytes(count: int) -> Bytes:
+    """Memory for a copy. If large, it can be written past the page cache, and goes back to the system when freed."""
+    if count < _MAPPED_FROM:
+        return np.empty(count, np.uint8)
+    memory = mmap.mmap(-1, count, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # only a hint, which not every system takes
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
 
 
 def flat_bytes(array: NDArray[Any]) -> Bytes:

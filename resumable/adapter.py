@@ -1,6 +1,6 @@
 """What an adapter is built from. See docs/extending.md."""
 
-from resumable._arrays import Array, LiveArray, Span
+from resumable._arrays import Array, LiveArray, Span, empty_bytes
 from resumable._errors import Mismatch, Unstorable, warn
 from resumable._frames import calling_objects
 from resumable._loops.open_loops import is_looping, skip_items
@@ -30,6 +30,7 @@ __all__ = [
     "Use",
     "Volume",
     "calling_objects",
+    "empty_bytes",
     "generators_in",
     "is_looping",
     "is_user_module",

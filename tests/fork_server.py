@@ -51,7 +51,6 @@ def serve():
         "resumable._run",
         "filelock",
         "tenacity",
-        "safetensors",
         "pytimeparse2",
         "numpy.random",
         "tqdm",

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Hashable
+from functools import partial
 
 from resumable._engine.context import Context
+from resumable._engine.recovery import Recovery
 from resumable._engine.replay import Replay
 from resumable._engine.saver import FINAL, Saver
 from resumable._errors import Damaged, ResumeError, notify
@@ -15,7 +17,7 @@ from resumable._state.settings import compare_settings, retrace
 from resumable._state.undo import Undo
 from resumable._state.weights import Weights
 from resumable._storage.checkpoint import Checkpoint
-from resumable._storage.load import load
+from resumable._storage.load import load_with
 from resumable._storage.store import snapshot_series
 
 #: For each directory, how to undo what its last run in this process did. See `Undo`.
@@ -33,6 +35,7 @@ def forget_earlier_runs() -> None:
 class Directory:
     def __init__(self, context: Context, saver: Saver) -> None:
         self._context, self._store, self._saver = context, context.store, saver
+        self._recovery = Recovery(context)
         self._damaged: dict[str, str] = {}
         self._undo: Undo | None = None
         self._first_weights: Hashable = None
@@ -49,7 +52,7 @@ class Directory:
         ending = self._last_ending() if checkpoint is not None else None
         ending = ending if checkpoint is not None and ending is not None and ending.after == checkpoint.name else None
         if checkpoint is None and start_from is not None:
-            checkpoint = load(start_from)
+            checkpoint = load_with(start_from, self._recovery.read)
             if not checkpoint.ranks[0].loops:
                 raise ResumeError(
                     f"start_from={start_from!r} is a snapshot, which holds no position. "
@@ -63,10 +66,13 @@ class Directory:
         return Replay(checkpoint, self._context, self._saver, ending)
 
     def _agreed_checkpoint(self) -> Checkpoint | None:
-        checkpoint, self._damaged = self._store.newest()
-        name = checkpoint.name if checkpoint else "none"
-        if set(seen := self._context.ranks.gather(name)) != {name}:
-            raise ResumeError(f"the ranks see different checkpoints in {self._store} ({seen}); they must share it")
+        seen = [names or [] for names in self._context.ranks.gather(self._store.names())]
+        if len(set(newest := ["".join(names[-1:]) or "none" for names in seen])) > 1:
+            raise ResumeError(f"the ranks see different checkpoints in {self._store} ({newest}); they must share it")
+        read = partial(self._recovery.read, self._store)
+        checkpoint, self._damaged = self._store.newest(read=read, names=seen[0])
+        if checkpoint is not None:
+            self._saver.writer.holdings.adopt(checkpoint.name, self._context.ranks.rank, self._recovery.has_mended)
         return checkpoint
 
     def _last_ending(self) -> Ending | None:

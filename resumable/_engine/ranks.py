@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple, Protocol
 
-from resumable._storage.writer import Save
+from resumable._storage.save import Save
 
 #: Where the open loops stand. Later save points compare greater.
 Place = list[float]

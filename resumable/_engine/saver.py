@@ -24,9 +24,10 @@ from resumable._state.records import Ending, LoopRecord, RankRecord, Record, Sav
 from resumable._state.tracker import Tracker
 from resumable._state.tree import freeze
 from resumable._state.verdicts import Account, LateModules
-from resumable._storage.format import Draft
-from resumable._storage.store import snapshot_series
-from resumable._storage.writer import Save, Stage, Writer
+from resumable._storage.draft import Draft
+from resumable._storage.save import Save
+from resumable._storage.store import LOG_ORIGINS, snapshot_series
+from resumable._storage.writer import Writer
 
 #: The snapshot of a run that left its loop by `break`.
 FINAL = "final"
@@ -57,7 +58,7 @@ class Saver:
 
     def _on_done(self, save: Save) -> None:
         try:
-            for observer in self._context.observers if save.stage is Stage.COMMITTED and not save.series else ():
+            for observer in self._context.observers if save.name and not save.series else ():
                 observer.on_commit(save.name, save.progress)
         except Exception as error:  # raised in the training thread, as the writer's own are
             save.error = error
@@ -65,12 +66,15 @@ class Saver:
             self._context.wake_up()
 
     @contextmanager
-    def checkpoint(self, chain: list[Level], place: Place, background: bool, is_awaited: bool) -> Iterator[Save]:
+    def checkpoint(
+        self, chain: list[Level], place: Place, background: bool, is_awaited: bool, is_urgent: bool = False
+    ) -> Iterator[Save]:
         """Save at the innermost of `chain`. The block fetches the next item, for the checkpoint to name.
 
         Raises `PastIsLost`, with nothing saved, if it turns out that the way here could not be replayed.
         """
         save = self._draft(chain, background)
+        save.is_urgent = is_urgent
         self._context.ranks.share_checkpoint(save, place)
         with self.writer.saving(save, background, is_awaited):
             yield save
@@ -157,7 +161,7 @@ class Saver:
             return
         for file in open_logs(scan):
             file.flush()
-        series = f"log-origins/{self._context.ranks.rank}"
+        series = f"{LOG_ORIGINS}/{self._context.ranks.rank}"
         origin, _ = self._store.newest(series)
         if origin is None:
             saved = SavedState([record for node in logs if (record := _origin(node))])

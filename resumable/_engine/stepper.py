@@ -22,7 +22,7 @@ from resumable._loops import meter
 from resumable._loops.replayed.fingerprints import next_item, outer_item
 from resumable._loops.sources import END
 from resumable._progress import Progress, describe
-from resumable._storage.writer import Save, Stage
+from resumable._storage.save import Save
 
 
 class Stepper:
@@ -113,7 +113,7 @@ class Stepper:
         in_background = self._context.options.background and not stop
         is_awaited = not in_background or self._is_exacting
         try:
-            with self._saver.checkpoint(level.chain(), level.place(), in_background, is_awaited) as save:
+            with self._saver.checkpoint(level.chain(), level.place(), in_background, is_awaited, bool(stop)) as save:
                 self.schedule.restart_timer()
                 item = self._fetch(level, save, stop)
         except PastIsLost:
@@ -122,7 +122,7 @@ class Stepper:
             raise
         if is_awaited:
             self.schedule.restart_timer()
-        if stop and save.stage is Stage.COMMITTED:  # one that the ranks dropped is tried again, and the stop with it
+        if stop and save.name:  # one that the ranks dropped is tried again, and the stop with it
             raise self._stopped(stop, has_saved=True)
         self.is_stopping = False
         return item

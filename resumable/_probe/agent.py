@@ -15,7 +15,7 @@ from resumable._engine.observers import Observer
 from resumable._loops.passes import Pass
 from resumable._options import DRILL_VARIABLE
 from resumable._progress import Progress
-from resumable._storage.format import checksum
+from resumable._storage.tensor_files import checksum
 
 _runs: Counter[str] = Counter()  # entered in this process, by plan
 

@@ -10,7 +10,7 @@ from resumable._errors import SaveError
 from resumable._protocols import Team
 from resumable._ranks.agreement import Agreement
 from resumable._ranks.exchange import Exchange
-from resumable._storage.writer import Save
+from resumable._storage.save import Save
 
 
 class Several:

@@ -8,22 +8,54 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from resumable._errors import Unstorable, notify
+import numpy as np
+
+from resumable._arrays import Array, Bytes, LiveArray
+from resumable._errors import SaveError, Unstorable, notify
 from resumable._protocols import Handler, Role
+from resumable._state.tree import MAX_PIECES_BYTES, Pieces
 
 #: A checkpoint holds a file's whole content: set-up code may open it with "w", or the disk may be new.
-MAX_BYTES = 256 << 20
+MAX_BYTES = MAX_PIECES_BYTES
+#: A log is stored in pieces of this size, so that those which have not changed are not written again.
+PIECE_BYTES = 1 << 19
 _KINDS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedReader, io.BufferedRandom, io.FileIO)
 
 
-def read_content(path: Path) -> bytes | None:
+class _Piece(LiveArray):
+    """It is read only when its bytes are asked for."""
+
+    def __init__(self, path: Path, start: int, size: int) -> None:
+        super().__init__("numpy", "uint8", (size,), {})
+        self._path, self._start = path, start
+        self.identity = path, start, size
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape[0]
+
+    def bytes(self) -> Bytes:
+        data = np.fromfile(self._path, np.uint8, self.nbytes, offset=self._start)
+        if data.nbytes != self.nbytes:
+            raise SaveError(f"{self._path} was cut short while it was being saved")
+        return data
+
+    def copy(self, spare: Array | None = None) -> Array:
+        return Array(self.kind, self.dtype, self.shape, self.meta, self.bytes())
+
+
+def read_content(path: Path) -> bytes | Pieces | None:
+    """It comes back as `bytes`."""
     if not path.exists():
         return None
-    if path.stat().st_size > MAX_BYTES:
+    size = path.stat().st_size
+    if size > MAX_BYTES:
         raise Unstorable(
-            f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a log", "Write a new file now and then"
+            f"{path} is over the limit of {MAX_BYTES >> 30} GiB for a log", "Write a new file now and then"
         )
-    return path.read_bytes()
+    if size <= PIECE_BYTES:
+        return path.read_bytes()
+    return Pieces(_Piece(path, start, min(PIECE_BYTES, size - start)) for start in range(0, size, PIECE_BYTES))
 
 
 def put_back(path: Path, saved: bytes) -> None:

@@ -12,11 +12,13 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from resumable._arrays import SAMPLES, Array, Bytes, LiveArray, Span, flat_bytes
+from resumable._arrays import SAMPLES, Array, Bytes, LiveArray, Span, empty_bytes, flat_bytes
 from resumable._bytecode import all_names
 from resumable._protocols import Adapter, Handler
 from resumable._state import files, randomness, slots
 
+#: Of a writable memory map, which every checkpoint holds.
+_MAX_MAPPED_BYTES = 256 << 20
 _PACKAGES = ("numpy.random", "numpy.ma", "numpy.polynomial", "numpy.linalg", "numpy.fft")
 #: Functions of the `numpy` module that reach the disk or run other code.
 _NOT_MATHEMATICS = ("load", "save", "from", "genfrom", "memmap", "apply", "vectorize", "piecewise", "test", "info")
@@ -43,7 +45,7 @@ class NumpyArray(LiveArray):
         super().__init__("numpy", _dtype_name(value.dtype), value.shape, meta)
         self.value, root = value, _root(value)
         self._is_mapped = value.flags.writeable and isinstance(root.base, mmap.mmap)
-        self.outlives_process = self._is_mapped and value.nbytes <= files.MAX_BYTES
+        self.outlives_process = self._is_mapped and value.nbytes <= _MAX_MAPPED_BYTES
         self.mutable = value.flags.writeable and self._is_mapped == self.outlives_process
         self.storage = id(root)
 
@@ -60,7 +62,7 @@ class NumpyArray(LiveArray):
         return flat_bytes(self.value)
 
     def copy(self, spare: Array | None = None) -> Array:
-        data = spare.bytes() if spare and spare.nbytes == self.nbytes else np.empty(self.nbytes, np.uint8)
+        data = spare.bytes() if spare and spare.nbytes == self.nbytes else empty_bytes(self.nbytes)
         if self.nbytes:
             data.view(self.value.dtype).reshape(self.shape)[...] = self.value
         return Array(self.kind, self.dtype, self.shape, self.meta, data)
@@ -96,7 +98,7 @@ class NumpyArray(LiveArray):
         if self._is_mapped == self.outlives_process:
             return []
         return [
-            f"it is a writable memory map of more than {files.MAX_BYTES >> 20} MiB, which is not saved. "
+            f"it is a writable memory map of more than {_MAX_MAPPED_BYTES >> 20} MiB, which is not saved. "
             'Open it with mode="r" if the loops only read it.'
         ]
 

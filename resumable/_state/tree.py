@@ -29,6 +29,7 @@ from resumable._state import columns, slots
 from resumable._state.catalog import Catalog, address
 
 MAX_DEPTH = 64
+MAX_PIECES_BYTES = 4 << 30
 #: A longer mapping is a table rather than a `state_dict`: it is packed, and its arrays lose their names.
 _MAX_NAMED_PAIRS = 100_000
 
@@ -86,6 +87,10 @@ class Encoded:
         return Encoded(copy.deepcopy(self.tree))
 
 
+class Pieces(list[LiveArray]):
+    """Stands for the `bytes` of these arrays, one after another."""
+
+
 class Encoder:
     """`keep` decides how an array is held, `reference` may name a value instead of storing it."""
 
@@ -114,6 +119,8 @@ class Encoder:
             return self._items(value, path, depth)
         if cls is Encoded:
             return {"encoded": value.tree}
+        if cls is Pieces:
+            return {"pieces": list(map(self.keep, value))}
         if cls in _ATOM_TAGS:
             return {_ATOM_TAGS[cls]: self.encode(_ATOMS[_ATOM_TAGS[cls]][1](value), path, depth)}
         if cls in _TAGS:
@@ -266,6 +273,8 @@ class Decoder:
             return _ATOMS[tag][2](Decoder(borrow=True).decode(payload, depth + 1))
         if tag == "encoded":
             return Encoded(payload)
+        if tag == "pieces":
+            return _joined(listed(payload))
         if tag == "columns":
             return columns.unpack(payload, lambda column: self.decode(column, depth + 2), self.array)
         if tag == "foreign":
@@ -321,6 +330,12 @@ class Decoder:
         if handler is not None and any(map(handler.runs, attributes or ())):
             raise ValueError(f"a checkpoint may not give a {cls.__name__} its hooks here")
         return instance
+
+
+def _joined(pieces: list[Array]) -> bytes:
+    if sum(piece.nbytes for piece in pieces) > MAX_PIECES_BYTES:  # a few bytes may name one piece many times
+        raise ValueError("the pieces of a file are over the limit")
+    return b"".join(piece.bytes().data for piece in pieces)
 
 
 def _member(cls: Any, value: Any) -> Any:

@@ -1,6 +1,8 @@
 """Opens whatever a user points at: a run, a checkpoint or a snapshot."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 
 from resumable._errors import ResumeError, notify
 from resumable._storage.checkpoint import Checkpoint
@@ -31,10 +33,14 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
 
     It runs no code from the files and changes nothing on disk.
     """
+    return load_with(path, Store.read)
+
+
+def load_with(path: str | os.PathLike[str], read: Callable[[Store, str], Checkpoint]) -> Checkpoint:
     store, series = locate(path)
     if series is None:
-        return store.read("")
-    checkpoint, damaged = store.newest(series)
+        return read(store, "")
+    checkpoint, damaged = store.newest(series, partial(read, store))
     assert checkpoint is not None
     for problem in damaged.values():
         notify(f"{problem}; using {checkpoint.name} instead")

@@ -7,8 +7,8 @@ import mmap
 import os
 import socket
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -87,17 +87,38 @@ class Disk:
         made = [folder for folder in target.parents if not folder.exists()]
         target.parent.mkdir(parents=True, exist_ok=True)
         temporary = target.with_name(f"{TEMPORARY}-{target.name}")
-        temporary.touch()
-        mode = temporary.stat().st_mode  # what the umask allows; safetensors would leave 0600
         write(temporary)
-        if temporary.stat().st_mode != mode:
-            temporary.chmod(mode)
         if durable:
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
         os.replace(temporary, target)
         for folder in [target.parent, *(folder.parent for folder in made)] if durable else ():
             _sync_folder(folder)
+
+    def link(self, folder: str, files: Mapping[str, str]) -> set[str]:
+        """Give files a second name, in `folder`. Returns the names that the file system has allowed."""
+        linked = set()
+        for name, path in files.items():
+            with suppress(OSError):  # each kind refuses in its own way, and the caller can do without
+                os.link(self.root / path, self.root / folder / name)
+                linked.add(name)
+        if linked:
+            _sync_folder(self.root / folder)
+        return linked
+
+    def patch(self, path: str, pieces: Mapping[int, Bytes]) -> None:
+        """Overwrite parts of a file, under all its names."""
+        with (self.root / path).open("rb+") as file:
+            for offset, piece in pieces.items():
+                file.seek(offset)
+                file.write(piece.data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def uncache(self, path: str) -> None:
+        if hasattr(os, "posix_fadvise") and (self.root / path).is_file():
+            with (self.root / path).open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def remove(self, path: str) -> None:
         target = self.root / path

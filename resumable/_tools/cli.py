@@ -15,7 +15,7 @@ from resumable._storage.load import load, locate
 from resumable._storage.store import Store
 from resumable._tools import compare, overview
 from resumable._tools.drill import drill
-from resumable._tools.export import export
+from resumable._tools.export import copy_whole, export
 
 _PATH = "a run (its newest checkpoint), a checkpoint or a snapshot; a path or a URL"
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
@@ -88,6 +88,12 @@ def _export(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _copy(arguments: argparse.Namespace) -> int:
+    target = copy_whole(arguments.path, arguments.folder)
+    _report(arguments, {"folder": target}, [f"{target} is whole by itself"])
+    return 0
+
+
 def _rollback(arguments: argparse.Namespace) -> int:
     store = Store(arguments.run)
     overview.require_run(store)
@@ -143,6 +149,9 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("object", help="its name, as `show` lists it")
     command.add_argument("file", help="ends in .safetensors, .pt or .pth")
     command.add_argument("--force", action="store_true", help="replace the file if it exists")
+    command = add("copy", _copy, "copy a checkpoint out of its run, with the files that it shares with others")
+    command.add_argument("path", help=_PATH)
+    command.add_argument("folder", help="a new folder, or a copy of it that lacks those files; a path or a URL")
     command = add("rollback", _rollback, "go back to an earlier checkpoint; later ones are set aside, not deleted")
     command.add_argument("run", help="the run's directory or URL")
     command.add_argument("checkpoint", nargs="?", help="its name or number (default: the one before the newest)")

@@ -1,4 +1,4 @@
-"""Writes one object of a checkpoint as a file that other tools read."""
+"""Takes things out of a run: one object as a file that other tools read, or a whole checkpoint."""
 
 import importlib
 from pathlib import Path
@@ -7,7 +7,10 @@ from resumable._arrays import Array
 from resumable._errors import ResumeError
 from resumable._state.tree import Decoder
 from resumable._storage.checkpoint import Checkpoint
-from resumable._storage.format import write_arrays
+from resumable._storage.format import MANIFEST
+from resumable._storage.load import locate
+from resumable._storage.store import Store
+from resumable._storage.tensor_files import TensorFile, write_arrays
 from resumable._storage.volume import Disk
 from resumable._tools.compare import leaves
 
@@ -27,6 +30,23 @@ def export(checkpoint: Checkpoint, name: str, target: Path) -> None:
         Disk(target.parent).put(target.name, lambda path: _save(torch, state.get("state_dict", state), path))
     else:
         raise ResumeError(f"cannot tell a format from {target.name!r}; end it in .safetensors, .pt or .pth")
+
+
+def copy_whole(path: str, folder: str) -> str:
+    """Returns where to."""
+    source, series = locate(path)
+    name, target = "" if series is None else source.names(series)[-1], Store(folder)
+    text, found = source.volume.read(f"{name}/{MANIFEST}".lstrip("/")).tobytes(), target.volume.list("")
+    manifest = source.manifest(name)
+    is_same = target.volume.read(MANIFEST).tobytes() == text if MANIFEST in found else set(found) <= set(manifest.files)
+    if not is_same:
+        raise ResumeError(f"{target} holds something else; give a new folder")
+    read = source.reader(name, manifest)
+    for file, seal in manifest.files.items():
+        TensorFile(file, data := read(file), seal).verify()
+        target.put(file, data.data)
+    target.put(MANIFEST, text)
+    return str(target)
 
 
 def _save(torch: object, state: object, path: Path) -> None:

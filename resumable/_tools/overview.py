@@ -29,7 +29,7 @@ def _entry(store: Store, name: str) -> dict[str, Any]:
     return {
         "name": name,
         "age": max(time.time() - manifest.created, 0),
-        "bytes": sum(size for size, _ in manifest.files.values()),
+        "bytes": sum(seal.size for seal in manifest.files.values()),
         "progress": [loop.to_dict() for loop in manifest.progress],
     }
 

@@ -59,6 +59,7 @@ def test_commands():
         "verify": "--json",
         "diff": "--json",
         "export": "--force --json",
+        "copy": "--json",
         "rollback": "--json",
     }
 

@@ -19,7 +19,7 @@ import resumable
 from harness import EXAMPLES, TRAINERS, Child, Crash, results, wait_until
 from resumable import ResumeError, Run, SaveError, Stopped, Store, loop
 from resumable._engine.directory import forget_earlier_runs
-from resumable._storage import format
+from resumable._storage import tensor_files
 
 PLAIN = TRAINERS / "plain.py"
 
@@ -112,15 +112,15 @@ def test_f2_damage_to_all_is_an_error_every_time(tmp_path, damage):
 @pytest.fixture
 def disk_full(monkeypatch):
     """Real writes to /dev/full, for as many attempts as the list holds."""
-    failures, write = [], format.write_arrays
+    failures, write = [], tensor_files.write_arrays
 
-    def write_arrays(arrays, path):
+    def write_arrays(*given):
         if failures and failures.pop():
             with open("/dev/full", "wb", buffering=0) as full:
                 full.write(b"x")
-        write(arrays, path)
+        return write(*given)
 
-    monkeypatch.setattr(format, "write_arrays", write_arrays)
+    monkeypatch.setattr(tensor_files, "write_arrays", write_arrays)
     return failures
 
 
@@ -136,14 +136,9 @@ def test_f3_a_full_disk_is_retried_and_then_an_error(tmp_path, disk_full, backgr
     assert {path: path.read_bytes() for path in tmp_path.glob("run/ckpt-*/*")} == before
 
 
-def test_a_write_error_of_safetensors_is_an_os_error(tmp_path):
-    with pytest.raises(OSError, match="No such file"):
-        format.write_arrays({}, tmp_path / "missing/file")
-
-
 def test_f4_a_held_back_writer_writes_the_state_of_the_save_point(monkeypatch):
-    gate, write = threading.Event(), format.write_arrays
-    monkeypatch.setattr(format, "write_arrays", lambda *given: gate.wait() and write(*given))
+    gate, write = threading.Event(), tensor_files.write_arrays
+    monkeypatch.setattr(tensor_files, "write_arrays", lambda *given: gate.wait() and write(*given))
     weights, history = np.zeros(1 << 16), []
     with pytest.raises(Crash), Run("run") as run:
         for item in loop(range(9)):

@@ -16,7 +16,7 @@ from test_variables import awkward_values
 import resumable
 from resumable import ResumeError, Run, loop
 from resumable._engine.directory import forget_earlier_runs
-from resumable._storage import format
+from resumable._storage import tensor_files
 
 #: Raise this for a longer search.
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 300))
@@ -32,7 +32,7 @@ def make(directory):
 
 def reseal(folder, manifest):
     body = (json.dumps({key: value for key, value in manifest.items() if key != "checksum"})[1:]).encode()
-    (folder / "manifest.json").write_bytes(b'{"checksum": "%s", ' % format.checksum(body).encode() + body)
+    (folder / "manifest.json").write_bytes(b'{"checksum": "%s", ' % tensor_files.checksum(body).encode() + body)
 
 
 @pytest.fixture
@@ -279,7 +279,7 @@ def test_input_past_the_limits_is_refused_under_a_memory_cap(folder, attack):
         os.truncate(folder / "manifest.json", 600 << 20)
     elif attack == "nesting":
         body = b'"format": 1, "ranks": ' + b"[" * 10**6
-        (folder / "manifest.json").write_bytes(b'{"checksum": "%s", ' % format.checksum(body).encode() + body)
+        (folder / "manifest.json").write_bytes(b'{"checksum": "%s", ' % tensor_files.checksum(body).encode() + body)
     elif attack == "range":
         set_variable(folder, {"tuple": {"range": [0, 10**12, 1]}})
     else:

@@ -3,7 +3,6 @@ import multiprocessing
 import os
 import signal
 import threading
-import time
 
 import psutil
 import pytest
@@ -17,10 +16,10 @@ import resumable
 from harness import TRAINERS, Child, Crash, results, wait_until
 from resumable import InexactWarning, ResumeError, Run, loop
 from resumable._engine.directory import forget_earlier_runs
-from resumable._storage import format
+from resumable._storage import tensor_files
 from resumable._tools.cli import main
 from resumable.testing import AdapterConformance
-from resumable_adapters.torch import overlap, tensors
+from resumable_adapters.torch import tensors
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -260,18 +259,9 @@ def test_a_graph_carried_across_steps_is_warned_of():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("is_held", [False, True], ids=["overlapped", "copied-at-once"])
-def test_f4_a_held_back_writer_writes_the_state_of_the_save_point(monkeypatch, device, is_held):
-    gate, write, copy_tensor, threads = threading.Event(), format.write_arrays, tensors.TorchArray.copy, set()
-
-    def slow_copy(array, spare=None):
-        if array.key.endswith("exp_avg"):
-            threads.add(threading.current_thread().name)
-            time.sleep(0.1)
-        return copy_tensor(array, spare)
-
-    monkeypatch.setattr(format, "write_arrays", lambda *given: gate.wait() and write(*given))
-    monkeypatch.setattr(tensors.TorchArray, "copy", slow_copy)
+def test_a_held_back_writer_writes_the_state_of_the_save_point(monkeypatch, device):
+    gate, write = threading.Event(), tensor_files.write_arrays
+    monkeypatch.setattr(tensor_files, "write_arrays", lambda *given: gate.wait() and write(*given))
     model = nn.Linear(200, 200, bias=False).to(device)
     optimizer, hidden = torch.optim.Adam(model.parameters()), Exception()
     with pytest.raises(Crash), Run("run") as run:
@@ -280,31 +270,13 @@ def test_f4_a_held_back_writer_writes_the_state_of_the_save_point(monkeypatch, d
             optimizer.step()
             if step == 1:
                 hidden.args = copy.deepcopy(optimizer.state_dict()["state"][0]), model.weight.tolist()
-                hidden.view = optimizer.state[model.weight]["exp_avg"][0] if is_held else None
                 run.save()
             if step == 4:
                 gate.set()
                 raise Crash
     saved = resumable.load("run").state
-    assert threads == {"MainThread" if is_held else "resumable-writer"}
     assert saved["optimizer"]["state"][0]["step"] == 2 and saved["model"]["weight"].tolist() == hidden.args[1]
     assert all(torch.equal(saved["optimizer"]["state"][0][key], value) for key, value in hidden.args[0].items())
-    assert type(optimizer.state).__name__ == "defaultdict"
-
-
-def test_no_overlap_where_the_state_can_be_reached_by_another_way():
-    model = nn.Linear(2, 2, bias=False)
-    optimizer = torch.optim.Adam(model.parameters())
-    model(torch.ones(2)).sum().backward()
-    optimizer.step()
-    assert len(overlap.guard_for(optimizer)._storages) == 3
-    for reach in (lambda: optimizer.state, lambda: optimizer.state[model.weight], optimizer.state_dict):
-        held = reach()
-        assert overlap.guard_for(optimizer) is None
-        del held
-    torch.compile(optimizer.step, backend="eager")()
-    guard = overlap.guard_for(optimizer)
-    assert guard is None or not guard.covers(tensors.TorchArray(optimizer.state[model.weight]["exp_avg"]))
 
 
 @pytest.mark.parametrize(

@@ -47,9 +47,9 @@ if "skewed" in options:
 
     meter.clock = lambda: time.monotonic() * (1 + 3 * rank) + 1000 * rank
 if "full_disk" in options and rank == 1:
-    from resumable._storage import format
+    from resumable._storage import tensor_files
 
-    format.write_arrays = lambda arrays, path: open("/dev/full", "wb", buffering=0).write(b"x")
+    tensor_files.write_arrays = lambda *given: open("/dev/full", "wb", buffering=0).write(b"x")
 
 with resumable.Run("run", every=every, keep=99, allow_inexact="INEXACT" in os.environ):
     for epoch in loop(range(int(os.environ.get("EPOCHS", 2))), "epoch"):

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from resumable.adapter import Guard, Mismatch, Role, StatefulHandler, Use
-from resumable_adapters.torch import overlap, tensors
+from resumable.adapter import Mismatch, Role, StatefulHandler, Use
+from resumable_adapters.torch import tensors
 
 _SCALARS = (bool, int, float, str, tuple)
 _rebuilt: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -207,9 +207,6 @@ class OptimizerHandler(StatefulHandler):
 
     def is_sharded(self) -> bool:
         return self._local is not self.target
-
-    def guard(self) -> Guard | None:
-        return overlap.guard_for(self.target)
 
 
 def blank(cls: Any) -> Optimizer:

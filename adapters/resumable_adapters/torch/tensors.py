@@ -1,19 +1,18 @@
 """Tensors: to bytes and back, on any device and in any layout."""
 
 import sys
-from collections.abc import Hashable
-from contextlib import nullcontext
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from resumable.adapter import Array, Handler, LiveArray, Mismatch, Role, Span
+from resumable.adapter import Array, Handler, LiveArray, Mismatch, Role, Span, empty_bytes
 from resumable_adapters.torch import distributed
 
 _SAMPLES = 64
-_PINNED_FROM = 1 << 16  # bytes; pinning is slow, and pays only for buffers that are large and reused
+_LARGE, _CHUNK = 1 << 20, 32 << 20  # bytes
 _MAX_GRAPH = 2000
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _TORCHS_OWN = ("__", "_dynamo", "_is_", "_fsdp", "_ddp", "_local_", "_unpadded", "_original_")
@@ -75,6 +74,16 @@ def _bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
     return host.as_strided((host.numel(),), (1,)).view(torch.uint8).numpy()
 
 
+def _chunks(tensor: torch.Tensor) -> Iterator[NDArray[np.uint8]]:
+    """What is on a device or out of order takes a copy, which this keeps small."""
+    if tensor.nbytes <= _CHUNK or (tensor.is_cpu and tensor.is_contiguous()):
+        yield _bytes(tensor)
+        return
+    rows = _CHUNK * len(tensor) // tensor.nbytes
+    for part in tensor.split(rows) if rows else tensor.unbind():
+        yield from _chunks(part)
+
+
 class TorchArray(LiveArray):
     def __init__(self, value: torch.Tensor) -> None:
         self.value, self.tensor = value, local(value)
@@ -99,8 +108,6 @@ class TorchArray(LiveArray):
             meta["grad"] = "frozen"
         if type(value) not in (torch.Tensor, torch.nn.Parameter) and not is_split(value):
             self.subclass = type(value)
-        #: Where to copy on, when that is done beside training.
-        self.stream: torch.cuda.Stream | None = None
 
     @property
     def nbytes(self) -> int:
@@ -109,16 +116,16 @@ class TorchArray(LiveArray):
     def bytes(self) -> NDArray[np.uint8]:
         return _bytes(self.tensor)
 
+    def chunks(self) -> Iterator[NDArray[np.uint8]]:
+        return _chunks(self.tensor)
+
     def copy(self, spare: Array | None = None) -> Array:
-        tensor = self.tensor
-        # The stream also selects the device, which the writer's thread would take to be the first.
-        with nullcontext() if self.stream is None else torch.cuda.stream(self.stream):
-            if not (isinstance(spare, _HostCopy) and self.fits(spare) and spare.meta == self.meta):
-                # With the tensor's own strides, a copy from the device needs no room there.
-                with torch.inference_mode(False):
-                    is_pinned = tensor.is_cuda and self.nbytes >= _PINNED_FROM
-                    spare = _HostCopy(self, torch.empty_like(tensor, device="cpu", pin_memory=is_pinned))
-            spare.tensor.copy_(tensor)
+        # Pinning is slow, and PyTorch never gives such memory back. So it waits until a copy is made again.
+        is_pinned = self.tensor.is_cuda and spare is not None
+        is_fit = isinstance(spare, _HostCopy) and self.fits(spare) and spare.meta == self.meta
+        if not (is_fit and isinstance(spare, _HostCopy) and spare.is_pinned == is_pinned):
+            spare = _HostCopy(self, is_pinned)
+        spare.tensor.copy_(self.tensor)
         return spare
 
     def sample(self) -> Hashable:
@@ -206,9 +213,15 @@ def _awaits_backward(tensor: torch.Tensor) -> bool:
 
 
 class _HostCopy(Array):
-    def __init__(self, source: TorchArray, tensor: torch.Tensor) -> None:
+    def __init__(self, source: TorchArray, is_pinned: bool) -> None:
         super().__init__(source.kind, source.dtype, source.shape, source.meta)
-        self.tensor = tensor
+        self.is_pinned, live = is_pinned, source.tensor
+        with torch.inference_mode(False):
+            if is_pinned or not live.is_contiguous() or live.nbytes < _LARGE:
+                # With the tensor's own strides, a copy from the device needs no room there.
+                self.tensor = torch.empty_like(live, device="cpu", pin_memory=is_pinned)
+            else:
+                self.tensor = torch.from_numpy(empty_bytes(live.nbytes)).view(live.dtype).view(live.shape)
 
     @property
     def nbytes(self) -> int:
@@ -216,6 +229,9 @@ class _HostCopy(Array):
 
     def bytes(self) -> NDArray[np.uint8]:
         return _bytes(self.tensor)
+
+    def chunks(self) -> Iterator[NDArray[np.uint8]]:
+        return _chunks(self.tensor)
 
 
 def make(saved: Array, borrow: bool) -> torch.Tensor:

@@ -1,0 +1,67 @@
+"""Reads a checkpoint for a resume: only what this rank needs, and in spite of damage that the program can make good."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from resumable._arrays import Array, Bytes
+from resumable._engine.context import Context
+from resumable._errors import Damaged, Unstorable
+from resumable._protocols import Role
+from resumable._state.tree import Encoder
+from resumable._storage.checkpoint import Checkpoint
+from resumable._storage.reader import Needs
+from resumable._storage.store import Store
+from resumable._storage.tensor_files import content_hash
+
+
+class Recovery:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._mended: str | None = None
+
+    @property
+    def has_mended(self) -> bool:
+        """Whether the checkpoint that was read last is damaged on disk."""
+        return self._mended is not None
+
+    def read(self, store: Store, name: str) -> Checkpoint:
+        """All ranks call this together. What is damaged for one is damaged for all."""
+        ranks, self._mended = self._context.ranks, None
+        try:
+            checkpoint = store.read(name, Needs(ranks.rank, ranks.size, self._from_set_up))
+        except Damaged as error:
+            ranks.gather(str(error))
+            raise
+        if problem := next(filter(None, ranks.gather("")), None):
+            raise Damaged(problem)
+        if self._mended is not None:  # no `InexactWarning`: the hashes prove that nothing is lost
+            where = f"{store}/{name}".rstrip("/")
+            warnings.warn(f"{where}: {self._mended}; using the program's own arrays, which are the same", stacklevel=2)
+        return checkpoint
+
+    def _from_set_up(self, damage: Damaged, hashes: Collection[str]) -> dict[str, Bytes]:
+        """Every checkpoint shares the file of frozen weights, so none is left to fall back on. Set-up code has them."""
+        found = {}
+        for array in self._live_arrays():
+            if (content := content_hash(array)) in hashes:
+                found[content] = array.copy().bytes()
+        if len(found) < len(hashes):
+            raise damage
+        self._mended = str(damage)
+        return found
+
+    def _live_arrays(self) -> Iterator[Array]:
+        scan = self._context.program.scan(as_at_set_up=True)
+        arrays: list[Array] = [node.array for node in scan.nodes if node.array and (node.array.mutable or node.forced)]
+
+        def keep(array: Array) -> Array:
+            arrays.append(array)
+            return array
+
+        for _, handler in scan.objects():
+            with suppress(Unstorable):  # then no checkpoint holds it either
+                Encoder(keep).encode(handler.state() if handler.role in (Role.WEIGHTS, Role.PLAIN, Role.LOG) else None)
+        return iter(arrays)

@@ -1,0 +1,101 @@
+"""One rank's part of a checkpoint on its way out: its record as text, and the arrays that it refers to."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from msgspec import Struct
+
+from resumable._arrays import Array
+from resumable._errors import SaveError, Unstorable
+from resumable._state.records import RankRecord, set_fields
+from resumable._storage.format import MAX_MANIFEST_BYTES, escape
+from resumable._storage.tensor_files import content_hash
+
+#: Holds every array that is in no object's `state_dict`. No escaped object name has an `@`.
+REST = "@rest"
+#: Fewer bytes than this are written again rather than shared, so that an object's file stays whole.
+WORTH_SHARING = 1 << 16
+
+
+@dataclass(eq=False)
+class Entry:
+    """One array, and the file that it belongs in."""
+
+    file: str
+    key: str
+    array: Array
+    #: It was proved to be stored already, so it was not copied, and training has gone on.
+    is_live: bool = False
+
+    @cached_property
+    def hash(self) -> str:
+        return content_hash(self.array)
+
+    def as_saved(self) -> Array:
+        """The array as it was at the save point. A live one is needed only if its stored copy is damaged."""
+        if not self.is_live:
+            return self.array
+        if content_hash(copy := self.array.copy()) != self.hash:
+            raise SaveError(f"the stored copy of {self.file}.{self.key} is damaged, and training has since changed it")
+        self.array, self.is_live = copy, False
+        return copy
+
+
+class Draft:
+    def __init__(self, record: RankRecord) -> None:
+        self.entries: list[Entry] = []
+        #: What the record refers to: the entry that has the bytes, and how to make a tensor of them.
+        self.arrays: list[tuple[int, list[Any]]] = []
+        self._entry_of: dict[Hashable, int] = {}
+        self._array_of: dict[Hashable, int] = {}
+        self._keys: set[tuple[str, str]] = set()
+        for node in record.now.nodes:
+            if node.state is not None:
+                self._claim(node.path, node.state)
+        self.text = json.dumps(record, default=self._refer, separators=(",", ":"))
+        if len(self.text) > MAX_MANIFEST_BYTES:
+            raise Unstorable(
+                f"the run's plain variables take more than {MAX_MANIFEST_BYTES >> 20} MiB as JSON. "
+                "Keep the largest in arrays, or leave it out with ignore=."
+            )
+
+    def _claim(self, name: str, state: Any) -> None:
+        """Give an object's file its `state_dict`. Of large tied arrays it gets the first, as from `save_model`."""
+        file, own = escape(name), set()
+
+        def place(array: Any) -> None:
+            if isinstance(array, Array) and array.key.startswith("state_dict."):
+                known = self._entry_of.get(_memory(array))
+                if known is None or (known in own and array.nbytes < WORTH_SHARING):
+                    self._add(file, array.key.removeprefix("state_dict."), array)
+                    own.add(self._entry_of[_memory(array)])
+
+        json.dumps(state, default=place)
+
+    def _add(self, file: str, key: str, array: Array) -> None:
+        key = key.encode(errors="replace").decode()
+        if (file, key) in self._keys or key == "__metadata__":
+            key = f"{key}#{len(self.entries)}"
+        self._keys.add((file, key))
+        self._entry_of.setdefault(_memory(array), len(self.entries))
+        self.entries.append(Entry(file, key, array))
+
+    def _refer(self, value: Array | Struct) -> Any:
+        if isinstance(value, Struct):
+            return set_fields(value)
+        memory = _memory(value)
+        if memory not in self._entry_of:
+            self._add(REST, str(len(self.entries)), value)
+        place = self._array_of.setdefault((memory, repr(value.meta)), len(self.arrays))
+        if place == len(self.arrays):
+            self.arrays.append((self._entry_of[memory], [value.kind, value.dtype, list(value.shape), value.meta]))
+        return {"$": place}
+
+
+def _memory(array: Array) -> Hashable:
+    return array if array.identity is None else array.identity

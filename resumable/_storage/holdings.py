@@ -1,0 +1,138 @@
+"""What the newest checkpoints hold already, so that a save need not write it again."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from resumable._errors import Damaged, notify
+from resumable._storage.draft import WORTH_SHARING, Entry
+from resumable._storage.store import Store
+from resumable._storage.tensor_files import Seal, checksum
+
+#: A file is kept only if this share of it is still wanted. Else that share is written once more, by itself.
+_LEAST_USE = 0.25
+#: Shared files are read back at every save, as far as this many bytes and this many a second allow.
+_CHECKED_BYTES, _CHECKED_RATE = 16 << 20, 10_000_000
+#: And in any case at every so many saves.
+MOST_UNCHECKED = 8
+
+
+@dataclass(eq=False)
+class Stored:
+    """A file that a checkpoint has."""
+
+    path: str
+    seal: Seal
+    checked_at: float = field(default_factory=time.monotonic)
+    unchecked_uses: float = 0
+
+
+class Found(NamedTuple):
+    file: Stored
+    key: str
+
+
+def name_of(seal: Seal) -> str:
+    """The same for two files only if their bytes are."""
+    return checksum(ascii((seal.checksum, sorted((seal.arrays or {}).items()))).encode())
+
+
+class Holdings:
+    """Only the newest checkpoint of each series counts, as retention cannot take that one away."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._series: dict[str, dict[str, Found]] = {}
+        self._by_hash: dict[str, Found] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._by_hash)
+
+    def __contains__(self, entry: Entry) -> bool:
+        return entry.hash in self._by_hash
+
+    def note(
+        self, series: str, files: Mapping[str, Stored], places: Iterable[Iterable[str]], is_suspect: bool = False
+    ) -> None:
+        """A checkpoint is the newest of its series. `places` are the files and the keys of this rank's arrays."""
+        earlier = {name_of(it.seal): it for it in {found.file for found in self._by_hash.values()}}
+        for file in files.values():
+            if is_suspect:
+                file.unchecked_uses = math.inf
+            elif (known := earlier.get(name_of(file.seal))) is not None:
+                file.checked_at, file.unchecked_uses = known.checked_at, known.unchecked_uses
+        hashes = ((files[file], key, files[file].seal.arrays) for file, key in places)
+        self._series.pop(series, None)
+        self._series[series] = {by_key[key]: Found(file, key) for file, key, by_key in hashes if by_key}
+        self._by_hash = {name: found for held in self._series.values() for name, found in held.items()}
+
+    def adopt(self, name: str, rank: int, is_suspect: bool) -> None:
+        """The checkpoint that the run resumes from."""
+        manifest = self._store.manifest(name)
+        files = {file: Stored(path, manifest.files[file]) for file, path in self._store.paths(name, manifest).items()}
+        self.note("", files, (it[:2] for part in manifest.ranks[rank : rank + 1] for it in part.arrays), is_suspect)
+
+    def unchanged(self, entries: Iterable[Entry]) -> dict[Entry, Found]:
+        """Those that are stored, in amounts that are worth sharing."""
+        found = {entry: self._by_hash[entry.hash] for entry in entries if self and entry in self}
+        amounts: Counter[tuple[str, Stored]] = Counter()
+        for entry, place in found.items():
+            amounts[entry.file, place.file] += entry.array.nbytes
+        return {entry: it for entry, it in found.items() if amounts[entry.file, it.file] >= WORTH_SHARING}
+
+    def reusable(self, entries: Iterable[Entry]) -> dict[Entry, Found]:
+        """Those of them whose files are worth keeping."""
+        found = self.unchanged(entries)
+        wanted: defaultdict[Stored, dict[str, int]] = defaultdict(dict)
+        for entry, place in found.items():
+            wanted[place.file][place.key] = entry.array.nbytes
+        kept = {file for file, sizes in wanted.items() if sum(sizes.values()) >= _LEAST_USE * file.seal.size}
+        return {entry: place for entry, place in found.items() if place.file in kept}
+
+    def confirm(self, reused: Mapping[Entry, Found], is_urgent: bool) -> dict[Entry, Found]:
+        """Without those whose files are damaged beyond mending. Every checkpoint depends on a shared file."""
+        supplies: defaultdict[Stored, dict[str, Entry]] = defaultdict(dict)
+        for entry, place in reused.items():
+            supplies[place.file][place.key] = entry
+        total = sum(file.seal.size for file in supplies)
+        sound = {file for file, supply in supplies.items() if self._is_sound(file, supply, total, is_urgent)}
+        return {entry: place for entry, place in reused.items() if place.file in sound}
+
+    def _is_sound(self, file: Stored, supply: Mapping[str, Entry], total: int, is_urgent: bool) -> bool:
+        file.unchecked_uses += 1
+        seconds = 0 if is_urgent else time.monotonic() - file.checked_at
+        is_overdue = file.unchecked_uses >= (math.inf if is_urgent else MOST_UNCHECKED)
+        try:
+            if is_overdue or total <= _CHECKED_BYTES + _CHECKED_RATE * seconds:
+                self._check(file, supply)
+                file.checked_at, file.unchecked_uses = time.monotonic(), 0
+            else:
+                self._store.glance_at(file.path, file.seal)
+        except Damaged as error:
+            notify(f"{self._store}/{file.path}: {error}. This save writes its arrays anew, from the program's own.")
+            self._forget(file)
+            return False
+        return True
+
+    def _check(self, file: Stored, supply: Mapping[str, Entry]) -> None:
+        damage = self._store.reread(file.path, file.seal)
+        if patches := {start: supply[key].as_saved().bytes() for key, start in damage.items() if key in supply}:
+            self._store.patch(file.path, patches)  # in place, which mends the older checkpoints too
+            damage = self._store.reread(file.path, file.seal)
+        if damage:
+            raise Damaged("it does not match its checksum")
+        if patches:
+            notify(f"{self._store}/{file.path} was damaged, and has been mended from the program's own arrays")
+
+    def _forget(self, file: Stored) -> None:
+        """So that a file which is written anew with the same bytes does not take on its record."""
+        name = name_of(file.seal)
+        lost = {it for it in {found.file for found in self._by_hash.values()} if name_of(it.seal) == name}
+        for held in (self._by_hash, *self._series.values()):
+            for content in [content for content, found in held.items() if found.file in lost]:
+                del held[content]

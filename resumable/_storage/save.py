@@ -1,0 +1,104 @@
+"""One checkpoint in flight, and one rank's part in writing it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from resumable._errors import SaveError
+from resumable._progress import Progress
+from resumable._protocols import Guard
+from resumable._storage.draft import Draft, Entry
+from resumable._storage.holdings import Holdings, Stored
+from resumable._storage.placement import Placement
+from resumable._storage.store import Store
+from resumable._storage.tensor_files import Seal
+
+#: Gives every rank's value, in order, once all have given theirs.
+Gather = Callable[[Any], list[Any]]
+
+
+@dataclass
+class Save:
+    """One checkpoint in flight. Its files are written while the loop fetches the item that it names."""
+
+    draft: Draft
+    progress: list[Progress]
+    series: str = ""
+    keep: int = 1
+    rank: int = 0
+    gather: Gather | None = None  # None for a process that saves alone
+    is_agreed: Callable[[], bool] = lambda: True
+    guards: Sequence[Guard] = ()
+    next_item: str | None = None
+    is_urgent: bool = False  # the job is about to be killed
+    is_copied: bool = False  # its arrays can no longer change
+    #: Set once it is durable. It stays empty if the ranks did not all reach its save point.
+    name: str = ""
+    error: BaseException | None = None
+    is_cancelled: bool = False
+    written: threading.Event = field(default_factory=threading.Event)
+    complete: threading.Event = field(default_factory=threading.Event)  # its block has ended
+
+
+class Part:
+    """One rank's files. An array that rank 0 has too is left to that rank."""
+
+    def __init__(self, store: Store, holdings: Holdings, save: Save) -> None:
+        self._store, self._holdings, self._save = store, holdings, save
+        self._placement: Placement | None = None
+
+    def begin(self) -> list[Any] | None:
+        """From rank 0: the checkpoint's name, and by hash where it puts each array."""
+        save = self._save
+        if save.rank:
+            self._holdings.unchanged(save.draft.entries)  # which hashes them meanwhile
+            return None
+        self._placement = self._place(save.draft.entries)
+        places = self._placement.places.items() if save.gather else ()
+        return [self._store.begin(save.series), {entry.hash: it for entry, it in places if _may_be_shared(entry)}]
+
+    def _place(self, own: list[Entry]) -> Placement:
+        holdings, save = self._holdings, self._save
+        reusable = holdings.reusable(save.draft.entries)
+        reused = holdings.confirm({entry: reusable[entry] for entry in own if entry in reusable}, save.is_urgent)
+        return Placement(own, reused, holdings.unchanged(own), save.rank)
+
+    def write(self, name: str, shared: dict[str, list[str]]) -> dict[str, Any]:
+        save, entries = self._save, self._save.draft.entries
+        places = {it: shared[it.hash] for it in entries if save.rank and _may_be_shared(it) and it.hash in shared}
+        placement = self._placement or self._place([entry for entry in entries if entry not in places])
+        places |= placement.places
+        seals = {file: stored.seal for file, stored in placement.borrowed.items()}
+        elsewhere = self._store.borrow(name, {file: stored.path for file, stored in placement.borrowed.items()})
+        for file, fresh in placement.fresh.items():
+            if save.is_cancelled:
+                raise SaveError("the save was cancelled")
+            hashes = {key: entry.hash for key, entry in fresh.items()} if save.is_copied else None
+            seals[file] = self._store.write(name, file, {key: it.as_saved() for key, it in fresh.items()}, hashes)
+        save.written.set()
+        save.complete.wait()
+        return {
+            "files": msgspec.to_builtins(seals),
+            "elsewhere": elsewhere,
+            "arrays": [places[entries[entry]] + description for entry, description in save.draft.arrays],
+            "record": save.draft.text,
+            "next_item": save.next_item,
+        }
+
+    def note(self, name: str, parts: list[dict[str, Any]]) -> None:
+        """It has been committed, so later saves may share its files."""
+        files = {
+            file: Stored(part["elsewhere"].get(file, f"{name}/{file}"), Seal(*seal))
+            for part in parts
+            for file, seal in part["files"].items()
+        }
+        self._holdings.note(self._save.series, files, (it[:2] for it in parts[self._save.rank]["arrays"]))
+
+
+def _may_be_shared(entry: Entry) -> bool:
+    return "shard" not in entry.array.meta

@@ -1,0 +1,141 @@
+"""safetensors files, with a hash of each array. The library of that name can neither bypass the cache nor hash."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from msgspec import Struct
+
+from resumable._arrays import PAGE, Array, Bytes, empty_bytes
+from resumable._errors import MALFORMED, Damaged, Unstorable
+from resumable._state.records import Count
+from resumable._storage import direct
+
+MAX_HEADER_BYTES = 100_000_000
+_PIECE = 8 << 20
+_DTYPES = {"bool": "BOOL", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "complex64": "C64"}
+_DTYPES |= {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+_DTYPES |= {f"float{bits}": f"F{bits}" for bits in (16, 32, 64)}
+
+
+class Seal(Struct, array_like=True):
+    """What a file must hold."""
+
+    size: Count
+    #: Of its header. In format 1, which has no `arrays`, of all of it.
+    checksum: str
+    #: By key, the `content_hash` of each.
+    arrays: dict[str, str] | None = None
+
+
+def checksum(data: bytes | Bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(memoryview(data))  # type: ignore[arg-type]
+
+
+def content_hash(array: Array) -> str:
+    """Of the bytes alone. Long, since it is all that tells one array from any other."""
+    hasher = xxhash.xxh3_128()
+    for chunk in array.chunks():
+        hasher.update(chunk.data)
+    return hasher.hexdigest()
+
+
+def _in_order(arrays: Mapping[str, Array]) -> list[tuple[str, Array]]:
+    """The roundest sizes first. So each begins at a multiple of its element's size, and most large ones on a page."""
+
+    def rank(pair: tuple[str, Array]) -> tuple[int, bool]:
+        size = pair[1].nbytes
+        return -min(size & -size, PAGE), size < direct.LARGE
+
+    return sorted(arrays.items(), key=rank)
+
+
+def header_of(arrays: Mapping[str, Array]) -> bytes:
+    fields, end = {}, 0
+    for key, array in _in_order(arrays):
+        dtype = None if "descr" in array.meta else _DTYPES.get(array.dtype)
+        start, end = end, end + array.nbytes
+        shape = array.shape if dtype else [end - start]
+        fields[key] = {"dtype": dtype or "U8", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % (PAGE if end >= direct.LARGE else 8))
+    if len(text) > MAX_HEADER_BYTES:
+        raise Unstorable(f"one object has {len(arrays)} arrays, too many for a file. Join them into fewer")
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_arrays(arrays: Mapping[str, Array], path: Path, hashes: Mapping[str, str] | None = None) -> Seal:
+    """`hashes` are given for arrays that cannot change. Others are hashed as they are written."""
+    header, found = header_of(arrays), dict(hashes or {})
+    size = len(header) + sum(array.nbytes for array in arrays.values())
+    scratch = empty_bytes(0 if hashes else min(size, _PIECE))
+
+    def pieces() -> Iterator[Bytes]:
+        yield np.frombuffer(header, np.uint8)
+        for key, array in _in_order(arrays):
+            if hashes:
+                yield from array.chunks()
+                continue
+            hasher = xxhash.xxh3_128()
+            for chunk in array.chunks():
+                for start in range(0, chunk.nbytes, _PIECE):
+                    piece = scratch[: min(_PIECE, chunk.nbytes - start)]
+                    piece[:] = chunk[start : start + _PIECE]  # or another thread could part the hash from the bytes
+                    hasher.update(piece.data)
+                    yield piece
+            found[key] = hasher.hexdigest()
+
+    direct.write_file(path, size, pieces())
+    return Seal(size, checksum(header), found)
+
+
+class TensorFile:
+    """A file whose size and header have been verified. Its arrays are verified one by one."""
+
+    def __init__(self, name: str, data: Bytes, seal: Seal) -> None:
+        self._name, self._data, self._seal = name, data, seal
+        self._verdicts: dict[str, bool] = {}
+        if data.nbytes != seal.size:
+            raise Damaged(f"{name} has {data.nbytes} bytes instead of {seal.size}")
+        start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+        if checksum(data if seal.arrays is None else data[: min(start, 8 + MAX_HEADER_BYTES)]) != seal.checksum:
+            raise Damaged(f"{name} does not match its checksum")
+        try:
+            self.spans = _spans(data, start)
+            if seal.arrays is not None and seal.arrays.keys() != self.spans.keys():
+                raise ValueError("its arrays are not those of the manifest")
+        except MALFORMED as error:
+            raise Damaged(f"{name} is no safetensors file: {error}") from error
+
+    def is_intact(self, key: str) -> bool:
+        if self._seal.arrays is not None and key not in self._verdicts:
+            found = xxhash.xxh3_128_hexdigest(self._data[self.spans[key]].data)
+            self._verdicts[key] = found == self._seal.arrays[key]
+        return self._verdicts.get(key, True)
+
+    def damage(self) -> dict[str, int]:
+        return {key: span.start for key, span in self.spans.items() if not self.is_intact(key)}
+
+    def array(self, key: str) -> Bytes:
+        if not self.is_intact(key):
+            raise Damaged(f"{self._name} does not match its checksum")
+        return self._data[self.spans[key]]
+
+    def verify(self, keys: Iterable[str] | None = None) -> None:
+        for key in self.spans if keys is None else keys:
+            self.array(key)
+
+
+def _spans(data: Bytes, start: int) -> dict[str, slice]:
+    """Where each array lies in the file."""
+    if start > 8 + MAX_HEADER_BYTES:
+        raise ValueError("its header is over 100 MB")
+    fields = json.loads(data[8:start].tobytes())
+    spans = {key: slice(start + it["data_offsets"][0], start + it["data_offsets"][1]) for key, it in fields.items()}
+    if sum(len(data[span]) for span in spans.values()) != data.nbytes - start:
+        raise ValueError("its arrays do not add up to it")
+    return spans
