@@ -16,7 +16,7 @@ test: .venv/dev.installed
 	$(BIN)/pytest -n 2 --dist worksteal
 
 bench: .venv/bench.installed
-	for name in saving overhead tf_costs ranks faults peers; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in saving scopes overhead tf_costs ranks faults peers; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

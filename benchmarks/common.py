@@ -6,7 +6,9 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
+import numpy as np
 import psutil
 
 
@@ -43,6 +45,9 @@ def private_memory():
 class Peak:
     """The most private memory while it is entered."""
 
+    def __init__(self, interval=0.01):
+        self._interval = interval
+
     def __enter__(self):
         self.bytes, self._done = private_memory(), threading.Event()
         self._thread = threading.Thread(target=self._watch)
@@ -50,9 +55,25 @@ class Peak:
         return self
 
     def _watch(self):
-        while not self._done.wait(0.01):
+        while not self._done.wait(self._interval):
             self.bytes = max(self.bytes, private_memory())
 
     def __exit__(self, *exception):
         self._done.set()
         self._thread.join()
+
+
+def clocks():
+    """Seconds, CPU seconds of all threads, and bytes sent to a disk."""
+    written = Path("/proc/self/io").read_text().partition("\nwrite_bytes:")[2].split()[0]
+    return np.array([time.perf_counter(), time.process_time(), int(written)])
+
+
+def wait_for_checkpoint(run, number):
+    """Until it is durable. Without a busy wait, which would count as CPU time."""
+    while not Path(run, f"ckpt-{number:08d}", "manifest.json").exists():
+        time.sleep(0.005)
+
+
+class Measured(Exception):
+    """Leaves a run without its last save."""

@@ -1,163 +1,230 @@
-"""What a save and a restore cost in PyTorch, beside the peers. Uses a GPU if there is one."""
+"""What a save and a restore cost in PyTorch, beside the peers and the floor. Uses a GPU if there is one.
+
+Each way has a process of its own. Training waits until a save is durable, so all the CPU time is the save's.
+"""
 
 import json
+import mmap
 import os
 import statistics
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import chdir, suppress
 
+import numpy as np
 import torch
-import torch.distributed.checkpoint as dcp
-from common import Peak, in_new_process, table, timed
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+import xxhash
+from common import Measured, Peak, clocks, in_new_process, private_memory, table, timed, wait_for_checkpoint
 
 import resumable
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-WIDTH, LAYERS, BATCH, STEPS = (4096, 18, 4096, 40) if ON_GPU else (2048, 18, 128, 3)
-SAVES = 4  # the first also allocates, and is left out
+WIDTH = 2048
+SAVES, WARM_UP = 9, 2  # the first saves allocate, and learn what changes
 
 
 def now():
     if ON_GPU:
-        torch.cuda.current_stream().synchronize()
+        torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def build():
-    model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))).to(DEVICE)
-    return model, torch.optim.Adam(model.parameters(), fused=True)
+def layers(count, is_frozen):
+    model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(count)), torch.nn.Linear(WIDTH, 40))
+    model[:-1].requires_grad_(not is_frozen)
+    return model.to(DEVICE), lambda: model(torch.randn(8, WIDTH, device=DEVICE)).square().sum()
 
 
-def step(model, optimizer, keeps_grads):
-    """Returns the time spent waiting for the optimizer's state, where its copy is overlapped."""
-    optimizer.zero_grad()
-    model(torch.ones(BATCH, WIDTH, device=DEVICE)).sum().backward()
-    start = now()
-    len(optimizer.state)
-    waited = now() - start
-    optimizer.step()
-    if not keeps_grads:
+def lora():
+    """The shape of distilgpt2, whose embeddings are tied."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = get_peft_model(GPT2LMHeadModel(GPT2Config(n_layer=6)), LoraConfig(r=8, fan_in_fan_out=True)).to(DEVICE)
+    tokens = torch.randint(50_000, (1, 16), device=DEVICE)
+    return model, lambda: model(tokens, labels=tokens).loss
+
+
+WORKLOADS = {
+    "dense": lambda: layers(8, False),
+    "frozen": lambda: layers(24, True),
+    "frozen, ten times the size": lambda: layers(240, True),
+    "LoRA": lora,
+}
+
+
+def build(workload):
+    model, loss = WORKLOADS[workload]()
+    optimizer = torch.optim.Adam([it for it in model.parameters() if it.requires_grad], fused=True)
+
+    def step():
+        loss().backward()
+        optimizer.step()
         optimizer.zero_grad()
-    return waited
+
+    step()
+    return model, optimizer, step
 
 
-def peer(way, model, optimizer, folder):
-    """A function that starts a save, and one that waits for it."""
-    pending = []
-
-    def state():
-        return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-
-    if way == "torch.save":
-        return lambda: torch.save(state(), f"{folder}/state.pt"), pending
-    if way == "Accelerate":
-        from accelerate import Accelerator
-
-        accelerator = Accelerator()
-        accelerator.prepare(model, optimizer)
-        return lambda: accelerator.save_state(folder), pending
-    if way == "bare copy":
-        live = [*model.state_dict().values(), *(t for it in optimizer.state.values() for t in it.values())]
-        spares = [torch.empty_like(tensor, device="cpu", pin_memory=ON_GPU) for tensor in live]
-        return lambda: [spare.copy_(tensor, non_blocking=True) for spare, tensor in zip(spares, live)], pending
-    options = StagingOptions(ON_GPU, use_shared_memory=ON_GPU, use_async_staging=False, use_non_blocking_copy=ON_GPU)
-    stager = {"async_stager": DefaultStager(options)} if way.endswith("stager") else {}
-    return lambda: pending.append(dcp.async_save(state(), checkpoint_id=folder, no_dist=True, **stager)), pending
+# Each peer gives a function that starts a save, and returns one that waits until it is durable.
 
 
-def measure_saves(way, folder):
-    model, optimizer = build()
-    keeps_grads, is_ours = "gradients" in way, way.startswith("resumable")
-    with Peak() as unsaved:
-        usual = timed(lambda: (step(model, optimizer, keeps_grads), now()), 5)
-    save, pending = (None, []) if is_ours else peer(way, model, optimizer, folder)
-    blocked, lost, before = [], [], unsaved.bytes
-    device_before = torch.cuda.max_memory_allocated() if ON_GPU else 0
-    marks = type(os)("marks")  # out of discovery's sight
-    marks.left = None
-    run = resumable.Run(
-        folder + "/run", every=None, keep=1, bar="none", background="blocking" not in way, ignore="peak"
-    )
-    with suppress(Measured), Peak() as peak, run:
-        for _ in resumable.loop(range(SAVES + 1)):
-            if marks.left is not None:
-                gap = now() - marks.left
-                blocked.append(gap + sum(step(model, optimizer, keeps_grads) for _ in range(STEPS)))
-                lost.append(now() - marks.left - STEPS * usual)
-                while pending:
-                    pending.pop().result()
-                while is_ours and run._job.engine.saver.writer.is_busy:
-                    time.sleep(0.01)
-            if len(blocked) == SAVES:
-                device_extra = torch.cuda.max_memory_allocated() - device_before if ON_GPU else 0
-                medians = [statistics.median(values[1:]) for values in (blocked, lost)]
-                print(json.dumps([*medians, max(peak.bytes - before, 0), device_extra]), flush=True)
+def torch_save(model, optimizer):
+    def save(number):
+        with open(f"{number}.pt", "wb") as file:
+            torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        return lambda: None
+
+    return save
+
+
+def async_save(model, optimizer):
+    import torch.distributed.checkpoint as dcp
+
+    def save(number):
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        return dcp.async_save(state, checkpoint_id=str(number), no_dist=True).result
+
+    return save
+
+
+def moonclip(model, optimizer):
+    from moonclip import CheckpointManager
+
+    manager = CheckpointManager("./moonclip")
+
+    def save(number):
+        manager.save(step=number, model=model, optimizer=optimizer)
+        return manager.flush
+
+    return save
+
+
+def floor(model, optimizer):
+    """Copies what trains, hashes it and writes it past the page cache. What it blocks for is the bare copy."""
+    live = [it.detach() for p, state in optimizer.state.items() for it in (p, state["exp_avg"], state["exp_avg_sq"])]
+    sizes = [it.numel() for it in live]
+    memory = mmap.mmap(-1, 4 * sum(sizes) + -4 * sum(sizes) % mmap.PAGESIZE)
+    copies = torch.frombuffer(memory, dtype=torch.float32, count=sum(sizes)).split(sizes)
+
+    def write(number):
+        xxhash.xxh3_64(memory)
+        descriptor = os.open(str(number), os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+        os.write(descriptor, memory)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+    def save(number):
+        for copy, tensor in zip(copies, live):
+            copy.copy_(tensor.view(-1))
+        return lambda: write(number)
+
+    return save
+
+
+PEERS = {"torch.save and fsync": torch_save, "async_save": async_save, "moonclip": moonclip, "the floor": floor}
+
+
+def saves_of_a_peer(way, model, optimizer, step):
+    rows, save = [], PEERS[way](model, optimizer)
+    for number in range(SAVES):
+        step()
+        now()
+        before = clocks()
+        wait = save(number)
+        blocked = now() - before[0]
+        wait()
+        rows.append([blocked, *(clocks() - before), private_memory()])
+    return rows
+
+
+def our_saves(model, optimizer, step):
+    """Like the peers, it deletes nothing."""
+    rows, before = [], None
+    with suppress(Measured), resumable.Run("run", every=None, keep=SAVES, bar="none") as run:
+        for number in resumable.loop(range(SAVES + 1)):
+            if number:
+                blocked = now() - before[0]
+                wait_for_checkpoint("run", number)
+                rows.append([blocked, *(clocks() - before), private_memory()])
+            if number == SAVES:
                 raise Measured
-            marks.left = now()
-            run.save() if is_ours else save()
+            step()
+            now()
+            run.save()
+            before = clocks()
+    return rows
 
 
-class Measured(Exception):
-    """Leaves a run without its last save."""
+def measure_saves(workload, way):
+    model, optimizer, step = build(workload)
+    step()
+    unsaved = private_memory()
+    with Peak(interval=0.05) as peak:
+        rows = our_saves(model, optimizer, step) if way == "resumable" else saves_of_a_peer(way, model, optimizer, step)
+    found = dict(zip(("blocked", "durable", "cpu", "bytes", "held"), np.median(rows[WARM_UP:], axis=0)))
+    dearest = max(cpu for _, _, cpu, *_ in rows[WARM_UP:])
+    return found | {"held": found["held"] - unsaved, "peak": peak.bytes - unsaved, "dearest": dearest}
 
 
-def measure_restore(folder):
+def measure_restore():
+    model, optimizer, step = build("dense")
+
     def resume(model, optimizer):
-        with resumable.Run(folder + "/run", bar="none", ignore="folder"):
+        with resumable.Run("run", bar="none"):
             for _ in resumable.loop(range(1)):
-                step(model, optimizer, keeps_grads=False)
+                step()
 
     def load(model, optimizer):
-        state = torch.load(f"{folder}/state.pt")
+        state = torch.load("0.pt")
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
 
-    model, optimizer = build()
     resume(model, optimizer)
-    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, f"{folder}/state.pt")
+    torch_save(model, optimizer)(0)
     times = {resume: [], load: []}
     for restore in [resume, load] * 5:
         optimizer.state.clear()
         times[restore].append(timed(lambda: (restore(model, optimizer), now()), 1))
-    print(json.dumps([statistics.median(found) for found in times.values()]))
+    return [statistics.median(found) for found in times.values()]
 
 
-WAYS = [
-    "resumable",
-    "resumable, gradients pending",
-    "resumable, blocking",
-    "bare copy",
-    "torch.save",
-    "async_save",
-    "async_save, reused stager",
-    "Accelerate",
-]
-
-if __name__ == "__main__" and sys.argv[1:]:
-    with tempfile.TemporaryDirectory() as scratch:
-        measure_restore(scratch) if sys.argv[1] == "restore" else measure_saves(sys.argv[1], scratch)
-elif __name__ == "__main__":
-    size = 12 * LAYERS * WIDTH**2
-    print(f"{size / 1e9:.1f} GB of weights and Adam state on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}")
-
-    def row(way):
-        found = in_new_process(__file__, way)
-        if isinstance(found, dict):
-            return way, found["error"], "", "", ""
-        return (
-            way,
-            f"{found[0] * 1e3:.0f}",
-            f"{found[1] * 1e3:.0f}",
-            f"{found[2] / size:.2f}x",
-            f"{found[3] / size:.2f}x",
-        )
-
-    table(["way", "blocked, ms", "training time lost, ms", "extra host memory", "device memory"], map(row, WAYS))
-    ours, theirs = in_new_process(__file__, "restore")
-    table(
-        ["restore", "ms"], [["resumable", f"{ours * 1e3:.0f}"], ["torch.load, load_state_dict", f"{theirs * 1e3:.0f}"]]
+def row(workload, way, rounds):
+    errors = [found["error"] for found in rounds if "error" in found]
+    if errors:
+        return workload, way, errors[0]
+    found = {key: statistics.median(it[key] for it in rounds) for key in rounds[0]}
+    times = (f"{found[key] * 1e3:,.0f}" for key in ("blocked", "cpu", "dearest", "durable"))
+    return (
+        workload,
+        way,
+        *times,
+        f"{found['bytes'] / 1e6:.1f}",
+        *(f"{max(found[it], 0) / 1e6:,.0f}" for it in ("held", "peak")),
     )
+
+
+def rows(workloads):
+    """In three rounds, since a disk's speed drifts."""
+    for workload in workloads:
+        is_compared = workload in ("dense", "frozen")
+        ways = ["resumable", *PEERS] if is_compared else ["resumable"]
+        rounds = [
+            [in_new_process(__file__, "--one", workload, way) for way in ways] for _ in range(1 + 2 * is_compared)
+        ]
+        yield from (row(workload, way, found) for way, found in zip(ways, zip(*rounds)))
+
+
+if __name__ == "__main__" and sys.argv[1:2] == ["--one"]:
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        print(json.dumps(measure_saves(*sys.argv[2:]) if sys.argv[2:] else measure_restore()))
+elif __name__ == "__main__":
+    print(f"On {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}")
+    times = "blocked, ms", "CPU, ms", "CPU of the dearest save, ms", "durable, ms"
+    table(["state", "way", *times, "written, MB", "held, MB", "peak, MB"], rows(sys.argv[1:] or WORKLOADS))
+    ours, theirs = (f"{seconds * 1e3:.0f}" for seconds in in_new_process(__file__, "--one"))
+    table(["restore of the dense state", "ms"], [["resumable", ours], ["torch.load, load_state_dict", theirs]])

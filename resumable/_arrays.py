@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import mmap
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -126,6 +126,23 @@ class LiveArray(Array):
     def concerns(self) -> list[str]:
         """Reasons why a stored copy will not behave like this tensor."""
         return []
+
+
+class Rows:
+    """Answers for many tensors of one type at once. A replay buffer has too many to make a `LiveArray` of each."""
+
+    def traits(self, values: list[Any]) -> list[Iterable[Hashable]]:
+        """Columns, with an item for each value. Values that are equal in all of them must have a `LiveArray` each,
+        or none; and those must differ in nothing but their bytes and where these lie."""
+        raise NotImplementedError
+
+    def sharing(self, values: list[Any], others: list[LiveArray]) -> list[int]:
+        """The places of the values that have the `storage` of one of `others`."""
+        raise NotImplementedError
+
+    def join(self, values: list[Any]) -> Bytes:
+        """The `bytes` of values that are alike, one after another."""
+        raise NotImplementedError
 
 
 def empty_bytes(count: int) -> Bytes:

@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
-    from resumable._arrays import Array, LiveArray
+    from resumable._arrays import Array, LiveArray, Rows
     from resumable._progress import Progress
 
 
@@ -253,6 +253,10 @@ class Adapter:
 
     def array(self, value: Any) -> LiveArray | None:
         """A view of one of the framework's tensors."""
+        return None
+
+    def rows(self, sample: LiveArray) -> Rows | None:
+        """A quick way to read many tensors of the type of `sample`. Without one, each is read by itself."""
         return None
 
     def make_array(self, saved: Array, borrow: bool) -> Any:

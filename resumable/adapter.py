@@ -1,6 +1,6 @@
 """What an adapter is built from. See docs/extending.md."""
 
-from resumable._arrays import Array, LiveArray, Span, empty_bytes
+from resumable._arrays import Array, LiveArray, Rows, Span, empty_bytes
 from resumable._errors import Mismatch, Unstorable, warn
 from resumable._frames import calling_objects
 from resumable._loops.open_loops import is_looping, skip_items
@@ -20,6 +20,7 @@ __all__ = [
     "LiveArray",
     "Mismatch",
     "Role",
+    "Rows",
     "Skip",
     "Source",
     "Span",

@@ -21,12 +21,6 @@ from resumable._state import digests
 from resumable._state.capture import Captured
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
-from resumable._state.reading import count_leaves
-
-#: Large values up to this size in all are hashed, to tell whether they are still what set-up code made.
-#: Larger ones are only sampled, and the save checks that they have not changed.
-_HASHED_BYTES = 16 << 20
-_BYTES_PER_ITEM = 800  # what costs as much to hash as one item of a container
 
 
 class PastIsLost(Exception):
@@ -102,13 +96,17 @@ class Pasts:
         return self._program.capture(scan, skip or (), read, earlier)
 
     def _scan(self, found: Reads) -> tuple[Scan, set[Node]]:
-        """Reading a large container may bring more into reach, so this may take several scans."""
-        opened, allowance = set[int](), _HASHED_BYTES
+        """Reading a large container may bring more into reach, so this may take several scans.
+
+        A few large values are hashed, to tell whether they are still what set-up code made. The others are only
+        sampled, and the save checks that they have not changed.
+        """
+        opened, allowance, tracker = set[int](), digests.CHEAP_BYTES, self._program.tracker
         while True:
-            scan = self._program.scan(opened=opened)
+            scan = self._program.scan(defers=lambda node: id(node.value) not in opened)
             read, count = nodes_read(found.values, scan), len(opened)
-            for node in sorted(filter(_is_left_unread, read), key=_cost):
-                if self._program.tracker.may_have_changed(node) or (allowance := allowance - _cost(node)) >= 0:
+            for node in sorted(filter(_is_left_unread, read), key=tracker.cost):
+                if tracker.may_have_changed(node) or (allowance := allowance - tracker.cost(node)) >= 0:
                     opened.add(id(node.value))
             if len(opened) == count or self._size(scan, read) > MAX_PAST_BYTES:
                 return scan, read
@@ -138,9 +136,3 @@ def verify(chain: list[Level], program: Program) -> None:
 
 def _is_left_unread(node: Node) -> bool:
     return node.is_deferred and (digests.is_mutable(node) or node.kind is Kind.REDUCED)
-
-
-def _cost(node: Node) -> int:
-    if node.array is not None:
-        return node.array.nbytes
-    return _HASHED_BYTES + 1 if node.kind is Kind.REDUCED else count_leaves(node.value) * _BYTES_PER_ITEM

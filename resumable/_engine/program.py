@@ -14,6 +14,7 @@ from resumable._state.capture import Captured, Copies, capture, random_state
 from resumable._state.generators import Generators
 from resumable._state.graph import Scan
 from resumable._state.nodes import Node
+from resumable._state.reading import Defers
 from resumable._state.records import LoopHistory, Opening, SavedState, Settings
 from resumable._state.restore import Restore
 from resumable._state.scopes import GIVEN, HELD, Reach, Scope
@@ -38,20 +39,21 @@ class Program:
         # These are saved with a checkpoint.
         self.settings: Settings = {}
         self.histories: dict[str, LoopHistory] = {}
+        self.is_itemized = False
 
     def scan(
-        self, as_at_set_up: bool = False, full: bool = False, held: Iterable[Any] = (), opened: Collection[int] = ()
+        self, as_at_set_up: bool = False, full: bool = False, held: Iterable[Any] = (), defers: Defers | None = None
     ) -> Scan:
         """`as_at_set_up` takes in dead variables too. `held` are values to take in though no variable has them.
 
-        Unless it is `full`, the only large values that it reads are those whose identities are in `opened`.
+        Without `defers`, a `full` scan reads every large value, and any other reads none.
         """
         options, reach = self._options, self._reach()
         if extra := {str(place): value for place, value in enumerate(held)}:
             reach.scopes.append(Scope(HELD, HELD, extra))
         given = [Scope(GIVEN, "", options.state)]  # type: ignore[arg-type]
         past = None if as_at_set_up else self.tracker
-        scan = Scan(given, reach, options.ignore, past, lambda node: id(node.value) not in opened, full)
+        scan = Scan(given, reach, options.ignore, past, defers or (lambda node: not full), full, self.is_itemized)
         self.weights, self.generators = Weights(scan), Generators(scan)
         self.in_reach, self.logs = {id(node.value) for node in scan.nodes}, log_paths(scan)
         return scan

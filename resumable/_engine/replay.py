@@ -44,6 +44,7 @@ class Replay:
         if self._is_resized and not self._options.allow_inexact:
             raise ResumeError(f"the checkpoint's world size is {len(checkpoint.ranks)}, and now it is {size}. {_GO_ON}")
         self._record = checkpoint.resharded(self._rank) if self._is_resized else checkpoint.ranks[self._rank]
+        self._program.is_itemized = self._record.is_itemized
         self._saved_loops = self._record.loops
         self._history = self._record.history
         self._innermost = len(self._saved_loops) - 1

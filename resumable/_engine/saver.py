@@ -97,13 +97,14 @@ class Saver:
             program.settings,
             objects=sorted(path for paths in program.tracker.aliases.values() for path in paths),
             lost=self._tell(scan, now, chain),
+            is_itemized=program.is_itemized,
         )
         return Save(Draft(saved), [level.loop.progress() for level in chain], keep=self._options.keep, guards=guards)
 
     def rehearse(self, chain: list[Level]) -> None:
         """Find out what a save would hold and lose here, and tell the user. Nothing is copied or written."""
         chain[-1].loop.source.position()  # by which a source decides what it restores itself
-        scan = self._program.scan(full=True)
+        scan = self._program.scan(full=True, defers=self._program.tracker.is_costly_input)
         now = self._capture(scan, owned_by(chain))
         verify(chain, self._program)
         self._tell(scan, now, chain)

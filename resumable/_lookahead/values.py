@@ -14,6 +14,7 @@ from typing import Any
 
 from resumable._plugins import ask
 from resumable._protocols import Use
+from resumable._state.bulk import is_bulky
 from resumable._state.reading import LARGE_ITEMS, count_leaves
 from resumable._user_code import is_user_module
 
@@ -184,7 +185,7 @@ def item(option: Option, key: Value | None) -> Value | None:
         return None
     owner = option.value
     if isinstance(option, Known) and type(owner) in (list, tuple, dict):
-        if count_leaves(owner) > LARGE_ITEMS:  # a scan leaves it unread, with all that is in it
+        if count_leaves(owner) > LARGE_ITEMS or is_bulky(owner):  # a scan leaves it unread, with all that is in it
             return None
         if type(owner) is dict and key is not None and name in owner:
             return known(owner[name])

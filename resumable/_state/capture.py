@@ -230,8 +230,10 @@ class _Capture:
         handler, is_full = node.handler, self._scan.is_full
         if handler is None or node.owner is not None:
             return
+        is_read = node in self._read and handler.role is not Role.LOG
+        if not (is_full or is_read) and isinstance(handler, StatefulHandler) and node in self._holding_much:
+            return  # its `state_dict` would grow with the data, and the code that follows does not read it
         try:
-            is_read = node in self._read and handler.role is not Role.LOG
             state = handler.state() if is_full or is_read else handler.brief()
         except Unstorable:
             raise
@@ -252,6 +254,11 @@ class _Capture:
             record.aliases = node.aliases
             if known.layout != digests.layout(node):
                 record.was = known.layout or ""
+
+    @cached_property
+    def _holding_much(self) -> set[Node]:
+        unread = (node for node in self._scan.nodes if node.is_deferred and node.array is None)
+        return {holder for node in unread for holder in node.lineage() if holder.handler and holder.handler.is_complete}
 
     def _add_part(self, record: Record, node: Node) -> None:
         """What an object holds as an attribute is needed before its state can be loaded; the rest comes with that."""

@@ -1,71 +1,104 @@
 """Packs a long list of like values into arrays, so that a replay buffer does not become JSON."""
 
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Callable, Hashable
+from itertools import chain, pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from resumable._arrays import Array
+from resumable._arrays import Array, LiveArray
 from resumable._plugins import ask
 from resumable._state import slots
+from resumable._state.batches import all_same, interleave, labels, narrow, places_by_label, take
+from resumable._state.rows import Stack, like_arrays
 
 MIN_ROWS = 64
 _MAX_ROW_BYTES = 1 << 16
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64}
 
+Encode = Callable[[Any], Any]
 
-def pack(values: list[Any], encode: Callable[[Any], Any]) -> list[Any] | None:
+
+def pack(values: list[Any], encode: Encode, keep: Callable[[LiveArray], Array]) -> list[Any] | None:
     """`[how, ...]`, or None if the values are few or unlike."""
-    if len(values) < MIN_ROWS or len(set(map(type, values))) > 1:
+    if len(values) < MIN_ROWS:
         return None
+    if not all_same(type, values):
+        tags = labels(map(type, values))
+    elif type(values[0]) is dict and set(map(type, chain.from_iterable(values))) != {str}:
+        return None
+    elif isinstance(values[0], dict | tuple | list) and not all_same(shape := _shape(values[0]), values):
+        tags = labels(map(shape, values))
+    else:
+        return _alike(values, encode, keep)
+    if tags.max() >= len(values) // MIN_ROWS:
+        return None
+    return ["mixed", encode(narrow(tags)), [encode(take(values, places)) for places in places_by_label(tags)]]
+
+
+def _shape(sample: Any) -> Callable[[Any], Hashable]:
+    """What containers of one type must have in common to be packed together."""
+    return tuple if type(sample) is dict else len
+
+
+def _alike(values: list[Any], encode: Encode, keep: Callable[[LiveArray], Array]) -> list[Any] | None:
     first = values[0]
     cls: Any = type(first)
+    if first is None:
+        return ["nones", encode(np.zeros(len(values), np.uint8))]  # a count alone could fill a reader's memory
     if cls in _NUMBERS:
-        if cls is int and not -(2**63) <= min(values) <= max(values) < 2**63:
+        try:
+            return ["numbers", encode(np.fromiter(values, _NUMBERS[cls], len(values)))]
+        except OverflowError:
             return None
-        return ["numbers", encode(np.array(values, _NUMBERS[cls]))]
-    if isinstance(first, Path) or cls is str:
-        texts = list(map(str, values))
-        text = "".join(texts).encode("utf-8", "surrogatepass")
-        return ["strings" if cls is str else "paths", encode(text), encode(np.cumsum([0, *map(len, texts)]))]
+    if isinstance(first, Path) or cls in (str, bytes):
+        texts: list[Any] = values if cls in (str, bytes) else list(map(str, values))
+        ends = np.fromiter(chain([0], map(len, texts)), np.int64, len(texts) + 1).cumsum()
+        joined = b"".join(texts) if cls is bytes else "".join(texts).encode("utf-8", "surrogatepass")
+        return [{str: "strings", bytes: "bytes"}.get(cls, "paths"), encode(joined), encode(ends)]
+    if cls is dict and first:
+        return ["records", list(first), [encode(list(map(itemgetter(key), values))) for key in first]]
     if cls in (tuple, list) or (isinstance(first, tuple) and hasattr(cls, "_fields") and not slots.attributes(first)):
-        if 0 < len(first) < MIN_ROWS and len(set(map(len, values))) == 1:
+        if 0 < len(first) < MIN_ROWS:
             return ["rows", encode(first), [encode(list(column)) for column in zip(*values)]]
         return None
-    return _stack(values)
-
-
-def _stack(values: list[Any]) -> list[Any] | None:
-    first = ask("array", values[0])
-    if first is None or not 0 < first.nbytes <= _MAX_ROW_BYTES:
+    array = ask("array", first)
+    if array is None or not 0 < array.nbytes <= _MAX_ROW_BYTES:
         return None
-    data = np.empty((len(values), first.nbytes), np.uint8)
-    for row, value in zip(data, values):
-        array = ask("array", value)
-        if array is None or (array.dtype, array.shape, array.meta) != (first.dtype, first.shape, first.meta):
-            return None
-        row[:] = array.bytes()
-    shape = (len(values), *first.shape)
-    return ["arrays", Array(first.kind, first.dtype, shape, first.meta, data.reshape(-1))]
+    (_, row), *others = like_arrays(values, array)
+    return None if others or row is None else ["arrays", keep(Stack(values, row))]
 
 
 def unpack(packed: Any, decode: Callable[[Any], Any], make_array: Callable[[Array], Any]) -> list[Any]:
+    def columns(trees: list[Any]) -> list[list[Any]]:
+        decoded = list(map(decode, trees))
+        if not all(isinstance(column, list) for column in decoded):
+            raise ValueError("columns are not lists")
+        return decoded
+
     match packed:
+        case ["nones", Array(shape=[_]) as marks]:
+            return [None] * marks.nbytes
         case ["numbers", Array(shape=[_]) as numbers]:
             return list(decode(numbers).tolist())
-        case ["strings" | "paths" as how, text, Array(shape=[_]) as ends]:
-            whole, cuts = decode(text).decode("utf-8", "surrogatepass"), decode(ends).tolist()
-            if cuts != sorted(cuts) or cuts[0] != 0:
+        case ["strings" | "paths" | "bytes" as how, text, Array(shape=[_]) as ends]:
+            whole = decode(text) if how == "bytes" else decode(text).decode("utf-8", "surrogatepass")
+            cuts = decode(ends).tolist()
+            if cuts != sorted(cuts) or cuts[0] != 0 or type(whole) not in (str, bytes):
                 raise ValueError("strings overlap")
-            return [(str if how == "strings" else Path)(whole[start:end]) for start, end in pairwise(cuts)]
+            pieces = [whole[start:end] for start, end in pairwise(cuts)]
+            return list(map(Path, pieces)) if how == "paths" else pieces
         case ["rows", first, list(fields)]:
             cls: Any = type(decode(first))
-            decoded = [decode(field) for field in fields]
-            if not {list, tuple} & set(cls.__mro__) or not all(isinstance(field, list) for field in decoded):
+            if not {list, tuple} & set(cls.__mro__):
                 raise ValueError("rows are not sequences")
-            return [list(row) if cls is list else tuple.__new__(cls, row) for row in zip(*decoded, strict=True)]
+            return [list(row) if cls is list else tuple.__new__(cls, row) for row in zip(*columns(fields), strict=True)]
+        case ["records", list(keys), list(fields)]:
+            return [dict(zip(keys, row, strict=True)) for row in zip(*columns(fields), strict=True)]
+        case ["mixed", Array(shape=[_]) as tags, list(parts)]:
+            return interleave(decode(tags).tolist(), columns(parts))
         case ["arrays", Array(shape=[count, *shape]) as stack] if 0 < count <= stack.nbytes:
             rows = stack.bytes().reshape(count, -1)
             return [make_array(Array(stack.kind, stack.dtype, tuple(shape), stack.meta, row)) for row in rows]

@@ -19,6 +19,9 @@ from resumable._state.nodes import Kind, Node
 from resumable._state.tree import Encoder, tree_digest
 
 HASHED = (Kind.ARRAY, Kind.WHOLE, Kind.TABLE, Kind.REDUCED, Kind.SEALED)
+#: Large values up to this size in all are worth hashing at the start of an iteration.
+CHEAP_BYTES = 16 << 20
+_BYTES_PER_ITEM = 800  # what costs as much to hash as one item of a container
 
 
 def content(node: Node, scan: Scan, name: Callable[[Node], str | None], catalog: Catalog) -> str | None:
@@ -85,6 +88,15 @@ def layout(node: Node) -> str | None:
         return f"{xxhash.xxh3_64_hexdigest(uses.data)} {finger}"
     found = node.handler.layout() if node.handler is not None and node.owner is None else None
     return None if found is None else xxhash.xxh3_64_hexdigest(ascii(found).encode())
+
+
+def cost(node: Node) -> int:
+    """Of hashing a large value that has been read, in bytes of an array."""
+    if node.array is not None:
+        return node.array.nbytes
+    if node.kind is Kind.TABLE:
+        return int(node.content.size * _BYTES_PER_ITEM + node.content.nbytes)
+    return reading.count_leaves(node.value) * _BYTES_PER_ITEM if node.kind is Kind.WHOLE else CHEAP_BYTES + 1
 
 
 def is_mutable(node: Node) -> bool:

@@ -14,11 +14,13 @@ import xxhash
 from resumable._plugins import ask
 from resumable._protocols import Handler
 from resumable._state import reading, slots
+from resumable._state.bulk import is_bulky
+from resumable._state.members import Members, Numbering
 from resumable._state.nodes import Kind, Node
 from resumable._state.reading import Defers
 from resumable._state.scopes import GIVEN, Reach, Scope, Variable
 from resumable._state.slots import Key
-from resumable._state.tables import Members, Table
+from resumable._state.tables import Table
 from resumable._state.tree import IMMUTABLE, MAX_DEPTH, is_atom
 from resumable._user_code import is_user_module
 
@@ -37,7 +39,7 @@ class Past:
     def __init__(self) -> None:
         #: By identity: what has a name, and the numbers of what large containers held when the loops began.
         self.named: dict[int, Any] = {}
-        self.members: dict[int, int] | None = None
+        self.members: Numbering | None = None
         #: The identities of values that turned out to be large only once they had been read.
         self.large: set[int] = set()
 
@@ -50,7 +52,8 @@ class Scan:
     """The nodes that some scopes reach, each under its shortest path.
 
     A variable that cannot be read again is left out, unless its value is from before the loops: that may be
-    held elsewhere too. Unless the scan is `full`, a large value is left unread if `defers` says so.
+    held elsewhere too. A large value is left unread if `defers` says so. A `full` scan is one for a save.
+    One that is `itemized` takes only long containers for large, as format 1 did.
     """
 
     def __init__(
@@ -61,15 +64,16 @@ class Scan:
         past: Past | None = None,
         defers: Defers = lambda node: True,
         full: bool = False,
+        itemized: bool = False,
     ) -> None:
-        self.is_full = full
+        self.is_full, self._is_itemized = full, itemized
         self.nodes: list[Node] = []
         self.reach = reach or Reach()
         #: Every path that the scan took, the longer ways to a node too.
         self.paths: dict[str, Node] = {}
         self.ignored: dict[str, Any] = {}
         self.dead: list[str] = []
-        self._ignore, self._past, self._defers = ignore, past or Past(), (lambda node: False) if full else defers
+        self._ignore, self._past, self._defers = ignore, past or Past(), defers
         self._by_id: dict[int, Node] = {}
         self._scopes: dict[Scope, Node] = {}
         self._parts: dict[int, tuple[Node, str, Any]] = {}
@@ -181,12 +185,18 @@ class Scan:
             if id(value) in self._parts:
                 self._make_part(node)
             else:
+                node.is_bulky = self._is_bulky(node)
                 reading.read(node, self._defers)
         except Exception as error:  # a warning will say so, if the program can still read the value
             node.kind, node.handler, node.reason = Kind.OPAQUE, None, f"and reading it raised {error!r:.200}"
             node.slots, node.links = {}, {}
         self._enter(node)
         return node
+
+    def _is_bulky(self, node: Node) -> bool:
+        if self._is_itemized or not is_bulky(node.value, self._ignore):
+            return False
+        return not any(name.startswith(f"{node.path}[") for name in self._ignore)
 
     def _add_object(self, node: Node, handler: Handler) -> Node:
         value = node.value
@@ -263,7 +273,7 @@ class Scan:
     def _read_table(self, node: Node) -> None:
         self._tables.remove(node)
         if node.kind is Kind.TABLE:
-            node.content = Table(node.value, node.path, self.members)
+            node.content = Table(node, self.members)
             links = {path: item for path, item in node.content.loose.items() if self._admits(path, item)}
             node.links |= links
             self._waiting.extend((path, item, node, None) for path, item in links.items())

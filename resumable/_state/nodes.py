@@ -42,6 +42,7 @@ class Node:
     #: Only a set leads to it, so it has no path that holds in another process.
     is_unnamed: bool = False
     is_large: bool = False
+    is_bulky: bool = False  # a container that is large for what its items hold
     #: Large, and so left unread by this scan.
     is_deferred: bool = False
 

@@ -12,7 +12,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Callable
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from typing import Any
 
 import xxhash
@@ -58,7 +58,7 @@ def is_flat(values: Any, depth: int = 0) -> bool:
         return True
     if depth >= MAX_DEPTH or not all(issubclass(cls, tuple | frozenset) and not cls.__dictoffset__ for cls in nested):
         return False
-    return is_flat(list(chain.from_iterable(value for value in values if type(value) in nested)), depth + 1)
+    return is_flat(list(chain.from_iterable(compress(values, map(nested.__contains__, map(type, values))))), depth + 1)
 
 
 def read(node: Node, defers: Defers) -> None:
@@ -120,7 +120,7 @@ def _read_container(node: Node, defers: Defers) -> None:
     value = node.value
     is_set = isinstance(value, set | frozenset)
     # Objects with handlers are few, and each iteration's start needs them.
-    node.is_large = count_leaves(value) > LARGE_ITEMS and ask("handler", _first(value)) is None
+    node.is_large = node.is_bulky or (count_leaves(value) > LARGE_ITEMS and ask("handler", _first(value)) is None)
     node.is_deferred = node.is_large and defers(node)
     node.slots = {("attr", name): item for name, item in slots.attributes(value).items()}
     if isinstance(value, bytearray) or node.is_deferred:
@@ -130,14 +130,17 @@ def _read_container(node: Node, defers: Defers) -> None:
         for place, member in enumerate(sorted(members, key=_stable_order) if not is_flat(members) else ()):
             node.links[f"{node.path}{{{place}}}"] = member
     elif node.is_large or isinstance(value, tuple):
-        members = [*dict.keys(value), *dict.values(value)] if isinstance(value, dict) else slots.items(value)
-        node.kind = Kind.WHOLE if is_flat(members) else Kind.TABLE
+        node.kind = Kind.WHOLE if is_flat([_first(value)]) and is_flat(_members(value)) else Kind.TABLE
     elif type(value) in (list, deque) and slots.SCALARS.issuperset(map(type, slots.items(value))):
         node.kind = Kind.WHOLE
     else:
         node.kind, (node.slots, node.keys) = Kind.SLOTS, slots.read(value)
     if isinstance(value, dict):
         _link(node, default_factory=getattr(type(value), "default_factory", None) and value.default_factory)  # type: ignore[attr-defined]
+
+
+def _members(container: Any) -> list[Any]:
+    return [*dict.keys(container), *dict.values(container)] if isinstance(container, dict) else slots.items(container)
 
 
 def _stable_order(value: Any) -> str:

@@ -123,6 +123,8 @@ class RankRecord(Struct):
     ending: Ending | None = None
     next_item: str | None = None
     format: int | None = None  # the one it was migrated from
+    #: The run began in format 1, so its names reach into containers that are now read as tables. See `bulk.py`.
+    is_itemized: bool = False
 
 
 def set_fields(record: Struct) -> dict[str, Any]:

@@ -19,12 +19,13 @@ from resumable._state.catalog import Catalog
 from resumable._state.fit import check_object, check_scope, counterpart
 from resumable._state.functions import make_function
 from resumable._state.graph import Scan, is_ignored
+from resumable._state.members import member_number
 from resumable._state.nodes import Kind
 from resumable._state.python import StatefulHandler
 from resumable._state.records import SCOPE, Place, Record, SavedState, Tree
-from resumable._state.tables import Unpacker, member_number
 from resumable._state.tracker import Tracker
 from resumable._state.tree import Decoder, listed
+from resumable._state.unpacking import Unpacker
 
 _REFILLABLE = (list, dict, set, deque, bytearray)
 #: A thing is filled as soon as it is made, so that it can be hashed as a key. Past this depth it waits its turn.

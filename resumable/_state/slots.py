@@ -7,11 +7,14 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice, repeat
+from operator import attrgetter
 from pathlib import PurePath
 from typing import Any, TypeVar
 
 import numpy as np
+
+from resumable._state.batches import blocks
 
 T = TypeVar("T")
 
@@ -58,6 +61,20 @@ def attributes(value: Any) -> dict[str, Any]:
     return found
 
 
+def attributes_of(values: list[Any]) -> list[dict[str, Any]]:
+    """For many plain objects of one class. What it gives may be their own dictionaries."""
+    cls: Any = type(values[0])
+    members = _members(cls)
+    if cls.__dictoffset__ and not members:
+        is_plain = cls.__getattribute__ is object.__getattribute__
+        return list(map(attrgetter("__dict__") if is_plain else attributes, values))
+    if members and not cls.__dictoffset__:
+        with suppress(AttributeError):  # a slot that was never set
+            rows = zip(*(map(member.__get__, values) for member in members.values()))
+            return list(map(dict, map(zip, repeat(tuple(members)), rows)))
+    return list(map(attributes, values))
+
+
 def is_plain_key(key: Any) -> bool:
     if isinstance(key, tuple | frozenset):
         return all(map(is_plain_key, key))
@@ -67,6 +84,27 @@ def is_plain_key(key: Any) -> bool:
 def pairs(mapping: dict[Any, Any]) -> list[tuple[Any, Any]]:
     """In one step, since another thread may be adding to it."""
     return list(_dict_base(mapping).items(mapping))
+
+
+def first_pairs(mapping: dict[Any, Any], count: int) -> tuple[list[Any], list[Any]]:
+    """Likewise, as keys and values."""
+    found = list(islice(chain.from_iterable(map(_dict_base(mapping).items, [mapping])), count))
+    return [key for key, _ in found], [item for _, item in found]
+
+
+def flatten(mappings: list[Any]) -> tuple[list[int], list[Any], list[Any]]:
+    """Likewise, for many of one class: the length of each, all their keys, and all their values."""
+    base = _dict_base(mappings[0])
+    lengths, keys, values = [], [], []
+    for block in blocks(mappings):
+        is_plain = set(map(type, block)) == {dict}  # then no method of a subclass is in the way
+        sizes, names = (map(len, block), block) if is_plain else (map(dict.__len__, block), map(base.keys, block))
+        found = list(chain(sizes, chain.from_iterable(names), chain.from_iterable(map(base.values, block))))
+        middle = (len(block) + len(found)) // 2
+        lengths += found[: len(block)]
+        keys += found[len(block) : middle]
+        values += found[middle:]
+    return lengths, keys, values
 
 
 def items(sequence: Any) -> list[Any]:

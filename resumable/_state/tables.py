@@ -1,114 +1,79 @@
-"""A large container of objects, read column by column.
+"""A large container of objects, read column by column, so that no Python code runs for each.
 
-Its members are the containers, plain objects and arrays that it leads to. Each has a number, so aliases stay
-aliases and a member that set-up code made is filled in place. Anything else is left to the scan.
+What it leads to is a member (see `members.py`), or else loose, and left to the scan.
 """
 
 from __future__ import annotations
 
+import enum
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from itertools import chain, compress, count, islice, repeat
-from operator import is_
+from itertools import chain
+from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from resumable._arrays import Array, Bytes, LiveArray
 from resumable._errors import Unstorable
 from resumable._plugins import ask
 from resumable._state import reading, slots
+from resumable._state.batches import (
+    Integers,
+    all_same,
+    collector_paused,
+    identities,
+    labels,
+    narrow,
+    places_by_label,
+    take,
+)
+from resumable._state.members import Members, find_sorted
 from resumable._state.nodes import Kind, Node
-from resumable._state.tree import MAX_DEPTH, Decoder, Encoder, is_atom_type, listed
+from resumable._state.rows import Stack, like_arrays, rows_of
+from resumable._state.tree import MAX_DEPTH, Encoder, is_atom_type
 from resumable._user_code import is_user_module
 
 _MAPPINGS = (dict, OrderedDict, defaultdict)
 _SEQUENCES = (list, deque)
+#: Holders of one length, up to this one, are taken for records, and each field gets a column.
+_MOST_FIELDS = 32
+_SAMPLED = 256
 
 
-def member_name(number: int) -> str:
-    return f"<member {number}>"
-
-
-def member_number(name: str) -> int | None:
-    return int(name[8:-1]) if name.startswith("<member ") else None
-
-
-class Members:
-    """The members of one scan's tables. Those from before the loops have positive numbers."""
-
-    def __init__(self, old: Mapping[int, int] | None, nodes: Mapping[int, Node], named: Mapping[int, Any]) -> None:
-        self.old, self.nodes, self.named = old, nodes, named
-        #: By identity.
-        self.numbers: dict[int, int] = {}
-        self.values: list[Any] = []
-        self.classes: set[type] = set()
-
-    def number(self, value: Any) -> int | None:
-        return self.numbers.get(id(value)) or (self.old or {}).get(id(value))
-
-
-class _Stack(Array):
-    """Like arrays as the rows of one. They are joined only if they are written."""
-
-    def __init__(self, rows: list[LiveArray]) -> None:
-        super().__init__(rows[0].kind, rows[0].dtype, (len(rows), *rows[0].shape), rows[0].meta)
-        self._rows = rows
-
-    @property
-    def nbytes(self) -> int:
-        return len(self._rows) * self._rows[0].nbytes
-
-    def bytes(self) -> Bytes:
-        return np.concatenate([row.bytes() for row in self._rows])
-
-    def copy(self, spare: Array | None = None) -> Array:
-        return Array(self.kind, self.dtype, self.shape, self.meta, self.bytes())
-
-    def digest(self) -> str:
-        hasher = xxhash.xxh3_64(str(self).encode())
-        for row in self._rows:
-            hasher.update(row.bytes().data)
-        return hasher.hexdigest()
-
-
-class _Values:
+class _Values(NamedTuple):
     """To be encoded one by one, or packed."""
 
-    def __init__(self, values: list[Any]) -> None:
-        self.values = values
+    values: list[Any]
 
 
-class _Shell:
+class _Shell(NamedTuple):
     """How to make an empty member like `sample`."""
 
-    def __init__(self, sample: Any, is_needed: bool) -> None:
-        self.sample, self.is_needed = sample, is_needed
-
-
-def _integers(values: Iterable[int]) -> Any:
-    return np.fromiter(values, np.int64)
+    sample: Any
+    is_needed: bool
 
 
 class Table:
-    def __init__(self, container: Any, path: str, members: Members) -> None:
-        self._path, self._members = path, members
-        first = ((xxhash.xxh32_intdigest(ascii(path).encode()) >> 1) << 32) + 1
-        self._numbers = count(first) if members.old is None else count(-first, -1)
+    def __init__(self, node: Node, members: Members) -> None:
+        self._path, self._is_forced, self._members = node.path, node.forced, members
+        self._next_number = ((xxhash.xxh32_intdigest(ascii(node.path).encode()) >> 1) << 32) + 1
         self._forms: dict[type, str] = {}
-        self._waiting: deque[list[Any]] = deque()
-        self._arrays: dict[int, Any] = {}
+        self._waiting: deque[tuple[Integers, list[Any]]] = deque()
+        self._named = np.sort(np.fromiter(chain(members.nodes, members.named, [0]), np.int64))
+        self._arrays = [node.array for node in members.nodes.values() if node.array] if members.old else []
         self._loose_ids: set[int] = set()
-        self._storages = {node.array.storage for node in members.nodes.values() if node.array} - {None}
+        self._groups: list[Any] = []
         #: What is no member, by path.
         self.loose: dict[str, Any] = {}
-        self._groups: list[Any] = []
-        self._root = self._contents([container], "mapping" if isinstance(container, dict) else "sequence")
-        while self._waiting:
-            self._add_groups(self._waiting.popleft())
-        del self._members, self._arrays
+        #: How much it has read: values, and bytes of arrays.
+        self.size, self.nbytes = 0, 0
+        with collector_paused():
+            is_mapping = isinstance(node.value, dict)
+            self._root = self._mappings([node.value]) if is_mapping else self._sequences([slots.items(node.value)])
+            while self._waiting:
+                self._add_holders(*self._waiting.popleft())
+        del self._members, self._arrays, self._named
 
     def _form(self, sample: Any) -> str:
         cls = type(sample)
@@ -124,104 +89,172 @@ class Table:
                 self._loose_ids.add(id(value))
                 self.loose[f"{self._path}[...]<{len(self.loose)}>"] = value
 
-    def _column(self, values: list[Any], depth: int = 0) -> list[Any]:
-        kinds: list[Any] = list(map(type, values))
-        samples = dict(zip(kinds, values))
-        if not all(map(is_atom_type, samples)):
-            kinds = self._set_apart(values, kinds, samples)
-        distinct = list(dict.fromkeys(kinds))
-        if len(distinct) == 1:
-            return self._like(values, distinct[0], depth)
-        tags = _integers(map({kind: tag for tag, kind in enumerate(distinct)}.__getitem__, kinds))
-        parts = [self._like(list(compress(values, map(is_, kinds, repeat(kind)))), kind, depth) for kind in distinct]
-        return ["mixed", tags.astype(np.min_scalar_type(len(distinct))), parts]
+    # What holders hold: the length of each, their keys if they have any, and their items
 
-    def _set_apart(self, values: list[Any], kinds: list[Any], samples: dict[type, Any]) -> list[Any]:
-        """None in place of the type of each value that has, or needs, a name of its own."""
-        members, ids = self._members, set(map(id, values))
-        apart = (members.nodes.keys() & ids) | (members.named.keys() & ids)
-        if arrays := {cls for cls, sample in samples.items() if self._form(sample) == "array"}:
-            apart.update(id(value) for value in values if type(value) in arrays and not self._is_row(value))
-        apart = {it for it in apart if it not in members.numbers and it not in (members.old or ())}
-        return [None if id(value) in apart else kind for value, kind in zip(values, kinds)] if apart else kinds
+    def _sequences(self, holders: list[Any], depth: int = 0) -> list[Any]:
+        # In one call, since another thread may be adding to them.
+        found = list(chain(map(len, holders), chain.from_iterable(holders)))
+        lengths = np.fromiter(found, np.int64, len(holders))
+        del found[: len(holders)]
+        return [narrow(lengths), None, self._fields(found, lengths, depth)]
 
-    def _is_row(self, value: Any) -> bool:
-        """Not if it has a gradient, or is a new view of an array that is saved by itself."""
-        array = self._arrays[id(value)] = self._arrays.get(id(value)) or ask("array", value)
-        if array is None or array.attributes() or array.structure():
-            return False
-        return self._members.old is None or array.storage not in self._storages
+    def _mappings(self, holders: list[Any]) -> list[Any]:
+        lengths, keys, values = slots.flatten(holders)
+        counts = np.array(lengths, np.int64)
+        names = keys[: lengths[0]]
+        is_repeated = _width(counts) and type(keys[0]) is str and all_same(type, keys) and keys == names * len(holders)
+        return [
+            narrow(counts),
+            ["repeated", _Values(names)] if is_repeated else self._column(keys, 0),
+            self._fields(values, counts, 0),
+        ]
 
-    def _like(self, values: list[Any], kind: type | None, depth: int) -> list[Any]:
-        form = "loose" if kind is None or depth > MAX_DEPTH else self._form(values[0])
+    def _fields(self, values: list[Any], lengths: Integers, depth: int) -> list[Any]:
+        if (width := _width(lengths)) < 2:
+            return self._column(values, depth)
+        return ["fields", [self._column(values[field::width], depth) for field in range(width)]]
+
+    # Columns
+
+    def _column(self, values: list[Any], depth: int) -> list[Any]:
+        self.size += len(values)
+        if not values:
+            return ["values", _Values(values)]
+        if all_same(type, values):
+            return self._of_one_type(values, depth)
+        tags = labels(map(type, values))
+        return ["mixed", narrow(tags), [self._of_one_type(take(values, it), depth) for it in places_by_label(tags)]]
+
+    def _of_one_type(self, values: list[Any], depth: int) -> list[Any]:
+        form = "loose" if depth > MAX_DEPTH else self._form(values[0])
         if form == "atom":
             return ["values", _Values(values)]
+        if form == "constant":
+            return _by_identity(values)
+        if form == "text":
+            sample = values[:: len(values) // _SAMPLED + 1]
+            is_varied = len(set(sample)) > len(sample) * 0.9
+            return ["values", _Values(values)] if is_varied else _indexed(values, labels(values))
+        if form == "loose":
+            return self._loose(values)
         if form == "tuple":
-            inner = self._column(list(chain.from_iterable(values)), depth + 1)
-            return ["tuples", _Values([kind]), _integers(map(len, values)), inner]
-        if form in ("text", "loose"):
-            keys = values if form == "text" else list(map(id, values))
-            distinct = dict(zip(keys, values))
-            if form == "loose":
-                self._loosen(list(distinct.values()))
-            return [
-                "indexed",
-                _integers(map(dict(zip(distinct, count())).__getitem__, keys)),
-                _Values(list(distinct.values())),
-            ]
-        return ["members", self._number(values)]
+            is_apart = find_sorted(self._named, identities(values))[1]
+            rest = take(values, np.flatnonzero(~is_apart))
+            cls = type(values[0])
+            is_plain = cls.__iter__ is tuple.__iter__ and cls.__len__ is tuple.__len__
+            lengths, _, inner = self._sequences(rest if is_plain else list(map(slots.items, rest)), depth + 1)
+            column = ["tuples", _Values([cls]), lengths, inner]
+        else:
+            numbers = self._number(values, form)
+            is_apart, column = numbers == 0, ["members", numbers[numbers != 0]]
+        if not is_apart.any():
+            return column
+        return ["mixed", is_apart.astype(np.uint8), [column, self._loose(take(values, np.flatnonzero(is_apart)))]]
 
-    def _number(self, values: list[Any]) -> Any:
-        members, ids = self._members, list(map(id, values))
-        fresh = {identity: value for identity, value in zip(ids, values) if identity not in members.numbers}
-        old = members.old or {}
-        members.numbers.update({identity: old.get(identity) or next(self._numbers) for identity in fresh})
-        members.values += fresh.values()
-        if fresh:
-            self._waiting.append(list(fresh.values()))
-        return _integers(map(members.numbers.__getitem__, ids))
+    def _loose(self, values: list[Any]) -> list[Any]:
+        column = _by_identity(values)
+        self._loosen(column[2].values)
+        return column
 
-    def _add_groups(self, values: list[Any]) -> None:
+    # Members
+
+    def _number(self, values: list[Any], form: str) -> Integers:
+        """The number of each. It is 0 for one that has, or needs, a name of its own."""
+        members = self._members
+        ids, firsts, inverse = np.unique(identities(values), return_index=True, return_inverse=True)
+        numbers = members.now.find(ids)
+        is_fresh = numbers == 0
+        old = members.old.find(ids) if members.old else np.zeros_like(numbers)
+        made = (self._next_number + firsts) * (-1 if members.old else 1)
+        self._next_number += len(values)
+        numbers = np.where(is_fresh, np.where(old > 0, old, made * ~find_sorted(self._named, ids)[1]), numbers)
+        # In the order of their numbers, which a shuffle leaves alone. So it leaves their columns unchanged too.
+        fresh = np.flatnonzero(is_fresh & (numbers != 0))
+        fresh = fresh[np.argsort(numbers[fresh])]
+        fresh = np.concatenate([fresh[numbers[fresh] > 0], fresh[numbers[fresh] < 0][::-1]])
+        if len(fresh):
+            found = take(values, firsts[fresh])
+            members.classes.add(type(values[0]))
+            if form == "array":
+                numbers[fresh] = self._add_rows(numbers[fresh], found)
+            else:
+                members.now.hold(numbers[fresh], found)
+                self._waiting.append((numbers[fresh], found))
+            is_added = is_fresh & (numbers != 0)
+            members.now.add(ids[is_added], numbers[is_added])
+        return numbers[inverse]
+
+    def _add_rows(self, numbers: Integers, values: list[Any]) -> Integers:
+        """Returns the numbers, with 0 for what is no row: one with a gradient, say, or a new view of another array."""
+        members, kept = self._members, np.zeros_like(numbers)
+        sample = next(filter(None, (ask("array", value) for value in values)), None)
+        for places, first in like_arrays(values, sample) if sample else ():
+            if first is None:
+                continue
+            if self._arrays and len(new := np.flatnonzero(numbers[places] < 0)):
+                places = np.delete(places, new[rows_of(first).sharing(take(values, places[new]), self._arrays)])
+            kept[places] = numbers[places]
+            members.now.hold(numbers[places], take(values, places))
+            if not (first.mutable or self._is_forced):
+                places = places[~self._add_constants(numbers[places])]
+            if len(places):
+                self._groups.append(["array", numbers[places], stack := Stack(take(values, places), first)])
+                self.nbytes += stack.nbytes
+        return kept
+
+    def _add_constants(self, numbers: Integers) -> Any:
+        """Which of these read-only arrays were so from the start. Set-up code makes them, so they are not even read."""
+        old = self._members.old
+        is_constant = np.isin(numbers, np.concatenate([[0], *old.constants])) if old else numbers > 0
+        self._members.now.constants.append(numbers[is_constant])
+        self._groups += [["array", numbers[is_constant], None]] if is_constant.any() else []
+        return is_constant
+
+    def _add_holders(self, numbers: Integers, values: list[Any]) -> None:
         """`values` are new to this scan, and all of one type."""
         form, cls = self._forms[type(values[0])], type(values[0])
-        self._members.classes.add(cls)
-        arrays = self._arrays if form == "array" else {}
-        groups: dict[Hashable, list[Any]] = defaultdict(list)
-        for value in values if arrays or cls in (deque, defaultdict) else ():
-            groups[_likeness(arrays.get(id(value), value))].append(value)
-        for group in groups.values() or [values]:
-            numbers = _integers(map(self._members.numbers.__getitem__, map(id, group)))
-            if arrays:
-                self._groups.append([form, numbers, _Stack([arrays[id(value)] for value in group])])
-                continue
+        for places in places_by_label(_made_with(values)):
+            group = take(values, places)
             if cls is defaultdict:
                 self._loosen([group[0].default_factory])
-            shell = _Shell(group[0], is_needed=bool(numbers.min() < 0))
-            self._groups.append([form, numbers, shell, self._contents(group, form)])
-
-    def _contents(self, holders: list[Any], form: str) -> list[Any]:
-        """The length of each, their keys if they have any, and their items."""
-        if form == "sequence":
-            rows = [slots.items(holders[0])] if len(holders) == 1 else list(map(list, holders))
-            return [_integers(map(len, rows)), None, self._column(list(chain.from_iterable(rows)))]
-        if form == "instance":
-            mappings = list(map(slots.attributes, holders))
-        else:
-            mappings = [dict(slots.pairs(holders[0]))] if len(holders) == 1 else list(map(dict, holders))
-        keys, values = list(chain.from_iterable(mappings)), list(chain.from_iterable(map(dict.values, mappings)))
-        return [_integers(map(len, mappings)), self._column(keys), self._column(values)]
+            holders = slots.attributes_of(group) if form == "instance" else group
+            contents = self._sequences(holders) if form == "sequence" else self._mappings(holders)
+            self._groups.append([form, numbers[places], _Shell(group[0], bool(numbers[places].min() < 0)), contents])
 
     def encode(self, encoder: Encoder, with_shells: bool = True) -> list[Any]:
         def encode(part: Any) -> Any:
             if type(part) is list:
                 return list(map(encode, part))
-            if isinstance(part, _Stack):
-                return encoder.keep(part)  # type: ignore[arg-type]
+            if isinstance(part, Stack):
+                return encoder.keep(part)
             if isinstance(part, _Shell):
                 return _encode_shell(part, encoder, f"{self._path}[...]") if with_shells else type(part.sample).__name__
             return encoder.content(part.values, self._path) if isinstance(part, _Values) else encoder.encode(part)
 
         return [encode(self._root), encode(self._groups)]
+
+
+def _width(lengths: Integers) -> int:
+    """The number of fields, if these are the lengths of records. Else 0."""
+    width = int(lengths[0]) if len(lengths) > 1 else 0
+    return width if width <= _MOST_FIELDS and (lengths == width).all() else 0
+
+
+def _indexed(values: list[Any], places: Integers) -> list[Any]:
+    firsts = np.flatnonzero(np.diff(np.maximum.accumulate(places), prepend=-1))
+    return ["indexed", narrow(places), _Values(take(values, firsts))]
+
+
+def _by_identity(values: list[Any]) -> list[Any]:
+    ids = identities(values)
+    return _indexed(values, labels(ids.tolist()) if (ids != ids[0]).any() else np.zeros_like(ids))
+
+
+def _made_with(values: list[Any]) -> Integers:
+    """Labels for what an empty one takes besides its class."""
+    if type(values[0]) is defaultdict:
+        return labels(map(id, map(attrgetter("default_factory"), values)))
+    return labels(map(attrgetter("maxlen"), values)) if type(values[0]) is deque else np.zeros(len(values), np.int64)
 
 
 def _encode_shell(shell: _Shell, encoder: Encoder, path: str) -> Any:
@@ -235,8 +268,10 @@ def _encode_shell(shell: _Shell, encoder: Encoder, path: str) -> Any:
 
 def _form_of(sample: Any) -> str:
     cls = type(sample)
-    if cls in (str, type(None)):
+    if cls is str:
         return "text"
+    if sample is None or issubclass(cls, enum.Enum):
+        return "constant"
     if is_atom_type(cls):
         return "atom"
     if issubclass(cls, tuple) and slots.plain_base(cls) and not slots.attributes(sample):
@@ -251,102 +286,3 @@ def _form_of(sample: Any) -> str:
         return "loose"
     reading.read(node := Node("", sample), lambda node: True)
     return "instance" if node.kind is Kind.SLOTS else "loose"
-
-
-def _likeness(value: Any) -> Hashable:
-    if isinstance(value, Array):
-        return value.kind, value.dtype, value.shape, repr(value.meta)
-    return value.maxlen if type(value) is deque else id(value.default_factory)
-
-
-class Unpacker:
-    """Brings tables back. `members` holds, by number, those that exist already; it gains those that are made."""
-
-    def __init__(self, decoder: Decoder, members: dict[int, Any], decode_each: Callable[[Any], list[Any]]) -> None:
-        self._decoder, self._members, self._decode_each = decoder, members, decode_each
-
-    def make_members(self, table: Any) -> None:
-        """Arrays get their content here. Other members are still empty, since they may refer to each other."""
-        members = self._members
-        for form, tree, made_from, *_ in listed(table[1]):
-            numbers = self._integers(tree)
-            if form == "array":
-                self._make_rows(numbers, made_from)
-            elif made_from is not None:
-                cls = type(self._decoder.decode(made_from))
-                for number in numbers:
-                    if type(members.get(number)) is not cls:
-                        members[number] = self._decoder.decode(made_from)
-
-    def _make_rows(self, numbers: list[int], stack: Array) -> None:
-        for number, data in zip(numbers, stack.bytes().reshape(len(numbers), stack.nbytes // len(numbers))):
-            row = Array(stack.kind, stack.dtype, stack.shape[1:], stack.meta, data)
-            live = ask("array", self._members[number]) if number in self._members else None
-            if live is None or not (live.fill(row) or (not live.mutable and live.digest() == row.digest())):
-                self._members[number] = self._decoder.array(row)
-
-    def fill(self, table: Any) -> list[Any]:
-        """Fill the members. Returns the container's own items, or its pairs."""
-        root, groups = table
-        for form, numbers, _, contents in sorted((it for it in groups if it[0] != "array"), key=_is_keyed):
-            for number, content in zip(self._integers(numbers), self._contents(contents), strict=True):
-                if number in self._members:
-                    _fill_member(self._members[number], form, content)
-        (content,) = self._contents(root)
-        return content
-
-    def plain(self, table: Any) -> Any:
-        """The container, as a list or a dictionary. A key that is an object comes as its position."""
-        content = self.fill(table)
-        if table[0][1] is None:
-            return content
-        return {key if slots.is_plain_key(key) else place: item for place, (key, item) in enumerate(content)}
-
-    def _integers(self, tree: Any) -> list[int]:
-        return listed(self._decoder.array(tree).tolist())
-
-    def _contents(self, contents: Any) -> list[list[Any]]:
-        lengths, keys, values = contents
-        items = self._column(values) if keys is None else zip(self._column(keys), self._column(values), strict=True)
-        return self._split(items, lengths)
-
-    def _split(self, items: Iterable[Any], lengths: Any) -> list[list[Any]]:
-        rest = iter(items)
-        return [list(islice(rest, length)) for length in self._integers(lengths)]
-
-    def _column(self, column: Any) -> list[Any]:
-        match column:
-            case ["values", tree]:
-                return self._decode_each(tree)
-            case ["indexed", places, tree]:
-                return list(map(self._decode_each(tree).__getitem__, self._integers(places)))
-            case ["members", numbers]:
-                return [self._member(number) for number in self._integers(numbers)]
-            case ["tuples", kind, lengths, inner]:
-                (cls,) = self._decode_each(kind)
-                cls = cls if isinstance(cls, type) else tuple
-                return [tuple.__new__(cls, row) for row in self._split(self._column(inner), lengths)]
-            case ["mixed", tags, list(parts)]:
-                columns = [self._column(part)[::-1] for part in parts]
-                return [columns[tag].pop() for tag in self._integers(tags)]
-        raise ValueError("malformed table")
-
-    def _member(self, number: int) -> Any:
-        return self._members[number] if number in self._members else self._decoder.resolve(member_name(number))
-
-
-def _is_keyed(group: list[Any]) -> bool:
-    """A key is hashed as it goes in, which may need its attributes."""
-    return bool(group[0] == "mapping")
-
-
-def _fill_member(member: Any, form: str, content: list[Any]) -> None:
-    if isinstance(member, dict):  # also an instance that is read as plain data
-        slots.replace_pairs(member, content)
-    elif form == "sequence":
-        slots.replace_content(member, content)
-    else:
-        for name in slots.attributes(member).keys() - dict(content).keys():
-            slots.drop(member, ("attr", name))
-        for name, item in content:
-            slots.set_attribute(member, name, item)

@@ -14,14 +14,15 @@ from typing import Any
 from resumable._state import digests
 from resumable._state.catalog import Catalog
 from resumable._state.graph import Past, Scan
+from resumable._state.members import member_name
 from resumable._state.nodes import Kind, Node
 from resumable._state.reading import is_inline
 from resumable._state.slots import Key
-from resumable._state.tables import member_name
 from resumable._state.tree import IMMUTABLE, MAX_DEPTH, is_atom
 from resumable._state.views import clusters
 
 _STEP = re.compile(r"(?=[.\[])")
+_COSTLY = 64 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +48,9 @@ class Known:
     layout: str | None = None
     is_large: bool = False
     sample: Hashable = None
+    #: Of a large value: what hashing it takes, in bytes of an array; and whether that is all that reading it does.
+    cost: int = 0
+    is_inert: bool = False
 
 
 def hold(value: Any) -> Callable[[], Any]:
@@ -77,7 +81,6 @@ class Tracker(Past):
         self._names: dict[str, Known] = {}
         #: For each level: the identities and names that it added, and the name at the end of each path.
         self._levels: dict[int, tuple[list[int], list[str], dict[str, str]]] = {}
-        self._member_values: list[Any] = []
         self._clusters: dict[int, int] = {}  # by identity: which of the first arrays overlapped
         self._settings: set[tuple[Any, Any]] = set()
         self._texts: set[str] = set(os.environ.values())
@@ -128,7 +131,7 @@ class Tracker(Past):
 
     def old_members(self) -> dict[int, Any]:
         """By number."""
-        return dict(zip((self.members or {}).values(), self._member_values))
+        return self.members.by_number() if self.members else {}
 
     def enter(self, scan: Scan, level: int) -> None:
         """Name what a loop at `level` begins with."""
@@ -136,7 +139,7 @@ class Tracker(Past):
         self.compare(scan)
         self._levels[level] = [], [], {path: node.path for path, node in scan.paths.items() if path != node.path}
         if level == 0:
-            self.members, self._member_values = scan.members.numbers, scan.members.values
+            self.members = scan.members.now
             self.catalog = _catalog(scan)
             self.catalog.replayed = self.named
             self._clusters = {id(node.value): place for place, it in enumerate(clusters(scan.nodes)) for node in it}
@@ -181,6 +184,9 @@ class Tracker(Past):
 
     def _remember(self, node: Node, known: Known, scan: Scan) -> None:
         known.digest, known.layout = self.digest(node, scan), digests.layout(node)
+        if node.is_large:
+            known.cost = digests.cost(node)
+            known.is_inert = all(isinstance(it, type) for it in node.links.values())
         if node.is_large and digests.is_mutable(node):
             known.sample = digests.sample(node)
         if node.handler is not None and node.owner is None:
@@ -285,6 +291,16 @@ class Tracker(Past):
         if node.is_large and not known.is_large:
             return True
         return known.sample is not None and known.sample != digests.sample(node)
+
+    def cost(self, node: Node) -> int:
+        """Of hashing a large value, as it was when the loops began."""
+        return known.cost if (known := self.known(node)) else 0
+
+    def is_costly_input(self, node: Node) -> bool:
+        """Whether a large value looks unchanged, leads to nothing else, and would take a while to prove so."""
+        known = self.known(node)
+        is_costly = known is not None and known.is_inert and known.cost > _COSTLY
+        return is_costly and not (node.forced or self.may_have_changed(node))
 
 
 #: In `Tracker.changed`: the keys of a dictionary are not those it had, in that order.

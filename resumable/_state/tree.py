@@ -178,14 +178,16 @@ class Encoder:
     def _items(self, items: Iterable[Any], path: str, depth: int) -> Any:
         values = list(items)
         if len(values) >= columns.MIN_ROWS and not self._has_named(values):
-            packed = columns.pack(values, lambda column: self.content(column, path, depth))
+            packed = columns.pack(values, lambda column: self.content(column, path, depth), self.keep)
             if packed is not None:
                 return {"columns": packed}
+            if (tag := _ATOM_TAGS.get(type(values[0]))) and len(set(map(type, values))) == 1:
+                return {"each": [tag, self._items(map(_ATOMS[tag][1], values), path, depth)]}
         return [self.encode(item, _child(path, place), depth) for place, item in enumerate(values)]
 
     def _has_named(self, values: list[Any]) -> bool:
         """Packing would make copies of what `reference` has a name for."""
-        return not is_atom(values[0]) and any(self.reference(value) for value in values)
+        return not is_atom(values[0]) and any(map(self.reference, values))
 
     def _pairs(self, mapping: Any, path: str, depth: int) -> Any:
         pairs = slots.pairs(mapping)
@@ -271,6 +273,8 @@ class Decoder:
         ((tag, payload),) = tree.items()
         if tag in _ATOMS:  # from plain data only, since a constructor would call the methods of anything else
             return _ATOMS[tag][2](Decoder(borrow=True).decode(payload, depth + 1))
+        if tag == "each":
+            return list(map(_ATOMS[payload[0]][2], listed(Decoder(borrow=True).decode(payload[1], depth + 2))))
         if tag == "encoded":
             return Encoded(payload)
         if tag == "pieces":

@@ -146,9 +146,9 @@ def _is_iterator(node: Node) -> bool:
 
 
 def _is_keyed_by_id(node: Node, scan: Scan) -> bool:
-    if node.kind is not Kind.SLOTS or not isinstance(node.value, dict):
+    if node.kind not in (Kind.SLOTS, Kind.WHOLE, Kind.TABLE) or not isinstance(node.value, dict):
         return False
-    key = next(iter(node.slots), (None, None))[1]
+    key = next(iter(slots.first_pairs(node.value, 1)[0]), None)
     if type(key) is not int or key < 1 << 32:
         return False
     return any(id(part) == key for _, _, part in scan.parts()) or any(id(it.value) == key for it in scan.nodes)

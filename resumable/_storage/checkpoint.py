@@ -16,8 +16,8 @@ from resumable._state import slots
 from resumable._state.fit import check_object
 from resumable._state.records import RankRecord, Record, SavedState
 from resumable._state.restore import load_object
-from resumable._state.tables import Unpacker
 from resumable._state.tree import Decoder
+from resumable._state.unpacking import Unpacker
 from resumable._storage.merge import merge_ranks
 
 

@@ -15,4 +15,4 @@ def migrate(record: dict[str, Any], version: int) -> dict[str, Any]:
         return record
     trees = {key: Decoder().decode(record[key]) for key in ("history", "settings") if key in record}
     notes = record.get("notes", {})
-    return record | trees | {"format": version, "ending": notes if "settings" in notes else None}
+    return record | trees | {"format": version, "is_itemized": True, "ending": notes if "settings" in notes else None}

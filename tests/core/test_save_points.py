@@ -19,6 +19,7 @@ from resumable._engine.directory import forget_earlier_runs
 from resumable._engine.program import Program
 from resumable._engine.save_points import MAX_SIBLINGS, Facts, Obstacle, obstacle
 from resumable._loops import counters, meter
+from resumable._state import digests
 
 
 @pytest.mark.parametrize(
@@ -94,7 +95,7 @@ def test_a_validation_at_a_fixed_period_is_foreseen_from_its_second_time(monkeyp
 def test_a_long_loop_of_short_iterations_saves_between_them_and_still_honours_save_every(monkeypatch, caplog):
     scans, scan = itertools.count(), Program.scan
     monkeypatch.setattr(Program, "scan", lambda *given, **named: (next(scans), scan(*given, **named))[1])
-    with pytest.raises(Stopped), Run("run", keep=9, bar="none", ignore="scans"):
+    with pytest.raises(Stopped), Run("run", keep=9, bar="none", ignore=["scans", "named"]):
         for step in loop(range(1000), "step"):
             for micro in loop(range(4), "micro", save_every=1002):
                 if (step, micro) == (900, 1):
@@ -151,7 +152,7 @@ def test_past_the_size_of_a_past_and_the_remedy(monkeypatch, caplog, is_guarded)
 
 
 def test_a_huge_value_that_begins_to_change_late_costs_one_iteration_its_save_points(monkeypatch, caplog):
-    monkeypatch.setattr(pasts, "_HASHED_BYTES", 0)
+    monkeypatch.setattr(digests, "CHEAP_BYTES", 0)
 
     def train(crash_at=None):
         forget_earlier_runs()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from resumable.adapter import Adapter, Array, Handler, LiveArray, Source, Team
+from resumable.adapter import Adapter, Array, Handler, LiveArray, Rows, Source, Team
 from resumable_adapters.torch import (
     compiler,
     distributed,
@@ -17,6 +17,7 @@ from resumable_adapters.torch import (
     modules,
     optimizers,
     parametrized,
+    rows,
     tensors,
     workers,
 )
@@ -77,6 +78,11 @@ class TorchAdapter(Adapter):
 
     def array(self, value: Any) -> LiveArray | None:
         return tensors.TorchArray(value) if tensors.is_dense(value) else None
+
+    def rows(self, sample: LiveArray) -> Rows | None:
+        return (
+            rows.TensorRows() if isinstance(sample, tensors.TorchArray) and type(sample.value) is torch.Tensor else None
+        )
 
     def make_array(self, saved: Array, borrow: bool) -> Any:
         return tensors.make(saved, borrow)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from resumable.adapter import Array, Handler, LiveArray, Mismatch, Role, Span, empty_bytes
 from resumable_adapters.torch import distributed
+from resumable_adapters.torch.mapped import is_read_only
 
 _SAMPLES = 64
 _LARGE, _CHUNK = 1 << 20, 32 << 20  # bytes
@@ -100,6 +101,7 @@ class TorchArray(LiveArray):
             self.storage = (tensor.device, tensor.untyped_storage().data_ptr())
             view = (self.shape, tensor.stride(), self.dtype, tensor.is_conj(), tensor.is_neg())
             self.identity = (tensor.device, tensor.data_ptr(), *view)
+            self.mutable = not is_read_only(tensor)
         if value.requires_grad:
             meta["grad"] = (
                 "parameter" if isinstance(value, torch.nn.Parameter) else "leaf" if value.is_leaf else "result"
@@ -142,7 +144,7 @@ class TorchArray(LiveArray):
 
     def fill(self, saved: Array) -> bool:
         is_expanded = any(size > 1 and not step for size, step in zip(self.shape, self.tensor.stride()))
-        if is_expanded or not self.fits(saved):
+        if is_expanded or not self.fits(saved) or is_read_only(self.tensor, however_small=True):
             return False
         assign(self.value, make(saved, borrow=True))
         return True
@@ -286,6 +288,8 @@ def assign(target: torch.Tensor, saved: torch.Tensor) -> None:
     mine = local(target)
     if saved.shape != mine.shape:
         saved = saved[tuple(slice(start, start + size) for start, size in zip(_offset(target), mine.shape))]
+    if mine.layout is torch.strided and not is_wrapper(mine) and is_read_only(mine, however_small=True):
+        return  # it cannot have changed
     with torch.inference_mode(mine.is_inference()):
         mine.data.copy_(saved)
 

@@ -1,0 +1,42 @@
+"""Many small tensors at once, as in a replay buffer."""
+
+from collections.abc import Hashable, Iterable
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from resumable.adapter import LiveArray, Rows
+from resumable_adapters.torch.mapped import is_read_only
+from resumable_adapters.torch.tensors import TorchArray
+
+
+class TensorRows(Rows):
+    """For `torch.Tensor` itself. A subclass may have anything inside."""
+
+    def traits(self, values: list[Any]) -> list[Iterable[Hashable]]:
+        is_unusual = any(map(attrgetter("is_nested"), values)) or any(map(attrgetter("requires_grad"), values))
+        if is_unusual or set(map(attrgetter("layout"), values)) != {torch.strided} or any(map(vars, values)):
+            return [range(len(values))]
+        found: list[Iterable[Hashable]] = [map(attrgetter(name), values) for name in ("dtype", "shape", "device")]
+        return [*found, map(torch.Tensor.stride, values), _read_only(values)]
+
+    def sharing(self, values: list[Any], others: list[LiveArray]) -> list[int]:
+        storages = (it.tensor.untyped_storage() for it in others if isinstance(it, TorchArray) and it.storage)
+        bounds = sorted({(it.data_ptr(), it.data_ptr() + it.nbytes()) for it in storages})
+        starts, ends = np.array([(0, 0), *bounds], np.int64).T
+        addresses = np.fromiter(map(torch.Tensor.data_ptr, values), np.int64, len(values))
+        return np.flatnonzero(
+            addresses < np.maximum.accumulate(ends)[starts.searchsorted(addresses, "right") - 1]
+        ).tolist()
+
+    def join(self, values: list[Any]) -> NDArray[np.uint8]:
+        with torch.no_grad():
+            return TorchArray(torch.stack(values)).bytes()
+
+
+def _read_only(values: list[Any]) -> Iterable[Hashable]:
+    """A group is judged by its first. So if that one can be written to, all are hashed and saved, which is safe."""
+    return map(is_read_only, values) if is_read_only(values[0]) else [False] * len(values)

@@ -1,0 +1,167 @@
+"""NumPy's arrays, one at a time and many at once."""
+
+import mmap
+from collections.abc import Callable, Hashable, Iterable
+from functools import cached_property, lru_cache
+from itertools import repeat
+from operator import attrgetter, is_
+from typing import Any
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from resumable._arrays import SAMPLES, Array, Bytes, LiveArray, Rows, Span, empty_bytes, flat_bytes
+from resumable._state.batches import identities, varied
+
+#: Of a writable memory map, which every checkpoint holds.
+_MAX_MAPPED_BYTES = 256 << 20
+_SHAPE, _DTYPE, _FLAGS = map(attrgetter, ("shape", "dtype", "flags.num"))
+
+
+@lru_cache(maxsize=256)
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # which NumPy works out anew each time
+
+
+def _root(value: Any) -> Any:
+    while hasattr(value.base, "__array_interface__") and hasattr(value.base, "base"):
+        value = value.base
+    return value
+
+
+class NumpyArray(LiveArray):
+    def __init__(self, value: NDArray[Any], scalar: bool = False) -> None:
+        meta: dict[str, Any] = {"scalar": True} if scalar else {}
+        if value.dtype.kind not in "biufc" or not value.dtype.isnative:
+            meta["descr"] = dtype_to_descr(value.dtype)
+        if value.flags.fnc:
+            meta["order"] = "F"  # BLAS sums in another order for another layout
+        super().__init__("numpy", _dtype_name(value.dtype), value.shape, meta)
+        self.value, root = value, _root(value)
+        self._is_mapped = value.flags.writeable and isinstance(root.base, mmap.mmap)
+        self.outlives_process = self._is_mapped and value.nbytes <= _MAX_MAPPED_BYTES
+        self.mutable = value.flags.writeable and self._is_mapped == self.outlives_process
+        self.storage = id(root)
+
+    @cached_property
+    def identity(self) -> Hashable:  # type: ignore[override]
+        value = self.value
+        return value.ctypes.data, value.shape, value.strides, value.dtype.str, "scalar" in self.meta
+
+    @property
+    def nbytes(self) -> int:
+        return self.value.nbytes
+
+    def bytes(self) -> Bytes:
+        return flat_bytes(self.value)
+
+    def copy(self, spare: Array | None = None) -> Array:
+        data = spare.bytes() if spare and spare.nbytes == self.nbytes else empty_bytes(self.nbytes)
+        if self.nbytes:
+            data.view(self.value.dtype).reshape(self.shape)[...] = self.value
+        return Array(self.kind, self.dtype, self.shape, self.meta, data)
+
+    def sample(self) -> Hashable:
+        return self.value.flat[:: max(self.value.size // SAMPLES, 1)].tobytes()
+
+    def fill(self, saved: Array) -> bool:
+        if not self.value.flags.writeable or not self.fits(saved):
+            return False
+        self.value[...] = as_numpy(saved)
+        return True
+
+    def span(self) -> Span | None:
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.value.strides)]
+        first = self.value.ctypes.data
+        bounds = (
+            first + sum(min(it, 0) for it in reaches),
+            first + sum(max(it, 0) for it in reaches) + self.value.itemsize,
+        )
+        return Span("cpu", *bounds) if self.nbytes else None
+
+    def memory(self, span: Span | None = None) -> Any:
+        _, start, end = span or self.span() or Span("cpu", 0, 0)
+        first = as_strided(self.value, (1,), (self.value.itemsize,)).view(np.uint8)
+        at_start = as_strided(first, (2,), (start - first.ctypes.data,))[1:]  # one stride leads there
+        return as_strided(at_start, (end - start,), (1,))
+
+    def strides(self) -> list[int]:
+        return list(self.value.strides)
+
+    def concerns(self) -> list[str]:
+        if self._is_mapped == self.outlives_process:
+            return []
+        return [
+            f"it is a writable memory map of more than {_MAX_MAPPED_BYTES >> 20} MiB, which is not saved. "
+            'Open it with mode="r" if the loops only read it.'
+        ]
+
+
+class ArrayRows(Rows):
+    def traits(self, values: list[Any]) -> list[Iterable[Hashable]]:
+        keys = varied((_SHAPE, _DTYPE, _FLAGS), values)
+        found: list[Iterable[Hashable]] = [map(key, values) for key in keys]
+        has_views = _FLAGS in keys or not values[0].flags.owndata
+        return [*found, _of_roots(values, lambda root: isinstance(root.base, mmap.mmap))] if has_views else found
+
+    def sharing(self, values: list[Any], others: list[LiveArray]) -> list[int]:
+        storages = {other.storage for other in others if isinstance(other, NumpyArray)}
+        is_view = _of_roots(values, lambda root: id(root) in storages)
+        is_base = np.isin(identities(values), np.fromiter(storages, np.int64))
+        return np.flatnonzero(is_base | is_view if True in is_view else is_base).tolist()
+
+    def join(self, values: list[Any]) -> Bytes:
+        try:
+            return np.frombuffer(b"".join(values), np.uint8)
+        except TypeError:  # one is out of order, or holds dates
+            return np.frombuffer(b"".join(map(np.ndarray.tobytes, values)), np.uint8)
+
+
+def _of_roots(values: list[Any], question: Callable[[Any], bool]) -> list[bool]:
+    """For each view, an answer about the array under it. Most share a few bases, or have none."""
+    bases = list(map(attrgetter("base"), values))
+    if all(map(is_, bases, repeat(None))):
+        return [False] * len(values)
+    ids = identities(bases).tolist()
+    answers = {identity: question(_root(value)) for identity, value in dict(zip(ids, values)).items()}
+    return list(map((answers | {id(None): False}).__getitem__, ids))
+
+
+class ScalarRows(Rows):
+    def traits(self, values: list[Any]) -> list[Iterable[Hashable]]:
+        return [map(key, values) for key in varied([_DTYPE], values)]
+
+    def sharing(self, values: list[Any], others: list[LiveArray]) -> list[int]:
+        return []
+
+    def join(self, values: list[Any]) -> Bytes:
+        return flat_bytes(np.array(values, np.asarray(values[0]).dtype))
+
+
+def as_numpy(saved: Array) -> NDArray[Any]:
+    """A view of any framework's stored array. A dtype that NumPy lacks comes as raw unsigned integers."""
+    dtype = dtype_of(saved)
+    if not saved.nbytes:
+        return np.empty(saved.shape, dtype) if 0 in saved.shape else np.zeros((), dtype)
+    return np.frombuffer(saved.bytes().data, dtype).reshape(saved.shape)
+
+
+def dtype_of(saved: Array) -> np.dtype[Any]:
+    if "descr" in saved.meta:
+        dtype = descr_to_dtype(as_descr(saved.meta["descr"]))
+    elif saved.dtype in np.sctypeDict:
+        dtype = np.dtype(saved.dtype)
+    else:
+        dtype = np.dtype(f"u{saved.elements().shape[-1] or 1}")
+    if dtype.hasobject:
+        raise ValueError("stored bytes cannot be objects")
+    return dtype
+
+
+def as_descr(data: Any) -> Any:
+    """Undo what JSON does to the tuples of a structured dtype."""
+    if isinstance(data, str):
+        return data
+    return [(name, as_descr(kind), *map(tuple, shape)) for name, kind, *shape in data]

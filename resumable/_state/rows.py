@@ -1,0 +1,87 @@
+"""Many small arrays as the rows of one."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from resumable._arrays import Array, Bytes, LiveArray, Rows, empty_bytes
+from resumable._plugins import adapter_named, ask
+from resumable._state.batches import Integers, labels, places_by_label
+
+#: A larger array is stored by itself, so that it need not be written again when its neighbours change.
+MAX_ROW_BYTES = 256 << 10
+_CHUNK = 1 << 16  # bytes that are joined at a time, which stay in the cache
+
+
+class Stack(LiveArray):
+    """Like arrays. They are joined only if they are hashed or written."""
+
+    def __init__(self, values: list[Any], first: LiveArray) -> None:
+        super().__init__(first.kind, first.dtype, (len(values), *first.shape), first.meta)
+        self._values, self._row_bytes, self._rows = values, first.nbytes, rows_of(first)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._values) * self._row_bytes
+
+    def chunks(self) -> Iterator[Bytes]:
+        step = _CHUNK // max(self._row_bytes, 1) + 1
+        for start in range(0, len(self._values) if self._row_bytes else 0, step):
+            yield self._rows.join(self._values[start : start + step])
+
+    def bytes(self) -> Bytes:
+        return self.copy().bytes()
+
+    def copy(self, spare: Array | None = None) -> Array:
+        data, end = spare.bytes() if spare and spare.nbytes == self.nbytes else empty_bytes(self.nbytes), 0
+        for chunk in self.chunks():
+            data[end : (end := end + chunk.nbytes)] = chunk
+        return Array(self.kind, self.dtype, self.shape, self.meta, data)
+
+
+class _OneByOne(Rows):
+    """For an adapter that has nothing quicker."""
+
+    def traits(self, values: list[Any]) -> list[Any]:
+        return [range(len(values))]
+
+    def sharing(self, values: list[Any], others: list[LiveArray]) -> list[int]:
+        storages = {other.storage for other in others} - {None}
+        return [place for place, value in enumerate(values) if ask("array", value).storage in storages]
+
+    def join(self, values: list[Any]) -> Bytes:
+        return np.concatenate([ask("array", value).bytes() for value in values])
+
+
+def rows_of(array: LiveArray) -> Rows:
+    adapter = adapter_named(array.kind)
+    return (adapter and adapter.rows(array)) or _OneByOne()
+
+
+class Like(NamedTuple):
+    places: Integers
+    first: LiveArray | None  # None if they cannot be rows
+
+
+def like_arrays(values: list[Any], sample: LiveArray) -> list[Like]:
+    """Groups values of one type, of which `sample` is one, by what they would have in common as rows."""
+    found = np.zeros(len(values), np.int64)
+    for trait in rows_of(sample).traits(values):
+        if (more := labels(trait)).any():
+            found = np.unique(found * len(values) + more, return_inverse=True)[1]
+    # An adapter may tell more apart than matters, and otherwise in each process.
+    groups: dict[Hashable, tuple[list[Integers], LiveArray | None]] = {}
+    for places in sorted(places_by_label(found), key=lambda places: places[0]):
+        array = ask("array", values[places[0]])
+        row = array if array is not None and _can_be_row(array) else None
+        likeness = row and (row.kind, row.dtype, row.shape, repr(row.meta), row.mutable)
+        groups.setdefault(likeness, ([], row))[0].append(places)
+    return [Like(np.sort(np.concatenate(parts), kind="stable"), first) for parts, first in groups.values()]
+
+
+def _can_be_row(array: LiveArray) -> bool:
+    is_special = array.attributes() or array.structure() or array.outlives_process or array.concerns()
+    return not is_special and (array.nbytes <= MAX_ROW_BYTES or not array.mutable)
