@@ -12,26 +12,28 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
+import torch
 from common import table
 
 import resumable
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from harness import TRAINERS, Child, results, wait_until
+from harness import TRAINERS, Child, orphans, results, wait_until
 
 PLAIN = TRAINERS / "plain.py"
 
 
 def kills(folder, count):
-    """Each run saves at every step, and is killed again and again until it ends."""
-    env = {"SAVE_EVERY": "1", "EPOCHS": "12"}
+    """Each run saves at every step, and is killed again and again until it ends. Half of them cannot make links."""
+    env = {"SAVE_EVERY": "1", "EPOCHS": "12", "FROZEN": "1"}
     expected = Child([PLAIN], folder / "plain", env=env, unwrapped=True).wait()
     tally, runs = Counter(), 0
     while tally["kills"] < count:
         runs += 1
         cwd = folder / f"run-{runs}"
+        options = {"OPTIONS": json.dumps({"background": runs % 2 == 0})} | ({"NO_LINKS": "1"} if runs % 4 > 1 else {})
         while True:
-            child = Child([PLAIN], cwd, env=env | {"OPTIONS": json.dumps({"background": runs % 2 == 0})})
+            child = Child([PLAIN], cwd, env=env | options)
             if tally["kills"] < count:
                 wait_until(lambda: any(word in child.output for word in ("step ", "result", "Error")))
                 time.sleep(random.uniform(0, 0.06))
@@ -39,21 +41,29 @@ def kills(folder, count):
             if child.wait().code != -signal.SIGKILL:
                 break
             tally["kills"] += 1
-            tally["in mid-save"] += any(cwd.glob("run/ckpt-*/incomplete"))
+            tally["in mid-save"] += bool(orphans(cwd / "run"))
             tally["unresumable"] += "damaged" in child.output
         tally["unresumable"] += child.code != 0
+        tally["orphans"] += len(orphans(cwd / "run"))
         is_same_log = (cwd / "steps.csv").read_text() == (folder / "plain/steps.csv").read_text()
         tally["wrong"] += results(child.output) != results(expected.output) or not is_same_log
     return tally
 
 
 def flips(folder, count):
-    Child([TRAINERS / "torch_cases.py", "accumulation"], folder, "torch").wait()
-    (checkpoint,) = folder.glob("run/ckpt-*")
+    """In the newest checkpoint of a fine-tune, which shares its frozen weights with the others."""
+    model = torch.nn.Sequential(torch.nn.Linear(256, 256).requires_grad_(False), torch.nn.Linear(256, 2))
+    optimizer = torch.optim.Adam(model[1].parameters())
+    with resumable.Run(folder, bar="none"):
+        for _ in resumable.loop(range(6), save_every=1):
+            model(torch.randn(256)).sum().backward()
+            optimizer.step()
+    checkpoint = max(folder.glob("ckpt-*"))
     resumable.load(checkpoint)
     tally = Counter(missed=0)
     for _ in range(count):
         file = random.choice(sorted(checkpoint.iterdir()))
+        tally["in a shared file"] += file.stat().st_nlink > 1
         whole = file.read_bytes()
         flipped = bytearray(whole)
         flipped[random.randrange(len(whole))] ^= random.randrange(1, 256)
@@ -107,5 +117,5 @@ if __name__ == "__main__":
         [(name, ", ".join(f"{n} {what}" for what, n in tally.items())) for name, tally in found.items()],
     )
     total = sum(found.values(), Counter())
-    bad = ("unresumable", "wrong", "missed", "processes left", "steps redone")
+    bad = ("unresumable", "wrong", "orphans", "missed", "processes left", "steps redone")
     sys.exit(any(total[what] for what in bad) or total["saved"] != total["signals"])

@@ -1,4 +1,4 @@
-"""What wrapping costs between saves and at a resume, and how the costs grow."""
+"""What wrapping costs between saves and at a resume, and how the costs grow. Name a function to run only that."""
 
 import io
 import statistics
@@ -174,4 +174,4 @@ def rows():
 
 
 if __name__ == "__main__":
-    table(["measure", "result"], rows())
+    table(["measure", "result"], globals()[sys.argv[1]]() if sys.argv[1:] else rows())

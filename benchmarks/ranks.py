@@ -1,7 +1,9 @@
-"""Several ranks over gloo on loopback: what agreeing costs a step, and the bytes that each rank writes."""
+"""Several ranks over gloo on loopback: what agreeing costs a step, and the bytes that each writes and reads."""
 
 import os
+import re
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -35,11 +37,17 @@ def rank_main(rank, size, folder):
         Path(folder, f"cost-{rank}").write_text(str(wrapped - plain))
     model = fully_shard(torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(4))))
     optimizer = torch.optim.Adam(model.parameters())
-    with Run(f"{folder}/run", bar="none"):
-        for _ in loop(range(1)):
-            model(torch.ones(1, 1024)).sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
+    opened = set()
+    sys.addaudithook(lambda event, given: event == "open" and given[1] == "r" and opened.add(str(given[0])))
+    for _ in range(2):  # the second time is a resume
+        opened.clear()
+        with Run(f"{folder}/run", bar="none", ignore="opened"):
+            for _ in loop(range(1)):
+                model(torch.ones(1, 1024)).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        dist.barrier()
+    Path(folder, f"read-{rank}").write_text(str(sum(os.path.getsize(it) for it in opened if it.endswith("tensors"))))
     dist.destroy_process_group()
 
 
@@ -48,9 +56,11 @@ def rows():
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.spawn(rank_main, (size, folder), size)
             files = list(Path(folder).glob("run/ckpt-*/*.safetensors"))
-            owners = [file.stem[1:].partition("@")[2] or "0" for file in files]
+            owners = ["".join(re.findall(r"@(\d{1,2})$", file.stem)) or "0" for file in files]
             written = [sum(f.stat().st_size for f, o in zip(files, owners) if o == str(rank)) for rank in range(size)]
             yield f"most bytes written by a rank of {size}, FSDP2", f"{max(written) / 1e6:.1f} MB"
+            read = max(int(path.read_text()) for path in Path(folder).glob("read-*"))
+            yield "most bytes in the files that one opens to resume", f"{read / 1e6:.1f} MB"
             if size == 2:
                 cost = max(float(path.read_text()) for path in Path(folder).glob("cost-*"))
                 yield "agreement on 2 ranks", f"{cost * 1e6:.0f} µs a step, {cost / 0.01:.2%} of 10 ms"

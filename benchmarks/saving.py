@@ -21,7 +21,6 @@ import resumable
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-WIDTH = 2048
 SAVES, WARM_UP = 9, 2  # the first saves allocate, and learn what changes
 
 
@@ -31,10 +30,10 @@ def now():
     return time.perf_counter()
 
 
-def layers(count, is_frozen):
-    model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(count)), torch.nn.Linear(WIDTH, 40))
+def layers(count, is_frozen, width=2048):
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(count)), torch.nn.Linear(width, 40))
     model[:-1].requires_grad_(not is_frozen)
-    return model.to(DEVICE), lambda: model(torch.randn(8, WIDTH, device=DEVICE)).square().sum()
+    return model.to(DEVICE), lambda: model(torch.randn(8, width, device=DEVICE)).square().sum()
 
 
 def lora():
@@ -49,6 +48,7 @@ def lora():
 
 WORKLOADS = {
     "dense": lambda: layers(8, False),
+    "dense, twice as wide": lambda: layers(8, False, 4096),
     "frozen": lambda: layers(24, True),
     "frozen, ten times the size": lambda: layers(240, True),
     "LoRA": lora,
@@ -212,7 +212,7 @@ def rows(workloads):
     """In three rounds, since a disk's speed drifts."""
     for workload in workloads:
         is_compared = workload in ("dense", "frozen")
-        ways = ["resumable", *PEERS] if is_compared else ["resumable"]
+        ways = ["resumable", *(PEERS if is_compared else ["the floor"] * workload.startswith("dense"))]
         rounds = [
             [in_new_process(__file__, "--one", workload, way) for way in ways] for _ in range(1 + 2 * is_compared)
         ]

@@ -155,5 +155,9 @@ def empty_bytes(count: int) -> Bytes:
     return np.frombuffer(memory, np.uint8)
 
 
+def reused_bytes(spare: Array | None, count: int) -> Bytes:
+    return spare.bytes() if type(spare) is Array and spare.nbytes == count else empty_bytes(count)
+
+
 def flat_bytes(array: NDArray[Any]) -> Bytes:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

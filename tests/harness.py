@@ -167,6 +167,17 @@ def wait_for_save(run, step, patience=1.0):
     wait_until(is_settled, lambda: f"a save to {run} never ended")
 
 
+def orphans(run):
+    """The files in a run's checkpoint folders that no checkpoint needs."""
+    needed = set()
+    for path in run.rglob("manifest.json"):
+        manifest = json.loads(path.read_text())
+        away = [run / it for it in manifest["elsewhere"].values()]
+        markers = (it.with_name("incomplete") for it in away if not it.with_name("manifest.json").exists())
+        needed |= {path, *map(path.with_name, manifest["files"]), *away, *markers}
+    return sorted(set(run.rglob("ckpt-*/*")) - needed)
+
+
 def results(output):
     return sorted(line[line.index("result:") :] for line in output.splitlines() if "result:" in line)
 

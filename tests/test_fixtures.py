@@ -52,6 +52,15 @@ def test_an_inner_loop_that_had_finished_is_not_run_again(tmp_path):
     assert re.findall(r"^warm up (\S+)$", output, re.MULTILINE) == ["3.0", "3.1"]
 
 
+def test_a_run_that_began_in_format_1_keeps_the_names_of_its_records_through_a_second_resume(tmp_path):
+    fixture = FORMAT_1 / "python-records"
+    shutil.copytree(fixture, tmp_path / "resumed")
+    assert Child([fixture / "train.py"], tmp_path / "resumed", env={"KILL_AGAIN": "1"}).wait().code == -9
+    output = run_script(fixture, tmp_path / "resumed")
+    assert steps(output) == ["step 3.1", "step 3.2"]
+    assert results(output) == results(run_script(fixture, tmp_path / "plain", unwrapped=True))
+
+
 def test_what_a_released_save_lost_is_warned_of_on_resume(tmp_path):
     output = resume(FORMAT_1 / "python-lost", tmp_path / "resumed")
     assert re.search(r"InexactWarning: .*\bcount\b", output), output

@@ -12,7 +12,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from resumable._arrays import SAMPLES, Array, Bytes, LiveArray, Rows, Span, empty_bytes, flat_bytes
+from resumable._arrays import SAMPLES, Array, Bytes, LiveArray, Rows, Span, flat_bytes, reused_bytes
 from resumable._state.batches import identities, varied
 
 #: Of a writable memory map, which every checkpoint holds.
@@ -58,7 +58,7 @@ class NumpyArray(LiveArray):
         return flat_bytes(self.value)
 
     def copy(self, spare: Array | None = None) -> Array:
-        data = spare.bytes() if spare and spare.nbytes == self.nbytes else empty_bytes(self.nbytes)
+        data = reused_bytes(spare, self.nbytes)
         if self.nbytes:
             data.view(self.value.dtype).reshape(self.shape)[...] = self.value
         return Array(self.kind, self.dtype, self.shape, self.meta, data)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from resumable._arrays import Array, Bytes, LiveArray, Rows, empty_bytes
+from resumable._arrays import Array, Bytes, LiveArray, Rows, reused_bytes
 from resumable._plugins import adapter_named, ask
 from resumable._state.batches import Integers, labels, places_by_label
 
@@ -36,7 +36,7 @@ class Stack(LiveArray):
         return self.copy().bytes()
 
     def copy(self, spare: Array | None = None) -> Array:
-        data, end = spare.bytes() if spare and spare.nbytes == self.nbytes else empty_bytes(self.nbytes), 0
+        data, end = reused_bytes(spare, self.nbytes), 0
         for chunk in self.chunks():
             data[end : (end := end + chunk.nbytes)] = chunk
         return Array(self.kind, self.dtype, self.shape, self.meta, data)

@@ -29,7 +29,6 @@ INCOMPLETE = "incomplete"
 ATTEMPTS = 4
 
 _MARKER_TEXT = b"This is no checkpoint. Leave it to the run, as other checkpoints may need its files.\n"
-_IN_A_RUN = re.compile(rf"(/{SNAPSHOTS}/[^/]+|/{SET_ASIDE})?/[^/]*$")
 _NUMBERED = re.compile(r"ckpt-(\d{8,18})")
 
 
@@ -97,9 +96,8 @@ class Store:
         def read(file: str) -> Bytes:
             if paths[file] != manifest.elsewhere.get(file):
                 return self._file(name, file)
-            run = self.volume if name else open_volume(_IN_A_RUN.sub("", str(self).replace(os.sep, "/"), count=1))
             try:
-                return run.read(paths[file])
+                return self._run_of(name, manifest).read(paths[file])
             except FileNotFoundError:
                 raise Damaged(
                     f"{file} is missing. It is the file {paths[file]} of its run; to take a checkpoint out of a "
@@ -107,6 +105,15 @@ class Store:
                 ) from None
 
         return read
+
+    def _run_of(self, name: str, manifest: format.Manifest) -> Volume:
+        """This store may have been opened on a snapshot's folder, or on one checkpoint's."""
+        is_snapshot = not manifest.ranks[0].record.loops
+        if "/" in name or (name and not is_snapshot):
+            return self.volume
+        series = f"{SET_ASIDE}|{SNAPSHOTS}/[^/]+" if is_snapshot else SET_ASIDE
+        folder = f"{self}/{name}".replace(os.sep, "/").rstrip("/")
+        return open_volume(re.sub(rf"(/({series}))?/[^/]*$", "", folder, count=1))
 
     def read(self, name: str, needs: Needs | None = None) -> Checkpoint:
         """A checkpoint, with every checksum verified. Raises `ResumeError` if it is damaged or too new."""

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import resumable
-from harness import EXAMPLES, TRAINERS, Child, Crash, results, wait_until
+from harness import EXAMPLES, TRAINERS, Child, Crash, orphans, results, wait_until
 from resumable import ResumeError, Run, SaveError, Stopped, Store, loop
 from resumable._engine.directory import forget_earlier_runs
 from resumable._storage import tensor_files
@@ -40,8 +40,11 @@ def steps(child):
     return [line for line in child.output.splitlines() if line.startswith("step ")]
 
 
-def test_f1_a_kill_at_each_file_operation_of_a_save_and_a_prune(tmp_path, unbroken):
-    env = {"OPTIONS": json.dumps({"keep": 1}), "SAVE_EVERY": "7"}
+@pytest.mark.parametrize("links", [{}, {"NO_LINKS": "1"}], ids=["links", "no links"])
+def test_f1_a_kill_at_each_file_operation_of_a_save_and_a_prune(tmp_path, links):
+    env = {"OPTIONS": json.dumps({"keep": 1}), "SAVE_EVERY": "7", "FROZEN": "1"} | links
+    plain = Child([PLAIN], tmp_path / "unbroken", env=env, unwrapped=True).wait()
+    unbroken = results(plain.output), (tmp_path / "unbroken/steps.csv").read_text()
     for operation in count(1):
         folder = tmp_path / str(operation)
         killed = Child([TRAINERS / "die_in_save.py", operation], folder, env=env).wait()
@@ -51,8 +54,7 @@ def test_f1_a_kill_at_each_file_operation_of_a_save_and_a_prune(tmp_path, unbrok
         child, outcome = finish(folder, env)
         assert outcome == unbroken, operation
         assert (len(steps(child)) < 12) == had_checkpoint and "damaged" not in child.output
-        left = [path.name for path in folder.glob("run/ckpt-*/*")]
-        assert "incomplete" not in left and not any(name.startswith(".tmp") for name in left), operation
+        assert not orphans(folder / "run") and resumable.load(folder / "run"), operation
     assert operation > 40
 
 

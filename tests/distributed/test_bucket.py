@@ -99,6 +99,21 @@ def test_damage_falls_back_and_a_failed_upload_is_retried(s3, url, monkeypatch):
     assert not faults and len(Store(url).names()) == 2
 
 
+def test_frozen_weights_are_uploaded_once_and_outlast_their_checkpoint(tmp_path, s3, url):
+    script, env = TRAINERS / "plain.py", s3[1] | {"RUN": url, "SAVE_EVERY": "3", "FROZEN": "1"}
+    env["OPTIONS"] = '{"background": false, "keep": 1}'
+    expected = Child([script], tmp_path / "plain", env=env, unwrapped=True).wait()
+    assert Child([script], tmp_path / "first", env=env | {"DIE_AT": "2.1"}).wait().code == -9
+    second = Child([script], tmp_path / "second", env=env).wait()
+    assert results(second.output) == results(expected.output) and "step 2.0" not in second.output, second.output
+    large = [name.split("/")[-2] for name, it in s3[0].find(url, detail=True).items() if it["size"] > 100_000]
+    assert large == ["ckpt-00000001"] and Store(url).names() != large
+    assert main(["copy", url, "copy"]) == 0
+    assert (
+        resumable.load("copy").state["base"]["frozen"].tolist() == np.random.default_rng(1).normal(size=20_000).tolist()
+    )
+
+
 def test_the_newest_writer_takes_over(url):
     with pytest.raises(ResumeError, match="taken over"), Run(url, background=False):
         for _ in loop(range(3), save_every=1):

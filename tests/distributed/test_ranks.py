@@ -1,6 +1,7 @@
 """Real processes over gloo on loopback."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -64,6 +65,19 @@ def test_shared_state_is_written_once_and_only_rank_0_draws(tmp_path):
         "optimizer.safetensors" in files and "optimizer@1.safetensors" not in files and "@rest@1.safetensors" in files
     )
     assert "epoch: " in ranks[0].output and "epoch: " not in ranks[1].output
+
+
+def test_a_rank_reads_only_its_own_shards_and_all_fall_back_if_one_finds_damage(tmp_path):
+    argv, env = [CASES, "fsdp", "list_reads"], {"SAVE_EVERY": "3"}
+    expected = results(finish(start(2, argv, tmp_path, env))[1])
+    damaged = tmp_path / "run/ckpt-00000002/optimizer@1.safetensors"
+    damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
+    ranks = start(2, argv, tmp_path, env)
+    codes, output = finish(ranks)
+    assert codes == [0, 0] and results(output) == expected, output
+    assert all("resuming from ckpt-00000001" in rank.output and rank.output.count(" step ") == 1 for rank in ranks)
+    read = [set(re.findall(r"^read .*/ckpt-00000001/(model.*)$", rank.output, re.MULTILINE)) for rank in ranks]
+    assert read == [{"model.safetensors"}, {"model@1.safetensors"}]
 
 
 def values(output):

@@ -10,7 +10,7 @@ left = int(sys.argv[1])
 
 def on_event(event, arguments):
     global left
-    is_file_operation = event in ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.chmod")
+    is_file_operation = event in ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.chmod", "os.link")
     if is_file_operation and "ckpt-" in str(arguments[0]):
         left -= 1
         if not left:

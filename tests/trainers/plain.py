@@ -21,8 +21,25 @@ def rows():
     yield from order
 
 
+class Base:
+    """Frozen weights, which every checkpoint shares, and a few that train."""
+
+    def __init__(self):
+        self.frozen, self.head = np.random.default_rng(1).normal(size=20_000), np.zeros(3)
+
+    def state_dict(self):
+        return {"frozen": self.frozen, "head": self.head}
+
+    def load_state_dict(self, state):
+        self.frozen[:], self.head[:] = state["frozen"], state["head"]
+
+
+if "NO_LINKS" in os.environ:
+    os.link = lambda source, target: os.rmdir(source)  # an OSError, as from a file system that has none
+
 random.seed(0)
 generator, weights, history = np.random.default_rng(0), np.zeros(3), []
+base = Base() if "FROZEN" in os.environ else None
 with open("steps.csv", os.environ.get("MODE", "w"), newline="") as file:
     writer = csv.writer(file)
     if not file.tell():
@@ -35,6 +52,9 @@ with open("steps.csv", os.environ.get("MODE", "w"), newline="") as file:
                 print(f"step {epoch}.{step}", flush=True)
                 weights += row * generator.normal(size=3) + random.random()
                 total += weights.sum()
+                if base:
+                    base.head += weights
+                    total += base.head.sum() + base.frozen.sum()
                 writer.writerow([epoch, step, total])
                 resumable.show(loss=total)
                 time.sleep(pause)

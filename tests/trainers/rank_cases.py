@@ -50,6 +50,8 @@ if "full_disk" in options and rank == 1:
     from resumable._storage import tensor_files
 
     tensor_files.write_arrays = lambda *given: open("/dev/full", "wb", buffering=0).write(b"x")
+if "list_reads" in options:
+    sys.addaudithook(lambda event, given: event == "open" and given[1] == "r" and print(f"read {given[0]}\n", end=""))
 
 with resumable.Run("run", every=every, keep=99, allow_inexact="INEXACT" in os.environ):
     for epoch in loop(range(int(os.environ.get("EPOCHS", 2))), "epoch"):

@@ -140,7 +140,7 @@ class ModuleHandler(Handler):
             saved = state["state_dict"][key]
             if key in members:
                 tensors.reshape(members[key], saved)
-            if tensors.is_split(value):
+            if tensors.is_split(value) or tensors.is_constant(value):
                 tensors.assign(value, saved)
             elif isinstance(value, torch.Tensor):
                 entries[keys[key]] = saved

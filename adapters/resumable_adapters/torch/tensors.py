@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -43,6 +43,11 @@ def is_dense(value: Any) -> bool:
     return value.layout is torch.strided and not is_special
 
 
+def is_constant(value: Any) -> bool:
+    """It lies in a read-only map, so it cannot have changed, and a write to it would crash."""
+    return is_dense(value) and is_read_only(local(value), however_small=True)
+
+
 def is_wrapper(value: Any) -> bool:
     """A subclass that has no memory of its own, only inner tensors: quantized weights and optimizer state."""
     cls = type(value)
@@ -72,7 +77,8 @@ def _dtype(name: str) -> torch.dtype:
 
 def _bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
     host = tensor.cpu().resolve_conj().resolve_neg().contiguous()
-    return host.as_strided((host.numel(),), (1,)).view(torch.uint8).numpy()
+    # Not `.numpy()`, after which the program could never resize the tensor again.
+    return cast(NDArray[np.uint8], np.from_dlpack(host.as_strided((host.numel(),), (1,)).view(torch.uint8)))
 
 
 def _chunks(tensor: torch.Tensor) -> Iterator[NDArray[np.uint8]]:
@@ -144,7 +150,7 @@ class TorchArray(LiveArray):
 
     def fill(self, saved: Array) -> bool:
         is_expanded = any(size > 1 and not step for size, step in zip(self.shape, self.tensor.stride()))
-        if is_expanded or not self.fits(saved) or is_read_only(self.tensor, however_small=True):
+        if is_expanded or not self.fits(saved) or is_constant(self.tensor):
             return False
         assign(self.value, make(saved, borrow=True))
         return True
@@ -288,8 +294,8 @@ def assign(target: torch.Tensor, saved: torch.Tensor) -> None:
     mine = local(target)
     if saved.shape != mine.shape:
         saved = saved[tuple(slice(start, start + size) for start, size in zip(_offset(target), mine.shape))]
-    if mine.layout is torch.strided and not is_wrapper(mine) and is_read_only(mine, however_small=True):
-        return  # it cannot have changed
+    if is_constant(mine):
+        return
     with torch.inference_mode(mine.is_inference()):
         mine.data.copy_(saved)
 
