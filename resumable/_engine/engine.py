@@ -29,6 +29,7 @@ from resumable._options import Backend
 from resumable._state.generators import Generators, scan_data
 from resumable._state.graph import Scan
 from resumable._state.records import Opening
+from resumable._state.selections import selections
 from resumable._state.tracker import Tracker
 
 
@@ -56,6 +57,7 @@ class Engine:
         self._pasts = Pasts(self._program, self._history, self._forecast)
         self.stepper = Stepper(context, self.saver, self._history, self._forecast, self._pasts, self._notices)
         self._prepared: weakref.WeakKeyDictionary[Pass, _Prepared] = weakref.WeakKeyDictionary()
+        self._selections: weakref.WeakKeyDictionary[Pass, list[Any]] = weakref.WeakKeyDictionary()
         self._deferred: Exception | None = None  # from a loop that closed where nothing can be raised
         self.replay: Replay | None = None  # in the phase `REPLAYING`
         self.last_scan: Scan | None = None  # taken as the top-level loop was left
@@ -75,9 +77,11 @@ class Engine:
             self._context.ranks, self._join_ranks = self._join_ranks(), None
             self._look_for_checkpoint()
         if self.replay and may_be_driven:
+            self._note_selections(current)
             if not self.replay.reopens(current) and self.replay.left_by(current) is None:
                 current.iterator = current.source.open()
         elif self._obstacle(current, may_be_driven) is None:
+            self._note_selections(current)
             baseline = None if current.parent else self._program.baseline()  # before `iter`, which may change variables
             generators, tape = Generators(scan_data(current.spec.iterable)), Tape(current.source)
             opening = self._program.opening(current, generators)
@@ -85,6 +89,11 @@ class Engine:
             current.iterator = tape.open()
         else:
             current.iterator = current.source.open()
+
+    def _note_selections(self, current: Pass) -> None:
+        """Before `iter`, when the source is the same in a replay."""
+        if current.parent is not None:
+            self._selections[current] = selections(current.spec.iterable)
 
     def _look_for_checkpoint(self) -> None:
         self.replay = self.directory.find_replay()
@@ -154,7 +163,7 @@ class Engine:
         """`baseline` is given for the top-level loop."""
         program, level.obstacle, level.had_save_points = self._program, None, True
         if baseline is None:
-            scan = program.scan()
+            scan = program.scan(held=self._selections.pop(level.loop, ()))
             program.tracker.enter(scan, level.loop.depth)
         else:
             scan = program.begin(*baseline)

@@ -21,10 +21,11 @@ from resumable._state import digests
 from resumable._state.capture import Captured
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
+from resumable._state.selections import holds_unnamed_members
 
 
 class PastIsLost(Exception):
-    """A value that was taken to stay as set-up code made it has changed, and no copy holds what it was."""
+    """A save has found that the way to its save point could not be replayed."""
 
 
 class Pasts:
@@ -123,7 +124,7 @@ class Pasts:
         return sum(sizes.values())
 
 
-def verify(chain: list[Level], program: Program) -> None:
+def verify(chain: list[Level], program: Program, scan: Scan) -> None:
     """After a full scan has been compared. The loops inside a start that no longer holds lose their save points."""
     for level in chain[:-1]:
         assert level.start is not None
@@ -131,6 +132,10 @@ def verify(chain: list[Level], program: Program) -> None:
         if any(None in program.tracker.changed.get(name, ()) for name in trusted):
             level.inner_obstacle = Obstacle.CHANGED_LATE
             chain[-1].lose_save_points(Obstacle.CHANGED_LATE, inside=level)
+            raise PastIsLost
+    for level in chain[1:]:
+        if holds_unnamed_members(level.loop.spec.iterable, scan):
+            chain[-1].lose_save_points(Obstacle.SELECTION, inside=level.parent)
             raise PastIsLost
 
 

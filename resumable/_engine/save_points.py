@@ -1,7 +1,7 @@
 """Decides whether a pass has save points as it opens.
 
 `forecast.py` and `pasts.py` supply the `lost_past`. A pass can also lose its save points later, through
-`Level.lose_save_points`, for the reasons `SOURCE` and `CHANGED_LATE`.
+`Level.lose_save_points`, for the reasons `SOURCE`, `SELECTION` and `CHANGED_LATE`.
 """
 
 from __future__ import annotations
@@ -36,6 +36,10 @@ class Obstacle(enum.Enum):
     CHANGED_LATE = "a large value that the code above it reads has begun to change, and is copied only from now on"
     GUARDED = "it is under `if not run.replaying:`, so a resume would not come back to it"
     UNEXPECTED = "the saved run did not begin it in the iteration that is being replayed"
+    SELECTION = (
+        "it goes over a selection from a large container, whose items a resume could not find again. Loop over their "
+        "indices instead"
+    )
     SOURCE = "a replay would not bring its data to the same place"
 
 

@@ -87,7 +87,7 @@ class Saver:
         scan = program.scan(full=True, held=[value for captured in earlier for _, value in captured.held])
         last = replace(innermost.record(), exhausted=innermost.loop.is_exhausted)
         now = self._capture(scan, owned_by(chain))
-        verify(chain, program)
+        verify(chain, program, scan)
         for record, value in (pair for captured in earlier for pair in captured.held):
             record.from_save = now.names.get(id(value), "")
         saved = RankRecord(
@@ -106,7 +106,7 @@ class Saver:
         chain[-1].loop.source.position()  # by which a source decides what it restores itself
         scan = self._program.scan(full=True, defers=self._program.tracker.is_costly_input)
         now = self._capture(scan, owned_by(chain))
-        verify(chain, self._program)
+        verify(chain, self._program, scan)
         self._tell(scan, now, chain)
 
     def _guards(self) -> list[Guard]:
@@ -163,6 +163,7 @@ class Saver:
         for file in open_logs(scan):
             file.flush()
         series = f"{LOG_ORIGINS}/{self._context.ranks.rank}"
+        self._store.clear_leftovers([series])
         origin, _ = self._store.newest(series)
         if origin is None:
             saved = SavedState([record for node in logs if (record := _origin(node))])

@@ -17,7 +17,7 @@ from resumable._state.reading import LARGE_ITEMS
 from resumable._state.tree import is_atom
 from resumable._user_code import is_user_module
 
-_LEAST_ITEMS = 16
+LEAST_ITEMS = 16
 #: Containers of plain values are no more than data, whereas objects and arrays may be a model's.
 _MOST_CONTAINERS = 64
 _MAPPINGS = (dict, OrderedDict, defaultdict)
@@ -30,7 +30,7 @@ class _NotData(Exception):
 
 def is_bulky(container: Any, ignore: Collection[str] = ()) -> bool:
     """Judged by a few of its items. `ignore` names things by their paths, which the members of a table lack."""
-    if type(container) not in (*_MAPPINGS, list, deque) or not _LEAST_ITEMS <= len(container) <= LARGE_ITEMS:
+    if type(container) not in (*_MAPPINGS, list, deque) or not LEAST_ITEMS <= len(container) <= LARGE_ITEMS:
         return False
     items = _items(container)
     if is_atom(items[0]) or not _are_alike(items):
@@ -76,7 +76,7 @@ class _Census:
             raise _NotData
         self.things += weight
         held = self._held(value)
-        looked_at = _few(held) if len(held) >= _LEAST_ITEMS and len(set(map(type, held))) == 1 else held
+        looked_at = _few(held) if len(held) >= LEAST_ITEMS and len(set(map(type, held))) == 1 else held
         for item in looked_at[:_MOST_LOOKED_AT]:
             self.add(item, weight * len(held) / len(looked_at), depth + 1)
 

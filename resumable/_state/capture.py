@@ -118,12 +118,15 @@ class _Capture:
             self._losses.append(Loss(hold(node.value), reason, "Give it memory of its own, and write to it in place"))
         records = {node: record for node, record in self._records.items() if not _is_held(node)}
         names = {id(node.value): record.name for node, record in records.items()}
-        read = {
-            node: name for node in self._read if (name := tracker.name(node, scan)) and (node.is_large or node.handler)
-        }
+        read = {node: name for node in self._read if (name := tracker.name(node, scan)) and self._may_be_large(node)}
         trusted = {name for node, name in read.items() if node.is_deferred and tracker.is_old(node.value)}
         saved = SavedState(list(records.values()), random, sorted(read.values()))
         return Captured(saved, self._losses, self._held, names, self._by_attributes, trusted, self._copies)
+
+    def _may_be_large(self, node: Node) -> bool:
+        """Now, or by the time of the save: a replay must not then be given the save's in place of this."""
+        is_as_set_up = node.kind in (Kind.SLOTS, *digests.HASHED) and node not in self._records
+        return node.is_large or node.handler is not None or (is_as_set_up and self._tracker.is_old(node.value))
 
     def _keep(self, array: LiveArray) -> Array:
         if self._scan.is_full:
@@ -356,7 +359,7 @@ class _Capture:
         """Whether something else holds this value too, or a thing inside it."""
         for node in self._scan.children([value]):
             is_code = isinstance(node.value, type | types.FunctionType)
-            if node.kind is Kind.PART and depth:
+            if node.kind is Kind.TABLE or (node.kind is Kind.PART and depth):  # a table's members are not counted
                 return True
             if is_code or node.kind not in (Kind.OBJECT, Kind.SLOTS, *digests.HASHED):
                 continue

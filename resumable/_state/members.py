@@ -64,6 +64,9 @@ class Numbering:
                 return int(numbers[place])
         return None
 
+    def least(self) -> int:
+        return min((int(numbers.min()) for _, numbers in self._runs), default=0)
+
     def by_number(self) -> dict[int, Any]:
         return dict(chain.from_iterable(zip(numbers.tolist(), values) for numbers, values in self._held))
 
@@ -75,6 +78,10 @@ class Members:
         self.old, self.nodes, self.named = old, nodes, named
         self.now = Numbering()
         self.classes: set[type] = set()
+
+    @property
+    def has_new(self) -> bool:
+        return self.now.least() < 0
 
     def number(self, value: Any) -> int | None:
         return self.now.get(value) or (self.old.get(value) if self.old else None)

@@ -83,5 +83,5 @@ def like_arrays(values: list[Any], sample: LiveArray) -> list[Like]:
 
 
 def _can_be_row(array: LiveArray) -> bool:
-    is_special = array.attributes() or array.structure() or array.outlives_process or array.concerns()
+    is_special = array.attributes() or array.structure() or array.subclass or array.outlives_process or array.concerns()
     return not is_special and (array.nbytes <= MAX_ROW_BYTES or not array.mutable)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from resumable._arrays import LiveArray
 from resumable._errors import Unstorable
 from resumable._plugins import ask
 from resumable._state import reading, slots
@@ -62,6 +63,7 @@ class Table:
         self._waiting: deque[tuple[Integers, list[Any]]] = deque()
         self._named = np.sort(np.fromiter(chain(members.nodes, members.named, [0]), np.int64))
         self._arrays = [node.array for node in members.nodes.values() if node.array] if members.old else []
+        self._new_arrays = _new_arrays(members)
         self._loose_ids: set[int] = set()
         self._groups: list[Any] = []
         #: What is no member, by path.
@@ -73,7 +75,7 @@ class Table:
             self._root = self._mappings([node.value]) if is_mapping else self._sequences([slots.items(node.value)])
             while self._waiting:
                 self._add_holders(*self._waiting.popleft())
-        del self._members, self._arrays, self._named
+        del self._members, self._arrays, self._new_arrays, self._named
 
     def _form(self, sample: Any) -> str:
         cls = type(sample)
@@ -103,11 +105,23 @@ class Table:
         counts = np.array(lengths, np.int64)
         names = keys[: lengths[0]]
         is_repeated = _width(counts) and type(keys[0]) is str and all_same(type, keys) and keys == names * len(holders)
+        if self._members.old is None and keys and not is_repeated:
+            self._name_by_key(keys, values)
         return [
             narrow(counts),
             ["repeated", _Values(names)] if is_repeated else self._column(keys, 0),
             self._fields(values, counts, 0),
         ]
+
+    def _name_by_key(self, keys: list[Any], values: list[Any]) -> None:
+        """Set-up code that fills a dictionary from a set of texts does so in another order in each process."""
+        if type(keys[0]) not in (str, bytes, tuple) or all(map(is_atom_type, set(map(type, values)))):
+            return
+        try:
+            order = sorted(range(len(keys)), key=keys.__getitem__)
+        except (TypeError, ValueError):  # they have no order but the one that they came in
+            return
+        self._column(list(map(values.__getitem__, order)), 0)
 
     def _fields(self, values: list[Any], lengths: Integers, depth: int) -> list[Any]:
         if (width := _width(lengths)) < 2:
@@ -193,6 +207,8 @@ class Table:
                 continue
             if self._arrays and len(new := np.flatnonzero(numbers[places] < 0)):
                 places = np.delete(places, new[rows_of(first).sharing(take(values, places[new]), self._arrays)])
+            if self._new_arrays and first.mutable:
+                places = np.delete(places, _under(take(values, places), first, self._new_arrays))
             kept[places] = numbers[places]
             members.now.hold(numbers[places], take(values, places))
             if not (first.mutable or self._is_forced):
@@ -232,6 +248,27 @@ class Table:
             return encoder.content(part.values, self._path) if isinstance(part, _Values) else encoder.encode(part)
 
         return [encode(self._root), encode(self._groups)]
+
+
+def _new_arrays(members: Members) -> list[LiveArray]:
+    """Those that the loops made, and that lie in no array of the program's but perhaps in a row."""
+    if members.old is None:
+        return []
+    arrays = {key: node for key, node in members.nodes.items() if node.array is not None}
+    old = [
+        node for key, node in arrays.items() if node.owner or (key in members.named and not members.named[key].level)
+    ]
+    taken = {node.array.storage for node in old if node.array}
+    new = (node for node in arrays.values() if members.old.get(node.value) is None)
+    return [node.array for node in new if node.array and node.array.storage not in taken]
+
+
+def _under(rows: list[Any], first: LiveArray, arrays: list[LiveArray]) -> list[int]:
+    """The places of the rows that one of `arrays` is a view of."""
+    places = rows_of(first).sharing(rows, arrays)
+    spans = [span for array in arrays if (span := array.span())] if places else []
+    found = ((place, ask("array", rows[place]).span()) for place in places)
+    return [place for place, own in found if own and any(it.start < own.end and own.start < it.end for it in spans)]
 
 
 def _width(lengths: Integers) -> int:

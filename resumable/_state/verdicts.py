@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from resumable._errors import Unstorable
 from resumable._state import slots
 from resumable._state.capture import Captured, Loss
@@ -151,6 +153,8 @@ def _is_keyed_by_id(node: Node, scan: Scan) -> bool:
     key = next(iter(slots.first_pairs(node.value, 1)[0]), None)
     if type(key) is not int or key < 1 << 32:
         return False
+    if key < 1 << 63 and scan.members.now.find(np.array([key]))[0]:
+        return True
     return any(id(part) == key for _, _, part in scan.parts()) or any(id(it.value) == key for it in scan.nodes)
 
 

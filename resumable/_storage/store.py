@@ -257,9 +257,9 @@ class Store:
             except Damaged:
                 self.set_aside(name, "damaged")
 
-    def clear_leftovers(self) -> None:
-        """Remove what a killed writer left."""
-        for name in (folder for series in self._all_series() for folder in self._folders(series)):
+    def clear_leftovers(self, series: Iterable[str] = ()) -> None:
+        """Remove what a killed writer left, by default in the run's own series and the snapshots'."""
+        for name in (folder for it in series or self._all_series() for folder in self._folders(it)):
             if self._is_leftover(name):
                 self._delete(name)
                 continue

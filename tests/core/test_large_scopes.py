@@ -4,6 +4,7 @@ import datetime
 import enum
 import random
 import sys
+import warnings
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from decimal import Decimal
 from pathlib import Path
@@ -113,6 +114,107 @@ def test_short_lists_of_records_and_a_growing_history_are_read_by_the_code_above
         return spent, history, dict(groups)
 
     assert_exact_at_every_step(trainer)
+
+
+SELECTIONS = {
+    "a slice": lambda data: data[-3:],
+    "a sample": lambda data: tuple(random.sample(data[-20:], 3)),
+    "pairs": lambda data: (pair[1] for pair in zip(data[:3], data[-3:])),
+    "all of it": lambda data: (it for it in data if it["name"].endswith("99")),
+}
+
+
+def selecting(select, count):
+    def trainer(run, loop):
+        data = []
+        with run:
+            for _ in loop(range(2)):
+                data += map(row, range(count))
+                for place, item in enumerate(loop(select(data))):
+                    tick()
+                    item["seen"] += 1
+                    if place == 2:
+                        break
+        return [it["seen"] for it in data]
+
+    return trainer
+
+
+@pytest.mark.parametrize("selection", SELECTIONS)
+@pytest.mark.parametrize("count", [100, 1200])
+def test_a_loop_over_a_selection_changes_the_records_themselves(selection, count):
+    assert_exact_at_every_step(selecting(SELECTIONS[selection], count))
+
+
+def test_code_above_the_batches_sees_a_list_as_short_as_it_was():
+    def trainer(run, loop):
+        data = []
+        with run:
+            for epoch in loop(range(2)):
+                Path(f"{epoch}.txt").write_text(str(len(data)))
+                for _ in loop(range(2)):
+                    tick()
+                    data += range(1100)
+
+    assert_exact_at_every_step(trainer)
+
+
+def test_a_loop_over_a_large_selection_gives_up_its_save_points(caplog):
+    assert_exact_at_every_step(selecting(lambda data: data[-1100:], 1200), is_coarse=True)
+    assert "it goes over a selection from a large container" in caplog.text
+
+
+def test_a_dictionary_that_set_up_code_fills_in_another_order_keeps_each_value_with_its_key():
+    def trainer(run, loop):
+        names = random.SystemRandom().sample([f"n{number}" for number in range(1200)], 1200)  # as from a set
+        users = {name: {"liked": {int(name[1:])}, "score": 0} for name in names}
+        ordered = [users[f"n{number}"] for number in range(1200)]
+        del names
+        with run:
+            for step in loop(range(4)):
+                tick()
+                ordered[step]["score"] += sum(users[f"n{step}"]["liked"])
+        return users
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the data in users")
+        assert_exact_at_every_step(trainer)
+
+
+def test_an_object_with_a_state_dict_keeps_its_hold_on_one_of_its_rows():
+    def trainer(run, loop):
+        recorder = Recorder([])
+        recorder.last = row(0)
+        with run:
+            for _ in loop(range(4)):
+                tick()
+                recorder.last["seen"] += 1
+                recorder.rows += map(row, range(400))
+                recorder.last = recorder.rows[-1]
+        return recorder.rows
+
+    assert_exact_at_every_step(trainer)
+
+
+@pytest.mark.parametrize("make", [lambda: [np.zeros(4) for _ in range(1100)], lambda: list(np.zeros((1100, 4)))])
+def test_a_view_of_one_of_many_arrays_stays_a_view(make):
+    def trainer(run, loop):
+        rows, view = make(), None
+        with run:
+            for step in loop(range(5)):
+                tick()
+                view = rows[step][1:3] if step % 3 == 0 else view
+                view += 1
+        return np.array(rows).tolist()
+
+    assert_exact_at_every_step(trainer)
+
+
+def test_a_dictionary_keyed_by_the_ids_of_many_objects_is_warned_of():
+    data, visits = list(map(Sample, range(1100))), {}
+    with pytest.warns(InexactWarning, match="keyed by id"), Run("run"):
+        for step in loop(range(2)):
+            visits[id(data[step])] = 1
 
 
 def test_what_is_ignored_inside_a_few_records_stays_ignored():

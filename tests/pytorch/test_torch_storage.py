@@ -83,6 +83,22 @@ def test_a_buffer_over_a_read_only_memory_map_is_not_written_to():
     assert_exact_at_every_step(trainer)
 
 
+class Image(torch.Tensor):
+    pass
+
+
+def test_many_tensors_of_a_subclass_keep_it():
+    def trainer(run, loop):
+        buffer = []
+        with run:
+            for _ in loop(range(3)):
+                tick()
+                buffer += [torch.zeros(2).as_subclass(Image) for _ in range(510)]
+        return set(map(type, buffer))
+
+    assert_exact_at_every_step(trainer)
+
+
 def test_a_replay_buffer_of_all_sorts_of_tensors_comes_back():
     def made(number):
         plain = torch.full((2, 3), number / 7)
