@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start many interpreters, and the import benchmark must not time the compiler.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench
+.PHONY: demo test bench bounds gpu
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
@@ -13,10 +13,22 @@ test: .venv/dev.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/pytest -n 2 --dist worksteal
+	@# One more than the cores of a small machine, since many tests wait for a disk or a child.
+	$(BIN)/pytest -n 3 --dist worksteal
 
 bench: .venv/bench.installed
 	for name in saving scopes overhead tf_costs ranks faults peers; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+bounds: .venv/bounds.installed
+	$(BIN)/python benchmarks/bounds.py
+
+# It installs nothing, since a machine with a GPU often has no network. See docs/versions.md for what it needs.
+gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/adapters:$(CURDIR)/.gpu$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu:
+	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch finds no GPU")'
+	$(PYTHON) tests/gpu/entry_points.py .gpu
+	$(PYTHON) -m pytest tests/gpu -k cuda
+	$(PYTHON) benchmarks/saving.py --rounds 1 dense frozen
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

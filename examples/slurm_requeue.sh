@@ -5,15 +5,35 @@
 #SBATCH --open-mode=append
 #
 # Usage: sbatch slurm_requeue.sh python train.py
+#        sbatch slurm_requeue.sh torchrun --standalone --nproc-per-node 8 train.py
+#        sbatch --nodes 2 slurm_requeue.sh srun torchrun ... train.py
 #
-# Two minutes before the time limit, SLURM sends SIGUSR1 to this shell. The trainer then saves and exits
-# with 138, and the job goes back into the queue. On SIGTERM (preemption, scancel) the trainer saves too,
-# and SLURM itself decides whether to requeue.
+# Two minutes before the time limit, SLURM sends SIGUSR1 to this shell alone. The trainer then saves, and the job goes
+# back into the queue; likewise at the run's max_time. On SIGTERM (preemption, scancel) the trainer saves too, and
+# SLURM itself decides whether to requeue.
+
+# torchrun exits with 1 whatever its ranks did, so they leave their code in a file that all nodes can reach.
+export RESUMABLE_EXIT_FILE="$PWD/.resumable-exit-$SLURM_JOB_ID"
+rm -f "$RESUMABLE_EXIT_FILE"
+# How long torchrun lets its ranks save. Releases that do not know this allow 30 seconds.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-100}"
 
 "$@" &
 trainer=$!
-trap 'interrupted=1; kill -USR1 "$trainer"' USR1
-trap 'interrupted=1; kill -TERM "$trainer"' TERM
+launcher=$(basename "$1")
+
+# With SIGTERM, since torchrun passes that on and dies of SIGUSR1. But srun would turn it into SIGKILL.
+stop() {
+    if [ "$launcher" = srun ]; then
+        scancel --signal=TERM "$SLURM_JOB_ID"
+    else
+        kill -TERM "$trainer"
+    fi
+}
+time_is_up=
+trap 'interrupted=1; time_is_up=1; stop' USR1
+# SLURM has signalled the job's steps itself, and a second SIGTERM would stop them unsaved.
+trap 'interrupted=1; [ "$launcher" = srun ] || stop' TERM
 
 # A trapped signal ends `wait` early, so wait again for the trainer's own status.
 interrupted=1
@@ -23,7 +43,11 @@ while [ -n "$interrupted" ]; do
     status=$?
 done
 
-if [ "$status" -eq $((128 + $(kill -l USR1))) ] || [ "$status" -eq 124 ]; then
+case "$(cat "$RESUMABLE_EXIT_FILE" 2>/dev/null)" in
+124 | $((128 + $(kill -l USR1)))) time_is_up=1 ;;
+esac
+rm -f "$RESUMABLE_EXIT_FILE"
+if [ "$status" -ne 0 ] && [ -n "$time_is_up" ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

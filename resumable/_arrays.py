@@ -16,6 +16,14 @@ Bytes = NDArray[np.uint8]
 SAMPLES = 64
 PAGE = 4096
 _MAPPED_FROM = 1 << 20
+_CACHED = 1 << 19
+#: The bytes of each, and the bits of its infinity. NumPy lacks one of them, and is slow with another.
+_INFINITIES = {
+    "float16": (2, 0x7C00),
+    "bfloat16": (2, 0x7F80),
+    "float32": (4, 0x7F8 << 20),
+    "float64": (8, 0x7FF << 52),
+}
 
 
 class Span(NamedTuple):
@@ -28,8 +36,8 @@ class Array:
     """Bytes that will not change, in row-major order, with what is needed to make a tensor of them.
 
     `kind` names the adapter, and `meta` is that adapter's JSON data. The core reads one key of it:
-    `"shard"`, the `[whole shape, offset]` of a tensor that is split over ranks. It adds one, `"detached"`, when the
-    tensor is for a `load_state_dict`.
+    `"shard"`, the `[whole shape, offset]` of a tensor that is split over ranks. It adds `"detached"` when the tensor
+    is for a `load_state_dict`, and takes out `"device"` when it is wanted in host memory.
     """
 
     key = ""  # its name in a file
@@ -63,6 +71,17 @@ class Array:
         for chunk in self.chunks():
             hasher.update(chunk.data)
         return hasher.hexdigest()
+
+    def non_finite(self) -> frozenset[str]:
+        """Which of `"nan"` and `"inf"` it holds."""
+        if self.dtype not in _INFINITIES or "descr" in self.meta:
+            return frozenset()
+        size, infinity = _INFINITIES[self.dtype]
+        found: set[str] = set()
+        for chunk in self.chunks():
+            for start in range(0, chunk.nbytes, _CACHED):
+                found |= _non_finite(chunk[start : start + _CACHED], size, infinity)
+        return frozenset(found)
 
     def elements(self) -> NDArray[np.uint8]:
         """The bytes in this array's shape, with one more axis for those of an element."""
@@ -145,11 +164,24 @@ class Rows:
         raise NotImplementedError
 
 
+def _non_finite(data: Bytes, size: int, infinity: int) -> set[str]:
+    """Read as integers, the bits of a NaN are above those of infinity, and those of a number below."""
+    sign, bits = 1 << 8 * size - 1, data.view(f"u{size}")
+    if int(data.view(f"i{size}").max()) < infinity and int(bits.max()) < sign + infinity:
+        return set()
+    sizes = bits & bits.dtype.type(sign - 1)
+    infinite = bits.dtype.type(infinity)
+    return {kind for kind, found in (("nan", sizes > infinite), ("inf", sizes == infinite)) if found.any()}
+
+
 def empty_bytes(count: int) -> Bytes:
     """Memory for a copy. If large, it can be written past the page cache, and goes back to the system when freed."""
     if count < _MAPPED_FROM:
         return np.empty(count, np.uint8)
-    memory = mmap.mmap(-1, count, access=mmap.ACCESS_COPY)
+    try:
+        memory = mmap.mmap(-1, count, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"could not have {count} bytes ({error})") from error
     with suppress(AttributeError, OSError):  # only a hint, which not every system takes
         memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8)

@@ -4,11 +4,13 @@ import logging
 import sys
 import warnings
 
+from msgspec import MsgspecError
+
 from resumable._frames import module_of, outward
 from resumable._user_code import is_user_module
 
-#: What Python raises on data of the wrong shape.
-MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+#: What is raised on data of the wrong shape.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, MsgspecError)
 
 
 class ResumeError(RuntimeError):
@@ -16,7 +18,11 @@ class ResumeError(RuntimeError):
 
 
 class SaveError(OSError):
-    """A checkpoint could not be written. Older checkpoints are untouched."""
+    """A checkpoint could not be written. The last good one is untouched."""
+
+
+class Abandoned(SaveError):
+    """A save was given up for a reason that another attempt would not change."""
 
 
 class InexactWarning(UserWarning):
@@ -52,9 +58,13 @@ def warn(message: str, line: tuple[str, int] | None = None) -> None:
     if line is not None:
         warnings.warn_explicit(message, InexactWarning, *line)
         return
-    frames = enumerate(outward(sys._getframe()), 1)
-    level = next((level for level, frame in frames if is_user_module(module_of(frame))), 2)
-    warnings.warn(message, InexactWarning, stacklevel=level)
+    warnings.warn(message, InexactWarning, stacklevel=user_stacklevel())
+
+
+def user_stacklevel() -> int:
+    """For the caller's `warnings.warn`."""
+    frames = enumerate(outward(sys._getframe(1)), 1)
+    return next((level for level, frame in frames if is_user_module(module_of(frame))), 2)
 
 
 def notify(message: str) -> None:

@@ -13,17 +13,19 @@ from resumable._engine.observers import Observer, StatusFile
 from resumable._engine.program import Program
 from resumable._engine.ranks import Ranks, Solo
 from resumable._engine.saver import FINAL
+from resumable._engine.setbacks import Setbacks
 from resumable._engine.signals import SignalHandler
 from resumable._entry_points import load_plugin
-from resumable._errors import ResumeError, Stopped, notify
+from resumable._errors import Abandoned, ResumeError, Stopped, notify
 from resumable._logs import watching_appends
 from resumable._loops.open_loops import local, running
-from resumable._options import DRILL_VARIABLE, Options, backend
+from resumable._options import DRILL_VARIABLE, EXIT_FILE_VARIABLE, Options, backend
 from resumable._plugins import adapters, ask
 from resumable._progress import describe
 from resumable._signals import catching
 from resumable._state.records import Ending
 from resumable._state.scopes import Reach
+from resumable._storage.retry import PAUSES, retrying
 from resumable._storage.store import Store
 
 
@@ -35,6 +37,14 @@ def _reach(options: Options) -> Callable[[], Reach]:
     return Stack().reach
 
 
+def _note_exit_code(path: Path, code: int) -> None:
+    """For a batch script: torchrun does not pass the code on."""
+    try:
+        path.write_text(str(code))
+    except OSError as error:
+        notify(f"could not write {EXIT_FILE_VARIABLE}={path}: {error}")
+
+
 class Job:
     def __init__(self, options: Options) -> None:
         self._probe = None
@@ -44,7 +54,7 @@ class Job:
             self._probe = Probe(options.directory)
         store = Store(self._probe.directory if self._probe else options.directory)
         observers: list[Observer] = [self._probe or StatusFile(store)]
-        self._context = Context(options, store, Program(options, _reach(options)), observers)
+        self._context = Context(options, store, Program(options, _reach(options)), observers, Setbacks(str(store)))
         team = ask("team")
         self._rank = team.rank if team else 0
         bar = backend(options.bar)
@@ -68,7 +78,7 @@ class Job:
             if self._probe:
                 self._stack.enter_context(self._probe.running())
             if self._rank == 0:
-                self._stack.enter_context(self._context.store.volume.writing())
+                retrying(lambda: self._stack.enter_context(self._context.store.volume.writing()), PAUSES[:2])
             self.engine.directory.glance()
             self._activate_adapters()
             self._stack.enter_context(catching(options.signals, self._signals.on_signal))
@@ -128,16 +138,20 @@ class Job:
 
     def _leave(self, error: BaseException | None) -> None:
         engine, was_replaying = self.engine, self.replaying
+        if os.getpid() != engine.loops.process:  # a forked child is no part of the run
+            return
         self._context.phase = Phase.CLOSED
         is_clean = error is None or (isinstance(error, SystemExit) and not error.code and not self._probe)
         outcome = "stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "failed"
+        if not is_clean and (self._signals.interrupted_in is not None or not isinstance(error, Stopped)):
+            self._context.ranks.hurry()
         try:
             for current in reversed(list(engine.loops.passes)):
                 engine.closed(current)
             if is_clean:
                 self._finish(was_replaying)
                 outcome = "finished"
-            engine.saver.writer.wait()
+            self._wait_for_the_last_save()
             if isinstance(error, Stopped) and self._signals.interrupted_in is not None:
                 self._stop_on_the_spot(self._signals.interrupted_in)
             elif isinstance(error, Exception) and engine.replay and not isinstance(error, ResumeError):
@@ -147,11 +161,22 @@ class Job:
                 )
         except Exception as late:
             outcome = "failed"
+            self._context.ranks.hurry()
             if error is None or isinstance(error, SystemExit):
                 raise
             error.add_note(f"Also, while leaving the run: {late}")
         finally:
             self._release(outcome)
+        if is_clean and self._signals.unanswered is not None:
+            raise Stopped(self._signals.unanswered)
+
+    def _wait_for_the_last_save(self) -> None:
+        try:
+            self.engine.saver.writer.wait()
+        except Abandoned:
+            if self._signals.interrupted_in is None:  # else the user has chosen to do without it
+                raise
+        self._context.setbacks.tell()
 
     def _finish(self, was_replaying: bool) -> None:
         engine, store = self.engine, self._context.store
@@ -183,7 +208,7 @@ class Job:
     def _stop_on_the_spot(self, phase: Phase) -> None:
         store = self._context.store
         has_final = phase is Phase.AFTER and self._keep_the_end()
-        self.engine.saver.writer.wait()
+        self._wait_for_the_last_save()
         if self._rank:
             return
         if has_final or phase is Phase.TRAINING:
@@ -200,7 +225,9 @@ class Job:
         if engine.last_scan is not None:
             engine.directory.remember(engine.last_scan, is_finished=outcome == "finished")
         engine.last_scan = None
-        self._context.ranks.leave_run(is_orderly=outcome != "failed")
+        if engine.stepper.exit_code is not None and (path := os.environ.get(EXIT_FILE_VARIABLE)):
+            _note_exit_code(Path(path), engine.stepper.exit_code)
+        self._context.ranks.leave_run()
         for observer in self._context.observers:
             observer.on_end(
                 outcome, engine.stepper.stopped_at or ([self._context.top.loop.progress()] if self._context.top else [])

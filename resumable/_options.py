@@ -19,6 +19,8 @@ Location = str | os.PathLike[str]
 
 #: Holds the plan of a drill that is watching this process.
 DRILL_VARIABLE = "RESUMABLE_DRILL"
+#: Names a file that gets the code of `Stopped`.
+EXIT_FILE_VARIABLE = "RESUMABLE_EXIT_FILE"
 DEFAULT_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name))
 
 

@@ -2,10 +2,12 @@
 
 import pkgutil
 import sys
+import traceback
 from functools import cache
 from typing import Any
 
 from resumable._entry_points import load_plugin, registered
+from resumable._errors import ResumeError
 from resumable._protocols import Adapter
 
 #: Named as an entry point would name them: they are built on the code that asks them.
@@ -47,3 +49,16 @@ def ask(question: str, *arguments: Any) -> Any:
         if answer is not None:
             return answer
     return None
+
+
+def blame_version(error: AttributeError | ImportError) -> None:
+    """Say so plainly, if it is one of our adapters that has missed something in its library."""
+    modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    package, _, adapter = modules[-1].partition(".")
+    library = adapter.partition(".")[0]
+    if package == "resumable_adapters" and library in registered("adapters") and library in sys.modules:
+        version = getattr(sys.modules[library], "__version__", "")
+        raise ResumeError(
+            f"{library} {version} lacks something that resumable relies on ({error}). Upgrade resumable, or use a "
+            f"version of {library} that docs/versions.md lists."
+        ) from error

@@ -141,6 +141,10 @@ class Handler:
         """Reasons why this object will not resume exactly, each with its remedy."""
         return []
 
+    def refusal(self) -> str | None:
+        """Why no run can hold this object, with the remedy. Asked as the loops begin."""
+        return None
+
     def is_sharded(self) -> bool:
         """Whether each rank holds only a part of `state`."""
         return False
@@ -291,6 +295,14 @@ class Adapter:
 
     def weights_mark(self, values: list[Any]) -> Hashable | None:
         """A cheap value that changes when the weights among `values` do. None if there are none."""
+        return None
+
+    def devices(self, values: list[Any], saved: list[str] | None) -> list[str] | None:
+        """As a loop opens: the devices of the weights among `values`. Each checkpoint keeps the answer.
+
+        A resume asks again, with that answer. What was on a `saved` device then belongs on the one that now has its
+        place.
+        """
         return None
 
     def team(self) -> Team | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import os
 import signal
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -16,6 +17,7 @@ from resumable import _options
 from resumable._frames import calling_module
 from resumable._job import Job
 from resumable._options import DEFAULT_SIGNALS, Backend, Duration, Location, Options
+from resumable._plugins import blame_version
 from resumable._progress import Progress
 from resumable._user_code import adopt
 
@@ -85,12 +87,16 @@ class Run:
         self._progress: list[Progress] = []
 
     def __enter__(self) -> Self:
-        if _current.get() is not None:
+        if (other := _current.get()) is not None and not other._is_inherited:
             raise RuntimeError("a Run is already in effect; runs can follow each other, but do not nest")
         adopt(calling_module())
-        job = Job(self._options)
-        self._running = job.running()
-        self._running.__enter__()
+        try:
+            job = Job(self._options)
+            self._running = job.running()
+            self._running.__enter__()
+        except (AttributeError, ImportError) as error:
+            blame_version(error)
+            raise
         self._job = job
         _current.set(self)
         return self
@@ -103,6 +109,13 @@ class Run:
         _current.set(None)
         assert running is not None
         running.__exit__(kind, error, trace)
+        if isinstance(error, AttributeError | ImportError):
+            blame_version(error)
+
+    @property
+    def _is_inherited(self) -> bool:
+        """By a forked child, which may have a run of its own."""
+        return self._job is not None and self._job.engine.loops.process != os.getpid()
 
     @property
     def resumed(self) -> bool:

@@ -4,39 +4,80 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
+
+#: For each `catching` that is in effect: its handler, and by signal the one that it replaced.
+_in_effect: list[tuple[Any, dict[int, Any]]] = []
+_forking = threading.local()
 
 
 @contextmanager
 def catching(numbers: Iterable[signal.Signals], on_signal: Callable[[signal.Signals], None]) -> Iterator[None]:
     """The program's own handlers are put back, and run only then: a flag that one sets must not get into the save.
 
-    Off the main thread Python allows no handlers.
+    A forked child has them back at once. Off the main thread Python allows no handlers.
     """
-    process = os.getpid()
     previous: dict[int, Any] = {}
     owed: set[int] = set()
 
     def handle(number: int, frame: FrameType | None) -> None:
-        if os.getpid() != process:  # a forked child must end as it would have without us
-            signal.signal(number, previous[number])
-            signal.raise_signal(number)
-            return
         if callable(previous[number]) and previous[number] is not signal.default_int_handler:
             owed.add(number)
         on_signal(signal.Signals(number))
 
+    _in_effect.append(entry := (handle, previous))
     try:
         for number in numbers if threading.current_thread() is threading.main_thread() else ():
             previous[number] = signal.getsignal(number) or signal.SIG_DFL  # None, if it was set from C
             signal.signal(number, handle)
         yield
     finally:
-        for caught, handler in previous.items():
-            if signal.getsignal(caught) is handle:  # else the program set one of its own meanwhile
-                signal.signal(caught, handler)
-        for caught in owed:
-            previous[caught](caught, sys._getframe())
+        if entry in _in_effect:
+            _put_back(*entry)
+            _in_effect.remove(entry)
+            for caught in owed:
+                previous[caught](caught, sys._getframe())
+
+
+def stop_signals() -> set[int]:
+    """Those on which the run in effect saves and stops. A helper process must outlive them until then."""
+    return {number for _, previous in _in_effect for number in previous}
+
+
+@contextmanager
+def blocked(numbers: Collection[int]) -> Iterator[None]:
+    """They wait until the block ends. A process that is started in it inherits that."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _put_back(handle: Any, previous: dict[int, Any]) -> None:
+    for caught, handler in previous.items():
+        if signal.getsignal(caught) is handle:  # else the program set one of its own meanwhile
+            signal.signal(caught, handler)
+
+
+def _before_fork() -> None:
+    """Python drops a signal that reaches a child while that still has a handler for it."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals()) if _in_effect else None
+
+
+def _after_fork() -> None:
+    if _forking.mask is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    while _in_effect:
+        _put_back(*_in_effect.pop())
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):  # these cannot be taken back, and do nothing outside a run
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

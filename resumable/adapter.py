@@ -5,11 +5,14 @@ from resumable._errors import Mismatch, Unstorable, warn
 from resumable._frames import calling_objects
 from resumable._loops.open_loops import is_looping, skip_items
 from resumable._loops.sources import StatefulSource, source_for
+from resumable._process import files_being_written
 from resumable._protocols import Adapter, Guard, Handler, Role, Skip, Source, Team, Use
+from resumable._signals import blocked, catching, stop_signals
 from resumable._state.files import set_tail_aside
 from resumable._state.generators import generators_in
 from resumable._state.python import StatefulHandler
-from resumable._storage.volume import Volume, this_process
+from resumable._storage.claim import this_process
+from resumable._storage.volume import Volume
 from resumable._user_code import is_user_module
 
 __all__ = [
@@ -30,14 +33,18 @@ __all__ = [
     "Unstorable",
     "Use",
     "Volume",
+    "blocked",
     "calling_objects",
+    "catching",
     "empty_bytes",
+    "files_being_written",
     "generators_in",
     "is_looping",
     "is_user_module",
     "set_tail_aside",
     "skip_items",
     "source_for",
+    "stop_signals",
     "this_process",
     "warn",
 ]

@@ -50,7 +50,6 @@ def serve():
         *sys.argv[1:],
         "resumable._run",
         "filelock",
-        "tenacity",
         "pytimeparse2",
         "numpy.random",
         "tqdm",

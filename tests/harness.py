@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -23,6 +24,7 @@ EXAMPLES, TRAINERS = ROOT / "examples", ROOT / "tests" / "trainers"
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2", "GLOO_SOCKET_IFNAME": "lo"}
 IMPORTS = {
     "python": [],
+    "devices": ["torch", "torch._dynamo"],
     "torch": ["torch", "torch._dynamo", "sklearn.datasets"],
     "torch+": [
         "torch",
@@ -127,6 +129,32 @@ class Child:
                 if clean_up:
                     os.killpg(self.pid, signal.SIGKILL)
         return self
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(size, argv, cwd, env=None, **options):
+    """The ranks of a job."""
+    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)} | dict(env or {})
+    return [Child(argv, cwd, "ranks", world | {"RANK": str(rank)}, **options) for rank in range(size)]
+
+
+def finish(ranks):
+    codes = [rank.wait().code for rank in ranks]
+    return codes, "".join(rank.output for rank in ranks)
+
+
+def on_small_disk(size, *arguments):
+    """All that `small_disk.py` prints, and the manifests that it has left."""
+    Path("disk").mkdir(exist_ok=True)
+    script = f'mount -t tmpfs -o size={size} none disk && "$@" || (cd disk/run && echo left: */manifest.json)'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", sys.executable]
+    command += [TRAINERS / "small_disk.py", *map(str, arguments)]
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
 
 
 def wait_for_job(ranks, variables):

@@ -1,8 +1,11 @@
 """A volume for any fsspec URL, such as `s3://bucket/run`."""
 
+import os
+import shutil
 import tempfile
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -37,16 +40,28 @@ class Bucket:
     def list(self, folder: str) -> list[str]:
         path = self._path(folder)
         try:
-            names = [str(name).rstrip("/") for name in self._fs.ls(path, detail=False)]
+            with _as_os_error():
+                names = [str(name).rstrip("/") for name in self._fs.ls(path, detail=False)]
         except (FileNotFoundError, NotADirectoryError):
             return []
         return [name.rpartition("/")[2] for name in names if name != path]
 
+    def size(self, path: str) -> int:
+        with _as_os_error():
+            return int(self._fs.size(self._path(path)) or 0)
+
     def read(self, path: str) -> NDArray[np.uint8]:
-        with tempfile.NamedTemporaryFile() as file:  # on disk, so that a restore needs no room in memory
-            self._fs.get_file(self._path(path), file.name)
-            is_empty = not Path(file.name).stat().st_size
-            return np.empty(0, np.uint8) if is_empty else np.asarray(np.memmap(file.name, np.uint8, "c"))
+        """Through a file, so that a restore needs no room in memory."""
+        copy = Path(tempfile.mkdtemp(), "file")
+        try:
+            with _as_os_error():
+                self._fs.get_file(self._path(path), str(copy))
+            data = np.memmap(copy, np.uint8, "c") if copy.stat().st_size else np.empty(0, np.uint8)
+        finally:
+            shutil.rmtree(copy.parent, ignore_errors=True)
+        if copy.exists():  # Windows keeps a file for as long as it is mapped
+            weakref.finalize(data.base, shutil.rmtree, copy.parent, ignore_errors=True)
+        return np.asarray(data)
 
     def put(self, path: str, write: Callable[[Path], object], durable: bool = True) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -82,15 +97,16 @@ class Bucket:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        token = f"{this_process()} ({uuid.uuid4().hex[:8]})"
+        token, process = f"{this_process()} ({uuid.uuid4().hex[:8]})", os.getpid()
         self.put(HOLDER, lambda file: file.write_text(token))
         self._token = token
         try:
             yield
         finally:
             self._token = None
-            if self._holder() == token:
-                self.remove(HOLDER)
+            with suppress(OSError):  # then the name stays behind, as after a kill
+                if os.getpid() == process and self._holder() == token:
+                    self.remove(HOLDER)
 
     def _holder(self) -> str | None:
         try:
@@ -115,7 +131,7 @@ class Bucket:
 
 @contextmanager
 def _as_os_error() -> Iterator[Any]:
-    """Each backend has errors of its own for a network that is down. The store retries an `OSError`."""
+    """Each backend has errors of its own for a network that is down. An `OSError` is tried again."""
     try:
         yield
     except OSError:

@@ -9,6 +9,7 @@ from resumable._engine.levels import Level
 from resumable._engine.observers import Observer
 from resumable._engine.program import Program
 from resumable._engine.ranks import Ranks, Solo
+from resumable._engine.setbacks import Setbacks
 from resumable._loops.passes import Pass
 from resumable._options import Options
 from resumable._storage.store import Store
@@ -28,6 +29,7 @@ class Context:
     store: Store
     program: Program
     observers: list[Observer]
+    setbacks: Setbacks
     #: Known from the first loop, by when the program has joined its processes.
     ranks: Ranks = field(default_factory=Solo)
     phase: Phase = Phase.SET_UP

@@ -16,8 +16,11 @@ from resumable._state.records import Ending
 from resumable._state.settings import compare_settings, retrace
 from resumable._state.undo import Undo
 from resumable._state.weights import Weights
+from resumable._storage import retention
 from resumable._storage.checkpoint import Checkpoint
+from resumable._storage.format import MANIFEST
 from resumable._storage.load import load_with
+from resumable._storage.retry import retrying
 from resumable._storage.store import snapshot_series
 
 #: For each directory, how to undo what its last run in this process did. See `Undo`.
@@ -44,6 +47,7 @@ class Directory:
 
     def glance(self) -> None:
         """As the run is entered."""
+        self._store.refuse_if_emptied()
         self.is_resumed = bool(self._store.names()) or self._context.options.start_from is not None
 
     def find_replay(self) -> Replay | None:
@@ -69,11 +73,24 @@ class Directory:
         seen = [names or [] for names in self._context.ranks.gather(self._store.names())]
         if len(set(newest := ["".join(names[-1:]) or "none" for names in seen])) > 1:
             raise ResumeError(f"the ranks see different checkpoints in {self._store} ({newest}); they must share it")
-        read = partial(self._recovery.read, self._store)
-        checkpoint, self._damaged = self._store.newest(read=read, names=seen[0])
+        checkpoint, self._damaged = self._store.newest(read=self._read, names=seen[0])
         if checkpoint is not None:
-            self._saver.writer.holdings.adopt(checkpoint.name, self._context.ranks.rank, self._recovery.has_mended)
+            self._adopt(checkpoint.name, seen[0])
         return checkpoint
+
+    def _read(self, name: str) -> Checkpoint:
+        checkpoint = self._recovery.read(self._store, name)
+        if not all(record.loops for record in checkpoint.ranks):
+            raise Damaged(f"{self._store}/{name}: {MANIFEST} is malformed: it does not say where the loops stood")
+        return checkpoint
+
+    def _adopt(self, name: str, names: list[str]) -> None:
+        context, writer, manifest = self._context, self._saver.writer, self._store.manifest(name)
+        writer.holdings.adopt(name, manifest, context.ranks.rank, self._recovery.has_mended)
+        writer.inspector.known |= set(manifest.non_finite.values())
+        if manifest.non_finite and context.ranks.rank == 0:
+            good = retention.last_good(self._store, names[: names.index(name)])[:1]
+            context.setbacks.note_weights(name, list(manifest.non_finite), good)
 
     def _last_ending(self) -> Ending | None:
         """What the `final` snapshot of an earlier run says of its end."""
@@ -111,8 +128,8 @@ class Directory:
         if self._context.ranks.rank == 0:
             self._saver.writer.wait()  # a snapshot that is being written looks like a leftover
             for name in self._damaged:
-                notify(f"moved the damaged {name} to {self._store.set_aside(name, 'damaged')}")
-            self._store.clear_leftovers()
+                notify(f"moved the damaged {name} to {retrying(partial(self._store.set_aside, name, 'damaged'))}")
+            retrying(self._store.clear_leftovers)
 
     def remember(self, last_scan: Scan, is_finished: bool) -> None:
         """For the next run in this process."""

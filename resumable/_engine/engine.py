@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -67,6 +68,7 @@ class Engine:
         if error is not None:
             raise error
         self.saver.writer.check()
+        self._context.setbacks.tell()
 
     # Opening a loop
 
@@ -170,6 +172,7 @@ class Engine:
             self._context.top, self.last_scan = level, None
             self._context.phase = Phase.REPLAYING if self.replay else Phase.TRAINING
             self.directory.training_begins(scan)
+        program.note_devices(level.loop.depth)
         if (name := program.name_from_set_up(scan, level.loop.spec.iterable)) is not None:
             self._history.note(level.loop, data=name)
         return scan
@@ -188,7 +191,8 @@ class Engine:
         if level.parent is None:
             replay.check(self._give_save_points(level, program.baseline()))
         else:
-            program.refresh()  # for the generators as they are now
+            program.refresh()  # for the generators and the weights as they are now
+            replay.follow_devices(current.depth)
         level.data_generators = Generators(scan_data(current.spec.iterable))
         has_reopened = replay.reopen(level, self.loops.skip)
         scan = self._give_save_points(level, None) if level.parent else program.scan()
@@ -254,6 +258,8 @@ class Engine:
     def closed(self, current: Pass) -> None:
         level = self._levels.get(current)
         if level is None or level.is_closing:  # closing may free its iterator, which comes here again
+            return
+        if os.getpid() != self.loops.process:  # a forked child that exits from inside the loop
             return
         level.is_closing = True
         self.loops.end_iteration(current)

@@ -35,6 +35,9 @@ class Observer:
         An error is raised in the training thread.
         """
 
+    def on_failure(self, reason: str) -> None:
+        """A save has failed, and training goes on. Called in either thread."""
+
     def on_last_item(self) -> None:
         """The top-level loop has run out, and its end is about to be saved."""
 
@@ -57,11 +60,19 @@ class StatusFile(Observer):
         self._may_write = rank == 0
 
     def on_tick(self, loops: Sequence[Pass], now: float) -> float:
+        if self._status.refusal is not None:
+            raise self._status.refusal
         if now >= self._next_post:
             self._next_post = now + status.INTERVAL
             if self._may_write:
                 self._status.post("running", [current.progress() for current in loops])
         return self._next_post
+
+    def on_commit(self, name: str, progress: list[Progress]) -> None:
+        self._status.failure = None
+
+    def on_failure(self, reason: str) -> None:
+        self._status.failure, self._next_post = reason, 0.0
 
     def on_end(self, outcome: str, progress: list[Progress]) -> None:
         if self._may_write and progress:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from resumable._errors import warn
+from resumable._errors import ResumeError, warn
 from resumable._logs import log_paths
 from resumable._loops.passes import Pass
 from resumable._options import Options
+from resumable._plugins import adapters
 from resumable._state.capture import Captured, Copies, capture, random_state
 from resumable._state.generators import Generators
 from resumable._state.graph import Scan
@@ -21,7 +22,7 @@ from resumable._state.scopes import GIVEN, HELD, Reach, Scope
 from resumable._state.settings import Retrace, read_settings, refuse_reuse
 from resumable._state.tracker import Tracker
 from resumable._state.verdicts import Concern
-from resumable._state.weights import Weights
+from resumable._state.weights import Health, Weights
 
 
 class Program:
@@ -36,10 +37,13 @@ class Program:
         self.logs: set[Path] = set()
         self.retrace: Retrace | None = None
 
+        self.health = Health()
         # These are saved with a checkpoint.
         self.settings: Settings = {}
         self.histories: dict[str, LoopHistory] = {}
         self.is_itemized = False
+        #: By depth and adapter: where the weights were as that loop last opened.
+        self.devices: list[dict[str, list[str]]] = []
 
     def scan(
         self, as_at_set_up: bool = False, full: bool = False, held: Iterable[Any] = (), defers: Defers | None = None
@@ -71,11 +75,20 @@ class Program:
 
     def begin(self, tracker: Tracker, scan: Scan) -> Scan:
         """Take a `baseline` as the one that saves are compared with."""
-        self.tracker = tracker
+        for node, handler in scan.objects():
+            if reason := handler.refusal():
+                raise ResumeError(f"{node.path} cannot be saved: {reason}")
+        self.tracker, self.health = tracker, Health(scan)
         self.settings, warnings = read_settings(scan, tracker)
         for message in warnings:
             self.warn_once(message)
         return scan
+
+    def note_devices(self, depth: int, saved: dict[str, list[str]] | None = None) -> None:
+        """As a loop opens, after a scan. `saved` is given on a resume, which may have been put on other devices."""
+        values, saved = self.weights.values(), saved or {}
+        now = {it.name: found for it in adapters() if (found := it.devices(values, saved.get(it.name)))}
+        self.devices[depth:] = [now]
 
     def name_from_set_up(self, scan: Scan, value: Any) -> str | None:
         node = scan.node(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from typing import Any
 
 from msgspec.structs import replace
@@ -89,10 +90,16 @@ class Replay:
                 self._refuse_change(change.path, change.saved, change.found)
             if change.saved_wins:
                 program.settings[change.path] = saved[change.path]
+        self.follow_devices(0)
         check_program(self._record, program.tracker, scan, self._options.ignore)
         if self._ending is not None:
             program.retrace = retrace(self._options.directory, self._differences, self._ending.steps)
         program.histories, self._set_up = dict(self._history), scan
+
+    def follow_devices(self, depth: int) -> None:
+        """At each loop, since the code above it may have made the model."""
+        for saved in self._record.devices[depth : depth + 1]:
+            self._program.note_devices(depth, saved)
 
     def _refuse_change(self, what: str, saved: Any, found: Any) -> None:
         if not self._options.allow_inexact:
@@ -104,7 +111,7 @@ class Replay:
         current = level.loop
         saved, source = self._saved_loops[current.depth], current.source
         progress = self.checkpoint.progress[current.depth]
-        level.opening = saved.opening
+        level.opening = deepcopy(saved.opening)  # it lasts for the pass, and must not keep the files mapped
         shape = source.shape()
         changed = [(name, was) for name, was in saved.opening.shape.items() if shape.get(name, was) != was]
         for name, was in changed:
@@ -113,7 +120,7 @@ class Replay:
         if changed or (self._is_resized and not is_range):
             current.base, level.opening = (
                 saved.base + saved.index,
-                replace(saved.opening, shape=shape),
+                replace(level.opening, shape=shape),
             )
             return False
         assert level.data_generators is not None

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,7 +13,7 @@ from resumable._engine.context import Context
 from resumable._engine.levels import Level, owned_by
 from resumable._engine.pasts import verify
 from resumable._engine.ranks import Place
-from resumable._errors import Unstorable, notify
+from resumable._errors import SaveError, Unstorable, notify
 from resumable._logs import open_logs
 from resumable._plugins import ask
 from resumable._protocols import Guard, Handler, Role
@@ -24,6 +25,7 @@ from resumable._state.records import Ending, LoopRecord, RankRecord, Record, Sav
 from resumable._state.tracker import Tracker
 from resumable._state.tree import freeze
 from resumable._state.verdicts import Account, LateModules
+from resumable._storage import retention
 from resumable._storage.draft import Draft
 from resumable._storage.save import Save
 from resumable._storage.store import LOG_ORIGINS, snapshot_series
@@ -48,39 +50,82 @@ def feeding(chain: list[Level]) -> set[int]:
     return set(map(id, found)) - {id(it) for level in chain for it in level.loop.driver.advanced_by_body()}
 
 
+class Manner(NamedTuple):
+    in_background: bool
+    is_awaited: bool
+    #: Whether its failure is an error.
+    is_required: bool = True
+    #: The job is about to be killed.
+    is_urgent: bool = False
+
+
 class Saver:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._options, self._store, self._program = context.options, context.store, context.program
-        self.writer = Writer(self._store, self._on_done)
+        self.writer = Writer(self._store, self._options.keep, self._on_done, context.wake_up)
         self._late_modules = LateModules()
         self._has_reported = False
 
     def _on_done(self, save: Save) -> None:
+        context = self._context
         try:
-            for observer in self._context.observers if save.name and not save.series else ():
-                observer.on_commit(save.name, save.progress)
+            if isinstance(save.error, SaveError) and not save.is_required:
+                self._note_failure(save.error)
+                save.error = None
+            elif save.name and not save.series:
+                context.setbacks.note_success(save.name)
+                if context.ranks.rank == 0:
+                    context.setbacks.note_weights(
+                        save.name, save.non_finite, self._last_good() if save.non_finite else []
+                    )
+                for observer in context.observers:
+                    observer.on_commit(save.name, save.progress)
         except Exception as error:  # raised in the training thread, as the writer's own are
             save.error = error
-        if save.error is not None:
-            self._context.wake_up()
+
+    def _last_good(self) -> list[str]:
+        with suppress(OSError):  # only for a message
+            return retention.last_good(self._store, self._store.names())[:1]
+        return []
+
+    def _note_failure(self, error: OSError) -> None:
+        self._context.setbacks.note_failure(error)
+        for observer in self._context.observers:
+            observer.on_failure(str(error))
 
     @contextmanager
-    def checkpoint(
-        self, chain: list[Level], place: Place, background: bool, is_awaited: bool, is_urgent: bool = False
-    ) -> Iterator[Save]:
+    def checkpoint(self, chain: list[Level], place: Place, manner: Manner) -> Iterator[Save | None]:
         """Save at the innermost of `chain`. The block fetches the next item, for the checkpoint to name.
 
-        Raises `PastIsLost`, with nothing saved, if it turns out that the way here could not be replayed.
+        It is given None if a save that was not required could not begin. Raises `PastIsLost`, with nothing saved, if
+        it turns out that the way here could not be replayed.
         """
-        save = self._draft(chain, background)
-        save.is_urgent = is_urgent
-        self._context.ranks.share_checkpoint(save, place)
-        with self.writer.saving(save, background, is_awaited):
+        if (save := self._prepare(chain, place, manner)) is None:
+            yield None
+            return
+        with self.writer.saving(save, manner.in_background, manner.is_awaited):
             yield save
 
-    def _draft(self, chain: list[Level], background: bool) -> Save:
+    def _prepare(self, chain: list[Level], place: Place, manner: Manner) -> Save | None:
+        setbacks = self._context.setbacks
+        if not manner.is_required and not self.writer.has_ended():
+            return None  # a rank is silent. If it has died, the program's next collective says so
         self.writer.wait()
+        setbacks.note_attempt()
+        is_required = manner.is_required or setbacks.is_patience_over
+        try:
+            save = self._draft(chain, manner.in_background)
+            save.is_urgent, save.is_required = manner.is_urgent, is_required
+            self._context.ranks.share_checkpoint(save, place)
+        except OSError as error:  # as from flushing a log
+            if is_required:
+                raise
+            self._note_failure(error)
+            return None
+        return save
+
+    def _draft(self, chain: list[Level], background: bool) -> Save:
         program, innermost = self._program, chain[-1]
         earlier = _earlier_captures(chain)
         guards = self._guards() if background else []
@@ -98,8 +143,10 @@ class Saver:
             objects=sorted(path for paths in program.tracker.aliases.values() for path in paths),
             lost=self._tell(scan, now, chain),
             is_itemized=program.is_itemized,
+            devices=program.devices[: len(chain)],
         )
-        return Save(Draft(saved), [level.loop.progress() for level in chain], keep=self._options.keep, guards=guards)
+        progress = [level.loop.progress() for level in chain]
+        return Save(Draft(saved), progress, alarms=program.health.alarms(scan), guards=guards)
 
     def rehearse(self, chain: list[Level]) -> None:
         """Find out what a save would hold and lose here, and tell the user. Nothing is copied or written."""
@@ -151,6 +198,7 @@ class Saver:
         save = Save(
             Draft(RankRecord(saved, ending=ending)), [it.loop.progress() for it in chain], snapshot_series(name)
         )
+        save.alarms = self._program.health.alarms(scan)
         if is_sharded:
             ranks.share_snapshot(save)
         self._write(save, self._options.background)

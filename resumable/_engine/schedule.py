@@ -21,11 +21,13 @@ class Schedule:
         self._deadline = meter.clock() + context.options.max_time
         self._next_save = meter.clock() + context.options.every
         self._is_requested = False
+        #: The program has asked for a save that has not yet begun.
+        self.is_owed = False
         #: Set once this process has been told to stop.
         self.stop: Stop | None = None
 
-    def request_save(self) -> None:
-        self._is_requested = True
+    def request_save(self, is_owed: bool = True) -> None:
+        self._is_requested, self.is_owed = True, self.is_owed or is_owed
         self._context.wake_up()
 
     def request_stop(self, stop: Stop) -> None:
@@ -37,7 +39,12 @@ class Schedule:
         """When a loop must next ask."""
         if self._is_requested or self.stop:
             return -math.inf
-        return min(self._next_save, self._deadline)
+        return min(self._due, self._deadline)
+
+    @property
+    def _due(self) -> float:
+        setbacks = self._context.setbacks
+        return setbacks.retry_at if setbacks.is_failing else self._next_save
 
     def decide(self, place: Place, is_run_by_all: bool) -> tuple[bool, Stop | None]:
         """Whether to save at this save point, and why to stop after it."""
@@ -45,9 +52,10 @@ class Schedule:
         if now >= self._deadline and self.stop is None:
             self.stop = Stop(TIME_IS_UP, "max_time")
         # A timer does not make training wait for the save before it.
-        is_timed = now >= self._next_save and not self._is_busy()
+        is_timed = now >= self._due and not self._is_busy()
         is_requested, self._is_requested = self._is_requested, False
         return self._context.ranks.decide(place, is_run_by_all, Wishes(is_requested, is_timed, self.stop))
 
     def restart_timer(self) -> None:
+        self.is_owed = self._is_requested
         self._next_save = meter.clock() + self._context.options.every

@@ -21,6 +21,8 @@ class SignalHandler:
         self._first_heard: dict[signal.Signals, float] = {}
         #: The phase in which a signal stopped the run on the spot, if one did.
         self.interrupted_in: Phase | None = None
+        #: The exit code for a signal that came as the run was ending anyway.
+        self.unanswered: int | None = None
 
     def on_signal(self, number: signal.Signals) -> None:
         context, stepper, phase = self._context, self._engine.stepper, self._context.phase
@@ -28,10 +30,13 @@ class SignalHandler:
         if is_repeated and number == signal.SIGINT:
             self._engine.saver.writer.cancel()
             raise KeyboardInterrupt
-        if phase is Phase.CLOSED or stepper.is_stopping:
+        if (phase is Phase.CLOSED or stepper.is_stopping) and not is_repeated:  # the last save is under way
+            self.unanswered = 128 + number
             return
         has_work_to_save = phase is Phase.TRAINING and context.top is not None and not context.top.loop.is_leaving
         if is_repeated or not has_work_to_save:
+            if is_repeated and (phase is Phase.CLOSED or stepper.is_stopping):
+                self._engine.saver.writer.cancel()
             self.interrupted_in, stepper.exit_code = phase, 128 + number
             raise Stopped(128 + number)
         stepper.schedule.request_stop(Stop(128 + number, number.name))

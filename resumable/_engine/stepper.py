@@ -15,7 +15,7 @@ from resumable._engine.notices import Notices
 from resumable._engine.pasts import PastIsLost, Pasts
 from resumable._engine.ranks import FINISHED, Stop
 from resumable._engine.save_points import Obstacle
-from resumable._engine.saver import Saver
+from resumable._engine.saver import Manner, Saver
 from resumable._engine.schedule import Schedule
 from resumable._errors import Stopped, notify
 from resumable._loops import meter
@@ -112,17 +112,19 @@ class Stepper:
         level.saved_step, self.is_stopping = level.loop.step, stop is not None
         in_background = self._context.options.background and not stop
         is_awaited = not in_background or self._is_exacting
+        is_required = is_awaited or self.schedule.is_owed or level.loop.is_at_limit
+        manner = Manner(in_background, is_awaited, is_required, is_urgent=stop is not None)
         try:
-            with self._saver.checkpoint(level.chain(), level.place(), in_background, is_awaited, bool(stop)) as save:
+            with self._saver.checkpoint(level.chain(), level.place(), manner) as save:
                 self.schedule.restart_timer()
                 item = self._fetch(level, save, stop)
         except PastIsLost:
-            self.schedule.request_save()  # at the next save point that there is
+            self.schedule.request_save(is_owed=False)  # at the next save point that there is
             self.is_stopping = False
             raise
         if is_awaited:
             self.schedule.restart_timer()
-        if stop and save.name:  # one that the ranks dropped is tried again, and the stop with it
+        if stop and save and save.name:  # one that the ranks dropped is tried again, and the stop with it
             raise self._stopped(stop, has_saved=True)
         self.is_stopping = False
         return item
@@ -181,7 +183,7 @@ class Stepper:
         may_wait = self._context.ranks.may_wait_at_the_end
         if not top.was_finished:
             in_background = self._context.options.background or not may_wait
-            with self._saver.checkpoint([top], FINISHED, in_background, is_awaited=not in_background):
+            with self._saver.checkpoint([top], FINISHED, Manner(in_background, is_awaited=not in_background)):
                 pass
         if self.schedule.stop and may_wait:
             self._saver.writer.wait()

@@ -13,6 +13,9 @@ from resumable._loops.sources import END, source_for
 from resumable._progress import Progress
 from resumable._protocols import Source
 
+#: In place of infinity, since Python compares two integers much more quickly.
+_FAR = 1 << 24
+
 
 @dataclass
 class Spec:
@@ -95,7 +98,8 @@ class Pass:
         """Draw if it is time, and work out how long the pass may go on by itself."""
         if (now := meter.clock()) >= self.meter.next_draw:
             self.draw(now)
-        self.ask_at_index = math.inf if self.spec.stop_at is None else self.spec.stop_at - self.base
+        limit = math.inf if self.spec.stop_at is None else self.spec.stop_at - self.base
+        self.ask_at_index = min(limit, self.index + _FAR)
         self.ask_at_time = self.meter.next_draw
 
     def fetch(self) -> Any:
@@ -130,10 +134,10 @@ class Pass:
             iterator: Any = self.iterator
             while item is not END:
                 yield item
-                self.index += 1
-                if self.index < self.ask_at_index and now() < self.ask_at_time:
-                    item = next(iterator, END)  # not a `for`: that would call `iter` a second time
-                    self.is_exhausted = item is END
+                self.index = index = self.index + 1
+                if index < self.ask_at_index and now() < self.ask_at_time:
+                    if (item := next(iterator, END)) is END:  # not a `for`: that would call `iter` a second time
+                        self.is_exhausted = True
                 else:
                     item = supervisor.before_item(self)
             supervisor.ran_out(self)

@@ -9,12 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from resumable._errors import InexactWarning
 from resumable._probe import clock, writes
 from resumable._probe.variables import variables
 from resumable._probe.walk import Walk
+from resumable._process import files_being_written
 
 STREAMS = {"stdout": 1, "stderr": 2}
 _FILE_CLOCK_TICK = 0.02  # seconds within which two writes may get the same time stamp
@@ -72,7 +71,7 @@ class Witness:
 
     def _see(self, moment: str) -> None:
         # This shows that a file is the command's even if code in C has made it, as it does an event file.
-        held = [file.path for file in psutil.Process().open_files() if getattr(file, "mode", "r") != "r"]
+        held = files_being_written()
         with (self._folder / "held.jsonl").open("a") as file:
             file.write("".join(json.dumps(path) + "\n" for path in held))
         walk = Walk()

@@ -8,14 +8,16 @@ validation, has save points only once a round has found all ranks inside it.
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from typing import Any
 
 from resumable._engine.ranks import Place, Stop
-from resumable._errors import SaveError
+from resumable._errors import Abandoned
 from resumable._ranks.exchange import POLL, TIMEOUT, Exchange
 
+_HOLD = 2.0  # seconds
 _REMINDER = 0.1  # seconds between the rounds that look for a pass which all ranks are in
 
 
@@ -38,7 +40,7 @@ class Agreement:
         self.stop: Stop | None = None
         #: Set once a rank has left, or the store is gone. No further save can be agreed.
         self.broken: str | None = None
-        self.is_cut_off = False
+        self._deadline = math.inf  # for a verdict
         self._thread = threading.Thread(target=self._serve, name="resumable-agreement", daemon=True)
         self._thread.start()
 
@@ -54,8 +56,9 @@ class Agreement:
     def arrive(self, place: Place, is_run_by_all: bool, is_save_point: bool = True) -> tuple[bool, Stop | None]:
         """Note that this rank has come to `place`. Whether the team saves here, and why it then stops."""
         with self._changed:
-            while self._is_holding:
-                self._changed.wait()
+            # Going on in mid-round may cost the save, which is then made again. Staying could outlast a dead rank.
+            self._changed.wait_for(lambda: not self._is_holding, _HOLD)
+            self._is_holding = False
             self._place = place
             if self._awaited is not None and place > self._awaited:
                 self._awaited = None
@@ -86,15 +89,21 @@ class Agreement:
 
     def verdict(self) -> bool:
         """Wait to learn whether every rank captured the place that this one claimed."""
+        deadline = time.monotonic() + TIMEOUT
         with self._changed:
-            if not self._changed.wait_for(lambda: self._claimed is None or self.broken, TIMEOUT):
-                raise SaveError(f"the other ranks have not reached this save point in {TIMEOUT:.0f} s")
-            return self._verdict and self._claimed is None
+            while self._claimed is not None:
+                if self.broken or self._is_closed or time.monotonic() > min(deadline, self._deadline):
+                    raise Abandoned(self.broken or "the other ranks have not reached its save point")
+                self._changed.wait(POLL)
+            return self._verdict
+
+    def give_up_in(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
 
     def close(self) -> None:
         self._is_closed = True
         self._nudge.set()
-        self._thread.join()
+        self._thread.join(1)  # it may hang on a store whose host has gone
 
     def _serve(self) -> None:
         team, number = self._exchange.team, 0
@@ -110,7 +119,7 @@ class Agreement:
                     self._round()
                     number += 1
         except Exception as error:  # told to whoever next needs the team
-            self.broken, self.is_cut_off = f"the ranks' store failed: {error}", True
+            self.broken = str(error) if isinstance(error, Abandoned) else f"the ranks' store failed: {error}"
         finally:
             with self._changed:
                 self._is_holding = False

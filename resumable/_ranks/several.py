@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import threading
+import time
 from functools import partial
 from typing import Any
 
 from resumable._engine.ranks import Place, Stop, Wishes
-from resumable._errors import SaveError
+from resumable._errors import Abandoned
 from resumable._protocols import Team
 from resumable._ranks.agreement import Agreement
-from resumable._ranks.exchange import Exchange
+from resumable._ranks.exchange import POLL, Exchange
+from resumable._ranks.pulse import Pulse
 from resumable._storage.save import Save
+
+_HASTE = 2.0  # seconds
 
 
 class Several:
@@ -20,11 +25,23 @@ class Several:
         team.connect()
         self.rank, self.size = team.rank, team.size
         self._exchange = Exchange(team)
+        self._pulse = Pulse(team)
         self._agreement = Agreement(self._exchange)
+        self._farewell = 30.0  # seconds for which rank 0 waits for the others to leave
         self._has_told_stop = False
 
     def gather(self, value: Any) -> list[Any]:
-        return self._exchange.gather("resume", value)
+        return self._exchange.gather("resume", value, self._pause)
+
+    def _pause(self, seconds: float) -> None:
+        time.sleep(seconds)
+        if not self._pulse.has_waited(seconds):
+            raise Abandoned(self._pulse.complaint)
+
+    def _wait_for(self, event: threading.Event) -> None:
+        while not event.wait(POLL):
+            if not self._pulse.has_waited(POLL):
+                raise Abandoned(self._pulse.complaint)
 
     def pass_by(self, place: Place) -> bool:
         return self._agreement.pass_by(place)
@@ -46,15 +63,23 @@ class Several:
 
     def share_checkpoint(self, save: Save, place: Place) -> None:
         if self._agreement.broken:
-            raise SaveError(f"cannot save: {self._agreement.broken}")
-        save.rank, save.is_agreed = self.rank, self._agreement.verdict
+            raise Abandoned(self._agreement.broken)
+        save.rank, save.is_agreed, save.wait_for = self.rank, self._agreement.verdict, self._wait_for
         save.gather = partial(self._exchange.gather, "checkpoint")
         self._agreement.claim(place)
 
     def share_snapshot(self, save: Save) -> None:
-        save.rank, save.gather = self.rank, partial(self._exchange.gather, "snapshot")
+        save.rank, save.gather, save.wait_for = self.rank, partial(self._exchange.gather, "snapshot"), self._wait_for
 
-    def leave_run(self, is_orderly: bool) -> None:
+    def hurry(self) -> None:
+        self._pulse.patience, self._farewell = _HASTE, 1.0
+        self._agreement.give_up_in(_HASTE)
+
+    def leave_run(self) -> None:
+        self._exchange.is_closed = True
         self._agreement.close()
-        if not self._agreement.is_cut_off:
-            self._exchange.leave(is_orderly)
+        # In a thread, since a store whose host has vanished does not answer at all.
+        leaver = threading.Thread(target=self._exchange.leave, args=[self._farewell], daemon=True)
+        leaver.start()
+        leaver.join(self._farewell + 1)
+        self._pulse.close()

@@ -8,6 +8,8 @@ import time
 from pathlib import PurePath
 from typing import Any
 
+from resumable._process import started_at
+
 _DAY = 86_400
 
 
@@ -37,12 +39,9 @@ def is_stamped_output(value: Any) -> bool:
     """Whether this is the path of something that this launch has made, under a name that no other launch will have."""
     if not isinstance(value, str | PurePath) or not _has_time_stamp(str(value)) or "\0" in str(value):
         return False
-    import psutil
-
-    started = psutil.Process().create_time() - 1
     places = (
         place
         for place in (PurePath(value), *PurePath(value).parents)
         if _has_time_stamp(place.name) or place == PurePath(value)
     )
-    return any(os.path.exists(place) and os.path.getmtime(place) >= started for place in places)
+    return any(os.path.exists(place) and os.path.getmtime(place) >= started_at() - 1 for place in places)

@@ -125,6 +125,8 @@ class RankRecord(Struct):
     format: int | None = None  # the one it was migrated from
     #: The run began in format 1, so its names reach into containers that are now read as tables. See `bulk.py`.
     is_itemized: bool = False
+    #: For each loop, by adapter: the devices of the weights as it opened. Arrays and generators use the same names.
+    devices: list[dict[str, list[str]]] = []
 
 
 def set_fields(record: Struct) -> dict[str, Any]:

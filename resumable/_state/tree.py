@@ -224,7 +224,9 @@ class Decoder:
         borrow: bool = False,
         resolve: Callable[[str], Any] | None = None,
         for_object: bool = False,
+        on_host: bool = False,
     ) -> None:
+        self._is_on_host = on_host
         self.catalog, self.borrow, self._is_for_object = catalog, borrow, for_object
         self.resolve, self._has_records = resolve or "<{}>".format, resolve is not None
         self._arrays: dict[Array, Any] = {}  # keeps tied arrays tied
@@ -291,6 +293,9 @@ class Decoder:
         assert adapter is not None
         if self._is_for_object and saved.meta:
             saved = Array(saved.kind, saved.dtype, saved.shape, saved.meta | {"detached": True}, saved.bytes())
+        if self._is_on_host and "device" in saved.meta:
+            meta = {key: it for key, it in saved.meta.items() if key != "device"}
+            saved = Array(saved.kind, saved.dtype, saved.shape, meta, saved.bytes())
         return adapter.make_array(saved, self.borrow)
 
     def _foreign(self, payload: Any, depth: int) -> Any:

@@ -1,12 +1,18 @@
-"""Tells whether training has happened between two points."""
+"""The weights among what a scan has found: whether they have changed, and which must stay finite."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
-from resumable._plugins import adapters
+from resumable._arrays import LiveArray
+from resumable._plugins import adapters, ask
+from resumable._protocols import Role
 from resumable._state.graph import Scan
-from resumable._state.nodes import Kind
+from resumable._state.nodes import Kind, Node
 from resumable._state.tracker import hold
+
+#: Which of `"nan"` and `"inf"` an array must not hold: by its identity, or else by the path of its owner.
+Alarms = Mapping[Hashable, frozenset[str]]
+_NAN = frozenset({"nan"})
 
 
 class Weights:
@@ -23,3 +29,59 @@ class Weights:
         if not (values := self.values()):
             return None
         return tuple(filter(None, (adapter.weights_mark(values) for adapter in adapters()))) or None
+
+
+class Health:
+    """Which values are a bad sign in which weights. What one held at set-up is none, as in a mask."""
+
+    def __init__(self, set_up: Scan | None = None) -> None:
+        found = _weight_arrays(set_up) if set_up else []
+        self._by_name = {it.name: it.array.non_finite() if it.array.mutable else frozenset() for it in found}
+        self._by_identity = {it.array.identity: self._by_name[it.name] for it in found if self._by_name[it.name]}
+
+    def alarms(self, scan: Scan) -> Alarms:
+        found: dict[Hashable, frozenset[str]] = {node.path: _NAN for node in _holders(scan)}
+        for name, array, is_trained, is_guess in _weight_arrays(scan):
+            usual = self._by_identity.get(array.identity, self._by_name.get(name))
+            if usual is not None or not is_guess:  # else the loops have made it, and it is a result such as a loss
+                alarming = (_NAN | {"inf"} if is_trained else _NAN) - (usual or frozenset())
+                found[name if array.identity is None else array.identity] = alarming
+        return found
+
+
+class _Weight(NamedTuple):
+    name: str
+    array: LiveArray
+    is_trained: bool  # else it may be a mask that is filled in later
+    is_guess: bool = False
+
+
+def _models(scan: Scan) -> list[Node]:
+    return [node for node, handler in scan.objects() if handler.role is Role.WEIGHTS]
+
+
+def _trained(scan: Scan) -> set[int]:
+    return {id(tensor) for _, handler in scan.objects() for tensor in handler.trained()}
+
+
+def _holders(scan: Scan) -> list[Node]:
+    """A program that has no model and no optimizer may keep its weights in any object."""
+    if (models := _models(scan)) or _trained(scan):
+        return models
+    return [node for node, handler in scan.objects() if handler.role is Role.PLAIN]
+
+
+def _weight_arrays(scan: Scan) -> list[_Weight]:
+    trained, holders, found = _trained(scan), set(_holders(scan)), []
+    for owner, key, part in scan.parts():
+        if owner in holders and (array := ask("array", part)) is not None:
+            found.append(_Weight(f"{owner.path}.{key}", array, id(part) in trained))
+    is_any_possible = not trained and not _models(scan)
+    for node in scan.nodes:
+        if node.kind is not Kind.ARRAY or node.array is None:
+            continue
+        if id(node.value) in trained:
+            found.append(_Weight(node.path, node.array, is_trained=True))
+        elif not trained and (is_any_possible or ask("weights_mark", [node.value])):
+            found.append(_Weight(node.path, node.array, is_trained=True, is_guess=True))
+    return found

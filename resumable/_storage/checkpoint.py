@@ -62,22 +62,25 @@ class Checkpoint:
 
     @property
     def state(self) -> dict[str, Any]:
-        """Each object's `state_dict`, by name. Tensors are NumPy arrays unless their framework is imported."""
+        """Each object's `state_dict`, by name. Tensors are on the CPU; NumPy's if their framework is not imported."""
         with _well_formed():
-            decoded = {name: Decoder().decode(tree) for name, tree in self._objects().items()}
+            decoded = {name: Decoder(on_host=True).decode(tree) for name, tree in self._objects().items()}
             return {name: state.get("state_dict", state) for name, state in decoded.items()}
 
     @property
     def variables(self) -> dict[str, Any]:
         """The plain values that the loops had changed, by path, as rank 0 had them."""
-        decoder = Decoder()
+        decoder = Decoder(on_host=True)
         with _well_formed():
             tables = self._tables()
             return {path: tables[path] if path in tables else decoder.decode(it) for path, it in self.variable_trees()}
 
     def _tables(self) -> dict[str, Any]:
         """Large containers of objects, each of which comes as a dictionary of its attributes."""
-        decoder, records = Decoder(), [record for record in self._records(0).values() if record.table is not None]
+        decoder, records = (
+            Decoder(on_host=True),
+            [record for record in self._records(0).values() if record.table is not None],
+        )
         unpacker = Unpacker(decoder, {}, decoder.decode)
         for record in records:
             unpacker.make_members(record.table)

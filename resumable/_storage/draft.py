@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from resumable._arrays import Array
-from resumable._errors import SaveError, Unstorable
+from resumable._errors import Abandoned, Unstorable
 from resumable._state.records import RankRecord, set_fields
 from resumable._storage.format import MAX_MANIFEST_BYTES, escape
 from resumable._storage.tensor_files import content_hash
@@ -29,6 +29,10 @@ class Entry:
     file: str
     key: str
     array: Array
+    #: The path of the object or the variable that has it, if any; and its own.
+    owner: str = ""
+    name: str = ""
+    identity: Hashable = None  # of the live array
     #: It was proved to be stored already, so it was not copied, and training has gone on.
     is_live: bool = False
 
@@ -41,7 +45,7 @@ class Entry:
         if not self.is_live:
             return self.array
         if content_hash(copy := self.array.copy()) != self.hash:
-            raise SaveError(f"the stored copy of {self.file}.{self.key} is damaged, and training has since changed it")
+            raise Abandoned(f"the stored copy of {self.file}.{self.key} is damaged, and training has since changed it")
         self.array, self.is_live = copy, False
         return copy
 
@@ -57,6 +61,8 @@ class Draft:
         for node in record.now.nodes:
             if node.state is not None:
                 self._claim(node.path, node.state)
+        self._paths = {_memory(it.whole): it.path for it in record.now.nodes if isinstance(it.whole, Array)}
+        self.is_exact = not record.lost
         self.text = json.dumps(record, default=self._refer, separators=(",", ":"))
         if len(self.text) > MAX_MANIFEST_BYTES:
             raise Unstorable(
@@ -72,25 +78,27 @@ class Draft:
             if isinstance(array, Array) and array.key.startswith("state_dict."):
                 known = self._entry_of.get(_memory(array))
                 if known is None or (known in own and array.nbytes < WORTH_SHARING):
-                    self._add(file, array.key.removeprefix("state_dict."), array)
+                    key = array.key.removeprefix("state_dict.")
+                    self._add(file, key, array, name, f"{name}.{key}")
                     own.add(self._entry_of[_memory(array)])
 
         json.dumps(state, default=place)
 
-    def _add(self, file: str, key: str, array: Array) -> None:
+    def _add(self, file: str, key: str, array: Array, owner: str, name: str) -> None:
         key = key.encode(errors="replace").decode()
         if (file, key) in self._keys or key == "__metadata__":
             key = f"{key}#{len(self.entries)}"
         self._keys.add((file, key))
         self._entry_of.setdefault(_memory(array), len(self.entries))
-        self.entries.append(Entry(file, key, array))
+        self.entries.append(Entry(file, key, array, owner, name, array.identity))
 
     def _refer(self, value: Array | Struct) -> Any:
         if isinstance(value, Struct):
             return set_fields(value)
         memory = _memory(value)
         if memory not in self._entry_of:
-            self._add(REST, str(len(self.entries)), value)
+            path = self._paths.get(memory, "")
+            self._add(REST, str(len(self.entries)), value, path, path)
         place = self._array_of.setdefault((memory, repr(value.meta)), len(self.arrays))
         if place == len(self.arrays):
             self.arrays.append((self._entry_of[memory], [value.kind, value.dtype, list(value.shape), value.meta]))

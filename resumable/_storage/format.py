@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -22,6 +23,9 @@ VERSION = 2
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 64 << 20
 
+IS_WINDOWS = os.name == "nt"
+#: Windows takes these for devices, whatever follows the dot.
+_DEVICE_NAME = re.compile(r"(aux|con|nul|prn|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 _SEAL = '{"checksum": "%s", '
 _SEALED = re.compile(rb'\{"checksum": "(.{16})", ', re.DOTALL)
 _FILE_NAME = re.compile(r"[\w@%~\[\]-][\w@%~\[\].-]*\.safetensors", re.ASCII)
@@ -33,6 +37,8 @@ _PATH = re.compile(f"{_FOLDER}/{_FILE_NAME.pattern}", re.ASCII)
 def escape(name: str) -> str:
     """A name that is safe, short and distinct as a file name, also where case is ignored."""
     escaped = quote(name, safe="[]", errors="surrogatepass")
+    if IS_WINDOWS and _DEVICE_NAME.match(escaped):
+        escaped = f"%{ord(escaped[0]):x}{escaped[1:]}"
     if len(escaped) > 100 or escaped != escaped.lower() or not escaped or escaped[0] == "." or escaped[-1] == ".":
         return f"{escaped[:100].strip('.')}~{checksum(ascii(name).encode())[:8]}"
     return escaped
@@ -67,6 +73,8 @@ class Manifest(Struct):
     ranks: list[Rank]
     #: The files that could not be linked into its folder, and where in the run they lie.
     elsewhere: dict[str, str] = {}
+    #: By name, the hashes of the weights that have become NaN or infinite.
+    non_finite: dict[str, str] = {}
 
     def __getitem__(self, key: str) -> Any:
         """It was a dictionary in release 1.0."""

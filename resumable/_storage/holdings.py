@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from resumable._errors import Damaged, notify
 from resumable._storage.draft import WORTH_SHARING, Entry
+from resumable._storage.format import Manifest
 from resumable._storage.store import Store
 from resumable._storage.tensor_files import Seal, checksum
 
@@ -71,9 +72,8 @@ class Holdings:
         self._series[series] = {by_key[key]: Found(file, key) for file, key, by_key in hashes if by_key}
         self._by_hash = {name: found for held in self._series.values() for name, found in held.items()}
 
-    def adopt(self, name: str, rank: int, is_suspect: bool) -> None:
+    def adopt(self, name: str, manifest: Manifest, rank: int, is_suspect: bool) -> None:
         """The checkpoint that the run resumes from."""
-        manifest = self._store.manifest(name)
         files = {file: Stored(path, manifest.files[file]) for file, path in self._store.paths(name, manifest).items()}
         self.note("", files, (it[:2] for part in manifest.ranks[rank : rank + 1] for it in part.arrays), is_suspect)
 

@@ -3,14 +3,28 @@
 import json
 import threading
 import time
-from typing import Any
 
-from resumable._errors import notify
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from resumable._arrays import PAGE
+from resumable._errors import MALFORMED, Damaged, ResumeError, notify
 from resumable._progress import Progress
+from resumable._storage.retry import is_out_of_room
 from resumable._storage.store import Store
+from resumable._storage.volume import Disk
 
 STATUS = "status.json"
 INTERVAL = 2.0
+_MOST_BYTES = 16 << 20
+
+
+class Posted(Struct):
+    state: str
+    progress: list[Progress]
+    #: Why the last save has failed, if it has.
+    failure: str | None = None
 
 
 class Status:
@@ -18,6 +32,9 @@ class Status:
         self._store = store
         self._thread: threading.Thread | None = None
         self._has_failed = False
+        self.failure: str | None = None
+        #: Set once another job has taken the directory over.
+        self.refusal: ResumeError | None = None
 
     def post(self, state: str, progress: list[Progress]) -> None:
         """Never makes training wait, unless the run is over."""
@@ -26,21 +43,35 @@ class Status:
                 return
             self._thread.join()
         status = {"state": state, "updated": time.time(), "progress": [loop.to_dict() for loop in progress]}
-        self._thread = threading.Thread(target=self._write, args=(json.dumps(status),), name="resumable-status")
+        text = json.dumps(status | {"failure": self.failure and self.failure[:1000]}).encode()
+        self._thread = threading.Thread(target=self._write, args=[text], name="resumable-status")
         self._thread.start()
         if state != "running":
             self._thread.join()
 
-    def _write(self, text: str) -> None:
+    def _write(self, text: bytes) -> None:
         try:
-            self._store.volume.put(STATUS, lambda path: path.write_text(text), durable=False)
-        except OSError as error:  # no reason to stop training; a save that fails is
+            self._put(text + b" " * (-len(text) % PAGE))
+        except ResumeError as error:
+            self.refusal = error
+        except OSError as error:  # no reason to stop training
             if not self._has_failed:
                 notify(f"could not update {self._store}/{STATUS}: {error}")
             self._has_failed = True
 
+    def _put(self, text: bytes) -> None:
+        try:
+            self._store.put(STATUS, text, durable=False)
+        except OSError as error:
+            if not (is_out_of_room(error) and isinstance(disk := self._store.volume, Disk)):
+                raise
+            # The file fills a whole block so that there is room in it to tell of a full disk.
+            disk.patch(STATUS, {0: np.frombuffer(text.ljust(disk.size(STATUS)), np.uint8)})
 
-def read_status(store: Store) -> dict[str, Any] | None:
-    if STATUS not in store.volume.list(""):
+
+def read_status(store: Store) -> Posted | None:
+    """It is never synced, so a power cut may leave it zeroed. Nothing depends on it."""
+    try:
+        return msgspec.convert(json.loads(store.file("", STATUS, _MOST_BYTES).tobytes()), Posted)
+    except (Damaged, *MALFORMED):
         return None
-    return dict(json.loads(store.volume.read(STATUS).tobytes()))

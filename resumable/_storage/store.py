@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from resumable._arrays import Array, Bytes
-from resumable._errors import Damaged, ResumeError, SaveError
+from resumable._arrays import PAGE, Array, Bytes
+from resumable._errors import Damaged, ResumeError
 from resumable._progress import Progress
 from resumable._storage import format, tensor_files
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import MANIFEST
 from resumable._storage.reader import Needs, read_checkpoint
+from resumable._storage.retry import PAUSES, retrying
 from resumable._storage.tensor_files import Seal, TensorFile
 from resumable._storage.volume import TEMPORARY, Disk, Volume, open_volume
 
@@ -26,7 +28,6 @@ SET_ASIDE = "set-aside"
 LOG_ORIGINS = "log-origins"
 #: Present while a folder is being written or deleted. It tells such a folder from one that lost its manifest.
 INCOMPLETE = "incomplete"
-ATTEMPTS = 4
 
 _MARKER_TEXT = b"This is no checkpoint. Leave it to the run, as other checkpoints may need its files.\n"
 _NUMBERED = re.compile(r"ckpt-(\d{8,18})")
@@ -38,6 +39,14 @@ def snapshot_series(name: str) -> str:
 
 def _number(name: str) -> int:
     return int(name.rpartition("-")[2])
+
+
+class Summary(NamedTuple):
+    """What retention must know of a checkpoint."""
+
+    elsewhere: Collection[str] = ()  # the paths of its files in other folders
+    is_finite: bool = False
+    is_exact: bool = False
 
 
 class Store:
@@ -52,17 +61,20 @@ class Store:
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.volume: Volume = open_volume(location)
-        self._elsewhere: dict[str, set[str]] = {}  # by checkpoint, from the manifests that have been read
+        self._summaries: dict[str, Summary] = {}  # by checkpoint, since a manifest may be large
 
     def __str__(self) -> str:
         return self.volume.location
 
+    def _list(self, folder: str) -> list[str]:
+        return retrying(lambda: self.volume.list(folder), PAUSES[:2])
+
     def _folders(self, series: str) -> list[str]:
-        names = sorted(filter(_NUMBERED.fullmatch, self.volume.list(series)), key=_number)
+        names = sorted(filter(_NUMBERED.fullmatch, self._list(series)), key=_number)
         return [f"{series}/{name}".lstrip("/") for name in names]
 
     def _is_leftover(self, name: str) -> bool:
-        files = self.volume.list(name)
+        files = self._list(name)
         return MANIFEST not in files and (INCOMPLETE in files or not any(map(_is_data, files)))
 
     def names(self, series: str = "") -> list[str]:
@@ -71,21 +83,38 @@ class Store:
 
     def snapshots(self) -> list[str]:
         """The newest checkpoint of each snapshot."""
-        found = (self.names(f"{SNAPSHOTS}/{name}") for name in sorted(self.volume.list(SNAPSHOTS)))
+        found = (self.names(f"{SNAPSHOTS}/{name}") for name in sorted(self._list(SNAPSHOTS)))
         return [names[-1] for names in found if names]
 
-    def _file(self, name: str, file: str) -> Bytes:
+    def file(self, name: str, file: str, most_bytes: float) -> Bytes:
         try:
-            return self.volume.read(f"{name}/{file}".lstrip("/"))
-        except FileNotFoundError:
+            return _read(self.volume, f"{name}/{file}".lstrip("/"), most_bytes)
+        except _Missing:
             raise Damaged(f"{file} is missing") from None
 
     def manifest(self, name: str) -> format.Manifest:
-        return format.read_manifest(self._file(name, MANIFEST))
+        return format.read_manifest(self.file(name, MANIFEST, 2 * format.MAX_MANIFEST_BYTES))
+
+    def summary(self, name: str) -> Summary:
+        if name not in self._summaries and MANIFEST in self._list(name):
+            with suppress(Damaged):  # then it is past helping, and its reader will say so
+                manifest = self.manifest(name)
+                is_exact = not any(rank.record.lost for rank in manifest.ranks)
+                self._summaries[name] = Summary(set(manifest.elsewhere.values()), not manifest.non_finite, is_exact)
+        return self._summaries.get(name, Summary())
+
+    def refuse_if_emptied(self) -> None:
+        """An empty folder may be a killed writer's. If there are only such, something else has deleted the files."""
+        emptied = [name for name in self._folders("") if not self._list(name)]
+        if emptied and not self.names() and INCOMPLETE not in self._list(""):
+            raise Damaged(
+                f"{self} has had checkpoints, but their files are gone ({', '.join(emptied)}), as after a purge of "
+                "scratch space. Put back a copy, or move the directory away to start afresh."
+            )
 
     def paths(self, name: str, manifest: format.Manifest) -> dict[str, str]:
         """Where each file of a checkpoint lies."""
-        own = set(self.volume.list(name)) if manifest.elsewhere else set()
+        own = set(self._list(name)) if manifest.elsewhere else set()
         away = {file: path for file, path in manifest.elsewhere.items() if file not in own}
         return {file: away.get(file, f"{name}/{file}".lstrip("/")) for file in manifest.files}
 
@@ -95,10 +124,10 @@ class Store:
 
         def read(file: str) -> Bytes:
             if paths[file] != manifest.elsewhere.get(file):
-                return self._file(name, file)
+                return self.file(name, file, manifest.files[file].size)
             try:
-                return self._run_of(name, manifest).read(paths[file])
-            except FileNotFoundError:
+                return _read(self._run_of(name, manifest), paths[file], manifest.files[file].size)
+            except _Missing:
                 raise Damaged(
                     f"{file} is missing. It is the file {paths[file]} of its run; to take a checkpoint out of a "
                     "run, use `resumable copy`"
@@ -142,6 +171,10 @@ class Store:
 
     def begin(self, series: str = "") -> str:
         """Name a new checkpoint and mark its folder as being written."""
+        if isinstance(self.volume, Disk):
+            self.volume.claim.renew()
+        if not series and not self.names():  # its folder is empty for an instant, and must not pass for a purged one
+            self.put(INCOMPLETE, b"")
         folders = self._folders(series)
         name = f"{series}/ckpt-{_number(folders[-1]) + 1 if folders else 1:08d}".lstrip("/")
         self.put(f"{name}/{INCOMPLETE}", _MARKER_TEXT)
@@ -154,7 +187,7 @@ class Store:
         def write(path: Path) -> None:
             seals.append(tensor_files.write_arrays(arrays, path, hashes))
 
-        self._retry(f"{name}/{file}", lambda: self.volume.put(f"{name}/{file}", write))
+        self.volume.put(f"{name}/{file}", write)
         return seals[-1]
 
     def borrow(self, name: str, paths: Mapping[str, str]) -> dict[str, str]:
@@ -166,8 +199,8 @@ class Store:
         """Raise `Damaged` for what can be seen without reading a file's arrays."""
         folder, _, file = path.rpartition("/")
         if isinstance(self.volume, Disk):
-            TensorFile(file, self._file(folder, file), seal)
-        elif file not in self.volume.list(folder):
+            TensorFile(file, self.file(folder, file, seal.size), seal)
+        elif file not in self._list(folder):
             raise Damaged(f"{file} is missing")
 
     def reread(self, path: str, seal: Seal) -> dict[str, int]:
@@ -175,13 +208,13 @@ class Store:
         folder, _, file = path.rpartition("/")
         uncache = self.volume.uncache if isinstance(self.volume, Disk) else lambda path: None
         uncache(path)
-        damage = TensorFile(file, self._file(folder, file), seal).damage()
+        damage = TensorFile(file, self.file(folder, file, seal.size), seal).damage()
         uncache(path)
         return damage
 
     def patch(self, path: str, pieces: Mapping[int, Bytes]) -> None:
         if isinstance(volume := self.volume, Disk):
-            self._retry(path, lambda: volume.patch(path, pieces))
+            volume.patch(path, pieces)
             return
         data = volume.read(path)
         for offset, piece in pieces.items():
@@ -191,27 +224,22 @@ class Store:
     def commit(self, name: str, progress: list[Progress], parts: list[dict[str, Any]]) -> None:
         """Make a checkpoint exist. `parts` holds what each rank wrote."""
         head: dict[str, Any] = {"created": time.time(), "progress": [loop.to_dict() for loop in progress]}
-        for key in ("files", "elsewhere"):
+        for key in ("files", "elsewhere", "non_finite"):
             head[key] = {file: it for part in parts for file, it in part[key].items()}
         self.put(f"{name}/{MANIFEST}", format.write_manifest(head, parts))
-        self._elsewhere[name] = set(head["elsewhere"].values())
-        self._remove(f"{name}/{INCOMPLETE}")
+        is_exact = all(part["is_exact"] for part in parts)
+        self._summaries[name] = Summary(set(head["elsewhere"].values()), not head["non_finite"], is_exact)
+        for marker in [f"{name}/{INCOMPLETE}", *[INCOMPLETE] * ("/" not in name)]:
+            self.volume.remove(marker)
 
     def _all_series(self) -> list[str]:
-        return ["", *(f"{SNAPSHOTS}/{name}" for name in self.volume.list(SNAPSHOTS))]
-
-    def _needed_by(self, name: str) -> set[str]:
-        """The paths of the files that a checkpoint has in other folders."""
-        if name not in self._elsewhere and MANIFEST in self.volume.list(name):
-            with suppress(Damaged):  # then it is past helping, and its reader will say so
-                self._elsewhere[name] = set(self.manifest(name).elsewhere.values())
-        return self._elsewhere.get(name, set())
+        return ["", *(f"{SNAPSHOTS}/{name}" for name in self._list(SNAPSHOTS))]
 
     def _needed_from(self, name: str) -> set[str]:
         """The files in a folder that other checkpoints need."""
         others = [folder for series in self._all_series() for folder in self._folders(series)]
-        others += [f"{SET_ASIDE}/{folder}" for folder in self.volume.list(SET_ASIDE)]
-        paths = (path.rpartition("/") for other in others for path in self._needed_by(other))
+        others += [f"{SET_ASIDE}/{folder}" for folder in self._list(SET_ASIDE)]
+        paths = (path.rpartition("/") for other in others for path in self.summary(other).elsewhere)
         return {file for folder, _, file in paths if folder == name}
 
     def delete(self, name: str) -> None:
@@ -219,13 +247,13 @@ class Store:
 
         A file that another checkpoint needs stays until that one is deleted.
         """
-        self._elsewhere.clear()  # another process may have written the run since
+        self._summaries.clear()  # another process may have written the run since
         self._delete(name)
 
     def _delete(self, name: str) -> None:
-        files = self.volume.list(name)
+        files = self._list(name)
         ours: Iterable[str] = filter(_is_data, files) if INCOMPLETE in files else ()
-        lenders = {path.rpartition("/")[0] for path in self._needed_by(name)}
+        lenders = {path.rpartition("/")[0] for path in self.summary(name).elsewhere}
         if MANIFEST in files:
             ours = self.manifest(name).files
         self._clear(name, {MANIFEST, *ours, *(file for file in files if file.startswith(TEMPORARY))} & set(files))
@@ -234,87 +262,83 @@ class Store:
 
     def _clear(self, name: str, ours: set[str]) -> None:
         """Remove these files, unless they are needed. Any others are set aside."""
-        needed, strangers = self._needed_from(name), set(self.volume.list(name)) - ours - {INCOMPLETE}
+        needed, strangers = self._needed_from(name), set(self._list(name)) - ours - {INCOMPLETE}
         if needed and (mistakable := sorted(filter(_is_data, strangers))):  # later they would pass for ours
             ours |= self._copy_out(name, mistakable, self._free_name(name, f"{len(mistakable)}-other-files"))
-        if MANIFEST in ours or (ours and INCOMPLETE not in self.volume.list(name)):
-            self.put(f"{name}/{INCOMPLETE}", _MARKER_TEXT)
-        self._elsewhere.pop(name, None)
+        if MANIFEST in ours or (ours and INCOMPLETE not in self._list(name)):
+            self.put(f"{name}/{INCOMPLETE}", _MARKER_TEXT if needed else b"")  # which needs no room
+        self._summaries.pop(name, None)
         for file in sorted(ours - needed, key=lambda file: file != MANIFEST):
-            self._remove(f"{name}/{file}")
+            self.volume.remove(f"{name}/{file}")
         if needed:
             return
         if strangers:
-            self._remove(f"{self.set_aside(name, f'{len(strangers)}-other-files')}/{INCOMPLETE}")
+            self.volume.remove(f"{self.set_aside(name, f'{len(strangers)}-other-files')}/{INCOMPLETE}")
         else:
-            self._remove(f"{name}/{INCOMPLETE}")
-            self._remove(name)
+            self.volume.remove(f"{name}/{INCOMPLETE}")
+            self.volume.remove(name)
 
-    def prune(self, series: str, keep: int) -> None:
-        for name in self.names(series)[:-keep]:
-            try:
-                self._delete(name)
-            except Damaged:
-                self.set_aside(name, "damaged")
+    def discard(self, name: str) -> None:
+        """For the writer. Of a damaged one it cannot be told which files are the library's."""
+        try:
+            self._delete(name)
+        except Damaged:
+            self.set_aside(name, "damaged")
 
     def clear_leftovers(self, series: Iterable[str] = ()) -> None:
         """Remove what a killed writer left, by default in the run's own series and the snapshots'."""
+        if not series and INCOMPLETE in self._list("") and self.names():
+            self.volume.remove(INCOMPLETE)
         for name in (folder for it in series or self._all_series() for folder in self._folders(it)):
             if self._is_leftover(name):
                 self._delete(name)
                 continue
-            for file in {INCOMPLETE, f"{TEMPORARY}-{INCOMPLETE}"}.intersection(self.volume.list(name)):
-                self._remove(f"{name}/{file}")
+            for file in {INCOMPLETE, f"{TEMPORARY}-{INCOMPLETE}"}.intersection(self._list(name)):
+                self.volume.remove(f"{name}/{file}")
 
     def set_aside(self, name: str, reason: str) -> str:
         """Move a checkpoint out of its series, and say where to."""
         target = self._free_name(name, reason)
         if self._needed_from(name):
-            files = sorted(set(self.volume.list(name)) - {INCOMPLETE}, key=lambda file: file == MANIFEST)
+            files = sorted(set(self._list(name)) - {INCOMPLETE}, key=lambda file: file == MANIFEST)
             self._clear(name, self._copy_out(name, files, target))
         else:
-            self._retry(name, lambda: self.volume.move(name, target))
-            self._elsewhere.pop(name, None)
+            self.volume.move(name, target)
+            self._summaries.pop(name, None)
         return target
 
     def _free_name(self, name: str, reason: str) -> str:
-        stem, taken = f"{name.replace('/', '-')}-{reason}", self.volume.list(SET_ASIDE)
+        stem, taken = f"{name.replace('/', '-')}-{reason}", self._list(SET_ASIDE)
         free = next(n for n in [stem, *(f"{stem}-{k}" for k in range(2, len(taken) + 3))] if n not in taken)
         return f"{SET_ASIDE}/{free}"
 
     def _copy_out(self, name: str, files: list[str], target: str) -> set[str]:
         """Returns those that were plain files."""
         copied = set()
-        for file in (file for file in files if not self.volume.list(f"{name}/{file}")):
+        for file in (file for file in files if not self._list(f"{name}/{file}")):
             with suppress(Damaged):  # a link stays where it is
-                self.put(f"{target}/{file}", self._file(name, file).data)
+                self.put(f"{target}/{file}", self.file(name, file, math.inf).data)
                 copied.add(file)
         return copied
 
     def put(self, path: str, data: bytes | memoryview, durable: bool = True) -> None:
-        def write(file: Path) -> None:
-            file.write_bytes(data)
+        self.volume.put(path, lambda file: file.write_bytes(data), durable)
 
-        self._retry(path, lambda: self.volume.put(path, write, durable))
 
-    def _remove(self, path: str) -> None:
-        self._retry(path, lambda: self.volume.remove(path))
+class _Missing(Exception):
+    """No `OSError`, since it is not worth another attempt."""
 
-    def _retry(self, path: str, action: Callable[[], None]) -> None:
-        import tenacity
 
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(OSError),
-            stop=tenacity.stop_after_attempt(ATTEMPTS),
-            wait=tenacity.wait_exponential(multiplier=0.1, exp_base=4),
-            reraise=True,
-        )
+def _read(volume: Volume, path: str, most_bytes: float) -> Bytes:
+    def read() -> Bytes:
         try:
-            retrying(action)
-        except OSError as error:
-            raise SaveError(
-                f"could not write {self}/{path} in {ATTEMPTS} attempts: {error}. Older checkpoints are intact."
-            ) from error
+            if hasattr(volume, "size") and (size := volume.size(path)) > max(most_bytes, PAGE):
+                raise Damaged(f"{path.rpartition('/')[2]} has {size} bytes, which is more than {most_bytes}")
+            return volume.read(path)
+        except FileNotFoundError:
+            raise _Missing from None
+
+    return retrying(read, PAUSES[:2])
 
 
 def _is_data(file: str) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import mmap
 import os
-import socket
 import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -16,15 +15,17 @@ import numpy as np
 
 from resumable._arrays import Bytes
 from resumable._entry_points import load_plugin
-from resumable._errors import Damaged, ResumeError
+from resumable._errors import Damaged
+from resumable._storage.claim import Claim
 
-LOCK = "writer.lock"
-HOLDER = "writer.txt"
 TEMPORARY = ".tmp"
 
 
 class Volume(Protocol):
-    """Files under one root. Paths are relative and use `/`."""
+    """Files under one root. Paths are relative and use `/`.
+
+    It may also have `size(path)`, which spares reading a file that has the wrong one.
+    """
 
     location: str
 
@@ -56,10 +57,6 @@ def open_volume(location: str | os.PathLike[str]) -> Volume:
     return Disk(Path(text).expanduser().absolute())
 
 
-def this_process() -> str:
-    return f"process {os.getpid()} on {socket.gethostname()}"
-
-
 def map_file(path: Path) -> Bytes:
     if not stat.S_ISREG(path.lstat().st_mode):  # a link could lead out of the checkpoint, a pipe could hang
         raise Damaged(f"{path.name} is not a plain file; copy the checkpoint with its links followed")
@@ -72,6 +69,7 @@ def map_file(path: Path) -> Bytes:
 class Disk:
     def __init__(self, root: Path) -> None:
         self.root, self.location = root, str(root)
+        self.claim = Claim(root)
 
     def list(self, folder: str) -> list[str]:
         try:
@@ -82,21 +80,32 @@ class Disk:
     def read(self, path: str) -> Bytes:
         return map_file(self.root / path)
 
+    def size(self, path: str) -> int:
+        return (self.root / path).lstat().st_size
+
     def put(self, path: str, write: Callable[[Path], object], durable: bool = True) -> None:
+        self.claim.check()
         target = self.root / path
         made = [folder for folder in target.parents if not folder.exists()]
         target.parent.mkdir(parents=True, exist_ok=True)
         temporary = target.with_name(f"{TEMPORARY}-{target.name}")
-        write(temporary)
-        if durable:
-            with temporary.open("rb+") as file:
-                os.fsync(file.fileno())
-        os.replace(temporary, target)
+        try:
+            write(temporary)
+            if durable:
+                with temporary.open("rb+") as file:
+                    os.fsync(file.fileno())
+            self.claim.check()
+            os.replace(temporary, target)
+        except BaseException:
+            with suppress(OSError):  # the first error says more
+                temporary.unlink()  # on a full disk, this is room
+            raise
         for folder in [target.parent, *(folder.parent for folder in made)] if durable else ():
             _sync_folder(folder)
 
     def link(self, folder: str, files: Mapping[str, str]) -> set[str]:
         """Give files a second name, in `folder`. Returns the names that the file system has allowed."""
+        self.claim.check()
         linked = set()
         for name, path in files.items():
             with suppress(OSError):  # each kind refuses in its own way, and the caller can do without
@@ -108,6 +117,7 @@ class Disk:
 
     def patch(self, path: str, pieces: Mapping[int, Bytes]) -> None:
         """Overwrite parts of a file, under all its names."""
+        self.claim.check()
         with (self.root / path).open("rb+") as file:
             for offset, piece in pieces.items():
                 file.seek(offset)
@@ -121,6 +131,7 @@ class Disk:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def remove(self, path: str) -> None:
+        self.claim.check()
         target = self.root / path
         if target.is_dir() and not target.is_symlink():
             if not self.list(path):
@@ -129,42 +140,21 @@ class Disk:
             target.unlink(missing_ok=True)
 
     def move(self, folder: str, target: str) -> None:
+        self.claim.check()
         (self.root / target).parent.mkdir(parents=True, exist_ok=True)
         os.rename(self.root / folder, self.root / target)
         _sync_folder((self.root / folder).parent)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        from filelock import FileLock, Timeout
-
-        self.root.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.root / LOCK, thread_local=False)
+        self.claim.take()
         try:
-            lock.acquire(timeout=1)  # `resumable status` holds it for an instant
-        except Timeout:
-            raise ResumeError(
-                f"{self.root} is being written by {self._holder()}. Stop that job, or use another directory."
-            ) from None
-        try:
-            (self.root / HOLDER).write_text(this_process())
             yield
         finally:
-            (self.root / HOLDER).unlink(missing_ok=True)
-            lock.release()
+            self.claim.release()
 
     def writer(self) -> str | None:
-        from filelock import FileLock, Timeout
-
-        if not (self.root / HOLDER).exists():
-            return None
-        try:
-            with FileLock(self.root / LOCK, timeout=0):
-                return None
-        except (Timeout, PermissionError):  # another user's lock cannot be tried
-            return self._holder()
-
-    def _holder(self) -> str:
-        return (self.root / HOLDER).read_text() if (self.root / HOLDER).exists() else "another process"
+        return self.claim.writer()
 
 
 def _sync_folder(folder: Path) -> None:

@@ -2,33 +2,40 @@
 
 from __future__ import annotations
 
-import importlib
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from resumable._errors import SaveError
+from resumable._errors import Abandoned, SaveError, notify
+from resumable._storage import retention
 from resumable._storage.copies import Copies
 from resumable._storage.draft import Entry
+from resumable._storage.finite import Inspector
 from resumable._storage.holdings import Holdings
+from resumable._storage.retry import PAUSES, is_out_of_room
 from resumable._storage.save import Part, Save
 from resumable._storage.store import LOG_ORIGINS, Store
 
 
 class Writer:
-    def __init__(self, store: Store, on_done: Callable[[Save], None]) -> None:
-        """`on_done` is called in the writing thread, when a save has been committed or dropped, or has failed."""
-        self._store, self._on_done = store, on_done
+    def __init__(self, store: Store, keep: int, on_done: Callable[[Save], None], wake_up: Callable[[], None]) -> None:
+        """`on_done` is called in the writing thread, when a save has been committed or dropped, or has failed.
+
+        After that, `wake_up` has the training thread come and `check`.
+        """
+        self._store, self._keep, self._on_done, self._wake_up = store, keep, on_done, wake_up
+        self._is_tidy = True  # nothing is left of a step that has failed
         self.holdings = Holdings(store)
         self._copies = Copies(self.holdings)
         self._save: Save | None = None
         self._thread: threading.Thread | None = None
-        importlib.import_module("tenacity")  # here, so that no worker is forked in mid-import
+        self.inspector = Inspector()
 
     @property
     def is_busy(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
+        return self._save is not None and not self._save.ended.is_set()
 
     @contextmanager
     def saving(self, save: Save, background: bool, is_awaited: bool) -> Iterator[None]:
@@ -49,14 +56,27 @@ class Writer:
         if background:
             deferred = [e for e in save.draft.entries if any(guard.covers(e.array) for guard in save.guards)]
             later = set(deferred)
-            self._copies.take([entry for entry in save.draft.entries if entry not in later], later)
-            save.is_copied = True
+            try:
+                self._copies.take([entry for entry in save.draft.entries if entry not in later], later)
+                save.is_copied = True
+            except MemoryError as error:
+                notify(f"there is no memory for a copy, so training waits for this save: {error}")
+                background, deferred = False, []
         for guard in save.guards:
             guard.hold()
         self._thread = threading.Thread(target=self._run, args=(save, deferred), name="resumable-writer")
+        self._thread.daemon = save.gather is not None  # it may hang on a store whose host has gone
         self._thread.start()
         if not background:
-            save.written.wait()
+            self._wait_for(save, save.written)
+
+    def _wait_for(self, save: Save, event: threading.Event) -> None:
+        try:
+            save.wait_for(event)
+        except BaseException:
+            save.is_cancelled = True  # it may hold live arrays, which the program is about to have back
+            save.complete.set()
+            raise
 
     def cancel(self) -> None:
         if self._save is not None:
@@ -64,13 +84,23 @@ class Writer:
 
     def check(self) -> None:
         """Raise the error of a save that has failed."""
-        if self._save is not None and self._save.error is not None:
+        if self._save is not None and self._save.ended.is_set():
             self.wait()
+
+    def has_ended(self) -> bool:
+        """Wait for the save in flight. If that is in vain, leave it to go on."""
+        with suppress(Abandoned):
+            if self._save is not None:
+                self._save.wait_for(self._save.ended)
+        return not self.is_busy
 
     def wait(self) -> None:
         if self._thread is None or self._save is None:
             return
         self._save.complete.set()
+        if self._save.is_cancelled and self._save.gather and not self._save.ended.wait(1):
+            raise Abandoned("the save was cancelled")  # it waits for a rank, which cannot be told
+        self._wait_for(self._save, self._save.ended)
         self._thread.join()
         error, self._thread, self._save = self._save.error, None, None
         if error is not None:
@@ -92,35 +122,91 @@ class Writer:
             save.draft.entries.clear()
             self._copies.release()
             save.written.set()
-        self._on_done(save)
+        try:
+            self._on_done(save)
+        finally:
+            save.ended.set()
+            self._wake_up()
 
     def _write(self, save: Save) -> None:
-        part = Part(self._store, Holdings(self._store) if save.series.startswith(LOG_ORIGINS) else self.holdings, save)
+        store, is_first = self._store, save.rank == 0
+        holdings = Holdings(store) if save.series.startswith(LOG_ORIGINS) else self.holdings
+        part = Part(store, holdings, save, self.inspector.inspect(save.draft.entries, save.alarms))
         try:
-            name, shared = _together(save, part.begin)[0]
-            parts = _together(save, lambda: part.write(name, shared))
-            _together(save, lambda: self._store.commit(name, save.progress, parts) if save.rank == 0 else None)
-        except SaveError:
-            if save.rank == 0:
-                self._store.clear_leftovers()  # on a full disk, this is room
+            name, shared = self._step(save, part.begin)[0]
+            parts = self._step(save, lambda: part.write(name, shared))
+            self._step(save, lambda: store.commit(name, save.progress, parts) if is_first else None)
+        except SaveError as error:
+            # Unless a rank may still be writing.
+            if is_first and not (save.gather and isinstance(error, Abandoned)):
+                with suppress(OSError):  # the first error says more, and the next save tries again
+                    store.clear_leftovers()
+                    self._is_tidy = True
             raise
-        save.name = name
         part.note(name, parts)
-        if save.rank == 0:
-            self._store.prune(save.series, save.keep)
+        if is_first:
+            self._tidy(save)
+
+    def _tidy(self, save: Save) -> None:
+        try:
+            if not self._is_tidy:
+                self._store.clear_leftovers()
+            self._is_tidy = True
+            retention.prune(self._store, save.series, 1 if save.series else self._keep)
+        except OSError as error:  # the save is durable all the same
+            self._is_tidy = False
+            notify(f"could not delete older checkpoints in {self._store}, and will try again: {error}")
+
+    def _step(self, save: Save, step: Callable[[], Any]) -> list[Any]:
+        """All ranks make the same attempts, since all hear of the same error."""
+        failures, may_make_room = 0, not save.series.startswith(LOG_ORIGINS)
+        while True:
+            try:
+                return _together(save, step)
+            except Abandoned:
+                self._is_tidy = False
+                raise
+            except OSError as error:
+                self._is_tidy = False
+                if may_make_room and is_out_of_room(error):
+                    may_make_room = False
+                    if _together(save, lambda: save.rank == 0 and self._make_room())[0]:
+                        continue
+                # Training waits for a save that is under way before it begins the next, so this must end soon.
+                if failures == (len(PAUSES) if save.is_required else 1):
+                    failure = SaveError(f"could not write to {self._store}: {error}. The last good checkpoint stands.")
+                    raise failure from error
+                time.sleep(PAUSES[failures])
+                failures += 1
+
+    def _make_room(self) -> bool:
+        try:
+            return retention.make_room(self._store, self._keep)
+        except OSError as error:
+            notify(f"could not make room in {self._store}: {error}")
+            return False
 
 
 def _together(save: Save, step: Callable[[], Any]) -> list[Any]:
     """Every rank's result of one step. If it fails on one rank, it fails on all."""
     if save.gather is None:
         return [step()]
+    failure = None
     try:
-        result = step()
+        mine = {"result": step()}
     except Exception as error:
-        save.gather({"error": f"rank {save.rank}: {error}"})
-        raise
-    outcomes = save.gather({"result": result})
-    for rank, outcome in enumerate(outcomes):
-        if outcome is None or "error" in outcome:
-            raise SaveError(f"the save failed on {outcome['error'] if outcome else f'rank {rank}, which has left'}")
-    return [outcome["result"] for outcome in outcomes]
+        is_passing = isinstance(error, OSError) and not isinstance(error, Abandoned)
+        failure, mine = error, {"error": str(error), "is_passing": is_passing, "errno": getattr(error, "errno", None)}
+    outcomes = save.gather(mine | {"is_required": save.is_required})
+    if None in outcomes:
+        raise Abandoned(f"rank {outcomes.index(None)} has left the run") from failure
+    save.is_required = any(outcome["is_required"] for outcome in outcomes)
+    failed = sorted((it["is_passing"], rank) for rank, it in enumerate(outcomes) if "error" in it)
+    if not failed:
+        return [outcome["result"] for outcome in outcomes]
+    if failure is not None and not isinstance(failure, OSError):
+        raise failure
+    is_passing, rank = failed[0]
+    shared = (OSError if is_passing else Abandoned)(f"on rank {rank}, {outcomes[rank]['error']}")
+    shared.errno = outcomes[rank]["errno"]
+    raise shared from failure

@@ -12,6 +12,7 @@ from typing import Any
 
 from resumable._errors import MALFORMED, Damaged, ResumeError
 from resumable._storage.load import load, locate
+from resumable._storage.retention import last_good
 from resumable._storage.store import Store
 from resumable._tools import compare, overview
 from resumable._tools.drill import drill
@@ -102,6 +103,8 @@ def _rollback(arguments: argparse.Namespace) -> int:
     with store.volume.writing():
         names, wanted = store.names(), str(arguments.checkpoint or "").rstrip("/").rpartition("/")[2]
         target = f"ckpt-{int(wanted):08d}" if wanted.isdecimal() else wanted or "".join(names[-2:-1])
+        if target.lower() == "good":
+            target = "".join(last_good(store, names)[:1]) or "checkpoint with finite weights"
         if target not in names:
             raise ResumeError(f"{store} has no {target or 'earlier checkpoint'}; it has: {', '.join(names) or 'none'}")
         store.read(target)
@@ -154,7 +157,11 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("folder", help="a new folder, or a copy of it that lacks those files; a path or a URL")
     command = add("rollback", _rollback, "go back to an earlier checkpoint; later ones are set aside, not deleted")
     command.add_argument("run", help="the run's directory or URL")
-    command.add_argument("checkpoint", nargs="?", help="its name or number (default: the one before the newest)")
+    command.add_argument(
+        "checkpoint",
+        nargs="?",
+        help="its name or number, or `good` for the last with finite weights (default: the one before the newest)",
+    )
     return parser
 
 

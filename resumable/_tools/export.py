@@ -1,6 +1,7 @@
 """Takes things out of a run: one object as a file that other tools read, or a whole checkpoint."""
 
 import importlib
+from functools import partial
 from pathlib import Path
 
 from resumable._arrays import Array
@@ -9,6 +10,7 @@ from resumable._state.tree import Decoder
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import MANIFEST
 from resumable._storage.load import locate
+from resumable._storage.retry import retrying
 from resumable._storage.store import Store
 from resumable._storage.tensor_files import TensorFile, write_arrays
 from resumable._storage.volume import Disk
@@ -26,7 +28,7 @@ def export(checkpoint: Checkpoint, name: str, target: Path) -> None:
         Disk(target.parent).put(target.name, lambda path: write_arrays(arrays, path))
     elif target.suffix in (".pt", ".pth"):
         torch = importlib.import_module("torch")
-        state = Decoder().decode(tree)
+        state = Decoder(on_host=True).decode(tree)
         Disk(target.parent).put(target.name, lambda path: _save(torch, state.get("state_dict", state), path))
     else:
         raise ResumeError(f"cannot tell a format from {target.name!r}; end it in .safetensors, .pt or .pth")
@@ -44,8 +46,8 @@ def copy_whole(path: str, folder: str) -> str:
     read = source.reader(name, manifest)
     for file, seal in manifest.files.items():
         TensorFile(file, data := read(file), seal).verify()
-        target.put(file, data.data)
-    target.put(MANIFEST, text)
+        retrying(partial(target.put, file, data.data))
+    retrying(partial(target.put, MANIFEST, text))
     return str(target)
 
 

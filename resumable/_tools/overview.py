@@ -7,9 +7,9 @@ from typing import Any
 from resumable._arrays import Array
 from resumable._errors import Damaged, ResumeError
 from resumable._progress import Progress, describe
-from resumable._state.report import size_text
+from resumable._state.report import listed, size_text
 from resumable._storage.checkpoint import Checkpoint
-from resumable._storage.status import read_status
+from resumable._storage.status import STATUS, read_status
 from resumable._storage.store import Store
 from resumable._tools import compare
 
@@ -17,7 +17,7 @@ from resumable._tools import compare
 def require_run(store: Store) -> None:
     if not store.volume.list(""):
         raise ResumeError(f"{store} is missing or empty; give the directory of a run")
-    if not (store.names() or store.snapshots() or read_status(store) or store.volume.writer()):
+    if not (store.names() or store.snapshots() or STATUS in store.volume.list("") or store.volume.writer()):
         raise ResumeError(f"{store} is not a run's directory: it holds no checkpoint and no status")
 
 
@@ -31,22 +31,25 @@ def _entry(store: Store, name: str) -> dict[str, Any]:
         "age": max(time.time() - manifest.created, 0),
         "bytes": sum(seal.size for seal in manifest.files.values()),
         "progress": [loop.to_dict() for loop in manifest.progress],
+        "non_finite": list(manifest.non_finite),
+        "is_exact": not any(rank.record.lost for rank in manifest.ranks),
     }
 
 
 def run_status(store: Store) -> dict[str, Any]:
     require_run(store)
-    writer, posted = store.volume.writer(), read_status(store) or {}
+    writer, posted = store.volume.writer(), read_status(store)
     checkpoints = [_entry(store, name) for name in store.names()]
     if writer:  # it may have deleted one since they were listed
         checkpoints = [entry for entry in checkpoints if "damage" not in entry or entry["name"] in store.names()]
-    state = "running" if writer else "finished" if posted.get("state") == "finished" else "stopped"
+    state = "running" if writer else "finished" if posted and posted.state == "finished" else "stopped"
     saved: list[Any] = next((entry["progress"] for entry in reversed(checkpoints) if "progress" in entry), [])
-    progress = posted.get("progress", saved) if state != "stopped" or not saved else saved
+    progress = [loop.to_dict() for loop in posted.progress] if posted and (state != "stopped" or not saved) else saved
     return {
         "run": str(store),
         "state": state,
         "writer": writer,
+        "failure": posted and posted.failure,
         "progress": [loop | {"eta": Progress(**loop).eta} for loop in progress],
         "checkpoints": checkpoints,
         "snapshots": [_entry(store, name) for name in store.snapshots()],
@@ -59,6 +62,7 @@ def _duration(seconds: float) -> str:
 
 def status_lines(status: dict[str, Any]) -> list[str]:
     lines = [f"{status['run']}: {status['state']}" + (f" ({status['writer']})" if status["writer"] else "")]
+    lines += [f"  the last save failed: {status['failure']}"] if status["failure"] else []
     for loop in status["progress"]:
         progress = Progress(**{key: value for key, value in loop.items() if key != "eta"})
         parts = [str(progress), f"{_duration(progress.elapsed)} elapsed"]
@@ -75,6 +79,8 @@ def status_lines(status: dict[str, Any]) -> list[str]:
                 lines.append(f"  {entry['name']}  damaged: {entry['damage']}")
             else:
                 where = describe([Progress(**loop) for loop in entry["progress"]])
+                where += f"  NOT FINITE: {listed(entry['non_finite'])}" * bool(entry["non_finite"])
+                where += "  inexact" * (not entry["is_exact"])
                 lines.append(f"  {entry['name']}  {_duration(entry['age'])} ago  {size_text(entry['bytes'])}  {where}")
     return lines
 

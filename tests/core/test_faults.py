@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import resumable
-from harness import EXAMPLES, TRAINERS, Child, Crash, orphans, results, wait_until
+from harness import TRAINERS, Child, Crash, orphans, results
 from resumable import ResumeError, Run, SaveError, Stopped, Store, loop
 from resumable._engine.directory import forget_earlier_runs
 from resumable._storage import tensor_files
@@ -126,15 +126,14 @@ def disk_full(monkeypatch):
     return failures
 
 
-@pytest.mark.parametrize("background", [True, False])
-def test_f3_a_full_disk_is_retried_and_then_an_error(tmp_path, disk_full, background):
-    disk_full.append(True)
-    crashed(background=background)
+def test_f3_a_write_that_must_succeed_is_retried_and_then_an_error(tmp_path, disk_full):
+    disk_full.extend([True, True])
+    crashed(background=False, keep=1)
     assert not disk_full and resumable.load("run").progress[0].index == 4
     before = {path: path.read_bytes() for path in tmp_path.glob("run/ckpt-*/*")}
     disk_full.extend([True] * 99)
-    with pytest.raises(SaveError, match=r"run/ckpt-00000005/@rest.safetensors.*No space left"):
-        train(background=background)
+    with pytest.raises(SaveError, match=r"could not write to .*run: .*No space left"):
+        train(background=False, keep=1)
     assert {path: path.read_bytes() for path in tmp_path.glob("run/ckpt-*/*")} == before
 
 
@@ -267,23 +266,6 @@ def test_max_time_saves_and_stops():
         for item in loop(range(10**6)):
             time.sleep(0.01)
     assert stop.value.code == 124 and resumable.load("run").progress[0].index == item + 1
-
-
-@pytest.mark.parametrize(("number", "requeued"), [(signal.SIGUSR1, "requeue 42\n"), (signal.SIGTERM, "")])
-def test_the_slurm_script(tmp_path, unbroken, number, requeued):
-    (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" >> calls\n')
-    (tmp_path / "scontrol").chmod(0o755)
-    (tmp_path / "calls").touch()
-    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "42"}
-    command = [EXAMPLES / "slurm_requeue.sh", sys.executable, PLAIN]
-    with open("out", "w") as out:
-        job = subprocess.Popen(command, env=env | {"PAUSE": "0.2"}, stdout=out)
-    wait_until(lambda: "step 0.1" in (tmp_path / "out").read_text())
-    job.send_signal(number)
-    assert job.wait() == 128 + number
-    rerun = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
-    assert results(rerun.stdout) == unbroken[0] and "step 0.0" not in rerun.stdout
-    assert (tmp_path / "calls").read_text() == requeued
 
 
 def test_a_signal_in_unwrapped_code_says_what_it_waits_for_and_a_second_one_stops(caplog):

@@ -2,16 +2,19 @@
 
 import json
 import os
+import tempfile
 import uuid
 
 import fsspec
 import numpy as np
+import psutil
 import pytest
 from moto.server import ThreadedMotoServer
 
 import resumable
-from harness import TRAINERS, Child, Crash, results
+from harness import TRAINERS, Child, Crash, free_port, results
 from resumable import ResumeError, Run, Store, loop
+from resumable._storage import tensor_files
 from resumable._tools.cli import main
 
 
@@ -129,3 +132,68 @@ def test_the_command_line_takes_urls(url, capsys):
     assert main(["status", url, "--json"]) == 0
     assert [entry["name"] for entry in json.loads(capsys.readouterr().out)["checkpoints"]] == ["ckpt-00000003"]
     assert main(["status", f"{url}/nothing"]) == 2
+
+
+@pytest.fixture
+def own_server(s3, monkeypatch):
+    """It can be stopped and started. What it holds lives on in this process."""
+    port, servers = free_port(), []
+
+    def set_running(is_running):
+        if is_running:
+            servers.append(ThreadedMotoServer("127.0.0.1", port, verbose=False))
+            servers[0].start()
+        else:
+            servers.pop().stop()
+
+    # Or the client's own retries would take minutes.
+    for name, value in {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_MAX_ATTEMPTS": "1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(type(s3[0]), "retries", 1)
+    type(s3[0]).clear_instance_cache()
+    set_running(True)
+    yield set_running
+    set_running(False)
+    type(s3[0]).clear_instance_cache()
+
+
+def test_training_goes_on_while_the_server_is_gone(url, own_server):
+    weights = np.zeros(9)
+    with pytest.warns(RuntimeWarning, match="a save failed"), Run(url, ignore="own_server") as run:
+        for item in loop(range(6), save_every=2):
+            run._job.engine.saver.writer.has_ended()
+            if item in (2, 4):
+                own_server(item == 4)
+            weights += item
+    assert [Store(url).read(name).progress[0].index for name in Store(url).names()] == [2, 6, 6]
+    assert resumable.load(url).variables["weights"][0] == 15
+
+
+def test_a_download_that_fails_once_is_not_taken_for_damage(s3, url, monkeypatch):
+    with pytest.raises(Crash):
+        train(url, 5)
+    get, faults = type(s3[0])._get_file, [ConnectionError("reset")]
+
+    async def flaky(self, remote, local, **options):
+        if faults and remote.endswith(".safetensors"):
+            raise faults.pop()
+        await get(self, remote, local, **options)
+
+    monkeypatch.setattr(type(s3[0]), "_get_file", flaky)
+    type(s3[0]).clear_instance_cache()
+    assert train(url) == (15, [5, 5, 5, 5, None, None]) and not faults
+
+
+def test_no_temporary_file_is_opened_twice(tmp_path, monkeypatch):
+    """Windows refuses that."""
+    write, opened = tensor_files.write_arrays, []
+
+    def write_arrays(arrays, path, hashes):
+        opened.append(str(path) in [file.path for file in psutil.Process().open_files()])
+        return write(arrays, path, hashes)
+
+    monkeypatch.setattr(tensor_files, "write_arrays", write_arrays)
+    monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir=tmp_path))
+    with pytest.raises(Crash):
+        train(f"file://{tmp_path}/run", 5)
+    assert train(f"file://{tmp_path}/run")[0] == 15 and set(opened) == {False} and not os.listdir(tempfile.tempdir)

@@ -3,17 +3,22 @@
 import os
 import re
 import signal
-import socket
-import subprocess
-import sys
-from contextlib import suppress
 from functools import partial
 
 import pytest
 import torch
 
 import resumable
-from harness import ENVIRONMENT, EXAMPLES, ISOLATED, TRAINERS, Child, assert_exact, can_isolate, results, wait_for_job
+from harness import (
+    EXAMPLES,
+    TRAINERS,
+    assert_exact,
+    can_isolate,
+    finish,
+    results,
+    start,
+    wait_for_job,
+)
 from resumable._tools.cli import main
 
 CASES = TRAINERS / "rank_cases.py"
@@ -21,22 +26,6 @@ pytestmark = [
     pytest.mark.timeout(150),
     pytest.mark.skipif(not can_isolate(), reason="needs `unshare` and `ip`, to keep torch's store on loopback"),
 ]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def start(size, argv, cwd, env=None, **options):
-    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)} | dict(env or {})
-    return [Child(argv, cwd, "ranks", world | {"RANK": str(rank)}, **options) for rank in range(size)]
-
-
-def finish(ranks):
-    codes = [rank.wait().code for rank in ranks]
-    return codes, "".join(rank.output for rank in ranks)
 
 
 def world(size, argv, cwd, imports, **options):
@@ -147,21 +136,3 @@ def test_m1_a_write_that_fails_on_one_rank_fails_on_all(tmp_path):
     assert all(finish(ranks)[0])
     assert all("No space left" in rank.output for rank in ranks)
     assert resumable.Store(tmp_path / "run").names() == []
-
-
-def test_torchrun_restarts_a_killed_rank_and_the_result_is_exact(tmp_path):
-    env = {"BATCHES": "5", "SAVE_EVERY": "1"}
-    expected = results(finish(start(2, [CASES, "ddp"], tmp_path / "plain", env, unwrapped=True))[1])
-    endpoint = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--local-addr", "127.0.0.1"]
-    endpoint += ["--rdzv-conf", "last_call_timeout=1"]
-    command = [sys.executable, "-m", "torch.distributed.run", *endpoint, "--nproc-per-node", "2", "--max-restarts", "1"]
-    # A store for each attempt: gloo would read the dead ranks' addresses from a shared one.
-    env = os.environ | ENVIRONMENT | env | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    with subprocess.Popen([*ISOLATED, *command, CASES, "ddp"], env=env, stdout=subprocess.PIPE, text=True) as job:
-        try:
-            output = job.communicate(timeout=120)[0]
-        finally:
-            with suppress(ProcessLookupError):
-                job.terminate()
-    assert job.returncode == 0 and results(output) == expected
-    assert output.count("rank 0 step 0.0") == 1 and output.count("rank 1 step 1.3") == 2

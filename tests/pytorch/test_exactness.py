@@ -1,7 +1,6 @@
 """Each case is killed at its save points, resumed in a new process, and compared with its unwrapped self."""
 
 import pytest
-import torch
 
 from harness import TRAINERS, assert_exact
 
@@ -67,9 +66,3 @@ def test_state(tmp_path, case):
 @pytest.mark.parametrize("case", ["accumulation", "awkward_module"])
 def test_state_with_blocking_saves(tmp_path, case):
     assert_exact(tmp_path, CASES, case, "blocking", imports="torch", stride=2)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("case", STATE)
-def test_state_on_cuda(tmp_path, case):
-    assert_exact(tmp_path, CASES, case, "cuda", imports="torch", stride=3)

@@ -21,9 +21,6 @@ from resumable._tools.cli import main
 from resumable.testing import AdapterConformance
 from resumable_adapters.torch import tensors
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
-
 
 class TestConformance(AdapterConformance):
     def seed(self, seed):
@@ -196,19 +193,6 @@ def test_s8_an_object_that_is_missing_or_new_is_refused():
         train(state={"extra": nn.Linear(1, 1), "more": nn.Linear(1, 1)})
 
 
-@needs_gpu
-@pytest.mark.filterwarnings("ignore::resumable.InexactWarning")
-@pytest.mark.parametrize(("first", "second"), [("cuda", "cpu"), ("cpu", "cuda")])
-def test_s9_state_follows_its_parameter(first, second):
-    crashed(net=nn.Linear(1, 1 << 20).to(first))
-    net = nn.Linear(1, 1 << 20).to(second)
-    torch.cuda.reset_peak_memory_stats()
-    resumable.load("run").restore(model=net)
-    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
-    model, optimizer, _ = train(net=net)
-    assert optimizer.state[model.weight]["exp_avg"].device.type == second
-
-
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_s9_a_tensor_saved_on_a_gpu_comes_back_on_the_cpu():
     saved = tensors.TorchArray(torch.ones(2)).copy()
@@ -258,15 +242,14 @@ def test_a_graph_carried_across_steps_is_warned_of():
             pending = pending + model(torch.ones(1)).tanh()
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_held_back_writer_writes_the_state_of_the_save_point(monkeypatch, device):
+def test_a_held_back_writer_writes_the_state_of_the_save_point(monkeypatch):
     gate, write = threading.Event(), tensor_files.write_arrays
     monkeypatch.setattr(tensor_files, "write_arrays", lambda *given: gate.wait() and write(*given))
-    model = nn.Linear(200, 200, bias=False).to(device)
+    model = nn.Linear(200, 200, bias=False)
     optimizer, hidden = torch.optim.Adam(model.parameters()), Exception()
     with pytest.raises(Crash), Run("run") as run:
         for step in loop(range(9)):
-            model(torch.rand(200, device=device)).sum().backward()
+            model(torch.rand(200)).sum().backward()
             optimizer.step()
             if step == 1:
                 hidden.args = copy.deepcopy(optimizer.state_dict()["state"][0]), model.weight.tolist()

@@ -117,3 +117,85 @@ def test_a_replay_buffer_of_all_sorts_of_tensors_comes_back():
         return [(it.tolist(), it.dtype, it.is_contiguous(), it.requires_grad) for it, _ in buffer]
 
     assert_exact_at_every_step(trainer)
+
+
+class Masked(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2, dtype=torch.bfloat16)
+        self.register_buffer("mask", torch.full((2, 2), -torch.inf).triu(1))
+        self.register_buffer("later", torch.zeros(2))
+        self.register_buffer("best", torch.tensor(torch.inf))
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_masks_and_losses_are_no_alarm_but_weights_are(background):
+    model = Masked()
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.warns(RuntimeWarning) as told, Run("run", keep=1, background=background):
+        for step in loop(range(5), save_every=1):
+            loss = torch.tensor(torch.nan)
+            model.later.fill_(-torch.inf)
+            model.weight.grad = None if step < 4 else torch.full_like(model.weight, loss)
+            model.best.fill_(torch.inf if step < 1 else step)
+            model.bias.grad = torch.full_like(model.bias, loss if step == 3 else 1)
+            optimizer.step()
+    (warning,) = told
+    assert "ckpt-00000004 are not finite: model.bias. " in str(warning.message)
+    assert resumable.Store("run").names() == ["ckpt-00000003", "ckpt-00000006"]
+
+
+class Agent:
+    def __init__(self):
+        self.model = nn.Linear(1, 1)
+        self.optimizer = torch.optim.SGD(self.model.parameters())
+
+    def state_dict(self):
+        return {"net": self.model.state_dict()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["net"])
+
+
+@pytest.mark.parametrize("kind", ["inside a state_dict", "beside a loss module"])
+def test_weights_are_watched_wherever_they_are(kind):
+    holder = Agent() if kind == "inside a state_dict" else [nn.MSELoss(), torch.ones(1, requires_grad=True)]
+    with pytest.warns(RuntimeWarning, match="ckpt-00000003 are not finite: holder"), Run("run"):
+        for step in loop(range(4), save_every=1):
+            (holder.model.bias if isinstance(holder, Agent) else holder[1]).data += torch.inf if step == 2 else 1
+
+
+def test_a_gradient_that_has_overflowed_is_no_alarm(recwarn):
+    model = nn.Linear(1, 1)
+    with Run("run"):
+        for _ in loop(range(2)):
+            model.bias.grad = torch.full_like(model.bias, torch.nan)
+    assert not recwarn.list and not resumable.Store("run").manifest("ckpt-00000001").non_finite
+
+
+def test_an_optimizers_step_is_filled_in_place():
+    """A captured CUDA graph has its address."""
+    model = nn.Linear(1, 1)
+    model(torch.ones(1)).backward()
+    optimizer = torch.optim.Adam(model.parameters())
+    with Run("run"):
+        for _ in loop(range(3)):
+            optimizer.step()
+    other = torch.optim.Adam(model.parameters())
+    other.step()
+    addresses = [it.data_ptr() for it in other.state[model.bias].values()]
+    resumable.load("run").restore(optimizer=other)
+    assert [it.data_ptr() for it in other.state[model.bias].values()] == addresses
+    assert other.state[model.bias]["step"] == 3
+
+
+def test_a_private_part_of_pytorch_that_is_missing_is_named_or_done_without(monkeypatch):
+    model = nn.Linear(1, 1)
+    monkeypatch.delattr(torch._C._dynamo.eval_frame, "set_code_exec_strategy", raising=False)
+    with Run("run"):
+        for _ in loop(range(2)):
+            model(torch.ones(1)).backward()
+    monkeypatch.delattr(torch._C, "_get_privateuse1_backend_name")
+    message = r"torch \S+ lacks something .*_get_privateuse1_backend_name"
+    with pytest.raises(resumable.ResumeError, match=message), Run("other"):
+        for _ in loop(range(2)):
+            model(torch.ones(1)).backward()

@@ -15,14 +15,17 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     random.seed(0)
     np.random.seed(0)
+    torch.multiprocessing.set_start_method(os.environ.get("METHOD", "fork"), force=True)
+    torch.multiprocessing.set_forkserver_preload(["torch_cases"])
     loader = torch.utils.data.DataLoader(
         Augmented(12), 2, shuffle=True, num_workers=2, persistent_workers="persistent" in sys.argv
     )
     unwrapped = torch.utils.data.DataLoader(Augmented(4), 2, num_workers=2)
     model = torch.nn.Linear(5, 1)
     optimizer = torch.optim.Adam(model.parameters())
-    with resumable.Run("run", bar="none", every=0 if "saving" in sys.argv else None):
-        for epoch in resumable.loop(range(3), "epoch"):
+    signals = os.environ.get("SIGNALS", "TERM INT USR1").split()
+    with resumable.Run("run", bar="none", every=0 if "saving" in sys.argv else None, signals=signals):
+        for epoch in resumable.loop(range(2 if "short" in sys.argv else 3), "epoch"):
             for step, batch in enumerate(resumable.loop(loader, "train")):
                 print(f"step {epoch}.{step}", flush=True)
                 model(batch.float()).sum().backward()

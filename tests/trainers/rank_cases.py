@@ -4,11 +4,12 @@ import os
 import sys
 import time
 from contextlib import nullcontext
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
@@ -32,7 +33,8 @@ class Net(nn.Module):
 
 
 torch.manual_seed(0)
-model = fully_shard(Net()) if kind == "fsdp" else DistributedDataParallel(Net())
+wrappers = {"fsdp": fully_shard, "fsdp1": lambda net: FullyShardedDataParallel(net, device_id=torch.device("cpu"))}
+model = wrappers.get(kind, DistributedDataParallel)(Net())
 if kind == "zero":
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
 else:
@@ -46,16 +48,37 @@ if "skewed" in options:
     from resumable._loops import meter
 
     meter.clock = lambda: time.monotonic() * (1 + 3 * rank) + 1000 * rank
-if "full_disk" in options and rank == 1:
+if rank == 1 and (faults := {"full_disk", "briefly_full_disk", "slow_disk", "stuck_in_save"} & set(options)):
     from resumable._storage import tensor_files
 
-    tensor_files.write_arrays = lambda *given: open("/dev/full", "wb", buffering=0).write(b"x")
+    failures = iter(range(1, 4))
+
+    def write_arrays(arrays, path, hashes, write=tensor_files.write_arrays):
+        if "full_disk" in faults or ("briefly_full_disk" in faults and next(failures, 0)):
+            Path("/dev/full").write_bytes(b"x")
+        if "stuck_in_save" in faults:
+            print("stuck", flush=True)
+        time.sleep(99 if "stuck_in_save" in faults else 3 * ("slow_disk" in faults))
+        return write(arrays, path, hashes)
+
+    tensor_files.write_arrays = write_arrays
+if "slow_disk" in options:
+    from resumable._ranks import pulse
+
+    pulse.SILENCE = 2
+if os.environ.get("DIE_IN_SAVE", "").startswith(f"{rank}:"):
+    folder = os.environ["DIE_IN_SAVE"][2:]
+    sys.addaudithook(lambda event, given: event == "open" and folder in str(given[0]) and os.kill(os.getpid(), 9))
+if "restarted" in options:
+    print(f"restarts: {os.environ['TORCHELASTIC_RESTART_COUNT']}\n", end="", flush=True)
+    sys.excepthook = lambda *error: time.sleep(99)  # so that its agent restarts it for the other's sake, uncounted
 if "list_reads" in options:
     sys.addaudithook(lambda event, given: event == "open" and given[1] == "r" and print(f"read {given[0]}\n", end=""))
 
-with resumable.Run("run", every=every, keep=99, allow_inexact="INEXACT" in os.environ):
+manner = {"background": "blocking" not in options, "max_time": os.environ.get("MAX_TIME")}
+with resumable.Run("run", every=every, keep=99, allow_inexact="INEXACT" in os.environ, **manner):
     for epoch in loop(range(int(os.environ.get("EPOCHS", 2))), "epoch"):
-        total = 0.0
+        total, text = 0.0, "x" * 10**7 * ("long_text" in options)
         if "validation" in options and rank == 0:
             for x in loop([torch.ones(2, 4)] * 3, "val"):
                 model.module.first(x)
@@ -63,12 +86,17 @@ with resumable.Run("run", every=every, keep=99, allow_inexact="INEXACT" in os.en
             for step, x in enumerate(loop(loader, "train", save_every=int(os.environ.get("SAVE_EVERY", 99)))):
                 print(f"rank {rank} step {epoch}.{step}\n", end="", flush=True)
                 optimizer.zero_grad()
-                loss = model(x).square().mean()
-                loss.backward()
+                try:
+                    loss = model(x).square().mean()
+                    loss.backward()
+                except RuntimeError:
+                    print(f"error at {time.time()}", flush=True)
+                    raise
                 optimizer.step()
                 total += loss.item()
                 time.sleep(pause)
-                if os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0" and (rank, epoch, step) == (1, 1, 3):
+                if "restarted" in options and (rank, epoch, step) == (1, 1, 3) and not os.path.exists("killed"):
+                    os.mkdir("killed")
                     os.kill(os.getpid(), 9)
         if "all_validate" in options or ("first_validates" in options and rank == 0):
             for step in loop(range(40 + 3 * rank), "test"):
@@ -83,6 +111,7 @@ def whole(tensor):
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).flatten().tolist()
 
 
+print(f"result: text {len(text)}")
 weights = [whole(tensor) for tensor in model.parameters()]
 local = getattr(optimizer, "optim", optimizer).state
 moments = {i: whole(local[p]["exp_avg"]) for i, p in enumerate(model.parameters()) if p in local}

@@ -5,14 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from resumable.adapter import Handler
+from resumable.adapter import Handler, files_being_written
 from resumable_adapters.tensorboard import EventLog
 
 
 def _open_event_files() -> set[str]:
-    import psutil
-
-    return {file.path for file in psutil.Process().open_files() if "tfevents" in os.path.basename(file.path)}
+    return {path for path in files_being_written() if "tfevents" in os.path.basename(path)}
 
 
 class _Writer(EventLog):

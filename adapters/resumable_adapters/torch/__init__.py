@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from resumable.adapter import Adapter, Array, Handler, LiveArray, Rows, Source, Team
 from resumable_adapters.torch import (
     compiler,
+    devices,
     distributed,
     generators,
     loaders,
@@ -63,7 +64,7 @@ class TorchAdapter(Adapter):
         module = value.__globals__.get("__name__") if type(value) is FunctionType else type(value).__module__
         if str(module).startswith("torch.distributed.algorithms."):  # compression and averaging do keep state
             return None
-        return f"{module}.".startswith(_MACHINERY) or type(value) in _HARMLESS or None
+        return f"{module}.".startswith(_MACHINERY) or type(value) in _HARMLESS or tensors.is_overwritten(value) or None
 
     def allows(self, module: str, name: str) -> bool | None:
         if module.partition(".")[0] != "torch":
@@ -94,14 +95,14 @@ class TorchAdapter(Adapter):
         if value is torch.default_generator:
             return ["global"]
         if type(value) is torch.Generator:
-            return ["generator", str(value.device), value.get_state().numpy()]
+            return ["generator", devices.saved_name(value.device), value.get_state().numpy()]
         return tensors.reduce(value) or parametrized.reduce(value)
 
     def rebuild(self, data: Any) -> Any:
         if data[0] == "global":
             return torch.default_generator
         if data[0] == "generator":
-            return torch.Generator(data[1]).set_state(torch.from_numpy(data[2].copy()))
+            return torch.Generator(devices.named(data[1])).set_state(torch.from_numpy(data[2].copy()))
         return parametrized.rebuild(*data[1:]) if data[0] == "parametrized" else tensors.rebuild(data)
 
     def random_state(self) -> Any:
@@ -116,11 +117,16 @@ class TorchAdapter(Adapter):
     def weights_mark(self, values: list[Any]) -> Hashable | None:
         return optimizers.weights_mark(values)
 
+    def devices(self, values: list[Any], saved: list[str] | None) -> list[str] | None:
+        # Of modules too: their optimizer may have copies on the CPU, or none of theirs.
+        held = optimizers.parameters_among([it for it in values if not isinstance(it, torch.optim.Optimizer)])
+        return devices.follow([it.device for it in optimizers.parameters_among(values) + held], saved)
+
     def team(self) -> Team | None:
         return distributed.find_team()
 
     @contextmanager
     def running(self) -> Iterator[None]:
         compiler.keep_out()
-        with workers.supervised(), distributed.watching():
+        with workers.supervised(), distributed.watching(), devices.following():
             yield

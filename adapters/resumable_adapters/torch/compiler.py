@@ -2,8 +2,9 @@
 
 import sys
 from types import FunctionType
+from typing import Any
 
-from torch._C._dynamo import eval_frame
+import torch
 
 import resumable
 
@@ -22,8 +23,10 @@ def keep_out() -> None:
 
 
 def _skip_with_all_it_calls(function: FunctionType) -> None:
-    if hasattr(eval_frame, "set_code_exec_strategy"):
+    """Without any of these, only a compiled function that holds a loop is the worse for it."""
+    eval_frame: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    if all(hasattr(eval_frame, name) for name in ("set_code_exec_strategy", "_FrameAction", "_FrameExecStrategy")):
         skip = eval_frame._FrameAction.SKIP
         eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    else:  # PyTorch 2.6 can only pass over the function itself
-        eval_frame.skip_code(function.__code__)  # type: ignore[attr-defined]
+    elif hasattr(eval_frame, "skip_code"):  # PyTorch 2.6 can only pass over the function itself
+        eval_frame.skip_code(function.__code__)

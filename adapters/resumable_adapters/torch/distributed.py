@@ -1,11 +1,12 @@
 """`torch.distributed`: the ranks' store, and the order in which DDP sums gradients."""
 
 import os
+import time
+import uuid
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import count
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from resumable import ResumeError
 
-_runs = count()
+_PATIENCE = 1800  # seconds
 _orders: weakref.WeakKeyDictionary[DistributedDataParallel, list[int]] = weakref.WeakKeyDictionary()
 _hooks: list[ExitStack] = []
 
@@ -26,10 +27,30 @@ class TorchTeam:
     def connect(self) -> None:
         if not dist.is_initialized():
             raise ResumeError("under torchrun, call torch.distributed.init_process_group before the first loop")
-        # torchrun's store outlives a restart. A connection of our own never waits behind the program's.
-        prefix = f"resumable/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
         c10d: Any = dist.distributed_c10d
-        self._store = c10d.PrefixStore(prefix, c10d._get_default_store().clone())
+        store = c10d._get_default_store()
+        # A connection of our own never waits behind the program's. PyTorch has offered one since 2.8.
+        self._store = c10d.PrefixStore("resumable", store.clone() if hasattr(store, "clone") else store)
+        self._store = c10d.PrefixStore(self._agree_on_token(), self._store)
+
+    def _agree_on_token(self) -> str:
+        """torchrun's store outlives a restart, and its agents count restarts each by itself. So any key that is there
+        may be stale, and a rank believes only an answer that repeats its own random number."""
+        mine = uuid.uuid4().hex
+        if self.rank:
+            self.put(f"hello/{self.rank}", mine)
+            for _ in _polls("rank 0"):
+                greeting, _, token = (self.get(f"welcome/{self.rank}") or "").partition(" ")
+                if greeting == mine:
+                    self.put(f"{token}/joined/{self.rank}", "1")
+                    return token
+        absent = list(range(1, self.size))
+        for _ in _polls("every rank"):
+            for rank in absent:
+                self.put(f"welcome/{rank}", f"{self.get(f'hello/{rank}')} {mine}")
+            if not (absent := [rank for rank in absent if self.get(f"{mine}/joined/{rank}") is None]):
+                break
+        return mine
 
     def put(self, key: str, value: str) -> None:
         self._store.set(key, value)
@@ -39,6 +60,15 @@ class TorchTeam:
 
     def delete(self, key: str) -> None:
         self._store.delete_key(key)
+
+
+def _polls(awaited: str) -> Iterator[str]:
+    deadline, pause = time.monotonic() + _PATIENCE, 0.001
+    while time.monotonic() < deadline:
+        yield awaited
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.1)
+    raise ResumeError(f"{awaited} should have come to the run's first loop, and has not in {_PATIENCE // 60} minutes")
 
 
 def find_team() -> TorchTeam | None:

@@ -1,4 +1,4 @@
-"""The generators of the CPU, CUDA and MPS."""
+"""The generators of the CPU and of the accelerator."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from resumable.adapter import Handler, Role, warn
+from resumable_adapters.torch import devices
 
 
 def _tensor(state: Any) -> torch.Tensor:
@@ -27,10 +28,10 @@ class GeneratorHandler(Handler):
 
 def global_state() -> dict[str, Any]:
     state: dict[str, Any] = {"cpu": torch.get_rng_state().numpy(), "hooks": RemovableHandle.next_id}
-    if torch.cuda.is_initialized():
-        state["cuda"] = [device.numpy() for device in torch.cuda.get_rng_state_all()]
-    if torch.backends.mps.is_available():
-        state["mps"] = torch.mps.get_rng_state().numpy()
+    if (kind := devices.started_kind()) is not None:
+        module = torch.get_device_module(kind)
+        live = (torch.device(kind, index) for index in range(module.device_count()))
+        state["devices"] = {devices.saved_name(device): module.get_rng_state(device).numpy() for device in live}
     return state
 
 
@@ -38,10 +39,18 @@ def set_global_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(_tensor(state["cpu"]))
     # A hook is kept under its number, so one that is added later must not get that of one that was restored.
     RemovableHandle.next_id = max(RemovableHandle.next_id, int(state.get("hooks", 0)))
-    if "cuda" in state and not torch.cuda.is_available():
-        warn("the run was saved with CUDA and goes on without it, so its random numbers and sums will differ")
-    elif "cuda" in state:
-        torch.cuda.init()  # or a seed that is still queued would be applied after this state
-        torch.cuda.set_rng_state_all([_tensor(device) for device in state["cuda"][: torch.cuda.device_count()]])
-    if "mps" in state and torch.backends.mps.is_available():
-        torch.mps.set_rng_state(_tensor(state["mps"]))
+    saved = state.get("devices") or _of_format_1(state)
+    for name, generator in saved.items():
+        if (device := devices.present(name)) is not None:
+            module = torch.get_device_module(device)
+            if hasattr(module, "init"):
+                module.init()  # or a seed that is still queued would be applied after this state
+            module.set_rng_state(_tensor(generator), device)
+    if saved and not devices.refuge() and not any(map(devices.present, saved)):
+        kind = devices.kind_of(next(iter(saved)))
+        warn(f"the run was saved with {kind} and goes on without it, so its random numbers and sums will differ")
+
+
+def _of_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    found = {f"cuda:{index}": generator for index, generator in enumerate(state.get("cuda", ()))}
+    return found | ({"mps:0": state["mps"]} if "mps" in state else {})

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from resumable.adapter import Handler, Mismatch, Role, Use
-from resumable_adapters.torch import distributed, tensors
+from resumable_adapters.torch import devices, distributed, tensors
 
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 #: The attribute that stands for the names in each of those, in order, and for the buffers that are not persistent.
@@ -145,7 +145,7 @@ class ModuleHandler(Handler):
             elif isinstance(value, torch.Tensor):
                 entries[keys[key]] = saved
             else:  # from `get_extra_state`, which the module keeps
-                entries[keys[key]] = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, saved)
+                entries[keys[key]] = torch.utils._pytree.tree_map_only(torch.Tensor, devices.owned, saved)
         entries._metadata = metadata
         self.target.load_state_dict(entries, strict=False)  # `check` has compared the keys
         for key, saved in state.get("omitted", {}).items():  # by a `state_dict` of the program's own
@@ -162,7 +162,7 @@ class ModuleHandler(Handler):
         ):
             return
         beside = live if live is not None else next(self.target.parameters(), saved)
-        value = None if saved is None else saved.to(beside.device, copy=True)
+        value = None if saved is None else devices.owned(saved, beside.device)
         if name in module._buffers:
             module._buffers[name] = value
         elif not hasattr(module, name):  # registered on first use, as caches are
@@ -214,7 +214,10 @@ class ModuleHandler(Handler):
             _arrange(own, value)
         elif name not in _BOOKKEEPING and not name.startswith("__"):
             home = next((own[kind] for kind in _MEMBERS if self.is_complete and name in own[kind]), own)
-            home[name] = tensors.beside(value, home.get(name)) if home is not own else value
+            replaced = home.get(name)
+            if devices.refuge() and replaced is None and home is not own:
+                replaced = next(self.target.parameters(), None)
+            home[name] = tensors.beside(value, replaced) if home is not own or devices.refuge() else value
 
     def drop_attribute(self, name: str) -> None:
         if name in _BARE and name not in _BOOKKEEPING:
@@ -247,6 +250,16 @@ class ModuleHandler(Handler):
         shapes = tuple((key, None if is_lazy(it) else (it.shape, it.dtype)) for key, it in self._tensors().items())
         # By the class that the user wrote: FSDP puts one of its own in front of it.
         return shapes, tuple(type(module).__name__.removeprefix("FSDP") for module in self._modules.values())
+
+    def refusal(self) -> str | None:
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        wrappers = (it for it in self._modules.values() if fsdp and isinstance(it, fsdp.FullyShardedDataParallel))
+        if any(it.world_size > 1 for it in wrappers):
+            return (
+                "the state_dict of FullyShardedDataParallel needs every rank at once, and would hang a save. "
+                "Use torch.distributed.fsdp.fully_shard instead."
+            )
+        return None
 
     def is_sharded(self) -> bool:
         return any(map(tensors.is_split, self._parameters().values()))

@@ -12,7 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from resumable.adapter import Mismatch, Role, StatefulHandler, Use
-from resumable_adapters.torch import tensors
+from resumable_adapters.torch import devices, tensors
 
 _SCALARS = (bool, int, float, str, tuple)
 _rebuilt: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -111,7 +111,7 @@ class OptimizerHandler(StatefulHandler):
                 if isinstance(value, torch.Tensor) and isinstance(group.get(key), torch.Tensor):
                     tensors.assign(group[key], value)
                 else:
-                    group[key] = value.clone() if isinstance(value, torch.Tensor) else value
+                    group[key] = devices.owned(value) if isinstance(value, torch.Tensor) else value
         if state["has_stepped"]:  # or a scheduler would warn that it was stepped first
             self.target._opt_called = True
 
@@ -220,13 +220,13 @@ def _placed(value: Any, parameter: torch.Tensor, existing: Any, follows: bool = 
     """With `follows`, on the parameter's device."""
     if tensors.is_wrapper(value):
         return value.to(parameter.device)
-    if isinstance(value, torch.Tensor) and value.dim():
+    if isinstance(value, torch.Tensor) and value.dim() and devices.home(value, parameter.device) == parameter.device:
         return tensors.placed_like(value, parameter, existing)
     if isinstance(value, torch.Tensor):
         if tensors.is_dense(existing) and (existing.shape, existing.dtype) == (value.shape, value.dtype):
             tensors.assign(existing, value)
             return existing
-        return value.to(parameter.device if follows else value.device, copy=True)
+        return devices.owned(value, parameter.device if follows else value.device)
     if type(value) is dict:
         return {key: _placed(item, parameter, None) for key, item in value.items()}
     return type(value)(_placed(item, parameter, None) for item in value) if type(value) in (list, tuple) else value
@@ -249,7 +249,7 @@ class SchedulerHandler(StatefulHandler):
 class ScalerHandler(StatefulHandler):
     def state(self) -> dict[str, Any]:
         scale = self.target._scale if self.target.is_enabled() else None
-        return super().state() | {"device": None if scale is None else scale.device.type}
+        return super().state() | {"device": None if scale is None else devices.saved_name(scale.device)}
 
     def check(self, state: dict[str, Any]) -> None:
         if self.target.is_enabled() and not state["state_dict"]:
@@ -259,16 +259,23 @@ class ScalerHandler(StatefulHandler):
         super().load(state)
         if state["device"] is not None and self.target.is_enabled():
             # Its tensors are made on first use, but pending gradients may be stepped before that.
-            self.target.scale(torch.zeros((), device=state["device"]))
+            self.target.scale(torch.zeros((), device=devices.refuge() or devices.usable(state["device"])))
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        refuge = devices.refuge()
+        super().set_attribute(name, value.to(refuge) if refuge and isinstance(value, torch.Tensor) else value)
+
+
+def parameters_among(values: list[Any]) -> list[torch.Tensor]:
+    # An optimizer's parameters are preferred: FSDP swaps a module's during a forward pass.
+    found = [p for value in values if isinstance(value, Optimizer) for p in _parameters(value)]
+    found = found or [p for value in values if isinstance(value, torch.nn.Module) for p in value.parameters()]
+    return found or [value for value in values if isinstance(value, torch.Tensor) and value.is_leaf]
 
 
 def weights_mark(values: list[Any]) -> Hashable | None:
     """Versions notice any update made under autograd's eyes, and a sample of the values notices the others."""
-    # An optimizer's parameters are preferred: FSDP swaps a module's during a forward pass.
-    found = [p for value in values if isinstance(value, Optimizer) for p in _parameters(value)]
-    found = found or [p for value in values if isinstance(value, torch.nn.Module) for p in value.parameters()]
-    found = found or [value for value in values if isinstance(value, torch.Tensor) and value.is_leaf]
-    found = [p for p in found if p.requires_grad and tensors.is_dense(p)]
+    found = [p for p in parameters_among(values) if p.requires_grad and tensors.is_dense(p)]
     if not found:
         return None
     sampled = found[:: len(found) // 3 + 1] + found[-2:]

@@ -1,5 +1,6 @@
 """Many small tensors at once, as in a replay buffer."""
 
+from collections import deque
 from collections.abc import Hashable, Iterable
 from operator import attrgetter
 from typing import Any
@@ -18,6 +19,7 @@ class TensorRows(Rows):
 
     def traits(self, values: list[Any]) -> list[Iterable[Hashable]]:
         is_unusual = any(map(attrgetter("is_nested"), values)) or any(map(attrgetter("requires_grad"), values))
+        is_unusual = is_unusual or (not all(map(attrgetter("is_cpu"), values)) and _has_unreadable(values))
         if is_unusual or set(map(attrgetter("layout"), values)) != {torch.strided} or any(map(vars, values)):
             return [range(len(values))]
         found: list[Iterable[Hashable]] = [map(attrgetter(name), values) for name in ("dtype", "shape", "device")]
@@ -35,6 +37,14 @@ class TensorRows(Rows):
     def join(self, values: list[Any]) -> NDArray[np.uint8]:
         with torch.no_grad():
             return TorchArray(torch.stack(values)).bytes()
+
+
+def _has_unreadable(values: list[Any]) -> bool:
+    try:
+        deque(map(torch.Tensor.data_ptr, values), 0)
+    except RuntimeError:  # each is then looked at by itself
+        return True
+    return False
 
 
 def _read_only(values: list[Any]) -> Iterable[Hashable]:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from resumable.adapter import Array, Handler, LiveArray, Mismatch, Role, Span, empty_bytes
-from resumable_adapters.torch import distributed
+from resumable_adapters.torch import devices, distributed
 from resumable_adapters.torch.mapped import is_read_only
 
 _SAMPLES = 64
@@ -40,7 +40,19 @@ def is_dense(value: Any) -> bool:
     if not issubclass(type(value), torch.Tensor) or torch.nn.parameter.is_lazy(value):
         return False
     is_special = value.is_meta or value.is_quantized or value.is_nested or is_wrapper(value)
-    return value.layout is torch.strided and not is_special
+    return value.layout is torch.strided and not is_special and not is_overwritten(value)
+
+
+def is_overwritten(value: Any) -> bool:
+    """An output of a CUDA graph that has run again since. Any use of it raises, so no result can depend on it."""
+    if type(value) is not torch.Tensor or value.is_cpu or value.layout is not torch.strided:
+        return False
+    try:
+        value.untyped_storage().data_ptr()
+        value.data_ptr()
+    except RuntimeError as error:
+        return "CUDAGraphs" in str(error)
+    return False
 
 
 def is_constant(value: Any) -> bool:
@@ -97,7 +109,8 @@ class TorchArray(LiveArray):
         tensor = self.tensor
         meta: dict[str, Any] = {}
         if not tensor.is_cpu:
-            meta["device"] = str(tensor.device)
+            meta["device"] = devices.saved_name(tensor.device)
+        self._turn = devices.Turn(tensor.device)
         if not tensor.is_contiguous():
             meta["order"] = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
         if is_split(value):
@@ -122,17 +135,30 @@ class TorchArray(LiveArray):
         return self.tensor.nbytes
 
     def bytes(self) -> NDArray[np.uint8]:
+        self._turn.wait()
         return _bytes(self.tensor)
 
     def chunks(self) -> Iterator[NDArray[np.uint8]]:
+        self._turn.wait()
         return _chunks(self.tensor)
 
+    def non_finite(self) -> frozenset[str]:
+        if self.tensor.is_cpu or self.tensor.itemsize < 2 or not self.tensor.is_floating_point():
+            return super().non_finite()
+        self._turn.wait()
+        is_finite = not self.tensor.numel() or all(it.isfinite() for it in self.tensor.aminmax())  # which needs no room
+        return frozenset() if is_finite else super().non_finite()
+
     def copy(self, spare: Array | None = None) -> Array:
+        self._turn.wait()
         # Pinning is slow, and PyTorch never gives such memory back. So it waits until a copy is made again.
         is_pinned = self.tensor.is_cuda and spare is not None
         is_fit = isinstance(spare, _HostCopy) and self.fits(spare) and spare.meta == self.meta
         if not (is_fit and isinstance(spare, _HostCopy) and spare.is_pinned == is_pinned):
-            spare = _HostCopy(self, is_pinned)
+            try:
+                spare = _HostCopy(self, is_pinned)
+            except RuntimeError as error:  # as PyTorch's allocators say it
+                raise MemoryError(str(error)) from error
         spare.tensor.copy_(self.tensor)
         return spare
 
@@ -250,9 +276,11 @@ def make(saved: Array, borrow: bool) -> torch.Tensor:
     tensor = torch.from_numpy(data).view(dtype).reshape(saved.shape) if data.size else torch.empty(0, dtype=dtype)
     tensor = tensor.reshape(saved.shape)
     order = list(saved.meta.get("order", range(len(saved.shape))))
-    if borrow:  # the order of the axes decides that of sums
-        return torch.empty_permuted(saved.shape, order, dtype=dtype).copy_(tensor) if "order" in saved.meta else tensor
-    made = torch.empty_permuted(saved.shape, order, dtype=dtype, device=_usable(saved.meta.get("device", "cpu")))
+    if borrow and "order" in saved.meta:  # the order of the axes decides that of sums
+        tensor = torch.empty_permuted(saved.shape, order, dtype=dtype).copy_(tensor)
+    if borrow:
+        return devices.borrowed(tensor, saved.meta.get("device", "cpu"))
+    made = torch.empty_permuted(saved.shape, order, dtype=dtype, device=devices.usable(saved.meta.get("device", "cpu")))
     made.copy_(tensor)
     return _with_gradient(made, saved)
 
@@ -282,13 +310,6 @@ def _with_gradient(made: torch.Tensor, saved: Array) -> torch.Tensor:
     return made
 
 
-def _usable(name: str) -> torch.device:
-    """The device of that name, or the CPU if this machine has none."""
-    device, accelerator = torch.device(name), torch.accelerator.current_accelerator()
-    is_there = accelerator is not None and accelerator.type == device.type
-    return device if is_there and (device.index or 0) < torch.accelerator.device_count() else torch.device("cpu")
-
-
 def assign(target: torch.Tensor, saved: torch.Tensor) -> None:
     """Copy into `target`. If that is split over ranks, `saved` is this rank's part or the whole."""
     mine = local(target)
@@ -311,7 +332,9 @@ def reshape(target: Any, saved: Any) -> None:
 def beside(value: Any, replaced: Any) -> Any:
     """A module's new tensor belongs on the device of the one that it replaces."""
     if is_dense(value) and is_dense(replaced) and value.device != replaced.device:
-        value.data = value.data.to(replaced.device)
+        if not isinstance(value, torch.nn.Parameter):
+            return value.to(replaced.device)
+        value.data = value.data.to(replaced.device)  # its optimizer has this very object
     return value
 
 
@@ -341,7 +364,7 @@ def reduce(value: Any) -> list[Any] | None:
     if type(value) is torch.dtype:
         return ["dtype", _dtype_name(value)]
     if type(value) is torch.device:
-        return ["device", str(value)]
+        return ["device", devices.saved_name(value)]
     if type(value) is torch.Size:
         return ["size", list(value)]
     if type(value) in _CONSTANTS:
@@ -365,7 +388,7 @@ def rebuild(data: list[Any]) -> Any:
         case ["dtype", name]:
             return _dtype(name)
         case ["device", name]:
-            return torch.device(name)
+            return devices.named(name)
         case ["size", list(sizes)]:
             return torch.Size(sizes)
         case ["constant", name] if type(vars(torch).get(name)) in _CONSTANTS:

@@ -4,51 +4,40 @@ Each batch comes back with its worker's generator states. So a pass can be reope
 skipping indices, without loading what it skips.
 """
 
-import os
 import pickle
 import random
-import signal
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from functools import partial
 from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind, _MultiProcessingDataLoaderIter
 
 from resumable.adapter import Skip, generators_in
+from resumable_adapters.torch import shield
 
-_STOP_SIGNALS = {getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)}
-_CAN_SHIELD = hasattr(signal, "sigwaitinfo")
 _stock_get_iterator = DataLoader._get_iterator
+_stock_create_fetcher: Any = _DatasetKind.create_fetcher
 
 #: Where each loader's next iterator is to pick up, as `Workers.position` gave it, and how to skip if mid-pass.
 _plans: weakref.WeakKeyDictionary[DataLoader[Any], tuple[dict[str, Any], Skip | None]] = weakref.WeakKeyDictionary()
 _own_generators: dict[str, Any] = {}  # in a worker: those of its copy of the dataset
-
-
-def _exit_if_the_parent_asks(parent: int) -> None:
-    """A signal to the whole job must leave the workers running until the save is made."""
-    while True:
-        info = signal.sigwaitinfo(_STOP_SIGNALS)
-        if info.si_signo == signal.SIGTERM and info.si_pid == parent:
-            os._exit(0)
+_before_batch: list[bytes] = []  # in a worker: all its generators
 
 
 class _Start:
     def __init__(self, loader: DataLoader[Any], states: dict[int, Any]) -> None:
-        self._own, self._states, self._parent = loader.worker_init_fn, states, os.getpid()
+        self._own, self._states, self._signals = loader.worker_init_fn, states, shield.signals()
 
     def __call__(self, worker: int) -> None:
-        if _CAN_SHIELD:
-            signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-            threading.Thread(target=_exit_if_the_parent_asks, args=[self._parent], daemon=True).start()
+        shield.raise_in_worker(self._signals)
         if self._own is not None:
             self._own(worker)
         info = get_worker_info()
@@ -56,12 +45,47 @@ class _Start:
         found = generators_in(info.dataset).items()
         _own_generators.update({path: it for path, it in found if "tensorflow" not in type(it).__module__})
         if worker in self._states:
-            state = self._states[worker]
-            torch.set_rng_state(torch.from_numpy(state["torch"].copy()))
-            random.setstate(state["random"])
-            np.random.set_state(state["numpy"])
-            for path, saved in state["own"].items():
-                _own_generators[path].load(saved)
+            _load_generators(self._states[worker])
+        _before_batch[:] = [_read_generators()]
+        _DatasetKind.create_fetcher = _create_fetcher  # type: ignore[method-assign]
+
+
+def _create_fetcher(*arguments: Any) -> Any:
+    """In a worker, and only for its own loader: the dataset may have another inside."""
+    fetcher, info = _stock_create_fetcher(*arguments), get_worker_info()
+    if info is not None and fetcher.dataset is info.dataset:
+        fetcher.fetch = partial(_fetch, fetcher.fetch, not isinstance(info.dataset, IterableDataset))
+    return fetcher
+
+
+def _fetch(stock: Callable[[Any], Any], is_mapped: bool, index: Any) -> Any:
+    batch = shield.unspoiled(partial(stock, index), _rewind if is_mapped else None)
+    if is_mapped:
+        _before_batch[:] = [batch[2]]
+    return batch
+
+
+def _rewind() -> None:
+    _load_generators(pickle.loads(_before_batch[0]))
+
+
+def _read_generators() -> bytes:
+    """Pickled only for the pipe, and read only at a save."""
+    state = {
+        "torch": torch.get_rng_state().numpy(),
+        "random": random.getstate(),
+        "numpy": np.random.get_state(),
+        "own": {path: handler.state() for path, handler in _own_generators.items()},
+    }
+    return pickle.dumps(state)
+
+
+def _load_generators(state: dict[str, Any]) -> None:
+    torch.set_rng_state(torch.from_numpy(state["torch"].copy()))
+    random.setstate(state["random"])
+    np.random.set_state(state["numpy"])
+    for path, saved in state["own"].items():
+        _own_generators[path].load(saved)
 
 
 class _Collate:
@@ -71,27 +95,7 @@ class _Collate:
     def __call__(self, samples: Any) -> tuple[Any, int, bytes]:
         batch, info = self._own(samples), get_worker_info()
         assert info is not None
-        state = {
-            "torch": torch.get_rng_state().numpy(),
-            "random": random.getstate(),
-            "numpy": np.random.get_state(),
-            "own": {path: handler.state() for path, handler in _own_generators.items()},
-        }
-        return batch, info.id, pickle.dumps(state)  # only for the pipe; it is read only at a save
-
-
-@contextmanager
-def _shielded(loader: DataLoader[Any]) -> Iterator[None]:
-    """Workers inherit the blocked signals, so that none can hit one before it is set up."""
-    method = (loader.multiprocessing_context or torch.multiprocessing).get_start_method()
-    if not _CAN_SHIELD or method == "forkserver":  # the server would keep them blocked for good
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        return batch, info.id, _read_generators()
 
 
 class Workers(_MultiProcessingDataLoaderIter):
@@ -122,8 +126,10 @@ class Workers(_MultiProcessingDataLoaderIter):
                 self._rotation = saved["done"]
         elif saved is not None:
             self._plan(saved)
-        with _shielded(loader):
+        with shield.starting((loader.multiprocessing_context or torch.multiprocessing).get_start_method()):
             super().__init__(twin)
+        for worker in self._workers:
+            shield.kill_to_terminate(worker, partial(_stop_watching, weakref.ref(self)))
         if saved is not None and is_later_pass:
             self._index_sampler, self._passes = loader._index_sampler, saved["passes"] - mid_pass
             if mid_pass:
@@ -188,6 +194,13 @@ class Workers(_MultiProcessingDataLoaderIter):
             "states": dict(sorted(states.items())),
             "in_flight": list(self._in_flight),
         }
+
+
+def _stop_watching(held: Callable[[], Any]) -> None:
+    """PyTorch raises an error for a worker that is killed while it is on its list."""
+    if (iterator := held()) is not None and iterator._worker_pids_set:
+        torch._C._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
 
 
 def indices(iterator: Any) -> Iterator[Any]:

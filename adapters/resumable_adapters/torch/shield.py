@@ -1,0 +1,134 @@
+"""Keeps a loader's workers alive through a signal to the whole job, until the save is made.
+
+This file alone knows the private parts of `multiprocessing`.
+"""
+
+import multiprocessing
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from multiprocessing import forkserver, resource_tracker
+from typing import Any, TypeVar
+
+from resumable.adapter import blocked, catching, stop_signals
+
+_CAN_SHIELD = hasattr(signal, "pthread_sigmask")
+_for_life = ExitStack()  # of a worker
+#: In a worker: the signals that have come, and the children that they have ended for good.
+_heard: list[int] = []
+_lost: list[int] = []
+_SPOILED = "a signal to the job has also ended a process that the dataset relies on. The last checkpoint stands."
+T = TypeVar("T")
+
+
+def signals() -> list[int]:
+    """A `cycle` may start its workers before the run has said which."""
+    return sorted(stop_signals() or {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}) if _CAN_SHIELD else []
+
+
+def raise_in_worker(numbers: Collection[int]) -> None:
+    """By a handler, not a mask: a process that the dataset starts would inherit a mask, and could not be stopped."""
+    if numbers:
+        _for_life.enter_context(catching(map(signal.Signals, numbers), _heard.append))
+        for number in numbers:
+            signal.siginterrupt(number, False)
+        threading.Thread(target=_end_with_the_trainer, name="resumable-orphan", daemon=True).start()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+
+
+def _end_with_the_trainer() -> None:
+    """Or a worker would wait for ever to send its last batches, deaf to signals."""
+    if (trainer := multiprocessing.parent_process()) is not None:
+        trainer.join()
+        os._exit(1)
+
+
+def unspoiled(make: Callable[[], T], rewind: Callable[[], None] | None) -> T:
+    """A signal to the whole job ends what the dataset has started, and it may take that for a bad sample.
+
+    So such a batch is made again, after `rewind`. If it cannot be, that is an error: it must not be trained on.
+    """
+    if not _CAN_SHIELD:
+        return make()
+    if _heard and _has_lost_a_child():
+        raise RuntimeError(_SPOILED)
+    heard, ended = len(_heard), _work_of_ended_children()
+
+    def was_hit() -> bool:
+        return len(_heard) > heard and (_has_lost_a_child() or _work_of_ended_children() != ended)
+
+    try:
+        batch = make()
+        if not was_hit():
+            return batch
+    except Exception:
+        if not was_hit():
+            raise
+    if rewind is not None:
+        rewind()
+        ended = _work_of_ended_children()
+        batch = unspoiled(make, rewind)
+        if _work_of_ended_children() != ended:  # else it has not started the process anew
+            return batch
+    _lost.append(0)
+    raise RuntimeError(_SPOILED)
+
+
+def _work_of_ended_children() -> int:
+    import resource  # which Windows lacks
+
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+
+
+def _has_lost_a_child() -> bool:
+    """One that the dataset keeps between batches, and so has not waited for."""
+    with suppress(ChildProcessError):
+        _lost.extend(filter(None, os.waitpid(-1, os.WNOHANG)[:1]))
+    return bool(_lost)
+
+
+def kill_to_terminate(worker: Any, prepare: Callable[[], None]) -> None:
+    """A handler cannot tell who has sent a signal. So the parent, which may end a worker at any time, uses another."""
+    kill, popen = type(worker._popen).kill, weakref.ref(worker._popen)
+
+    def terminate() -> None:
+        prepare()
+        kill(popen())
+
+    worker._popen.terminate = terminate
+
+
+@contextmanager
+def starting(method: str) -> Iterator[None]:
+    """Workers inherit a mask, so that no signal can hit one before it has its handler."""
+    if not _CAN_SHIELD:
+        yield
+        return
+    if method != "fork":
+        with blocked(signals()):
+            resource_tracker.ensure_running()  # which unblocks some of them, the first time
+    with blocked(signals()), _own_fork_server(tuple(signals()) if method == "forkserver" else ()):
+        yield
+
+
+@contextmanager
+def _own_fork_server(numbers: tuple[int, ...]) -> Iterator[None]:
+    """Workers end with their server, so it needs the mask for good. The program's own would pass that on to all."""
+    stock = forkserver.connect_to_new_process
+    if numbers:
+        forkserver.connect_to_new_process = _fork_server(numbers).connect_to_new_process
+    try:
+        yield
+    finally:
+        forkserver.connect_to_new_process = stock
+
+
+@cache
+def _fork_server(numbers: tuple[int, ...]) -> forkserver.ForkServer:
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(vars(forkserver)["_forkserver"]._preload_modules)
+    return server

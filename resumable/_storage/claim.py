@@ -1,0 +1,137 @@
+"""Keeps a directory on a disk to one writer.
+
+A lock refuses a second job. Where there are no locks, or the directory was deleted with its lock, the newest job takes
+over: each leaves its name, and looks for that before it changes anything.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+import time
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+from resumable._errors import ResumeError
+
+LOCK = "writer.lock"
+HOLDER = "writer.txt"
+#: Seconds without a sign of life, after which a writer that no lock vouches for counts as dead.
+SILENCE = 120.0
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL)
+_claims: weakref.WeakSet[Claim] = weakref.WeakSet()
+
+
+def this_process() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
+class Claim:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._lock: int | None = None
+        self._token: str | None = None
+        self._is_locked = False
+        _claims.add(self)
+
+    def take(self) -> None:
+        self._root.mkdir(parents=True, exist_ok=True)
+        lock = os.open(self._root / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            deadline = time.monotonic() + 1  # `resumable status` holds it for an instant
+            while (is_locked := _try_lock(lock)) is False:
+                if time.monotonic() > deadline:
+                    raise ResumeError(
+                        f"{self._root} is being written by {self._holder() or 'another process'}. "
+                        "Stop that job, or use another directory."
+                    )
+                time.sleep(0.05)
+            token = self._token or f"{this_process()} ({os.urandom(4).hex()})"
+            # In place: a job that was killed in mid-save may have left no room for a new file.
+            with open(os.open(self._root / HOLDER, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+                file.write(token.encode())
+                file.truncate()
+        except BaseException:
+            os.close(lock)
+            raise
+        self._lock, self._token, self._is_locked = lock, token, bool(is_locked)
+
+    def check(self) -> None:
+        """Before a change. Does nothing for a process that has made no claim."""
+        if self._token is None:
+            return
+        holder = self._holder()
+        if holder is None:
+            raise OSError(f"{self._root} has been deleted, or has lost its {HOLDER}")
+        if holder != self._token:
+            raise ResumeError(f"{self._root} has been taken over by {holder}; this job must stop")
+        with suppress(OSError):  # which not every file system allows
+            os.utime(self._root / HOLDER)  # a sign of life, also to what purges old files
+
+    def renew(self) -> None:
+        """Before a checkpoint. A directory that was deleted is made again, unless another job has used it since."""
+        if self._token is None or self._holder() is not None:
+            return
+        if self._has_the_lock() or not any(self._root.glob("ckpt-*/manifest.json")):
+            self._close_lock()
+            self.take()
+
+    def _has_the_lock(self) -> bool:
+        if self._lock is None or not self._is_locked or not (self._root / LOCK).exists():
+            return False
+        return os.path.samestat(os.fstat(self._lock), (self._root / LOCK).stat())
+
+    def release(self) -> None:
+        with suppress(OSError):  # then the name stays behind, as after a kill
+            if self._token is not None and self._holder() == self._token:
+                (self._root / HOLDER).unlink()
+        self.forget()
+
+    def forget(self) -> None:
+        self._close_lock()
+        self._token = None
+
+    def _close_lock(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            os.close(lock)
+
+    def writer(self) -> str | None:
+        if (holder := self._holder()) is None:
+            return None
+        is_free = None
+        with suppress(OSError), (self._root / LOCK).open("rb") as file:  # another user's, or a copy that lacks it
+            is_free = _try_lock(file.fileno())
+        if is_free is None:
+            is_free = time.time() - (self._root / HOLDER).stat().st_mtime > SILENCE
+        return None if is_free else holder
+
+    def _holder(self) -> str | None:
+        try:
+            return (self._root / HOLDER).read_text(errors="replace") or None
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+
+def _try_lock(descriptor: int) -> bool | None:
+    """None if the file system has no locks. Closing the file lets go of it."""
+    from filelock import lock_descriptor
+
+    try:
+        return lock_descriptor(descriptor, blocking=False)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        return None
+
+
+def _forget_claims() -> None:
+    """A forked worker would hold the lock past its parent's death, or give up the claim as it exits."""
+    for claim in _claims:
+        claim.forget()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_claims)

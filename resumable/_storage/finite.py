@@ -1,0 +1,25 @@
+"""Notices weights that have become NaN or infinite. It runs in the writing thread, over a save's entries."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from resumable._state.weights import Alarms
+from resumable._storage.draft import Entry
+
+
+class Inspector:
+    def __init__(self) -> None:
+        #: The hashes of the arrays that were found bad, by this process or by the one that it resumes.
+        self.known: set[str] = set()
+
+    def inspect(self, entries: Iterable[Entry], alarms: Alarms) -> dict[str, str]:
+        """The hashes of the bad ones, by name. One with no owner, such as a gradient, is never bad."""
+        found = {}
+        for entry in entries:
+            kinds = alarms.get(entry.identity, alarms.get(entry.owner)) if entry.owner else None
+            # Training may be changing a live one by now, but an earlier save has seen the same bytes.
+            if kinds and (entry.hash in self.known if entry.is_live else entry.array.non_finite() & kinds):
+                found[entry.name] = entry.hash
+        self.known |= set(found.values())
+        return found

@@ -1,0 +1,119 @@
+"""Tensors on an accelerator. Each test runs on a simulated one, and on CUDA where there is a GPU."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import resumable
+from harness import TRAINERS, Child, assert_exact, results
+
+HERE = Path(__file__).parent
+TRAINER = HERE / "device_trainer.py"
+can_simulate = hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend")
+needs_simulation = pytest.mark.skipif(not can_simulate, reason="needs PyTorch's back ends in Python")
+
+
+def needs_gpus(count):
+    return pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} GPU(s)")
+
+
+def kinds(count=1):
+    both = [pytest.param("sim", marks=needs_simulation), pytest.param("cuda", marks=needs_gpus(count))]
+    return pytest.mark.parametrize("kind", both)
+
+
+def launch(device, *options, folder=".", die_at="", trainer=TRAINER, **manner):
+    argv = [trainer, device, "saving", "blocking", *options]
+    child = Child(argv, Path(folder).absolute(), "devices", {"DIE_AT": die_at}, **manner).wait()
+    assert child.code == (-9 if die_at else 0), child.output
+    return child.output
+
+
+@kinds()
+@pytest.mark.parametrize("options", ["", "blocking"])
+def test_all_state_comes_back_exactly_on_its_device(tmp_path, kind, options):
+    assert_exact(tmp_path, TRAINER, f"{kind}:0", *options.split(), imports="devices", stride=5)
+
+
+@kinds(2)
+@pytest.mark.parametrize("trainer", [TRAINER, HERE / "folds.py"], ids=lambda path: path.stem)
+def test_a_run_moves_to_another_index_and_back(kind, trainer):
+    def on(index, **manner):
+        return launch(f"{kind}:{index}", "long", trainer=trainer, **manner)
+
+    expected = results(on(0, folder="plain", unwrapped=True))
+    on(0, die_at="0.2")
+    assert "step 0.1" not in on(1, die_at="1.1")
+    assert "step 1.0" not in on(0, die_at="1.2")
+    assert "step 1.1" not in (last := on(1)) and results(last) == expected
+
+
+@kinds()
+@pytest.mark.parametrize("is_leaving", [True, False])
+def test_a_run_moves_to_or_from_the_cpu_with_a_warning(kind, is_leaving):
+    first, second = (f"{kind}:0", "cpu")[:: 1 if is_leaving else -1]
+    expected = results(launch(second, folder="plain", unwrapped=True))
+    launch(first, die_at="1.2")
+    output = launch(second, strict=False)
+    assert "InexactWarning" in output and "step 1.1" not in output
+    assert (results(output)[1] == expected[1]) is is_leaving  # what the loops made on the CPU stays there
+
+
+@kinds()
+def test_load_and_export_give_host_tensors(kind):
+    launch(f"{kind}:0")
+    code = f"""{"import simulated" * (kind == "sim")}
+import resumable, torch
+from resumable._tools.cli import main
+saved = resumable.load("run")
+assert main(["export", "run", "model", "model.pt"]) == 0
+values = [saved.state, saved.variables, torch.load("model.pt", weights_only=True)]
+print(*{{it.device for it in torch.utils._pytree.tree_leaves(values) if isinstance(it, torch.Tensor)}})"""
+    command = [sys.executable, "-c", f"import sys; sys.path.append({str(HERE)!r})\n{code}"]
+    assert subprocess.check_output(command, text=True).splitlines()[-1] == "cpu"
+
+
+@kinds()
+def test_weights_that_are_not_finite_are_noticed(kind):
+    assert "are not finite: model.layers.0.weight" in launch(f"{kind}:0", "nan")
+
+
+@needs_simulation
+def test_the_writer_sets_its_device_and_waits_for_the_stream_before_it_reads():
+    actions = ast.literal_eval(launch("sim:1").rpartition("elsewhere:")[2].strip())
+    assert actions[0] == ("wait", 1, 1) and set(actions) == {("wait", 1, 1), ("use", 1, 1)}
+
+
+@needs_simulation
+def test_an_output_that_a_graph_has_overwritten_is_passed_over():
+    expected = results(launch("sim:0", folder="plain", unwrapped=True))
+    launch("sim:0", "stale", die_at="1.1")
+    assert results(launch("sim:0", "stale")) == expected
+
+
+@needs_gpus(1)
+@pytest.mark.parametrize("case", ["captured_graph", "overwritten_outputs", "side_stream"])
+def test_graphs_and_streams_on_cuda(tmp_path, case):
+    assert_exact(tmp_path, HERE / "cuda_cases.py", case, imports="devices", stride=4)
+
+
+@needs_gpus(1)
+@pytest.mark.parametrize("case", ["accumulation", "scaler", "early_stopping", "replay_buffer"])
+def test_state_on_cuda(tmp_path, case):
+    assert_exact(tmp_path, TRAINERS / "torch_cases.py", case, "cuda", imports="devices", stride=6)
+
+
+@needs_gpus(1)
+def test_a_restore_needs_no_room_on_cuda():
+    model = torch.nn.Linear(1, 1 << 20).cuda()
+    with resumable.Run("run", {"model": model}):
+        for _ in resumable.loop(range(1)):
+            model.bias.data.add_(1)
+    other = torch.nn.Linear(1, 1 << 20).cuda()
+    torch.cuda.reset_peak_memory_stats()
+    resumable.load("run").restore(model=other)
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated() and other.bias.equal(model.bias)
