@@ -1,14 +1,17 @@
-"""The fault campaign: real kills, flipped bytes, and signals to a whole job. Exits with 1 if anything is lost."""
+"""The fault campaign: real kills, flipped bytes, signals to a whole job, a full disk. Exits with 1 on any loss."""
 
 import argparse
 import json
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import chdir, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -18,9 +21,10 @@ from common import table
 import resumable
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from harness import TRAINERS, Child, orphans, results, wait_until
+from harness import TRAINERS, Child, finish, on_small_disk, orphans, results, start, wait_until
 
 PLAIN = TRAINERS / "plain.py"
+SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2]
 
 
 def kills(folder, count):
@@ -77,45 +81,113 @@ def flips(folder, count):
     return tally
 
 
-def signals(folder, count):
+def signals(folder, count, method):
+    """Every other one is sent in validation. Spawned workers are then just being started."""
     argvs = [[TRAINERS / "preempted.py", *options] for options in ([], ["persistent"], ["saving"])]
     expected = [results(Child(argv, folder / "plain", "torch", unwrapped=True).wait().output) for argv in argvs]
+    env = {"PAUSE": "0.03", "METHOD": method, "SIGNALS": " ".join(it.name for it in SIGNALS)}
     tally, runs = Counter(), 0
     while tally["signals"] < count:
         runs, steps = runs + 1, 0
-        while True:
-            child = Child(argvs[runs % 3], folder / f"run-{runs}", "torch", {"PAUSE": "0.03"})
-            wait_until(lambda: any(word in child.output for word in ("step ", "validating", "result", "Error")))
-            if tally["signals"] >= count or steps + child.output.count("step ") > 13:  # too near its end
-                break
+        while tally["signals"] < count and steps <= 12:
+            child = Child(argvs[runs % 3], folder / f"run-{runs}", "torch", env)
+            moment = "validating" if tally["signals"] % 2 else "step "
+            wait_until(lambda: moment in child.output or child.has_ended)
             time.sleep(random.uniform(0, 0.06))
-            workers = psutil.Process(child.pid).children()
-            number = random.choice([signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
-            os.killpg(child.pid, number)
+            helpers = psutil.Process(child.pid).children(recursive=True)
+            os.killpg(child.pid, number := random.choice(SIGNALS))
             tally["signals"] += 1
-            tally["saved"] += child.wait(clean_up=False).code == 128 + number and "saved and stopped" in child.output
-            left = psutil.wait_procs(workers, timeout=0.2)[1]
-            tally["processes left"] += sum(it.is_running() and it.status() != "zombie" for it in left)
+            tally["in validation"] += moment == "validating"
+            is_saved = child.wait(clean_up=False).code == 128 + number and "saved and stopped" in child.output
+            tally["saved" if is_saved else "not saved"] += 1
+            if not is_saved:
+                print(child.output, file=sys.stderr)
+            tally["processes left"] += count_living(helpers)
             steps += child.output.count("step ")
-        tally["steps redone"] += steps + child.wait().output.count("step ") - 18
-        tally["wrong"] += results(child.output) != expected[runs % 3]
+        last = Child(argvs[runs % 3], folder / f"run-{runs}", "torch").wait()
+        tally["steps redone"] += steps + last.output.count("step ") - 18
+        tally["wrong"] += results(last.output) != expected[runs % 3]
     return tally
+
+
+def count_living(processes):
+    """A fork server that is still importing takes a while to notice that its parent has gone."""
+
+    def is_living(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    deadline = time.monotonic() + 10
+    while any(map(is_living, processes)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return sum(map(is_living, processes))
+
+
+def rank_kills(folder, count):
+    """One of two ranks is killed, and nothing ends the other. They save at every step, so many kills fall in a save."""
+    argv, env = [TRAINERS / "rank_cases.py", "ddp"], {"BATCHES": "20", "SAVE_EVERY": "1", "PAUSE": "0.01"}
+    expected = results(finish(start(2, argv, folder / "plain", env, unwrapped=True))[1])
+    tally, runs, lifetimes, past_error = Counter(), 0, [], []
+    while tally["kills"] < count:
+        runs += 1
+        options, cwd = ["blocking"] * (runs % 2), folder / f"run-{runs}"
+        for _ in range(min(4, count - tally["kills"])):
+            victim, survivor = random.sample(start(2, argv + options, cwd, env), 2)
+            wait_until(lambda: " step " in victim.output or victim.has_ended)
+            time.sleep(random.uniform(0, 0.2))
+            victim.kill()
+            killed = time.time()
+            wait_until(lambda: survivor.has_ended)
+            lifetimes.append(time.time() - killed)
+            past_error += [time.time() - float(it) for it in re.findall(r"error at ([\d.]+)", survivor.wait().output)]
+            tally["kills"] += 1
+            tally["in mid-save"] += bool(orphans(cwd / "run"))
+        codes, output = finish(start(2, argv + options, cwd, env))
+        tally["wrong"] += codes != [0, 0] or results(output) != expected
+        tally["unresumable"] += "step 0.0" in output
+    tally["met by the framework's error"] = len(past_error)
+    tally["hung"] = sum(seconds > 10 for seconds in past_error)
+    tally["s at most from that error to the exit"] = round(max(past_error, default=0), 1)
+    tally["s at most from a kill to the exit"] = round(max(lifetimes), 1)
+    return tally
+
+
+def full_disk(folder, seconds):
+    """A real disk is full for a third of the time, for so many seconds at once."""
+    folder.mkdir()
+    with chdir(folder):
+        output = on_small_disk("6m", "flapping", seconds)
+    is_exact = len(results(output)) == 2 and len(set(results(output))) == 1 and output.rstrip().endswith("True")
+    return Counter(
+        {"outages": output.count("a save failed"), "recoveries": output.count("again:"), "wrong": 1 - is_exact}
+    )
+
+
+CAMPAIGNS = {
+    "kills": (kills, 1000),
+    "flips": (flips, 1000),
+    **{f"signals-{it}": (partial(signals, method=it), 100) for it in ("fork", "spawn", "forkserver")},
+    "rank-kills": (rank_kills, 100),
+    "full-disk": (full_disk, 5),
+}
+FAULTS = ("unresumable", "wrong", "orphans", "missed", "not saved", "processes left", "steps redone", "hung")
+
+
+def rows(names, count, total):
+    for name in names:
+        campaign, default = CAMPAIGNS[name]
+        random.seed(0)
+        with tempfile.TemporaryDirectory() as scratch:
+            tally = campaign(Path(scratch, name), count or default)
+        total.update(tally)
+        yield name, ", ".join(f"{number} {what}" for what, number in tally.items())
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for campaign, default in (("kills", 1000), ("flips", 1000), ("signals", 100)):
-        parser.add_argument(f"--{campaign}", type=int, default=default)
-    args = parser.parse_args()
-    random.seed(0)
-    with tempfile.TemporaryDirectory() as scratch:
-        found = {
-            run.__name__: run(Path(scratch, run.__name__), vars(args)[run.__name__]) for run in (kills, flips, signals)
-        }
-    table(
-        ["campaign", "outcome"],
-        [(name, ", ".join(f"{n} {what}" for what, n in tally.items())) for name, tally in found.items()],
-    )
-    total = sum(found.values(), Counter())
-    bad = ("unresumable", "wrong", "orphans", "missed", "processes left", "steps redone")
-    sys.exit(any(total[what] for what in bad) or total["saved"] != total["signals"])
+    parser.add_argument("campaigns", nargs="*", default=CAMPAIGNS, help=f"any of: {', '.join(CAMPAIGNS)}")
+    parser.add_argument("--count", type=int)
+    args, total = parser.parse_args(), Counter()
+    table(["campaign", "outcome"], rows(args.campaigns, args.count, total))
+    sys.exit(any(total[what] for what in FAULTS))

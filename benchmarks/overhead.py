@@ -24,8 +24,10 @@ class Crash(Exception):
 
 def per_item(count=3_000_000):
     def bare():
-        for _ in tqdm(range(count), file=io.StringIO()):
-            pass
+        start = time.perf_counter()
+        for i in tqdm(range(count + 1), file=io.StringIO()):
+            if i == count:
+                return (time.perf_counter() - start) / count
 
     def wrapped(items=count, loss=None):
         with tempfile.TemporaryDirectory() as folder, Run(folder, bar="tqdm"):
@@ -39,7 +41,7 @@ def per_item(count=3_000_000):
                 if i == items:
                     return (time.perf_counter() - start) / items
 
-    theirs, ours = min(timed(bare, 1) for _ in range(5)) / count, min(wrapped() for _ in range(5))
+    theirs, ours = np.min([(bare(), wrapped()) for _ in range(9)], axis=0)  # in turns, since a machine's speed drifts
     shown = min(wrapped(count // 3, torch.ones(())) for _ in range(3)) - ours
     yield "an item", f"{ours * 1e9:.0f} ns, {ours / theirs:.2f}x tqdm's {theirs * 1e9:.0f} ns"
     yield "show(loss=tensor)", f"{shown * 1e6:.2f} µs"

@@ -39,9 +39,9 @@ def rank_main(rank, size, folder):
     optimizer = torch.optim.Adam(model.parameters())
     opened = set()
     sys.addaudithook(lambda event, given: event == "open" and given[1] == "r" and opened.add(str(given[0])))
-    for _ in range(2):  # the second time is a resume
+    for attempt in range(2):  # the second time is a resume
         opened.clear()
-        with Run(f"{folder}/run", bar="none", ignore="opened"):
+        with Run(f"{folder}/run", bar="none", ignore=["opened", "attempt"]):
             for _ in loop(range(1)):
                 model(torch.ones(1, 1024)).sum().backward()
                 optimizer.step()

@@ -3,6 +3,7 @@
 Each way has a process of its own. Training waits until a save is durable, so all the CPU time is the save's.
 """
 
+import argparse
 import json
 import mmap
 import os
@@ -208,13 +209,14 @@ def row(workload, way, rounds):
     )
 
 
-def rows(workloads):
-    """In three rounds, since a disk's speed drifts."""
+def rows(workloads, count):
+    """In rounds, since a disk's speed drifts."""
     for workload in workloads:
         is_compared = workload in ("dense", "frozen")
         ways = ["resumable", *(PEERS if is_compared else ["the floor"] * workload.startswith("dense"))]
         rounds = [
-            [in_new_process(__file__, "--one", workload, way) for way in ways] for _ in range(1 + 2 * is_compared)
+            [in_new_process(__file__, "--one", workload, way) for way in ways]
+            for _ in range(count if is_compared else 1)
         ]
         yield from (row(workload, way, found) for way, found in zip(ways, zip(*rounds)))
 
@@ -223,8 +225,12 @@ if __name__ == "__main__" and sys.argv[1:2] == ["--one"]:
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         print(json.dumps(measure_saves(*sys.argv[2:]) if sys.argv[2:] else measure_restore()))
 elif __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=f"any of: {list(WORKLOADS)}")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
     print(f"On {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}")
     times = "blocked, ms", "CPU, ms", "CPU of the dearest save, ms", "durable, ms"
-    table(["state", "way", *times, "written, MB", "held, MB", "peak, MB"], rows(sys.argv[1:] or WORKLOADS))
+    table(["state", "way", *times, "written, MB", "held, MB", "peak, MB"], rows(args.workloads, args.rounds))
     ours, theirs = (f"{seconds * 1e3:.0f}" for seconds in in_new_process(__file__, "--one"))
     table(["restore of the dense state", "ms"], [["resumable", ours], ["torch.load, load_state_dict", theirs]])

@@ -1,0 +1,63 @@
+"""Tests the oldest releases that pyproject.toml allows, and the newest that there are."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from common import table
+
+ROOT = Path(__file__).parent.parent
+BARS, FRAMEWORKS = "progress,rich,notebook", "progress,rich,notebook,torch,tensorflow,s3"
+SHOWN = "filelock msgspec numpy pytimeparse2 tqdm wcwidth xxhash torch tensorflow keras progress rich ipywidgets s3fs"
+#: What the tests themselves need. These come afterwards, and may not move what is under test.
+CORE_TOOLS = "hypothesis psutil pytest pytest-timeout pytest-xdist safetensors pyte ipykernel jupyter-client"
+ALL_TOOLS = f"{CORE_TOOLS} scikit-learn moto[s3] flask flask-cors tensorboard tensorboardX gymnasium pandas omegaconf"
+CORE_TESTS = [
+    *(f"core/test_{it}.py" for it in "api cli faults large_scopes setbacks sharing state_kinds untrusted".split()),
+    "test_bars.py",
+]
+FRAMEWORK_TESTS = [
+    *(f"pytorch/test_{it}.py" for it in "exactness torch torch_replay torch_storage worker_signals".split()),
+    *("distributed", "gpu", "tf", "test_fixtures.py"),
+]
+#: These need further libraries, whose own bounds would decide the versions.
+LEFT_OUT = "not sources_with_their_own_state_dict"
+#: The frameworks have floors of their own, above the core's.
+BOUNDS = {
+    "oldest-core": ("lowest-direct", BARS, CORE_TOOLS, CORE_TESTS),
+    "oldest": ("lowest-direct", FRAMEWORKS, ALL_TOOLS, FRAMEWORK_TESTS),
+    "newest": ("highest", FRAMEWORKS, ALL_TOOLS, CORE_TESTS + FRAMEWORK_TESTS),
+}
+
+
+def install(bound, folder):
+    """Returns the interpreter, and the version of each package."""
+    resolution, extras, tools, _ = BOUNDS[bound]
+    python, uv = folder / "bin/python", [sys.executable, "-m", "uv", "--quiet"]
+    pip = [*uv, "pip", "install", "--python", python]
+    subprocess.run([*uv, "venv", "--allow-existing", "--python", sys.executable, folder], check=True)
+    subprocess.run([*pip, "--resolution", resolution, "--editable", f"{ROOT}[{extras}]"], check=True)
+    frozen = subprocess.check_output([sys.executable, "-m", "uv", "pip", "freeze", "--python", python], text=True)
+    versions = dict(line.split("==") for line in frozen.splitlines() if line.split("==")[0] in SHOWN.split())
+    subprocess.run([*pip, *tools.split(), *map("==".join, versions.items())], check=True)
+    return python, versions
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=BOUNDS)
+    parser.add_argument("--folder", type=Path, help="where to keep the environments, for a second run")
+    args = parser.parse_args()
+    os.environ.pop("PYTHONPATH", None)
+    versions, codes = {}, {}
+    for bound in [args.only] if args.only else BOUNDS:
+        with tempfile.TemporaryDirectory() as scratch:
+            python, versions[bound] = install(bound, (args.folder or Path(scratch)).absolute() / bound)
+            pytest = [python, "-m", "pytest", "-q", "-n", "2", "--dist", "worksteal", "-p", "no:cacheprovider"]
+            codes[bound] = subprocess.run([*pytest, "-k", LEFT_OUT, *BOUNDS[bound][-1]], cwd=ROOT / "tests").returncode
+    rows = [[name, *(found.get(name, "") for found in versions.values())] for name in SHOWN.split()]
+    table(["package", *versions], [*rows, ["the tests", *("failed" if it else "passed" for it in codes.values())]])
+    sys.exit(any(codes.values()))
