@@ -143,9 +143,11 @@ def rank_kills(folder, count):
             past_error += [time.time() - float(it) for it in re.findall(r"error at ([\d.]+)", survivor.wait().output)]
             tally["kills"] += 1
             tally["in mid-save"] += bool(orphans(cwd / "run"))
+        had_saved = any(cwd.glob("run/ckpt-*/manifest.json"))
         codes, output = finish(start(2, argv + options, cwd, env))
         tally["wrong"] += codes != [0, 0] or results(output) != expected
-        tally["unresumable"] += "step 0.0" in output
+        tally["unresumable"] += had_saved and "step 0.0" in output
+        tally["runs killed only before their first save"] += not had_saved
     tally["met by the framework's error"] = len(past_error)
     tally["hung"] = sum(seconds > 10 for seconds in past_error)
     tally["s at most from that error to the exit"] = round(max(past_error, default=0), 1)
@@ -159,9 +161,7 @@ def full_disk(folder, seconds):
     with chdir(folder):
         output = on_small_disk("6m", "flapping", seconds)
     is_exact = len(results(output)) == 2 and len(set(results(output))) == 1 and output.rstrip().endswith("True")
-    return Counter(
-        {"outages": output.count("a save failed"), "recoveries": output.count("again:"), "wrong": 1 - is_exact}
-    )
+    return Counter({"outages outlived": output.count("again:"), "wrong": 1 - is_exact})
 
 
 CAMPAIGNS = {
