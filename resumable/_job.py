@@ -22,9 +22,11 @@ from resumable._loops.open_loops import local, running
 from resumable._options import DRILL_VARIABLE, EXIT_FILE_VARIABLE, Options, backend
 from resumable._plugins import adapters, ask
 from resumable._progress import describe
+from resumable._services import Services
 from resumable._signals import catching
 from resumable._state.records import Ending
 from resumable._state.scopes import Reach
+from resumable._storage.identity import establish_id
 from resumable._storage.retry import PAUSES, retrying
 from resumable._storage.store import Store
 
@@ -54,22 +56,27 @@ class Job:
             self._probe = Probe(options.directory)
         store = Store(self._probe.directory if self._probe else options.directory)
         observers: list[Observer] = [self._probe or StatusFile(store)]
+        self.location = str(store)
         self._context = Context(options, store, Program(options, _reach(options)), observers, Setbacks(str(store)))
         team = ask("team")
         self._rank = team.rank if team else 0
         bar = backend(options.bar)
         self.engine = Engine(self._context, load_plugin("bars", "none") if self._rank else bar, self._join_ranks)
+        self._services = Services(self._context)
+        observers.append(self._services)
+        #: None on the other ranks, which read it when it is asked for.
+        self.id: str | None = None
         self._stack = ExitStack()
         self._active: set[object] = set()
         self._signals = SignalHandler(self._context, self.engine)
 
     @property
     def resumed(self) -> bool:
-        return self.engine.directory.is_resumed
+        return self._context.is_resumed
 
     @property
     def replaying(self) -> bool:
-        return self.resumed and self._context.phase in (Phase.SET_UP, Phase.REPLAYING)
+        return self._context.is_replaying
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -80,6 +87,10 @@ class Job:
             if self._rank == 0:
                 retrying(lambda: self._stack.enter_context(self._context.store.volume.writing()), PAUSES[:2])
             self.engine.directory.glance()
+            if self._rank == 0:
+                self.id = establish_id(self._context.store)
+                self.engine.directory.warn_if_stamped()
+                self._stack.enter_context(self._services.running())
             self._activate_adapters()
             self._stack.enter_context(catching(options.signals, self._signals.on_signal))
             if options.discover:

@@ -312,3 +312,54 @@ class Adapter:
     def running(self) -> AbstractContextManager[object]:
         """Held for the length of a run. Whatever it patches, it puts back."""
         return nullcontext()
+
+
+class Launch(Protocol):
+    """One launch of a run, as a `Service` sees it."""
+
+    @property
+    def is_first(self) -> bool:
+        """No earlier launch has left a note."""
+
+    @property
+    def is_repeating(self) -> bool:
+        """The code that is running ran before the checkpoint, in an earlier launch."""
+
+    @property
+    def is_past_the_loops(self) -> bool:
+        """The top-level loop has ended."""
+
+    @property
+    def is_inherited(self) -> bool:
+        """This is a forked child, which is no part of the run."""
+
+    def note(self, key: str, default: str) -> str:
+        """What any launch has noted under `key`. If nothing, `default` is noted now. Notes need no checkpoint."""
+
+    def set_note(self, key: str, value: str) -> None: ...
+
+    def name_here(self, kind: str) -> str:
+        """A name for a thing that the program opens now. Every launch gets the same at the same point."""
+
+
+class Service:
+    """Carries a run on in something outside the process, such as an experiment tracker. Only rank 0 has one."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+
+    def running(self) -> AbstractContextManager[object]:
+        """Held from the run's start, or from the import of its module, to the run's end."""
+        return nullcontext()
+
+    def state(self) -> Any:
+        """What a checkpoint is to keep, as data that `json` can write."""
+        return None
+
+    def load(self, state: Any) -> None:
+        """A resume has arrived at the save that gave `state`."""
+
+    @staticmethod
+    def isolated(folder: str) -> AbstractContextManager[object]:
+        """Held for the whole of a drill's process. What would go to the user's service goes to `folder`, or nowhere."""
+        return nullcontext()

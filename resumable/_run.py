@@ -19,6 +19,8 @@ from resumable._job import Job
 from resumable._options import DEFAULT_SIGNALS, Backend, Duration, Location, Options
 from resumable._plugins import blame_version
 from resumable._progress import Progress
+from resumable._storage.identity import await_id
+from resumable._storage.store import Store
 from resumable._user_code import adopt
 
 P = ParamSpec("P")
@@ -49,6 +51,10 @@ class Run:
         max_time: save and raise `Stopped` after this long.
         signals: save and raise `Stopped` on any of these.
     """
+
+    # Of the latest launch. A run that an earlier release pickled has neither.
+    _id: str | None = None
+    _location: str | None = None
 
     def __init__(
         self,
@@ -97,7 +103,7 @@ class Run:
         except (AttributeError, ImportError) as error:
             blame_version(error)
             raise
-        self._job = job
+        self._job, self._id, self._location = job, job.id, job.location
         _current.set(self)
         return self
 
@@ -116,6 +122,14 @@ class Run:
     def _is_inherited(self) -> bool:
         """By a forked child, which may have a run of its own."""
         return self._job is not None and self._job.engine.loops.process != os.getpid()
+
+    @property
+    def id(self) -> str:
+        """Sixteen letters and digits that are the same in every launch and on every rank, as for a tracker's run."""
+        if self._location is None:
+            raise RuntimeError("run.id is known only once the run's `with` block has been entered")
+        self._id = self._id or await_id(Store(self._location))
+        return self._id
 
     @property
     def resumed(self) -> bool:

@@ -1,14 +1,14 @@
 """What an adapter is built from. See docs/extending.md."""
 
 from resumable._arrays import Array, LiveArray, Rows, Span, empty_bytes
-from resumable._errors import Mismatch, Unstorable, warn
+from resumable._errors import Mismatch, Unstorable, notify, warn
 from resumable._frames import calling_objects
 from resumable._loops.open_loops import is_looping, skip_items
 from resumable._loops.sources import StatefulSource, source_for
-from resumable._process import files_being_written
-from resumable._protocols import Adapter, Guard, Handler, Role, Skip, Source, Team, Use
+from resumable._process import files_being_written, started_at
+from resumable._protocols import Adapter, Guard, Handler, Launch, Role, Service, Skip, Source, Team, Use
 from resumable._signals import blocked, catching, stop_signals
-from resumable._state.files import set_tail_aside
+from resumable._state.files import put_back, read_content, set_tail_aside
 from resumable._state.generators import generators_in
 from resumable._state.python import StatefulHandler
 from resumable._storage.claim import this_process
@@ -20,10 +20,12 @@ __all__ = [
     "Array",
     "Guard",
     "Handler",
+    "Launch",
     "LiveArray",
     "Mismatch",
     "Role",
     "Rows",
+    "Service",
     "Skip",
     "Source",
     "Span",
@@ -41,9 +43,13 @@ __all__ = [
     "generators_in",
     "is_looping",
     "is_user_module",
+    "notify",
+    "put_back",
+    "read_content",
     "set_tail_aside",
     "skip_items",
     "source_for",
+    "started_at",
     "stop_signals",
     "this_process",
     "warn",

@@ -6,9 +6,11 @@ from harness import TRAINERS, Child
 from resumable.testing import drill
 
 
-def forked_drill(folder, *argv, imports="python", **options):
+def forked_drill(folder, *argv, imports="python", env=(), **options):
     def launch(variables):
-        child = Child([TRAINERS / "with_drill_hooks.py", *argv], folder, imports, variables, strict=False).wait()
+        child = Child(
+            [TRAINERS / "with_drill_hooks.py", *argv], folder, imports, dict(env) | variables, strict=False
+        ).wait()
         output = child.output
         for capture in Path(folder).glob("output-*.txt"):  # the harness's file, not the command's
             capture.unlink()

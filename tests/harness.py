@@ -22,6 +22,15 @@ from resumable._tools.drill import run_killed, run_once
 ROOT = Path(__file__).parent.parent
 EXAMPLES, TRAINERS = ROOT / "examples", ROOT / "tests" / "trainers"
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2", "GLOO_SOCKET_IFNAME": "lo"}
+#: No library may report to its makers.
+QUIET = {
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+}
+os.environ.update(QUIET)
 IMPORTS = {
     "python": [],
     "devices": ["torch", "torch._dynamo"],
@@ -63,6 +72,22 @@ IMPORTS = {
         "torch.distributed.fsdp",
         "torch.distributed.optim",
         "torch.distributed.tensor",
+    ],
+    "trackers": [
+        "mlflow",
+        "mlflow.store.tracking.rest_store",
+        "mlflow.store.tracking.file_store",
+        "wandb",
+        "hydra",
+        "sklearn.datasets",
+    ],
+    "fine-tuning": [
+        "torch._dynamo",
+        "accelerate",
+        "datasets",
+        "peft",
+        "transformers.models.auto.tokenization_auto",
+        "transformers.models.bert.modeling_bert",
     ],
     "tensorflow": ["tensorflow", "keras", "sklearn.datasets", "tensorboard.summary.v2"],
 }

@@ -33,10 +33,16 @@ class Context:
     #: Known from the first loop, by when the program has joined its processes.
     ranks: Ranks = field(default_factory=Solo)
     phase: Phase = Phase.SET_UP
+    #: Whether the run goes on from a checkpoint. A guess until the first loop.
+    is_resumed: bool = False
     #: Every open pass, oldest first.
     levels: dict[Pass, Level] = field(default_factory=dict)
     #: The top-level training loop, also once it has closed.
     top: Level | None = None
+
+    @property
+    def is_replaying(self) -> bool:
+        return self.is_resumed and self.phase in (Phase.SET_UP, Phase.REPLAYING)
 
     def saving_levels(self) -> list[Level]:
         """The open loops that have save points, outermost first."""

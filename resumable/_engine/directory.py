@@ -11,6 +11,7 @@ from resumable._engine.recovery import Recovery
 from resumable._engine.replay import Replay
 from resumable._engine.saver import FINAL, Saver
 from resumable._errors import Damaged, ResumeError, notify
+from resumable._state.clock import launch_stamp_in
 from resumable._state.graph import Scan
 from resumable._state.records import Ending
 from resumable._state.settings import compare_settings, retrace
@@ -42,13 +43,19 @@ class Directory:
         self._damaged: dict[str, str] = {}
         self._undo: Undo | None = None
         self._first_weights: Hashable = None
-        #: Whether the run goes on from a checkpoint. A guess until `find_replay`.
-        self.is_resumed = False
 
     def glance(self) -> None:
         """As the run is entered."""
         self._store.refuse_if_emptied()
-        self.is_resumed = bool(self._store.names()) or self._context.options.start_from is not None
+        self._context.is_resumed = bool(self._store.names()) or self._context.options.start_from is not None
+
+    def warn_if_stamped(self) -> None:
+        if not self._store.names() and (stamp := launch_stamp_in(self._context.options.directory)):
+            self._context.program.warn_once(
+                f"the run's directory is in {stamp!r}, which is named after the time of this launch. A rerun will "
+                "get another, and start from step 0. Give the run a directory that stays the same. With Hydra, set "
+                "hydra.run.dir, and hydra.sweep.dir for a sweep; see docs/libraries.md."
+            )
 
     def find_replay(self) -> Replay | None:
         """At the first loop."""
@@ -62,7 +69,7 @@ class Directory:
                     f"start_from={start_from!r} is a snapshot, which holds no position. "
                     "Use resumable.load(path).restore(model=model) before the loops."
                 )
-        self.is_resumed = checkpoint is not None
+        self._context.is_resumed = checkpoint is not None
         if checkpoint is None:
             return None
         for problem in self._damaged.values():  # no `InexactWarning`: an older checkpoint is as exact
@@ -103,11 +110,11 @@ class Directory:
 
     def training_begins(self, scan: Scan) -> None:
         program, earlier = self._context.program, _undos.pop(str(self._store), None)
-        if self.is_resumed and earlier is not None:
+        if self._context.is_resumed and earlier is not None:
             earlier.apply(program.tracker, scan, program.settings)
         self._undo, self._first_weights = Undo(program.tracker, scan), program.weights.stamp()
         self._warn_if_half_trained()
-        if not self.is_resumed and not self._store.names():
+        if not self._context.is_resumed and not self._store.names():
             # A job that ended before its first checkpoint has left only `final`, which this one would replace.
             if (ending := self._last_ending()) is not None:
                 changes = compare_settings(ending.settings, program.settings, set())
@@ -117,7 +124,7 @@ class Directory:
     def _warn_if_half_trained(self) -> None:
         """As when a notebook's cell is run again, after an error or a second interrupt."""
         program, stamp = self._context.program, _half_trained.pop(str(self._store), None)
-        if not self.is_resumed and stamp is not None and self._first_weights == stamp:
+        if not self._context.is_resumed and stamp is not None and self._first_weights == stamp:
             program.warn_once(
                 f"the last run in {self._store} ended before its first checkpoint, so this one starts at step 0, but "
                 "on the weights as that run had trained them. Make the model and its optimizer anew first."

@@ -21,6 +21,13 @@ class Observer:
     def on_start(self, loops: Sequence[Pass], rank: int) -> None:
         """Before the first new item, if the run has one: a resume has arrived in `loops`, or there are none."""
 
+    def memos(self) -> dict[str, str]:
+        """Text to keep in the checkpoint that is being made."""
+        return {}
+
+    def on_restore(self, memos: dict[str, str]) -> None:
+        """A resume has arrived, and these are the memos of its checkpoint."""
+
     def on_tick(self, loops: Sequence[Pass], now: float) -> float:
         """Whenever a pass asks the engine, which is not at every item. Returns the time by which one must ask again."""
         return math.inf

@@ -38,7 +38,7 @@ class Replay:
     def __init__(self, checkpoint: Checkpoint, context: Context, saver: Saver, ending: Ending | None) -> None:
         self.checkpoint, self._options, self._program, self._saver = checkpoint, context.options, context.program, saver
         self._rank, size = context.ranks.rank, context.ranks.size
-        self._ending = ending
+        self._ending, self._observers = ending, context.observers
         self._set_up: Scan | None = None  # keeps alive what the save refers to and the replay drops
         self._differences: list[Difference] = []
         self._is_resized = size != len(checkpoint.ranks)
@@ -225,6 +225,8 @@ class Replay:
         for level in chain:
             level.loop.meter.start()
             level.saved_step, level.weights_stamp = level.loop.step, weights
+        for observer in self._observers:
+            observer.on_restore(self._record.memos)
 
     def compare_item(self, current: Pass, item: Any) -> None:
         saved = self._saved_loops[current.depth]

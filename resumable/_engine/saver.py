@@ -144,6 +144,7 @@ class Saver:
             lost=self._tell(scan, now, chain),
             is_itemized=program.is_itemized,
             devices=program.devices[: len(chain)],
+            memos={key: text for it in self._context.observers for key, text in it.memos().items()},
         )
         progress = [level.loop.progress() for level in chain]
         return Save(Draft(saved), progress, alarms=program.health.alarms(scan), guards=guards)

@@ -45,3 +45,18 @@ def is_stamped_output(value: Any) -> bool:
         if _has_time_stamp(place.name) or place == PurePath(value)
     )
     return any(os.path.exists(place) and os.path.getmtime(place) >= started_at() - 1 for place in places)
+
+
+def launch_stamp_in(location: str) -> str | None:
+    """The start of a path, up to a folder that is named after a minute in which this process has run."""
+    path = location if "://" in location else os.path.abspath(os.path.expanduser(location))
+    now = time.time()
+    since = max(started_at() - 1, now - _DAY)
+    minutes = [clock(at) for at in (*range(int(since), int(now), 60), now) for clock in (time.localtime, time.gmtime)]
+    stamps = {time.strftime(f"{day}%H%M", minute) for minute in minutes for day in ("%m%d", "%d%m%Y", "%b%d")}
+    for end in re.finditer(r"[/\\]|$", path):
+        start = path[: end.start()]
+        squeezed, numbers = re.sub(r"[-_/\\.: T]", "", start), re.findall(r"(?<!\d)(\d{10})(?:\d{3}){0,3}(?!\d)", start)
+        if any(stamp in squeezed for stamp in stamps) or any(since - 1 <= int(it) <= now for it in numbers):
+            return None if any(os.path.basename(start) in argument for argument in sys.argv) else start
+    return None

@@ -127,6 +127,7 @@ class RankRecord(Struct):
     is_itemized: bool = False
     #: For each loop, by adapter: the devices of the weights as it opened. Arrays and generators use the same names.
     devices: list[dict[str, list[str]]] = []
+    memos: dict[str, str] = {}  # the state of each service, as JSON
 
 
 def set_fields(record: Struct) -> dict[str, Any]:

@@ -112,8 +112,8 @@ class StandardAdapter(Adapter):
             return ["fresh", "annotation"]  # a new signature needs one, but nothing depends on which
         if cls is ContextVar:
             return ["context", value.name, [value.get()] if value in copy_context() else []]
-        if cls is threading.local:
-            return ["local", dict(vars(value))]
+        if issubclass(cls, threading.local) and not hasattr(cls, "__slots__"):
+            return ["local", dict(vars(value)), *[cls] * (cls is not threading.local)]
         if cls in _VIEWS:
             return ["view", _VIEWS[cls], *gc.get_referents(value)]
         if cls in _BUFFERS.values():
@@ -173,6 +173,9 @@ class StandardAdapter(Adapter):
                 return made
             case ["local", _] if self.refill(made := threading.local(), data):
                 return made
+            case ["local", _, type() as cls] if issubclass(cls, threading.local) and not hasattr(cls, "__del__"):
+                if self.refill(made := threading.local.__new__(cls), data):
+                    return made
             case ["cache", function, size, is_typed, _]:
                 if self.refill(made := functools.lru_cache(size, is_typed)(function), data):
                     return made
@@ -191,7 +194,7 @@ class StandardAdapter(Adapter):
             case ["context", _, list(held)] if type(value) is ContextVar:
                 for item in held:
                     value.set(item)
-            case ["local", dict(attributes)] if type(value) is threading.local:
+            case ["local", dict(attributes), *rest] if [type(value)] == (rest or [threading.local]):
                 vars(value).clear()
                 vars(value).update(attributes)
             case ["spent"] if type(value) is types.GeneratorType:

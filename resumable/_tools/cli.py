@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from resumable._errors import MALFORMED, Damaged, ResumeError
+from resumable._storage.identity import NOTES
 from resumable._storage.load import load, locate
 from resumable._storage.retention import last_good
 from resumable._storage.store import Store
@@ -110,6 +111,8 @@ def _rollback(arguments: argparse.Namespace) -> int:
         store.read(target)
         moved = [store.set_aside(name, "rolled-back") for name in reversed(names[names.index(target) + 1 :])]
         store.volume.remove("status.json")
+        if moved:  # a tracker holds steps that may now come out otherwise
+            store.volume.remove(NOTES)
     lines = [*(f"set aside as {name}" for name in moved), f"the run will resume from {target}"]
     _report(arguments, {"checkpoint": target, "set_aside": moved}, lines)
     return 0

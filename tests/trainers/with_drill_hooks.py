@@ -4,10 +4,12 @@ import runpy
 import sys
 from pathlib import Path
 
-from resumable._probe import clock, writes
+from resumable._imports import watching_imports
+from resumable._probe import clock, services, writes
 
 writes.install()
 clock.install()
+services.install(watching_imports)
 del sys.argv[0]
 sys.path[0] = str(Path(sys.argv[0]).parent)
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -5,6 +5,7 @@ import os
 
 class Run:
     resumed = replaying = False
+    id = "unwrapped"
 
     def __init__(self, *arguments, **options):
         pass

@@ -4,17 +4,20 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-def _install(name: str) -> None:
+def _load(name: str) -> Any:
     """By its file: importing the package would load NumPy before the script has set its variables."""
-    spec = importlib.util.spec_from_file_location(f"_resumable_{name}", os.path.join(_HERE, os.pardir, f"{name}.py"))
+    spec = importlib.util.spec_from_file_location(
+        f"_resumable_{os.path.basename(name)}", os.path.join(_HERE, os.pardir, f"{name}.py")
+    )
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    module.install()
+    return module
 
 
 def _run_the_hidden_sitecustomize() -> None:
@@ -26,6 +29,7 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 if sys.version_info >= (3, 11):  # noqa: UP036 (the command may start other Pythons too)
-    _install("writes")
-    _install("clock")
+    _load("writes").install()
+    _load("clock").install()
+    _load("services").install(_load("../_imports").watching_imports)
 _run_the_hidden_sitecustomize()

@@ -1,0 +1,97 @@
+"""Lets services, such as experiment trackers, follow a run from launch to launch."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from resumable._engine.context import Context, Phase
+from resumable._engine.observers import Observer
+from resumable._entry_points import load_plugin, registered
+from resumable._errors import MALFORMED, ResumeError
+from resumable._imports import watching_imports
+from resumable._protocols import Service
+from resumable._storage.identity import Notes, new_id
+from resumable._storage.tensor_files import checksum
+
+
+def _program() -> str:
+    script = Path(getattr(sys.modules["__main__"], "__file__", ""))
+    return checksum(ascii(sys.argv).encode() + (script.read_bytes() if script.is_file() else b""))
+
+
+class _Launch:
+    """See the protocol `Launch`."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._notes, self._process = context, Notes(context.store, _program()), os.getpid()
+        self._named: Counter[str] = Counter()
+
+    @property
+    def is_first(self) -> bool:
+        return not self._notes.earlier
+
+    @property
+    def is_repeating(self) -> bool:
+        return not self.is_first and self._context.is_replaying
+
+    @property
+    def is_past_the_loops(self) -> bool:
+        return self._context.phase in (Phase.AFTER, Phase.CLOSED)
+
+    @property
+    def is_inherited(self) -> bool:
+        return os.getpid() != self._process
+
+    def note(self, key: str, default: str) -> str:
+        self._notes.set(key, self._notes.now.get(key, default))
+        return self._notes.now[key]
+
+    def set_note(self, key: str, value: str) -> None:
+        self._notes.set(key, value)
+
+    def name_here(self, kind: str) -> str:
+        place = ascii([kind, self.is_past_the_loops, *((it.key, it.index) for it in list(self._context.levels))])
+        self._named[place] += 1
+        return checksum(f"{self.note('seed of names', new_id())} {place} {self._named[place]}".encode())
+
+
+class Services(Observer):
+    def __init__(self, context: Context) -> None:
+        self._context, self._stack = context, ExitStack()
+        self._launch: _Launch | None = None
+        self._active: dict[str, Service] = {}
+        #: From the checkpoint, for those whose modules have not been imported yet.
+        self._waiting: dict[str, str] = {}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self._stack, watching_imports(registered("services"), self._activate):
+            yield
+
+    def _activate(self, name: str) -> None:
+        self._launch = self._launch or _Launch(self._context)
+        self._active[name] = load_plugin("services", name)(self._launch)
+        self._stack.enter_context(self._active[name].running())
+        self._load()
+
+    def memos(self) -> dict[str, str]:
+        states: dict[str, Any] = {name: service.state() for name, service in list(self._active.items())}
+        return self._waiting | {name: json.dumps(state) for name, state in states.items() if state}
+
+    def on_restore(self, memos: dict[str, str]) -> None:
+        self._waiting = dict(memos)
+        self._load()
+
+    def _load(self) -> None:
+        for name in self._waiting.keys() & self._active.keys():
+            try:
+                self._active[name].load(json.loads(self._waiting.pop(name)))
+            except MALFORMED as error:
+                raise ResumeError(f"cannot restore what the checkpoint says of {name}: {error!r:.300}") from error
