@@ -50,3 +50,13 @@ def assert_exact_at_every_step(trainer, is_coarse=False, stride=1):
         assert attempt(trainer, f"run-{step}") == expected, step
         redone += Steps.ticks - (total - step)
     assert bool(redone) == is_coarse
+
+
+def assert_exact_through_crashes(trainer, stride=1):
+    """Quicker: one run that crashes again and again, each time after `stride` new steps."""
+    expected, total = attempt(trainer, None), Steps.ticks
+    for _ in range(stride, total, stride):
+        with pytest.raises(Crash):
+            attempt(trainer, "crashing", stride)
+    assert attempt(trainer, "crashing") == expected
+    assert 0 < Steps.ticks <= stride

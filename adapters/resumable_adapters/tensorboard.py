@@ -73,7 +73,7 @@ def _is_only_a_header(data: bytes) -> bool:
     return len(data) == int.from_bytes(data[:8], "little") + 16
 
 
-class _SummaryWriter(EventLog):
+class SummaryWriterLog(EventLog):
     def directory(self) -> str:
         return str(getattr(self.target, "logdir", None) or self.target.log_dir)
 
@@ -101,4 +101,4 @@ class TensorBoardAdapter(Adapter):
     def handler(self, value: Any) -> Handler | None:
         modules = (sys.modules.get(name) for name in ("torch.utils.tensorboard", "tensorboardX"))
         is_writer = any(issubclass(type(value), module.SummaryWriter) for module in modules if module)
-        return _SummaryWriter(value) if is_writer else None
+        return SummaryWriterLog(value) if is_writer else None

@@ -14,8 +14,8 @@ from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.distribute import input_lib
 
 from resumable.adapter import Handler, Role, Skip, Source, skip_items, warn
+from resumable_adapters.patch import around
 from resumable_adapters.tensorflow import pipelines
-from resumable_adapters.tensorflow.patch import around
 
 _DISTRIBUTED = (input_lib.DistributedDataset, input_lib.DistributedDatasetsFromFunction)
 

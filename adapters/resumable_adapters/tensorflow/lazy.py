@@ -19,8 +19,8 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from resumable import ResumeError
 from resumable.adapter import calling_objects, is_looping, warn
+from resumable_adapters.patch import around
 from resumable_adapters.tensorflow import randomness
-from resumable_adapters.tensorflow.patch import around
 from resumable_adapters.tensorflow.structure import Structure, is_optimizer, keras_is, replicas
 
 

@@ -23,7 +23,7 @@ from tensorflow.python.ops import control_flow_util, gen_random_ops, gradients_u
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from resumable.adapter import calling_objects, is_looping, warn
-from resumable_adapters.tensorflow.patch import around
+from resumable_adapters.patch import around
 
 #: By op type: the function that makes it, and what to call it in a message.
 LEGACY = {

@@ -50,12 +50,16 @@ class LoaderHandler(Handler):
 
     def state(self) -> dict[str, Any]:
         if not _is_persistent(self.target):
-            return {}
+            return {"is_primed": workers.is_primed(self.target)} if hasattr(self.target, "state_dict") else {}
         kept = workers.kept_iterator(self.target)
         position = kept.position() if isinstance(kept, workers.Workers) else workers.planned(self.target)
         return {"shape": _shape(self.target), "workers": position}
 
     def load(self, state: dict[str, Any]) -> None:
+        if "is_primed" in state:
+            if workers.is_primed(self.target) and not state["is_primed"]:
+                self.target.load_state_dict({})  # which drops that iterator
+            return
         saved, kept = state["workers"], workers.kept_iterator(self.target)
         if state["shape"] != _shape(self.target) or not _is_persistent(self.target):
             return  # reported with the settings
@@ -88,6 +92,8 @@ def source(iterable: Any) -> Source | None:
         dataset: Any = iterable.dataset
         if is_stream and hasattr(dataset, "state_dict") and not isinstance(source_for(dataset), StatefulSource):
             return _Replayed(iterable)
+        if not is_stream and not iterable.num_workers and _has_plain_batches(iterable):
+            return _Counted(iterable)
         # torchdata's loader does not save its workers' generators, which augmentation draws from.
         return (
             _Asked(iterable, StatefulSource(iterable, iterable))
@@ -103,6 +109,14 @@ def source(iterable: Any) -> Source | None:
         _Asked(iterable, stream)
         if isinstance(stream, StatefulSource) and not iterable.num_workers
         else _Replayed(iterable)
+    )
+
+
+def _has_plain_batches(loader: DataLoader[Any]) -> bool:
+    """torchdata would skip through such a sampler only at the next batch, and so with other random draws."""
+    return isinstance(loader.batch_sampler, BatchSampler) and not any(
+        hasattr(base, "state_dict") or base.__module__.startswith("torchdata")
+        for base in type(loader.batch_sampler).__mro__
     )
 
 
@@ -153,6 +167,14 @@ class _Indexed(_Replayed):
         return list(filter(None, [getattr(sampler, "generator", None)]))
 
 
+class _Counted(_Indexed):
+    """torchdata's loader over a sampler that has no state."""
+
+    def reopen(self, index: int, position: Any, skip: Skip) -> Iterator[Any]:
+        skip(workers.counted_indices(self.open()), index)
+        return self._iterator  # type: ignore[no-any-return]
+
+
 class _Asked(_Replayed):
     """The loader, or its stream, can tell its own position."""
 
@@ -179,3 +201,12 @@ class _Asked(_Replayed):
 
     def reopen(self, index: int, position: Any, skip: Skip) -> Iterator[Any]:
         return self._owner.reopen(index, position, skip)
+
+
+def is_indexed(found: Source) -> bool:
+    return isinstance(found, _Indexed)
+
+
+def is_read_again(found: Source) -> bool:
+    """Whether a resume is sure to load every batch that it skips."""
+    return not isinstance(found, _Indexed | _Asked)

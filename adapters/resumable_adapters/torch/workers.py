@@ -161,7 +161,8 @@ class Workers(_MultiProcessingDataLoaderIter):
             # As in the first pass: some are drawn ahead, and then one for each batch that is handed out.
             deque(islice(indices(self), self._ahead), 0)
             self._skip_items(indices(self), skip)
-            self._sampler_iter, self._replacements = chain(self._replacements, self._sampler_iter), deque()
+            rest = self._sampler_iter if len(self._replacements) >= self._ahead else ()  # else it had run out
+            self._sampler_iter, self._replacements = chain(self._replacements, rest), deque()
             self._skip_items = None
         for _ in range(rotation % self._num_workers):  # batch n is always worker n's turn
             next(self._worker_queue_idx_cycle)
@@ -206,6 +207,18 @@ def _stop_watching(held: Callable[[], Any]) -> None:
 def indices(iterator: Any) -> Iterator[Any]:
     """Its sampler's batches, and then None for ever: workers ask for more than there are."""
     return chain(iterator._sampler_iter, repeat(None))
+
+
+def counted_indices(iterator: Any) -> Iterator[Any]:
+    """For torchdata's iterator, whose `state_dict` tells how many batches it has given."""
+    for index in iter(iterator._next_index, object()):
+        iterator._num_yielded += 1
+        yield index
+
+
+def is_primed(loader: Any) -> bool:
+    """Whether torchdata's loader has begun its next pass already, because it was asked for its state."""
+    return bool(getattr(loader, "_initial_iter_for_state_dict", False))
 
 
 def has_run_dry(iterator: Any) -> bool:

@@ -9,14 +9,21 @@ from typing import Any
 @contextmanager
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Calls of `owner.name(...)` become `wrapper(original, ...)`."""
-    original, is_own = getattr(owner, name), name in vars(owner)
+    original = getattr(owner, name)
 
     @wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
     patched.autograph_info__ = None  # type: ignore[attr-defined]  # AutoGraph must not rewrite it
-    setattr(owner, name, patched)
+    with replaced(owner, name, patched):
+        yield
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original, is_own = vars(owner).get(name), name in vars(owner)
+    setattr(owner, name, value)
     try:
         yield
     finally:

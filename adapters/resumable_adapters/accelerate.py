@@ -1,0 +1,135 @@
+"""The adapter for Hugging Face Accelerate: what `prepare` puts around loaders, optimizers and schedulers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.scheduler import AcceleratedScheduler
+from accelerate.utils import DistributedType, slice_tensors
+
+from resumable.adapter import Adapter, Handler, Role, Skip, Source, Use
+from resumable_adapters.torch.optimizers import OptimizerHandler, SchedulerHandler
+from resumable_adapters.torch.wrapped_loaders import WrappedLoader
+
+#: What an `Accelerator` does without a look at the models that it holds.
+_READS_NO_WEIGHTS = frozenset(
+    """print log device is_main_process is_local_main_process process_index local_process_index num_processes
+    wait_for_everyone main_process_first gradient_accumulation_steps sync_gradients gather gather_for_metrics reduce
+    pad_across_processes autocast mixed_precision distributed_type""".split()
+)
+
+
+class _ByAttributes(Handler):
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def attributes(self) -> dict[str, Any]:
+        return dict(vars(self.target))
+
+
+class _Accelerator(_ByAttributes):
+    is_complete = True
+
+    def use(self, name: str | None) -> Use:
+        return Use.NOTHING if name in _READS_NO_WEIGHTS else Use.READS
+
+    def refusal(self) -> str | None:
+        if self.target.distributed_type in (
+            DistributedType.DEEPSPEED,
+            DistributedType.MEGATRON_LM,
+            DistributedType.XLA,
+        ):
+            return f"{self.target.distributed_type.value} keeps state that resumable cannot read. Use save_state."
+        return None
+
+
+class _Loader(_ByAttributes):
+    """Its `state_dict` raises unless it is stateful, and then holds only a part of what its source does."""
+
+    role = Role.DATA
+
+
+class _Optimizer(OptimizerHandler):
+    def __init__(self, prepared: Any) -> None:
+        super().__init__(prepared.optimizer)
+        self._prepared = prepared
+
+    def brief(self) -> dict[str, Any]:
+        return super().brief() | {"was_skipped": self._prepared._is_overflow}
+
+    def load(self, state: dict[str, Any]) -> None:
+        super().load(state)
+        self._prepared._is_overflow = state.get("was_skipped", False)
+
+    def attributes(self) -> dict[str, Any]:
+        """With a gradient scaler, each step puts the optimizer's own `step` back on it."""
+        own = getattr(self._prepared, "_optimizer_original_step_method", self)
+        return {name: it for name, it in super().attributes().items() if it is not own}
+
+
+class _Shard(WrappedLoader):
+    reads_ahead = True
+
+
+class _Dispatcher(WrappedLoader):
+    """It pads the last batch with the first one's samples. So those are kept, and are the stand-ins."""
+
+    reads_ahead = True
+
+    def __init__(self, iterable: Any, attribute: str) -> None:
+        super().__init__(iterable, attribute)
+        self._ranks = iterable.state.num_processes
+        self._pulls_per_item = 1 if iterable.split_batches else self._ranks
+        self._heads: list[Any] = []
+        self._cuts_its_own_way = iterable.slice_fn is not slice_tensors
+
+    @property
+    def loads_everything(self) -> bool:
+        return super().loads_everything or self._cuts_its_own_way
+
+    def note(self, pull: int, batch: Any) -> None:
+        if self._ranks > 1 and pull == len(self._heads) < self._pulls_per_item and not self.loads_everything:
+            self._heads.append(_head(batch, self._ranks))
+
+    def stand_in(self, pull: int) -> Any:
+        return self._heads[pull % len(self._heads)] if self._heads else torch.zeros(1)
+
+    def position(self) -> Any:
+        return super().position() | {"heads": self._heads}
+
+    def reopen(self, index: int, position: Any, skip: Skip) -> Any:
+        self._heads = list(position["heads"]) if position else []
+        return super().reopen(index, position, skip)
+
+
+def _head(batch: Any, count: int) -> Any:
+    """The first samples, in plain containers."""
+    if isinstance(batch, Mapping):
+        return {key: _head(part, count) for key, part in batch.items()}
+    if isinstance(batch, list | tuple):
+        return [_head(part, count) for part in batch]
+    return batch[:count].clone() if isinstance(batch, torch.Tensor) else batch
+
+
+class AccelerateAdapter(Adapter):
+    name = "accelerate"
+
+    def handler(self, value: Any) -> Handler | None:
+        cls = type(value)
+        if issubclass(cls, Accelerator):
+            return _Accelerator(value)
+        if issubclass(cls, DataLoaderShard | DataLoaderDispatcher):
+            return _Loader(value)
+        if cls is AcceleratedOptimizer:
+            return _Optimizer(value)
+        if cls is AcceleratedScheduler and isinstance(value.scheduler, torch.optim.lr_scheduler.LRScheduler):
+            return SchedulerHandler(value.scheduler)
+        return None
+
+    def source(self, iterable: Any) -> Source | None:
+        if issubclass(type(iterable), DataLoaderDispatcher):
+            return _Dispatcher(iterable, "base_dataloader")
+        return _Shard(iterable, "base_dataloader") if issubclass(type(iterable), DataLoaderShard) else None
