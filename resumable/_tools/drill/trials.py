@@ -43,7 +43,7 @@ def drill(
 
     `steps` ends each run after that many save points. `everywhere` kills at every save point instead of at
     a few. Checkpoints go to scratch directories, and the files that the command changes are put back. Its other
-    side effects, such as uploads, do happen.
+    side effects, such as uploads, do happen, except in W&B and MLflow.
 
     >>> report = drill([sys.executable, "train.py"], steps=200)  # doctest: +SKIP
     >>> assert report.verdict == "exact", report                 # doctest: +SKIP
