@@ -59,4 +59,4 @@ def assert_exact_through_crashes(trainer, stride=1):
         with pytest.raises(Crash):
             attempt(trainer, "crashing", stride)
     assert attempt(trainer, "crashing") == expected
-    assert 0 < Steps.ticks <= stride
+    assert 0 < Steps.ticks <= stride, Steps.ticks

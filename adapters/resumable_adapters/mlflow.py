@@ -4,7 +4,7 @@ import inspect
 import os
 import time
 import uuid
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -65,7 +65,9 @@ class MlflowService(Service):
         return dict(self._counts)
 
     def load(self, state: Any) -> None:
-        self._counts = defaultdict(dict, {run: dict(Counter(counts)) for run, counts in state.items()})
+        if not self.launch.is_first:  # a fork, or a run that was rolled back, counts from nothing
+            for run, counts in state.items():
+                self._counts[run].update(counts)
 
     def _create_run(self, send: Callable[[], Any], client: Any, given: dict[str, Any]) -> Any:
         name, experiment = self.launch.name_here("mlflow"), given["experiment_id"] or "0"

@@ -11,7 +11,7 @@ from resumable._engine.recovery import Recovery
 from resumable._engine.replay import Replay
 from resumable._engine.saver import FINAL, Saver
 from resumable._errors import Damaged, ResumeError, notify
-from resumable._state.clock import launch_stamp_in
+from resumable._state.clock import has_launch_stamp
 from resumable._state.graph import Scan
 from resumable._state.records import Ending
 from resumable._state.settings import compare_settings, retrace
@@ -50,9 +50,9 @@ class Directory:
         self._context.is_resumed = bool(self._store.names()) or self._context.options.start_from is not None
 
     def warn_if_stamped(self) -> None:
-        if not self._store.names() and (stamp := launch_stamp_in(self._context.options.directory)):
+        if not self._store.names() and has_launch_stamp(self._context.options.directory):
             self._context.program.warn_once(
-                f"the run's directory is in {stamp!r}, which is named after the time of this launch. A rerun will "
+                "the run's directory, or a folder above it, is named after the time of this launch. A rerun will "
                 "get another, and start from step 0. Give the run a directory that stays the same. With Hydra, set "
                 "hydra.run.dir, and hydra.sweep.dir for a sweep; see docs/libraries.md."
             )

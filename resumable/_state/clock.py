@@ -47,8 +47,8 @@ def is_stamped_output(value: Any) -> bool:
     return any(os.path.exists(place) and os.path.getmtime(place) >= started_at() - 1 for place in places)
 
 
-def launch_stamp_in(location: str) -> str | None:
-    """The start of a path, up to a folder that is named after a minute in which this process has run."""
+def has_launch_stamp(location: str) -> bool:
+    """Whether a folder of the path is named after a minute in which this process has run, and not by its command."""
     path = location if "://" in location else os.path.abspath(os.path.expanduser(location))
     now = time.time()
     since = max(started_at() - 1, now - _DAY)
@@ -58,5 +58,5 @@ def launch_stamp_in(location: str) -> str | None:
         start = path[: end.start()]
         squeezed, numbers = re.sub(r"[-_/\\.: T]", "", start), re.findall(r"(?<!\d)(\d{10})(?:\d{3}){0,3}(?!\d)", start)
         if any(stamp in squeezed for stamp in stamps) or any(since - 1 <= int(it) <= now for it in numbers):
-            return None if any(os.path.basename(start) in argument for argument in sys.argv) else start
-    return None
+            return not any(os.path.basename(start) in argument for argument in sys.argv)
+    return False

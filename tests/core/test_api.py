@@ -28,7 +28,7 @@ def test_names():
     assert " ".join(resumable.testing.__all__) == "AdapterConformance Report drill"
     assert all(hasattr(resumable, name) for name in resumable.__all__)
     assert all(hasattr(resumable.adapter, name) for name in resumable.adapter.__all__)
-    assert members(resumable.Run) == "progress replaying resumed save snapshot"
+    assert members(resumable.Run) == "id progress replaying resumed save snapshot"
     assert members(resumable.Loop) == (
         "elapsed eta index metrics name progress set_description set_postfix show step total write"
     )

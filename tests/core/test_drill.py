@@ -178,7 +178,7 @@ def test_a_run_directory_that_changes_is_noticed(tmp_path, script):
     train.write_text(train.read_text().replace("'real'", "str(time.time())"))
     report = forked_drill(tmp_path, train)
     assert_verdict(report, "differs", "started over instead of resuming")
-    assert len(report.findings) == 1
+    assert len(report.findings) == 2 and "named after the time of this launch" in report.findings[1]
 
 
 def test_a_crash_after_the_resume_comes_with_its_cause(drilled):

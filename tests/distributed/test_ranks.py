@@ -35,9 +35,11 @@ def world(size, argv, cwd, imports, **options):
     return launch
 
 
-@pytest.mark.parametrize(("kind", "size", "stride"), [("ddp", 2, 2), ("ddp", 3, 1), ("fsdp", 2, 2), ("zero", 2, 4)])
+@pytest.mark.parametrize(
+    ("kind", "size", "stride"), [("ddp accumulating", 2, 2), ("ddp", 3, 1), ("fsdp accumulating", 2, 2), ("zero", 2, 4)]
+)
 def test_ranks_resume_exactly(tmp_path, kind, size, stride):
-    assert_exact(tmp_path, CASES, kind, launcher=partial(world, size), stride=stride)
+    assert_exact(tmp_path, CASES, *kind.split(), launcher=partial(world, size), stride=stride)
 
 
 def test_the_example(tmp_path):

@@ -40,7 +40,7 @@ if kind == "zero":
 else:
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 torch.manual_seed(rank + 1)
-batches = int(os.environ.get("BATCHES", 2)) + 3 * rank * ("uneven" in options)
+batches = int(os.environ.get("BATCHES", 2 + ("accumulating" in options))) + 3 * rank * ("uneven" in options)
 loader = torch.utils.data.DataLoader(torch.randn(3 * batches, 4), 3, shuffle=True)
 pause, every = float(os.environ.get("PAUSE", 0)), os.environ.get("EVERY")
 
@@ -75,6 +75,13 @@ if "restarted" in options:
 if "list_reads" in options:
     sys.addaudithook(lambda event, given: event == "open" and given[1] == "r" and print(f"read {given[0]}\n", end=""))
 
+
+def keeping_gradients_local(is_local):
+    if kind == "fsdp":
+        model.set_requires_gradient_sync(not is_local)
+    return model.no_sync() if is_local and kind != "fsdp" else nullcontext()
+
+
 manner = {"background": "blocking" not in options, "max_time": os.environ.get("MAX_TIME")}
 with resumable.Run("run", every=every, keep=99, allow_inexact="INEXACT" in os.environ, **manner):
     for epoch in loop(range(int(os.environ.get("EPOCHS", 2))), "epoch"):
@@ -85,15 +92,17 @@ with resumable.Run("run", every=every, keep=99, allow_inexact="INEXACT" in os.en
         with model.join() if "uneven" in options else nullcontext():
             for step, x in enumerate(loop(loader, "train", save_every=int(os.environ.get("SAVE_EVERY", 99)))):
                 print(f"rank {rank} step {epoch}.{step}\n", end="", flush=True)
-                optimizer.zero_grad()
                 try:
-                    loss = model(x).square().mean()
-                    loss.backward()
+                    with keeping_gradients_local(is_local := "accumulating" in options and step % 3 != 2):
+                        loss = model(x).square().mean()
+                        loss.backward()
                 except RuntimeError:
                     print(f"error at {time.time()}", flush=True)
                     raise
-                optimizer.step()
-                total += loss.item()
+                if not is_local:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                total += loss.item() + sum(it.sum().item() for it in model.buffers())
                 time.sleep(pause)
                 if "restarted" in options and (rank, epoch, step) == (1, 1, 3) and not os.path.exists("killed"):
                     os.mkdir("killed")

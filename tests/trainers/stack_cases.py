@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
 
 sys.path.append(str(Path(__file__).parent.parent))
 import resumable
-from replaying import assert_exact_through_crashes, tick
+from replaying import Crash, Steps, attempt, tick
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 #: With either number of ranks, the last batch is short.
@@ -176,24 +177,28 @@ def trainer(case):
 
 def killed_for_real(case):
     """The launcher is to start the ranks again. Then they compare with a run that never stopped."""
-    import replaying
-
-    expected, total = replaying.attempt(trainer(case), None), replaying.Steps.ticks
+    expected, total = attempt(trainer(case), None), Steps.ticks
     try:
-        found = replaying.attempt(trainer(case), "killed", None if os.path.exists("once") else 8)
-    except replaying.Crash:
+        found = attempt(trainer(case), "killed", None if os.path.exists("once") else 8)
+    except Crash:
         torch.distributed.barrier()
         Path("once").touch()
         os.kill(os.getpid(), signal.SIGKILL)
-    assert found == expected and replaying.Steps.ticks == total - 8
+    assert found == expected and Steps.ticks == total - 8
     print(f"result: {case} went on after the kill", flush=True)
+
+
+def crashed_twice(case):
+    """Ranks heed an inner loop's `save_every` once it is seen to train, which takes four batches here."""
+    expected, total = attempt(trainer(case), None), Steps.ticks
+    for _ in range(2):
+        with pytest.raises(Crash):
+            attempt(trainer(case), case, 5)
+    assert attempt(trainer(case), case) == expected and Steps.ticks == total - 10, Steps.ticks
+    print(f"result: {case} is exact", flush=True)
 
 
 if __name__ == "__main__":
     killed_for_real(sys.argv[1])
     for case in sys.argv[2:]:
-        os.makedirs(case, exist_ok=True)
-        os.chdir(case)
-        assert_exact_through_crashes(trainer(case))
-        os.chdir("..")
-        print(f"result: {case} is exact", flush=True)
+        crashed_twice(case)

@@ -15,6 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from resumable import ResumeError
 
+#: Whether DDP's next forward pass broadcasts the buffers, which it does not after `no_sync` or `no_grad`; and whether
+#: its next backward pass sums the gradients.
+SYNCS = ("require_forward_param_sync", "require_backward_grad_sync")
 _PATIENCE = 1800  # seconds
 _orders: weakref.WeakKeyDictionary[DistributedDataParallel, list[int]] = weakref.WeakKeyDictionary()
 _hooks: list[ExitStack] = []

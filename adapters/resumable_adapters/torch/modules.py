@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from resumable.adapter import Handler, Mismatch, Role, Use
-from resumable_adapters.torch import devices, distributed, tensors
+from resumable_adapters.torch import devices, distributed, sharding, tensors
 
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 #: The attribute that stands for the names in each of those, in order, and for the buffers that are not persistent.
@@ -85,6 +85,8 @@ class ModuleHandler(Handler):
         return {
             "eval": [prefix for prefix, module in self._modules.items() if not module.training],
             "frozen": [key for key, parameter in self._parameters().items() if not parameter.requires_grad],
+            "syncs": [[bool(getattr(module, it)) for it in distributed.SYNCS] for module in self._replicated()],
+            "reduces": sharding.syncs(self._groups()),
         }
 
     def use(self, name: str | None) -> Use:
@@ -102,7 +104,11 @@ class ModuleHandler(Handler):
             },
             "omitted": {key: p for key, p in self._parameters().items() if key not in entries and not is_lazy(p)},
             "buckets": [distributed.bucket_order(module) for module in self._replicated()],
+            "unreduced": sharding.unreduced(self._groups()),
         }
+
+    def _groups(self) -> list[Any]:
+        return sharding.groups_in(self.target.modules())
 
     def _replicated(self) -> list[DistributedDataParallel]:
         return [module for _, _, module in _walk(self._outermost) if isinstance(module, DistributedDataParallel)]
@@ -180,7 +186,11 @@ class ModuleHandler(Handler):
         for key, parameter in self._parameters().items():
             if not is_lazy(parameter) and parameter.requires_grad == (key in frozen):
                 parameter.requires_grad_(key not in frozen)
+        for module, syncs in zip(self._replicated(), state.get("syncs", ())):
+            vars(module).update(zip(distributed.SYNCS, syncs))
+        sharding.set_syncs(self._groups(), state.get("reduces", []))
         if "grads" in state:
+            sharding.set_unreduced(self._groups(), state.get("unreduced", {}))
             self._load_grads(state["grads"])
             self._loaded = state
 
@@ -265,7 +275,8 @@ class ModuleHandler(Handler):
         return any(map(tensors.is_split, self._parameters().values()))
 
     def concerns(self) -> list[str]:
-        return [reason for module in self._replicated() for reason in distributed.concerns(module)]
+        found = [reason for module in self._replicated() for reason in distributed.concerns(module)]
+        return found + sharding.concerns(self._groups())
 
 
 def _is_set(hooks: Any) -> bool:

@@ -63,7 +63,8 @@ class WandbService(Service):
             return self._saved | {name: it.state() for name, it in self._histories.items() if it}
 
     def load(self, state: Any) -> None:
-        self._saved = dict(state)
+        if not self.launch.is_first:  # a fork, or a run that was rolled back, owes no rows
+            self._saved = dict(state)
 
     def _set_run_id(self, stock: Callable[..., None], init: Any, settings: Any) -> None:
         if not self.launch.is_inherited and not settings._noop:

@@ -1,0 +1,57 @@
+"""FSDP2 under `set_requires_gradient_sync(False)`: it then keeps whole gradients where no parameter shows them."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from resumable_adapters.torch import devices, tensors
+
+_SYNCS = ("reduce_grads", "all_reduce_grads")
+
+
+def groups_in(modules: Iterable[Any]) -> list[Any]:
+    """The groups of parameters that FSDP gathers and reduces together."""
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
+        return []
+    states = [vars(it._get_fsdp_state()) for it in modules if isinstance(it, fsdp.FSDPModule)]
+    # Older releases have one group for a module.
+    return [group for it in states for group in it.get("_fsdp_param_groups", [it.get("_fsdp_param_group")]) if group]
+
+
+def syncs(groups: list[Any]) -> list[list[bool]]:
+    return [[bool(getattr(group, it)) for it in _SYNCS] for group in groups]
+
+
+def set_syncs(groups: list[Any], saved: list[list[bool]]) -> None:
+    for group, flags in zip(groups, saved):
+        vars(group).update(zip(_SYNCS, flags))
+
+
+def _parameters(groups: list[Any]) -> dict[str, Any]:
+    return {f"{place}.{index}": it for place, group in enumerate(groups) for index, it in enumerate(group.fsdp_params)}
+
+
+def _waiting(parameter: Any) -> Any:
+    if parameter.unsharded_accumulated_grad is not None:
+        return parameter.unsharded_accumulated_grad
+    return parameter._unsharded_param.grad if hasattr(parameter, "_unsharded_param") else None
+
+
+def unreduced(groups: list[Any]) -> dict[str, Any]:
+    found = {key: _waiting(it) for key, it in _parameters(groups).items()}
+    return {key: it for key, it in found.items() if it is not None and not tensors.is_split(it)}
+
+
+def set_unreduced(groups: list[Any], saved: dict[str, Any]) -> None:
+    """FSDP adds the next gradient to this one, which gives the same sum as autograd would."""
+    for key, parameter in _parameters(groups).items():
+        parameter.unsharded_accumulated_grad = devices.owned(saved[key], parameter.device) if key in saved else None
+        if hasattr(parameter, "_unsharded_param"):
+            parameter._unsharded_param.grad = None
+
+
+def concerns(groups: list[Any]) -> list[str]:
+    is_split = any(tensors.is_split(_waiting(it)) for it in _parameters(groups).values())
+    if is_split or any(group._partial_reduce_output is not None for group in groups):
+        return ["FSDP holds gradients that are only partly reduced. Let it synchronize them at every step."]
+    return []
