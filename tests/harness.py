@@ -326,8 +326,9 @@ def assert_exact(folder, *argv, imports="python", stride=1, launcher=launcher, *
     assert straight.code == 0, straight.output
     assert outcome(straight.output, folder / "straight") == expected, "wrapping alone changed the result"
     assert len(straight.points) > 2
-    # First each point by itself, then all in a row, so that resumed runs are resumed too.
-    trials = [[point] for point in straight.points[stride // 2 :: stride]] + [straight.points[1 :: stride + 2]]
+    # All in a row, which takes one launch for each. Some also by themselves, so that a first launch makes the save.
+    points = straight.points[stride // 2 :: stride]
+    trials = [points, *([point] for point in points[len(points) // 2 % 4 :: 4] if len(points) > 1)]
     for number, kills in enumerate(trials):
         cwd = folder / f"kill-{number}"
         ended = run_killed(launcher(argv, cwd, imports, **options), cwd, kills, straight.points)
