@@ -20,7 +20,7 @@ _MODULES = tuple(
     argparse optparse click
     tqdm rich progress progressbar IPython ipykernel ipywidgets
     matplotlib mpl_toolkits seaborn plotly
-    typing typing_extensions abc _abc _csv codecs encodings concurrent.futures.thread
+    typing typing_extensions abc _abc _csv codecs encodings concurrent.futures.thread filelock
     pyarrow.lib tokenizers tiktoken sentencepiece
     _pytest pytest hypothesis unittest
     """.split()

@@ -1,10 +1,11 @@
-"""The LoRA example, on a real model from the Hugging Face hub."""
+"""Hugging Face: the LoRA example, on a real model from the hub; and metrics."""
 
 import signal
 
 import pytest
 
 from harness import EXAMPLES, Child, assert_skipped, items_in, launcher, results, watched
+from replaying import assert_exact_through_crashes, tick
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 LOAD = """
@@ -52,3 +53,30 @@ def test_the_lora_example_is_exact_and_its_adapter_loads_in_peft(tmp_path, model
     (tmp_path / "load.py").write_text(LOAD)
     loading = Child([tmp_path / "load.py", model], tmp_path, "fine-tuning").wait()
     assert loading.code == 0, loading.output
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_metric_of_evaluate_keeps_the_batches_that_it_was_given(in_memory):
+    import datasets
+    import evaluate
+
+    class Listing(evaluate.Metric):
+        def _info(self):
+            kinds = [dict.fromkeys(["predictions", "references"], datasets.Value(it)) for it in ("string", "int64")]
+            return evaluate.MetricInfo("", "", list(map(datasets.Features, kinds)))
+
+        def _compute(self, predictions, references):
+            return {"pairs": list(zip(predictions, references))}
+
+    def trainer(run, loop):
+        metric, history = Listing(keep_in_memory=in_memory, cache_dir="cache"), []
+        with run:
+            for epoch in loop(range(2), "epoch"):
+                for batch in loop(range(3), "validate"):
+                    metric.add_batch(predictions=[epoch, batch], references=[7, 8])
+                    metric.add(prediction=batch, reference=9)
+                    tick()
+                history.append(metric.compute())
+        return history
+
+    assert_exact_through_crashes(trainer)
