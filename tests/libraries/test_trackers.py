@@ -183,6 +183,14 @@ def test_wandb_goes_on_as_the_same_run_with_each_row_once(tmp_path, manner, env)
     assert ("run-mine" in stopped) == ("GIVEN_ID" in env)
 
 
+def test_wandb_that_reads_tensorboard_is_warned_of_and_reads_each_event_once(tmp_path):
+    for stop in ("SIGTERM train 5", ""):
+        child = launch(tmp_path, "wandb", "synced", "numbered", env={"STOP": stop}, strict=False)
+        assert child.output.count("InexactWarning: W&B numbers the rows itself") == 1, child.output
+    (rows,) = offline_rows(tmp_path).values()
+    assert [int(row["global_step"]) for _, row in rows if "loss" in row] == list(range(1, 13))
+
+
 def test_a_tracker_may_be_imported_inside_the_run(tmp_path):
     for stop in ("SIGTERM train 5", ""):
         Child([TRACKED, "wandb", "late"], tmp_path, env={"STOP": stop}).wait()

@@ -5,7 +5,7 @@ import random
 import signal
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from importlib import import_module
 
 import resumable
@@ -49,6 +49,22 @@ class Wandb:
         sys.modules["wandb"].log(values, step)
 
 
+class SyncedWandb:
+    def open(self, nested=False):
+        import tensorboardX
+        import wandb
+
+        opened = wandb.init(mode="offline", sync_tensorboard=True)
+        self.writer = tensorboardX.SummaryWriter("events")
+        stack = ExitStack()
+        stack.enter_context(opened)
+        stack.callback(self.writer.close)
+        return stack
+
+    def log(self, values, step):
+        self.writer.add_scalar(*next(iter(values.items())), step)
+
+
 def finish(name, count):
     print(name, count, flush=True)
     if STOP[1:] == [name, str(count)]:
@@ -81,7 +97,7 @@ def train(tracker):
 random.seed(0)
 if "late" not in WORDS:
     import_module(sys.argv[1])
-tracker = {"mlflow": Mlflow, "wandb": Wandb}[sys.argv[1]]()
+tracker = {"mlflow": Mlflow, "wandb": SyncedWandb if "synced" in WORDS else Wandb}[sys.argv[1]]()
 with (
     tracker.open() if "before" in WORDS else nullcontext(),
     resumable.Run("run", bar="none", background=False),

@@ -38,6 +38,7 @@ class WandbService(Service):
         super().__init__(launch)
         self._opened: set[str] = set()  # inside the run
         self._reopened: set[str] = set()
+        self._watched: set[tuple[str, str]] = set()  # runs, and the folders of events that they read
         self._histories: dict[str, History | None] = {}
         self._saved: dict[str, Any] = {}
         self._lock = threading.RLock()
@@ -49,9 +50,12 @@ class WandbService(Service):
             around(_WandbInit, "set_run_id", self._set_run_id),
             around(Run, "_log", self._log),
             around(Run, "_finish", self._finish),
+            around(Run, "_tensorboard_callback", self._watch_events),
             around(Config, "_sanitize", self._sanitize),
             replaced(Run, "step", property(self._step)),
         ):
+            if wandb.run is not None and wandb.patched["tensorboard"]:
+                self._history(wandb.run)  # to warn, since such a program may never call `log`
             yield
             if wandb.run is not None and wandb.run.id in self._saved and not self.launch.is_inherited:
                 self._history(wandb.run)  # nothing was logged since the resume, but the save's open row is owed
@@ -80,6 +84,14 @@ class WandbService(Service):
             self._opened.add(settings.run_id)
         else:
             stock(init, settings)
+
+    def _watch_events(self, stock: Callable[..., None], run: Any, logdir: str, *args: Any, **kwargs: Any) -> None:
+        """A resume opens TensorBoard's writer again. W&B would then read its folder twice."""
+        if not self.launch.is_inherited:
+            self._history(run)
+        if (run.id, logdir) not in self._watched:
+            self._watched.add((run.id, logdir))
+            stock(run, logdir, *args, **kwargs)
 
     def _sanitize(
         self, stock: Callable[..., Any], config: Any, key: Any, value: Any, allow_val_change: Any = None
@@ -129,8 +141,9 @@ class WandbService(Service):
             return None
         if settings._shared or wandb.patched["tensorboard"]:
             warn(
-                "W&B numbers the rows itself with sync_tensorboard or mode='shared', so it will have the steps after "
-                "the last save twice. To avoid that, log with wandb.log() in the default mode."
+                "W&B numbers the rows itself with sync_tensorboard or mode='shared', so it may have the steps after "
+                "the last save twice, and lack the last seconds before a kill. To avoid that, log with wandb.log() in "
+                "the default mode."
             )
             return None
         theirs = self._stock_step(run)
