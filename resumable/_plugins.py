@@ -16,7 +16,7 @@ _BUILT_IN = ("resumable._state.python:PythonAdapter", "resumable._state.standard
 
 def adapters() -> tuple[Adapter, ...]:
     """The adapters of the frameworks that the program has imported, then those for NumPy and Python."""
-    return _adapters(*filter(sys.modules.__contains__, registered("adapters")))
+    return _adapters(*filter(sys.modules.get, registered("adapters")))
 
 
 @cache

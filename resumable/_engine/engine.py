@@ -281,6 +281,7 @@ class Engine:
             parent.count_finished(level)
             self._forecast.note_inner_loop(current, parent.loop)
             self._pasts.record_end(level, parent)
+            self.stepper.make_up_for(level)
         if level is context.top:
             context.phase = Phase.AFTER if context.phase is Phase.TRAINING else context.phase
             self.last_scan = self._program.scan(full=not current.is_exhausted)  # for the `final` snapshot

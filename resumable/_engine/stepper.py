@@ -177,6 +177,13 @@ class Stepper:
             yield current.index + every - current.step % every
         yield current.index + 1 if level.start else self._forecast.next_start(current, current.step + 1) - current.base
 
+    def make_up_for(self, level: Level) -> None:
+        """An inner pass has ended. If its `save_every` fell where it had no save point, the next one is used."""
+        current, every = level.loop, level.loop.spec.save_every
+        is_missed = every is not None and not level.can_save and current.step // every > current.base // every
+        if is_missed and self._context.phase is Phase.TRAINING:
+            self.schedule.request_save(is_owed=False)
+
     def save_the_end(self, top: Level) -> None:
         """The top-level loop has run out."""
         self._stay_stopped()

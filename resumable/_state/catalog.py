@@ -143,7 +143,13 @@ class Catalog:
         if (module, qualname) not in self._found:
             found = next(filter(self._allows_class, self._candidates(module, qualname)), None)
             if found is None:
-                raise ResumeError(f"the checkpoint holds a {module}.{qualname}, but the program defines no such class")
+                is_unused = (
+                    lookup(module, qualname) is not None and module.partition(".")[0] not in sys.stdlib_module_names
+                )
+                remedy = f". {_import(module)}, if you trust the checkpoint" if is_unused else ""
+                raise ResumeError(
+                    f"the checkpoint holds a {module}.{qualname}, but the program defines no such class{remedy}"
+                )
             if id(found) not in self._classes and "<locals>" in qualname:
                 return found  # a replay may define it again
             self._found[module, qualname] = found

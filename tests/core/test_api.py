@@ -70,3 +70,11 @@ def test_importing_and_running_load_no_framework_and_no_bar_library():
         "print(sorted({'torch', 'tensorflow', 'keras', 'tqdm', 'rich', 'progress', 'fsspec'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_a_framework_whose_import_is_blocked_is_not_asked(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    with resumable.Run("run"):
+        for step in resumable.loop(range(3)):
+            total = step + 1
+    assert resumable.load("run").variables["total"] == total == 3

@@ -125,7 +125,8 @@ def test_past_the_number_of_siblings(caplog):
             for task in range(MAX_SIBLINGS + 2):
                 for _ in loop(range(1), f"task{task}", save_every=1):
                     pass
-    assert places()[-2] == f"epoch 0, task{MAX_SIBLINGS - 1} 1"
+    # The last save point, the save that makes up for the later loops' `save_every`, and the end.
+    assert places()[-3:] == [f"epoch 0, task{MAX_SIBLINGS - 1} 1", "epoch 1", "epoch 1"]
     assert Obstacle.TOO_MANY.value in caplog.text
 
 

@@ -110,6 +110,12 @@ def test_a_link_is_not_followed(folder):
         resumable.load(folder)
 
 
+def test_a_class_of_a_library_that_the_program_does_not_use_is_refused_with_the_remedy(folder):
+    set_variable(folder, {"instance": ["psutil", "Process", None, [["name"], ["x"]]]})
+    with pytest.raises(ResumeError, match="Put `import psutil` at the top"):
+        make(folder.parent)
+
+
 @pytest.mark.parametrize(
     ("module", "name"),
     [("this", "s"), ("subprocess", "Popen"), ("tempfile", tempfile._TemporaryFileCloser.__name__), ("os", "system")],

@@ -15,8 +15,9 @@ from replaying import assert_exact_through_crashes, attempt
 from resumable._engine.directory import forget_earlier_runs
 from trainers.stack_cases import LOADS, SAMPLES, trainer
 
-ACCELERATE = """validated seedable+bf16 scaled workers persistent drawing dispatched+validated dispatched+workers stream
-stream+sharded stateful-stream stateful stateful+workers stateful+stateful-stream cycle""".split()
+ACCELERATE = """validated seedable+bf16+collated scaled workers persistent drawing dispatched+validated
+dispatched+workers stream stream+sharded stateful-stream stateful stateful+workers stateful+stateful-stream
+cycle""".split()
 FABRIC = "distributed bf16+workers scaled stream compiled".split()
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler, default_collate
 
 sys.path.append(str(Path(__file__).parent.parent))
 import resumable
@@ -118,6 +118,8 @@ def under_accelerate(words, run, loop):
             "cpu", init_scale=2.0**127, backoff_factor=2.0**-60, growth_interval=1
         )
     model, optimizer, loader = parts(words)
+    if "collated" in words:
+        loader.collate_fn = lambda rows: [it.to(accelerator.device) for it in default_collate(rows)]
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
     model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
     validation, seen = accelerator.prepare(DataLoader(Noisy(), 4)), []

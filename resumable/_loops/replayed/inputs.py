@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from resumable._bytecode import all_names, loaded_variables, operands
 from resumable._frames import read_locals
 from resumable._plugins import ask
-from resumable._protocols import Handler, Role
+from resumable._protocols import Handler, Role, Use
 from resumable._state import slots
 from resumable._state.harmless import is_harmless
 from resumable._state.reading import is_outside
@@ -49,12 +49,16 @@ class Inputs:
         self._names, self._assigned = set(_ENTRIES), set[str]()
         self._seen = {id(part): part for part in _parts(item)}
         self._holders: list[Any] = []
+        #: Libraries' objects that know which of their attributes change. They wait until all names have come up.
+        self._knowing: list[tuple[Handler, Any, str]] = []
         self._waiting = deque((root, "its data") for root in roots)
         while self._waiting and len(self._seen) < _MOST_OBJECTS:
             self._visit(*self._waiting.popleft())
             for holder in self._holders if not self._waiting else ():  # again, as more names have come up
                 self._add_named(holder)
-        self._seen, self._holders = {}, []
+            while self._knowing and not self._waiting:
+                self._add_if_read(*self._knowing.pop())
+        self._seen, self._holders, self._knowing = {}, [], []
 
     def changed(self) -> str | None:
         """What has changed since, provided that the source has not run."""
@@ -88,7 +92,20 @@ class Inputs:
             self._watch(value, "", label)
         elif (handler := ask("handler", value)) is not None and handler.role is not Role.PLAIN:
             self._add_object(handler, label)
-        elif not self._add_holder(value, kind.__module__):
+        elif handler is not None and type(handler).use is not Handler.use:
+            self._knowing.append((handler, value, label))
+        else:
+            self._add_other(value, label)
+
+    def _add_if_read(self, handler: Handler, value: Any, label: str) -> None:
+        self.runs_code = True
+        named = self._names.intersection(dir(value))
+        if not named or any(handler.use(name) is not Use.NOTHING for name in named):
+            self._add_other(value, label)
+
+    def _add_other(self, value: Any, label: str) -> None:
+        kind = type(value)
+        if not self._add_holder(value, kind.__module__):
             self.runs_code |= kind.__module__ not in _CODELESS or callable(value)
             held = gc.get_referents(value) if ask("is_transparent", value) is not False else []
             own: Any = getattr(value, "__dict__", None) if kind.__dictoffset__ else None  # a library's own business
