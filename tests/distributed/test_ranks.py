@@ -48,6 +48,17 @@ def test_the_example(tmp_path):
     )
 
 
+def test_all_ranks_have_the_runs_id_and_only_rank_0s_tracker_is_followed(tmp_path):
+    pytest.importorskip("wandb")
+    ids = []
+    for _ in range(2):
+        codes, output = finish(start(2, [CASES, "ddp", "tracked"], tmp_path))
+        assert codes == [0, 0], output
+        ids += re.findall(r"ids: (\w+) (\w+)", output)
+    runs, trackers = zip(*ids)
+    assert len(set(runs)) == 1 and trackers[0] == trackers[2] and len(set(trackers)) == 3
+
+
 def test_shared_state_is_written_once_and_only_rank_0_draws(tmp_path):
     ranks = start(2, [CASES, "ddp"], tmp_path)
     assert finish(ranks)[0] == [0, 0]

@@ -84,6 +84,11 @@ def keeping_gradients_local(is_local):
 
 manner = {"background": "blocking" not in options, "max_time": os.environ.get("MAX_TIME")}
 with resumable.Run("run", every=every, keep=99, allow_inexact="INEXACT" in os.environ, **manner):
+    if "tracked" in options:
+        import wandb
+
+        with wandb.init(mode="offline", dir=f"rank-{rank}") as tracker:
+            print(f"ids: {resumable.current().id} {tracker.id}", flush=True)
     for epoch in loop(range(int(os.environ.get("EPOCHS", 2))), "epoch"):
         total, text = 0.0, "x" * 10**7 * ("long_text" in options)
         if "validation" in options and rank == 0:
