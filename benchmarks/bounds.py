@@ -23,8 +23,9 @@ FRAMEWORK_TESTS = [
     *(f"pytorch/test_{it}.py" for it in "exactness torch torch_replay torch_storage worker_signals".split()),
     *("distributed", "gpu", "tf", "test_fixtures.py"),
 ]
-#: These need further libraries, whose own bounds would decide the versions.
-LEFT_OUT = "not sources_with_their_own_state_dict"
+#: The first need further libraries, whose own bounds would decide the versions. The second holds the draws of one
+#: build's dropout, which other builds do not repeat.
+LEFT_OUT = "not sources_with_their_own_state_dict and not format-1-torch"
 #: The frameworks have floors of their own, above the core's.
 BOUNDS = {
     "oldest-core": ("lowest-direct", BARS, CORE_TOOLS, CORE_TESTS),

@@ -27,6 +27,9 @@ pytestmark = [
     pytest.mark.skipif(not can_isolate(), reason="needs `unshare` and `ip`, to keep torch's store on loopback"),
 ]
 
+needs_fsdp = pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="FSDP2 cannot run on this CPU")
+sharded = partial(pytest.param, marks=needs_fsdp)
+
 
 def world(size, argv, cwd, imports, **options):
     def launch(variables):
@@ -36,7 +39,8 @@ def world(size, argv, cwd, imports, **options):
 
 
 @pytest.mark.parametrize(
-    ("kind", "size", "stride"), [("ddp accumulating", 2, 2), ("ddp", 3, 1), ("fsdp accumulating", 2, 2), ("zero", 2, 4)]
+    ("kind", "size", "stride"),
+    [("ddp accumulating", 2, 2), ("ddp", 3, 1), sharded("fsdp accumulating", 2, 2), ("zero", 2, 4)],
 )
 def test_ranks_resume_exactly(tmp_path, kind, size, stride):
     assert_exact(tmp_path, CASES, *kind.split(), launcher=partial(world, size), stride=stride)
@@ -69,6 +73,7 @@ def test_shared_state_is_written_once_and_only_rank_0_draws(tmp_path):
     assert "epoch: " in ranks[0].output and "epoch: " not in ranks[1].output
 
 
+@needs_fsdp
 def test_a_rank_reads_only_its_own_shards_and_all_fall_back_if_one_finds_damage(tmp_path):
     argv, env = [CASES, "fsdp", "list_reads"], {"SAVE_EVERY": "3"}
     expected = results(finish(start(2, argv, tmp_path, env))[1])
@@ -86,7 +91,7 @@ def values(output):
     return {line for line in results(output) if not line.startswith("result: rank")}
 
 
-@pytest.mark.parametrize(("kind", "size"), [("fsdp", 3), ("fsdp", 1), ("zero", 3)])
+@pytest.mark.parametrize(("kind", "size"), [sharded("fsdp", 3), sharded("fsdp", 1), ("zero", 3)])
 def test_resharding_keeps_every_value(tmp_path, kind, size):
     _, saved = finish(start(2, [CASES, kind], tmp_path))
     codes, refused = finish(start(size, [CASES, kind], tmp_path))

@@ -8,16 +8,18 @@ import torch
 
 import resumable
 
+_PACKAGES = ("resumable.", "resumable_adapters.")
+
 
 def keep_out() -> None:
     """A compiled function that holds a loop has every function that it calls compiled too, and discovery cannot be."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("resumable.")]
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(_PACKAGES)]
     members = [
         it for module in modules for it in vars(module).values() if getattr(it, "__module__", "") == module.__name__
     ]
     members += [it for cls in members if isinstance(cls, type) for it in vars(cls).values()]
     for function in (it.fget if isinstance(it, property) else it for it in members):
-        if type(function) is FunctionType and function.__globals__["__name__"].startswith("resumable."):
+        if type(function) is FunctionType and function.__globals__["__name__"].startswith(_PACKAGES):
             _skip_with_all_it_calls(function)
     vars(resumable.Loop.__iter__)["_torchdynamo_disable"] = True  # or it would be traced into, with a warning
 
