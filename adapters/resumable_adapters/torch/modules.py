@@ -190,7 +190,6 @@ class ModuleHandler(Handler):
             vars(module).update(zip(distributed.SYNCS, syncs))
         sharding.set_syncs(self._groups(), state.get("reduces", []))
         if "grads" in state:
-            sharding.set_unreduced(self._groups(), state.get("unreduced", {}))
             self._load_grads(state["grads"])
             self._loaded = state
 
@@ -204,6 +203,8 @@ class ModuleHandler(Handler):
         pairs = zip(self._replicated(), state.get("buckets", ()))
         if sum(distributed.order_buckets(*pair) for pair in pairs):
             self._load_grads(state["grads"])
+        if state:
+            sharding.set_unreduced(self.target, state.get("unreduced", {}))
 
     def attributes(self) -> dict[str, Any]:
         own = vars(self.target)

@@ -9,11 +9,14 @@ from resumable_adapters.torch import devices, tensors
 _SYNCS = ("reduce_grads", "all_reduce_grads")
 
 
+def _sharded(modules: Iterable[Any]) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [it for it in modules if isinstance(it, fsdp.FSDPModule)] if fsdp else []
+
+
 def groups_in(modules: Iterable[Any]) -> list[Any]:
     """The groups of parameters that FSDP gathers and reduces together."""
-    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
-        return []
-    states = [vars(it._get_fsdp_state()) for it in modules if isinstance(it, fsdp.FSDPModule)]
+    states = [vars(it._get_fsdp_state()) for it in _sharded(modules)]
     # Older releases have one group for a module.
     return [group for it in states for group in it.get("_fsdp_param_groups", [it.get("_fsdp_param_group")]) if group]
 
@@ -42,12 +45,17 @@ def unreduced(groups: list[Any]) -> dict[str, Any]:
     return {key: it for key, it in found.items() if it is not None and not tensors.is_split(it)}
 
 
-def set_unreduced(groups: list[Any], saved: dict[str, Any]) -> None:
-    """FSDP adds the next gradient to this one, which gives the same sum as autograd would."""
-    for key, parameter in _parameters(groups).items():
-        parameter.unsharded_accumulated_grad = devices.owned(saved[key], parameter.device) if key in saved else None
+def set_unreduced(model: Any, saved: dict[str, Any]) -> None:
+    """On all ranks at once."""
+    for module in _sharded(model.modules()) if saved else ():  # a whole parameter is made as it is first gathered
+        module.unshard()
+        module.reshard()
+    for key, parameter in _parameters(groups_in(model.modules())).items():
+        gradient = devices.owned(saved[key], parameter.device) if key in saved else None
+        if "unsharded_accumulated_grad" in vars(parameter):  # in older releases, the place for one of any dtype
+            parameter.unsharded_accumulated_grad, gradient = gradient, None
         if hasattr(parameter, "_unsharded_param"):
-            parameter._unsharded_param.grad = None
+            parameter._unsharded_param.grad = gradient
 
 
 def concerns(groups: list[Any]) -> list[str]:
