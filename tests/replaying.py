@@ -52,11 +52,11 @@ def assert_exact_at_every_step(trainer, is_coarse=False, stride=1):
     assert bool(redone) == is_coarse
 
 
-def assert_exact_through_crashes(trainer, stride=1):
-    """Quicker: one run that crashes again and again, each time after `stride` new steps."""
+def assert_exact_through_crashes(trainer):
+    """Quicker: one run that crashes again and again, each time after one new step."""
     expected, total = attempt(trainer, None), Steps.ticks
-    for _ in range(stride, total, stride):
+    for _ in range(1, total):
         with pytest.raises(Crash):
-            attempt(trainer, "crashing", stride)
+            attempt(trainer, "crashing", 1)
     assert attempt(trainer, "crashing") == expected
-    assert 0 < Steps.ticks <= stride, Steps.ticks
+    assert Steps.ticks == 1

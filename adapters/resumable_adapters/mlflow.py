@@ -13,6 +13,7 @@ from typing import Any
 from mlflow.tracking._model_registry.registry import ModelRegistryStoreRegistry
 from mlflow.tracking._tracking_service.client import TrackingServiceClient
 from mlflow.tracking._tracking_service.registry import TrackingStoreRegistry
+from mlflow.tracking.fluent import _get_experiment_id
 from mlflow.utils.async_logging.run_operations import RunOperations
 
 from resumable.adapter import Adapter, Launch, Service, notify, started_at, warn
@@ -178,17 +179,10 @@ def _scratch_store(root: Path) -> Any:
 
         def get_run(self, run_id: str) -> Any:
             if run_id.isalnum() and not any(root.glob(f"*/{run_id}")):
-                made = self.create_run(_active_experiment(), "drill", 0, [], None).info
-                meta = (root / made.experiment_id / made.run_id).rename(
-                    root / made.experiment_id / run_id
-                ) / "meta.yaml"
+                made = self.create_run(_get_experiment_id(), "drill", 0, [], None).info
+                experiment = root / made.experiment_id
+                meta = (experiment / made.run_id).rename(experiment / run_id) / "meta.yaml"
                 meta.write_text(meta.read_text().replace(made.run_id, run_id))
             return super().get_run(run_id)
 
     return Scratch(str(root))
-
-
-def _active_experiment() -> Any:
-    from mlflow.tracking.fluent import _get_experiment_id
-
-    return _get_experiment_id()

@@ -50,7 +50,7 @@ class Directory:
         self._context.is_resumed = bool(self._store.names()) or self._context.options.start_from is not None
 
     def warn_if_stamped(self) -> None:
-        if not self._store.names() and has_launch_stamp(self._context.options.directory):
+        if has_launch_stamp(self._context.options.directory) and not self._store.names():
             self._context.program.warn_once(
                 "the run's directory, or a folder above it, is named after the time of this launch. A rerun will "
                 "get another, and start from step 0. Give the run a directory that stays the same. With Hydra, set "

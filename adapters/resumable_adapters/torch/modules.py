@@ -85,8 +85,7 @@ class ModuleHandler(Handler):
         return {
             "eval": [prefix for prefix, module in self._modules.items() if not module.training],
             "frozen": [key for key, parameter in self._parameters().items() if not parameter.requires_grad],
-            "syncs": [[bool(getattr(module, it)) for it in distributed.SYNCS] for module in self._replicated()],
-            "reduces": sharding.syncs(self._groups()),
+            "syncs": [[bool(getattr(holder, it)) for it in names] for holder, names in self._syncing()],
         }
 
     def use(self, name: str | None) -> Use:
@@ -106,6 +105,10 @@ class ModuleHandler(Handler):
             "buckets": [distributed.bucket_order(module) for module in self._replicated()],
             "unreduced": sharding.unreduced(self._groups()),
         }
+
+    def _syncing(self) -> list[tuple[Any, tuple[str, ...]]]:
+        """What exchanges data with other ranks, and its flags that say whether it next will."""
+        return [(it, distributed.SYNCS) for it in self._replicated()] + [(it, sharding.SYNCS) for it in self._groups()]
 
     def _groups(self) -> list[Any]:
         return sharding.groups_in(self.target.modules())
@@ -186,9 +189,8 @@ class ModuleHandler(Handler):
         for key, parameter in self._parameters().items():
             if not is_lazy(parameter) and parameter.requires_grad == (key in frozen):
                 parameter.requires_grad_(key not in frozen)
-        for module, syncs in zip(self._replicated(), state.get("syncs", ())):
-            vars(module).update(zip(distributed.SYNCS, syncs))
-        sharding.set_syncs(self._groups(), state.get("reduces", []))
+        for (holder, names), flags in zip(self._syncing(), state.get("syncs", ())):
+            vars(holder).update(zip(names, flags))
         if "grads" in state:
             self._load_grads(state["grads"])
             self._loaded = state

@@ -6,7 +6,8 @@ from typing import Any
 
 from resumable_adapters.torch import devices, tensors
 
-_SYNCS = ("reduce_grads", "all_reduce_grads")
+#: Whether a group's next backward pass reduces its gradients among the shards, and among the replicas.
+SYNCS = ("reduce_grads", "all_reduce_grads")
 
 
 def _sharded(modules: Iterable[Any]) -> list[Any]:
@@ -19,15 +20,6 @@ def groups_in(modules: Iterable[Any]) -> list[Any]:
     states = [vars(it._get_fsdp_state()) for it in _sharded(modules)]
     # Older releases have one group for a module.
     return [group for it in states for group in it.get("_fsdp_param_groups", [it.get("_fsdp_param_group")]) if group]
-
-
-def syncs(groups: list[Any]) -> list[list[bool]]:
-    return [[bool(getattr(group, it)) for it in _SYNCS] for group in groups]
-
-
-def set_syncs(groups: list[Any], saved: list[list[bool]]) -> None:
-    for group, flags in zip(groups, saved):
-        vars(group).update(zip(_SYNCS, flags))
 
 
 def _parameters(groups: list[Any]) -> dict[str, Any]:

@@ -9,12 +9,13 @@ import signal
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from multiprocessing import forkserver, resource_tracker
 from typing import Any, TypeVar
 
 from resumable.adapter import blocked, catching, stop_signals
+from resumable_adapters.patch import replaced
 
 _CAN_SHIELD = hasattr(signal, "pthread_sigmask")
 _for_life = ExitStack()  # of a worker
@@ -115,16 +116,11 @@ def starting(method: str) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _own_fork_server(numbers: tuple[int, ...]) -> Iterator[None]:
+def _own_fork_server(numbers: tuple[int, ...]) -> AbstractContextManager[None]:
     """Workers end with their server, so it needs the mask for good. The program's own would pass that on to all."""
-    stock = forkserver.connect_to_new_process
-    if numbers:
-        forkserver.connect_to_new_process = _fork_server(numbers).connect_to_new_process
-    try:
-        yield
-    finally:
-        forkserver.connect_to_new_process = stock
+    if not numbers:
+        return nullcontext()
+    return replaced(forkserver, "connect_to_new_process", _fork_server(numbers).connect_to_new_process)
 
 
 @cache

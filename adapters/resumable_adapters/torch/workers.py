@@ -9,7 +9,7 @@ import random
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from copy import copy
 from functools import partial
 from itertools import chain, islice, repeat
@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind, _MultiProcessingDataLoaderIter
 
 from resumable.adapter import Skip, generators_in
+from resumable_adapters.patch import replaced
 from resumable_adapters.torch import shield
 
 _stock_get_iterator = DataLoader._get_iterator
@@ -258,12 +259,6 @@ def _get_iterator(loader: DataLoader[Any]) -> Any:
     return Workers(loader, *_plans.pop(loader, ()))
 
 
-@contextmanager
-def supervised() -> Iterator[None]:
+def supervised() -> AbstractContextManager[None]:
     """Give every loader our workers, wrapped in a loop or not."""
-    before = DataLoader._get_iterator
-    DataLoader._get_iterator = _get_iterator  # type: ignore[method-assign,assignment]
-    try:
-        yield
-    finally:
-        DataLoader._get_iterator = before  # type: ignore[method-assign]
+    return replaced(DataLoader, "_get_iterator", _get_iterator)

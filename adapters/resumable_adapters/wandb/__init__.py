@@ -71,19 +71,18 @@ class WandbService(Service):
             self._saved = dict(state)
 
     def _set_run_id(self, stock: Callable[..., None], init: Any, settings: Any) -> None:
-        if not self.launch.is_inherited and not settings._noop:
-            if settings.run_id is None and settings.resume_from is None and settings.resume != "auto":
-                settings.run_id = self.launch.name_here("wandb")
-            stock(init, settings)
-            key = f"wandb {settings.run_id} was opened"
-            if self.launch.note(key, ""):
-                settings.fork_from = settings.resume_from = None  # the first launch has seen to that
-                settings.resume = settings.resume or "allow"
-                self._reopened.add(settings.run_id)
-            self.launch.set_note(key, "yes")
-            self._opened.add(settings.run_id)
-        else:
-            stock(init, settings)
+        if self.launch.is_inherited or settings._noop:
+            return stock(init, settings)
+        if settings.run_id is None and settings.resume_from is None and settings.resume != "auto":
+            settings.run_id = self.launch.name_here("wandb")
+        stock(init, settings)
+        key = f"wandb {settings.run_id} was opened"
+        if self.launch.note(key, ""):
+            settings.fork_from = settings.resume_from = None  # the first launch has seen to that
+            settings.resume = settings.resume or "allow"
+            self._reopened.add(settings.run_id)
+        self.launch.set_note(key, "yes")
+        self._opened.add(settings.run_id)
 
     def _watch_events(self, stock: Callable[..., None], run: Any, logdir: str, *args: Any, **kwargs: Any) -> None:
         """A resume opens TensorBoard's writer again. W&B would then read its folder twice."""
