@@ -88,9 +88,6 @@ def test_the_core_passes_with_no_framework_on(tmp_path, wheel, version):
     # Those that depend on the interpreter: its instructions, its frames and the layout of its types.
     wanted = "test_loops test_lookahead test_save_points test_variables passes_an_exact_script order_of_a_set"
     wanted = " or ".join([*wanted.split(), "cached_draws", "swapped_functions", "built_in_types"])
-    command += [
-        "-k",
-        f"({wanted}) and not (growing_buffer or any_tree or any_nesting)",
-    ]  # slow, and the same everywhere
+    command += ["-k", f"({wanted}) and not (growing_buffer or any_tree)"]  # slow, and the same everywhere
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:]
