@@ -91,6 +91,10 @@ class Array:
         return f"{self.dtype}{list(self.shape)}"
 
 
+class Lent(Array):
+    """What `copy` gives in place of a copy, where holding the bytes keeps them as they are. It serves as no spare."""
+
+
 class LiveArray(Array):
     """A view of a tensor that the program holds. Adapters subclass it."""
 
@@ -98,8 +102,14 @@ class LiveArray(Array):
     storage: Hashable = None  # equal for all views of one allocation
     #: It lives in a file, which a rerun finds as the kill left it. So it is saved even if it has not changed.
     outlives_process = False
+    #: Training replaces it instead of changing it, and may free its memory while the program still holds it.
+    is_transient = False
     #: Its class, if `make_array` would give it another.
     subclass: type | None = None
+
+    @property
+    def is_on_host(self) -> bool:
+        return (span := self.span()) is None or span.device == "cpu"
 
     def copy(self, spare: Array | None = None) -> Array:
         raise NotImplementedError

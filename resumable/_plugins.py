@@ -6,6 +6,7 @@ import traceback
 from functools import cache
 from typing import Any
 
+from resumable._arrays import LiveArray
 from resumable._entry_points import load_plugin, registered
 from resumable._errors import ResumeError
 from resumable._protocols import Adapter
@@ -49,6 +50,11 @@ def ask(question: str, *arguments: Any) -> Any:
         if answer is not None:
             return answer
     return None
+
+
+def live_array(value: Any) -> LiveArray | None:
+    """A view of any framework's tensor. None for anything else."""
+    return ask("array", value)  # type: ignore[no-any-return]
 
 
 def blame_version(error: AttributeError | ImportError) -> None:

@@ -243,6 +243,10 @@ class Adapter:
         """True for a value that no result depends on, or that cannot change. It is neither saved nor warned of."""
         return None
 
+    def traced(self, value: Any) -> Any | None:
+        """The function inside a compiled one, if that goes on using the outside values that its first call saw."""
+        return None
+
     def allows(self, module: str, name: str) -> bool | None:
         """Whether a checkpoint may name this class or function. None if it is not the framework's."""
         return None
@@ -266,6 +270,14 @@ class Adapter:
     def make_array(self, saved: Array, borrow: bool) -> Any:
         """A tensor from a stored one. With `borrow` it may share the stored bytes."""
         raise NotImplementedError(f"the adapter {self.name!r} has no arrays")
+
+    def is_pending(self, value: Any) -> bool | None:
+        """True for a tensor that its device is still working on. A bar then shows the one before it."""
+        return None
+
+    def is_gone(self, value: Any) -> bool | None:
+        """True for a tensor whose memory has been freed. It has no `array`."""
+        return None
 
     def make_view(self, memory: Any, offset: int, strides: list[int], like: Array) -> Any:
         """A tensor of the dtype and shape of `like` over `memory`, which `LiveArray.memory` gave. In bytes."""

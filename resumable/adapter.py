@@ -1,10 +1,11 @@
 """What an adapter is built from. See docs/extending.md."""
 
-from resumable._arrays import Array, LiveArray, Rows, Span, empty_bytes
+from resumable._arrays import Array, Lent, LiveArray, Rows, Span, empty_bytes
 from resumable._errors import Mismatch, Unstorable, notify, warn
 from resumable._frames import calling_objects
-from resumable._loops.open_loops import is_looping, skip_items
+from resumable._loops.open_loops import allows_inexact, is_looping, skip_items
 from resumable._loops.sources import StatefulSource, source_for
+from resumable._plugins import live_array
 from resumable._process import files_being_written, started_at
 from resumable._protocols import Adapter, Guard, Handler, Launch, Role, Service, Skip, Source, Team, Use
 from resumable._signals import blocked, catching, stop_signals
@@ -21,6 +22,7 @@ __all__ = [
     "Guard",
     "Handler",
     "Launch",
+    "Lent",
     "LiveArray",
     "Mismatch",
     "Role",
@@ -35,6 +37,7 @@ __all__ = [
     "Unstorable",
     "Use",
     "Volume",
+    "allows_inexact",
     "blocked",
     "calling_objects",
     "catching",
@@ -43,6 +46,7 @@ __all__ = [
     "generators_in",
     "is_looping",
     "is_user_module",
+    "live_array",
     "notify",
     "put_back",
     "read_content",

@@ -5,8 +5,10 @@ from __future__ import annotations
 import warnings
 from collections.abc import Hashable
 from functools import partial
+from typing import NamedTuple
 
 from resumable._engine.context import Context
+from resumable._engine.program import Program
 from resumable._engine.recovery import Recovery
 from resumable._engine.replay import Replay
 from resumable._engine.saver import FINAL, Saver
@@ -27,7 +29,22 @@ from resumable._storage.store import snapshot_series
 #: For each directory, how to undo what its last run in this process did. See `Undo`.
 _undos: dict[str, Undo] = {}
 #: For each directory whose last run in this process was cut short: the stamp of the weights that it had trained.
-_half_trained: dict[str, Hashable] = {}
+_half_trained: dict[str, _Trained] = {}
+
+
+class _Trained(NamedTuple):
+    """Marks of the weights that change in place, and of those that are replaced."""
+
+    stamp: Hashable
+    samples: dict[Hashable, Hashable]
+
+    @classmethod
+    def of(cls, weights: Weights, program: Program) -> _Trained:
+        return cls(weights.stamp(), program.replacements.samples())
+
+    def includes(self, first: _Trained) -> bool:
+        is_marked = first.stamp is not None or bool(first.samples)
+        return is_marked and self.stamp == first.stamp and self.samples.items() >= first.samples.items()
 
 
 def forget_earlier_runs() -> None:
@@ -42,7 +59,7 @@ class Directory:
         self._recovery = Recovery(context)
         self._damaged: dict[str, str] = {}
         self._undo: Undo | None = None
-        self._first_weights: Hashable = None
+        self._first_weights = _Trained(None, {})
 
     def glance(self) -> None:
         """As the run is entered."""
@@ -112,7 +129,7 @@ class Directory:
         program, earlier = self._context.program, _undos.pop(str(self._store), None)
         if self._context.is_resumed and earlier is not None:
             earlier.apply(program.tracker, scan, program.settings)
-        self._undo, self._first_weights = Undo(program.tracker, scan), program.weights.stamp()
+        self._undo, self._first_weights = Undo(program.tracker, scan), _Trained.of(program.weights, program)
         self._warn_if_half_trained()
         if not self._context.is_resumed and not self._store.names():
             # A job that ended before its first checkpoint has left only `final`, which this one would replace.
@@ -124,7 +141,7 @@ class Directory:
     def _warn_if_half_trained(self) -> None:
         """As when a notebook's cell is run again, after an error or a second interrupt."""
         program, stamp = self._context.program, _half_trained.pop(str(self._store), None)
-        if not self._context.is_resumed and stamp is not None and self._first_weights == stamp:
+        if not self._context.is_resumed and stamp is not None and stamp.includes(self._first_weights):
             program.warn_once(
                 f"the last run in {self._store} ended before its first checkpoint, so this one starts at step 0, but "
                 "on the weights as that run had trained them. Make the model and its optimizer anew first."
@@ -144,5 +161,5 @@ class Directory:
             program = self._context.program
             self._undo.keep(program.tracker, last_scan, program.settings)
             _undos[str(self._store)] = self._undo
-            if not is_finished and (stamp := Weights(last_scan).stamp()) != self._first_weights:
+            if not is_finished and not (stamp := _Trained.of(Weights(last_scan), program)).includes(self._first_weights):
                 _half_trained[str(self._store)] = stamp

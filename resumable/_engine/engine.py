@@ -113,7 +113,7 @@ class Engine:
     def _obstacle(self, current: Pass, is_driven: bool, is_guarded: bool = False) -> Obstacle | None:
         if current.parent is None:
             top = self._context.top
-            has_trained = top is not None and (top.loop in self._levels or top.trains or top.weights_stamp is None)
+            has_trained = top is not None and (top.loop in self._levels or self._history.may_have_trained(top))
             return obstacle(Facts(is_driven, is_top_level=True, has_trained=has_trained))
         parent = self._levels[current.parent]
         facts = Facts(
@@ -171,6 +171,8 @@ class Engine:
             scan = program.begin(*baseline)
             self._context.top, self.last_scan = level, None
             self._context.phase = Phase.REPLAYING if self.replay else Phase.TRAINING
+        program.replacements.watch(scan)
+        if baseline is not None:
             self.directory.training_begins(scan)
         program.note_devices(level.loop.depth)
         if (name := program.name_from_set_up(scan, level.loop.spec.iterable)) is not None:
@@ -284,6 +286,7 @@ class Engine:
             self.stepper.make_up_for(level)
         if level is context.top:
             context.phase = Phase.AFTER if context.phase is Phase.TRAINING else context.phase
+            self._program.weights_stamp()  # the last look, while the loop's function is still running
             self.last_scan = self._program.scan(full=not current.is_exhausted)  # for the `final` snapshot
             for observer in context.observers:
                 observer.on_loops_left()

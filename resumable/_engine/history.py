@@ -25,17 +25,20 @@ class History:
     def trains_inside(self, loop: Pass) -> bool:
         return any(it.trains for key, it in self._program.histories.items() if key.startswith(f"{loop.key}/"))
 
+    def may_have_trained(self, level: Level) -> bool:
+        return level.trains or level.weights_stamp is None or self.trains_inside(level.loop)
+
     def watch_for_training(self, level: Level) -> None:
         """As a pass begins."""
         parent = None if level.is_watched else level.parent
-        level.weights_stamp = parent.weights_stamp if parent else self._program.weights.stamp()
+        level.weights_stamp = parent.weights_stamp if parent else self._program.weights_stamp()
         level.trains = self.of(level.loop).trains
 
     def look_for_training(self, level: Level) -> None:
         """This raises if the pass trains after the top-level loop has ended."""
         if level.trains or not level.is_watched or self._context.phase is Phase.REPLAYING:
             return
-        if level.weights_stamp != self._program.weights.stamp():
+        if level.weights_stamp != self._program.weights_stamp():
             level.trains = True
             self.note(level.loop, trains=True)
             self._notices.of_training(level)

@@ -37,7 +37,7 @@ class Notices:
     def of_second_top_level(self, level: Level) -> None:
         """Where no framework can tell whether it trains."""
         top = self._context.top
-        if level.obstacle is Obstacle.SECOND_TOP_LEVEL and top is not None and self._program.weights.stamp() is None:
+        if level.obstacle is Obstacle.SECOND_TOP_LEVEL and top is not None and self._program.weights_stamp() is None:
             notify(
                 f"the loop {level.loop.spec.name!r} has no save points: the run's one top-level loop was "
                 f"{top.loop.spec.name!r}. If this one does the work, unwrap that one or move it before the run."

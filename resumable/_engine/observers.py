@@ -72,7 +72,7 @@ class StatusFile(Observer):
         if now >= self._next_post:
             self._next_post = now + status.INTERVAL
             if self._may_write:
-                self._status.post("running", [current.progress() for current in loops])
+                self._status.post("running", [current.progress(may_wait=False) for current in loops])
         return self._next_post
 
     def on_commit(self, name: str, progress: list[Progress]) -> None:

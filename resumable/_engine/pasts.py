@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import time
 
+from resumable._arrays import LiveArray
 from resumable._engine.forecast import Forecast
 from resumable._engine.history import History
 from resumable._engine.levels import Level, Start, owned_by
@@ -115,8 +116,8 @@ class Pasts:
     def _size(self, scan: Scan, read: set[Node]) -> int:
         """About how many bytes of arrays would be copied."""
         tracker = self._program.tracker
-        arrays = (node for node in read if node.array and node.array.mutable and tracker.may_have_changed(node))
-        sizes = {node.array.identity or node: node.array.nbytes for node in arrays if node.array}
+        arrays = (node for node in read if node.array and tracker.may_have_changed(node))
+        sizes = {it.identity or node: it.nbytes for node in arrays if (it := node.array) and _needs_copy(it)}
         for owner, _, part in scan.parts():
             is_copied = owner in read and owner.handler is not None and owner.handler.role is not Role.LOG
             if is_copied and (array := ask("array", part)) is not None:
@@ -137,6 +138,10 @@ def verify(chain: list[Level], program: Program, scan: Scan) -> None:
         if holds_unnamed_members(level.loop.spec.iterable, scan):
             chain[-1].lose_save_points(Obstacle.SELECTION, inside=level.parent)
             raise PastIsLost
+
+
+def _needs_copy(array: LiveArray) -> bool:
+    return array.mutable or array.is_transient
 
 
 def _is_left_unread(node: Node) -> bool:

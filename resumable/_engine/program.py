@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from resumable._state.restore import Restore
 from resumable._state.scopes import GIVEN, HELD, Reach, Scope
 from resumable._state.settings import Retrace, read_settings, refuse_reuse
 from resumable._state.tracker import Tracker
+from resumable._state.transient import Replacements
 from resumable._state.verdicts import Concern
 from resumable._state.weights import Health, Weights
 
@@ -38,6 +39,7 @@ class Program:
         self.retrace: Retrace | None = None
 
         self.health = Health()
+        self.replacements = Replacements()
         # These are saved with a checkpoint.
         self.settings: Settings = {}
         self.histories: dict[str, LoopHistory] = {}
@@ -55,12 +57,23 @@ class Program:
         options, reach = self._options, self._reach()
         if extra := {str(place): value for place, value in enumerate(held)}:
             reach.scopes.append(Scope(HELD, HELD, extra))
-        given = [Scope(GIVEN, "", options.state)]  # type: ignore[arg-type]
+        given = [self._given()]
         past = None if as_at_set_up else self.tracker
         scan = Scan(given, reach, options.ignore, past, defers or (lambda node: not full), full, self.is_itemized)
         self.weights, self.generators = Weights(scan), Generators(scan)
         self.in_reach, self.logs = {id(node.value) for node in scan.nodes}, log_paths(scan)
         return scan
+
+    def weights_stamp(self) -> Hashable | None:
+        """Changes when the weights do, in place or by being replaced. None if none are known."""
+        in_place = self.weights.stamp()
+        if not self.replacements:
+            return in_place
+        count = self.replacements.look([self._given(), *self._reach().scopes])
+        return (in_place, count) if count or in_place is None else in_place
+
+    def _given(self) -> Scope:
+        return Scope(GIVEN, "", self._options.state)  # type: ignore[arg-type]
 
     def refresh(self, as_at_set_up: bool = False) -> None:
         """Bring `weights`, `generators`, `in_reach` and `logs` up to date, as every scan does."""
@@ -78,7 +91,7 @@ class Program:
         for node, handler in scan.objects():
             if reason := handler.refusal():
                 raise ResumeError(f"{node.path} cannot be saved: {reason}")
-        self.tracker, self.health = tracker, Health(scan)
+        self.tracker, self.health = tracker, Health(scan, tracker)
         self.settings, warnings = read_settings(scan, tracker)
         for message in warnings:
             self.warn_once(message)

@@ -221,7 +221,7 @@ class Replay:
         self._program.tracker.made.clear()
         self._program.histories, self._save, self._set_up = dict(self._history), None, None
         self._program.refresh()
-        weights = self._program.weights.stamp()  # the restore has touched them, but that was no training
+        weights = self._program.weights_stamp()  # the restore has touched them, but that was no training
         for level in chain:
             level.loop.meter.start()
             level.saved_step, level.weights_stamp = level.loop.step, weights

@@ -135,6 +135,8 @@ class Saver:
         verify(chain, program, scan)
         for record, value in (pair for captured in earlier for pair in captured.held):
             record.from_save = now.names.get(id(value), "")
+        for record, held in (pair for captured in earlier for pair in captured.passing):
+            record.from_save = now.names.get(id(held()))
         saved = RankRecord(
             now.saved,
             [*map(_outer_loop, chain[:-1]), last],
@@ -165,6 +167,7 @@ class Saver:
     def _capture(self, scan: Scan, skip: set[int]) -> Captured:
         for file in open_logs(scan):
             file.flush()
+        self._program.replacements.watch(scan, only_containers=True)  # the first step may have put arrays in them
         return self._program.capture(scan, skip)
 
     def _tell(self, scan: Scan, now: Captured, chain: list[Level]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from resumable._errors import Mismatch
-from resumable._loops.open_loops import active_loops, skip_items
+from resumable._loops.open_loops import allows_inexact, skip_items
 from resumable._loops.replayed.tape import Tape
 from resumable._loops.sources import END, source_for
 from resumable._protocols import Handler, Role
@@ -117,7 +117,7 @@ class _CycleHandler(Handler):
 
     def check(self, state: dict[str, Any]) -> None:
         for name, found in self.target._source.shape().items():
-            if state["shape"].get(name, found) != found and not active_loops().allows_inexact:
+            if state["shape"].get(name, found) != found and not allows_inexact():
                 raise Mismatch(name.replace(" ", "_"), state["shape"][name], found)
 
     def load(self, state: dict[str, Any]) -> None:

@@ -4,7 +4,8 @@ import math
 import time
 from typing import Any
 
-from resumable._progress import Progress, to_metric
+from resumable._plugins import ask
+from resumable._progress import Metric, Progress, to_metric
 from resumable._protocols import Bar
 
 clock = time.monotonic
@@ -25,6 +26,8 @@ class Meter:
         self.desc = desc
         self.text: str | None = None
         self.metrics: dict[str, Any] = {}
+        self._last_read: dict[str, Metric] = {}
+        self._awaited: dict[str, Any] = {}
         self.next_draw = 0.0
         self._drawn_index = 0
         self._started: float | None = None  # while the clock runs
@@ -50,8 +53,21 @@ class Meter:
             self.text = str(text)
         self.metrics.update(metrics)
 
-    def progress(self, name: str, index: int, step: int, total: int | None) -> Progress:
-        metrics = {key: to_metric(value) for key, value in self.metrics.items()}
+    def _read(self, may_wait: bool) -> dict[str, Metric]:
+        """A device runs behind the loop, so its newest value is seldom there. That one is shown at a later look."""
+        for key, value in self.metrics.items():
+            for candidate in (self._awaited.pop(key), value) if key in self._awaited else (value,):
+                if type(candidate) not in (int, float, str) and ask("is_gone", candidate):
+                    continue
+                if not may_wait and type(candidate) not in (int, float, str) and ask("is_pending", candidate):
+                    self._awaited[key] = candidate
+                    break
+                self._last_read[key] = to_metric(candidate)
+        self._last_read = {key: self._last_read[key] for key in self.metrics if key in self._last_read}
+        return dict(self._last_read)
+
+    def progress(self, name: str, index: int, step: int, total: int | None, may_wait: bool) -> Progress:
+        metrics = self._read(may_wait)
         total = None if total is None else max(total, index)
         return Progress(name, index, step, total, self.elapsed, metrics, self.desc, self.text)
 

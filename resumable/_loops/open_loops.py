@@ -82,7 +82,7 @@ class OpenLoops:
         current.meter.stop()
         self.passes.remove(current)
         if current.meter.bar is not None and os.getpid() == self.process:
-            current.meter.bar.close(current.progress())
+            current.meter.bar.close(current.progress(may_wait=current.parent is None))
         current.release()
 
     def forget_top_level(self) -> None:
@@ -170,6 +170,11 @@ def active_loops() -> OpenLoops:
 def skip_items(iterator: Iterator[Any], count: int) -> None:
     """Discard `count` items, under a bar if that takes a while."""
     active_loops().skip(iterator, count)
+
+
+def allows_inexact() -> bool:
+    """Whether the run in effect was given `allow_inexact=True`."""
+    return active_loops().allows_inexact
 
 
 def is_looping() -> bool:

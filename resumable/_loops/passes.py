@@ -86,13 +86,14 @@ class Pass:
         """Have the pass ask its supervisor before the next item."""
         self.ask_at_time = -math.inf
 
-    def progress(self) -> Progress:
-        return self.meter.progress(self.spec.name, self.index, self.step, self.total)
+    def progress(self, may_wait: bool = True) -> Progress:
+        """`may_wait` for a device that is still working on a shown value."""
+        return self.meter.progress(self.spec.name, self.index, self.step, self.total, may_wait)
 
     def draw(self, now: float) -> None:
         if self.meter.takes_turn(now, self.index, self.spec.bar_options.get("miniters") or 0):
             assert self.meter.bar is not None
-            self.meter.bar.draw(self.progress())
+            self.meter.bar.draw(self.progress(may_wait=False))
 
     def plan(self) -> None:
         """Draw if it is time, and work out how long the pass may go on by itself."""

@@ -51,6 +51,8 @@ class Captured:
     losses: list[Loss]
     #: Large containers that were made inside the loops. Their records are completed if a save comes to need them.
     held: list[tuple[Record, Any]]
+    #: Large arrays with stand-ins. A replay gets the array itself, if a save still has it.
+    passing: list[tuple[Record, Callable[[], Any]]]
     #: The name of each node that has a record, by the identity of its value.
     names: dict[int, str]
     #: The identities of objects whose `state_dict` could not be stored, so that only their attributes bring them back.
@@ -94,6 +96,7 @@ class _Capture:
         self._losses: list[Loss] = []
         self._by_attributes: set[int] = set()
         self._held: list[tuple[Record, Any]] = []
+        self._passing: list[tuple[Record, Callable[[], Any]]] = []
         self._views = find_views(scan, lambda node: tracker.is_old(node.value))
         self._functions = Recipes(scan, tracker.known)
         self._node = Node("", None)  # the one that is being written
@@ -121,7 +124,7 @@ class _Capture:
         read = {node: name for node in self._read if (name := tracker.name(node, scan)) and self._may_be_large(node)}
         trusted = {name for node, name in read.items() if node.is_deferred and tracker.is_old(node.value)}
         saved = SavedState(list(records.values()), random, sorted(read.values()))
-        return Captured(saved, self._losses, self._held, names, self._by_attributes, trusted, self._copies)
+        return Captured(saved, self._losses, self._held, self._passing, names, self._by_attributes, trusted, self._copies)
 
     def _may_be_large(self, node: Node) -> bool:
         """Now, or by the time of the save: a replay must not then be given the save's in place of this."""
@@ -133,7 +136,7 @@ class _Capture:
             return array
         if array.nbytes <= reading.LARGE_BYTES:
             return array.copy()
-        if self._node not in self._read and array.storage not in self._storages_read:
+        if self._node not in self._read and array.storage not in self._storages_read and not array.is_transient:
             return array
         key = array.identity or array, repr(array.meta)  # an object around a model may hold its weights once more
         if key not in self._copies:
@@ -194,6 +197,8 @@ class _Capture:
         if changed or is_whole or self._scan.is_full:
             self._add_slots(record, node, known, set(node.slots) if is_whole else changed)
             self._add_places(record, node, known, is_whole, changed)
+        if not is_old and self._scan.is_full and (first := self._tracker.replaced_by(path)):
+            record.was = first.form
         if record != Record(name, path, kind, is_old):
             self._records[node] = record
 
@@ -282,7 +287,10 @@ class _Capture:
         record.early = node.is_large and record.old and self._scan.is_full
         if node.is_deferred and record.old:
             return
-        if node.array is not None:
+        if node.array is not None and (twin := self._stand_in(node, node.array)):
+            record.like = twin
+            self._passing.append((record, hold(value)))
+        elif node.array is not None:
             self._add_array(record, node)
             if known is not None and record.old and known.kind is Kind.ARRAY and known.layout != digests.layout(node):
                 record.was = known.layout
@@ -300,6 +308,18 @@ class _Capture:
             record.whole = encoder.content(_plain_copy(value) if is_filled else value, node.path)
             if isinstance(value, set):
                 record.layout = encoder.encode(sets.read_layout(value))
+
+    def _stand_in(self, node: Node, array: LiveArray) -> str | None:
+        """For a large array that training will replace and the replayed code does not read: one of set-up's like it."""
+        is_passing = array.is_transient and node.is_deferred and not self._scan.is_full and node not in self._read
+        if not is_passing:
+            return None
+        first = self._tracker.replaced_by(node.path)
+        return first.name if first and first.form == str(array) else self._by_form.get(str(array))
+
+    @cached_property
+    def _by_form(self) -> dict[str | None, str]:
+        return {known.form: known.name for known in self._tracker.first_level()}
 
     def _add_array(self, record: Record, node: Node) -> None:
         array = node.array

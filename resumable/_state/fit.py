@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -58,12 +59,25 @@ def check_program(saved: RankRecord, tracker: Tracker, scan: Scan, ignore: Colle
             check_scope(scopes.get(record.name), record, ignore)
         elif record.old and not is_ignored(record.path, ignore):
             _check_node(record, tracker, scan, ignore)
+        elif record.was and not _is_inside(record.path, ignore):
+            _check_replaced(record, tracker)
     first_objects = set(saved.objects)
     for node, handler in scan.objects():
         # Format 1 was written without looking into libraries' objects.
         was_in_reach = saved.format is None or len(node.lineage()) == 2
         if was_in_reach and first_objects.isdisjoint(node.aliases) and handler.role <= Role.PLAIN and handler.state():
             raise _refusal(node.path, f"the checkpoint has nothing, the program has a {node.type_name}", node.path)
+
+
+def _is_inside(path: str, ignore: Collection[str]) -> bool:
+    return any(is_ignored(path[: step.start()], ignore) for step in re.finditer(r"[.\[]|$", path))
+
+
+def _check_replaced(record: Record, tracker: Tracker) -> None:
+    first = tracker.replaced_by(record.path)
+    if first is None or first.form != record.was:
+        difference = f"the saved run set it up as {record.was}, the program has {first.form if first else 'no such array'}"
+        raise _refusal(record.path, difference, re.split(r"[.\[]", record.path)[0])
 
 
 def _check_node(record: Record, tracker: Tracker, scan: Scan, ignore: Collection[str]) -> None:

@@ -42,13 +42,13 @@ class Record(Struct):
 
     # How to make it.
     shell: Tree = None  # an empty container, a bare instance or a function
-    like: str | None = None  # the name of an object to copy
+    like: str | None = None  # the name of an object to copy, or of an array that stands in for it
     part: tuple[Tree, str, bool] | None = None  # its owner, its key there, and whether it is that very object
     view: tuple[Tree, Count, list[int], Tree] | None = None  # the array under it, offset, strides and description
     from_save: str | None = None  # the name of the save's own record that holds it
 
     # What the program must have had when the loops began.
-    was: str | None = None  # the layout that the loops have since changed
+    was: str | None = None  # the layout that the loops have since changed, or that of what this replaces
     had: list[str] = []  # attributes
     aliases: list[str] = []
 

@@ -207,7 +207,8 @@ class Restore:
                 return set()
             return self._decoder.decode(record.whole)
         if record.like is not None:
-            return copy.deepcopy(self._resolve(record.like))
+            like = self._resolve(record.like)
+            return like if ask("array", like) or ask("is_gone", like) else copy.deepcopy(like)
         if isinstance(record.shell, dict) and "function" in record.shell:
             return make_function(record.shell["function"], self._scan, self._tracker.catalog, self._decoder)
         value = self._decoder.decode(record.shell)

@@ -103,6 +103,10 @@ class _Reader:
             return ()
         self._visited.add((node, is_given))
         known = self._tracker.known(node)
+        if node.array is not None and node.array.is_transient:  # it cannot change, so the tracker has no hash of it
+            if kind != _UNREAD:
+                self._note(node.path, GIVEN_DATA if is_given else DATA, node.array.digest())
+            return ()
         if known is not None and known.digest and (node.array or node.is_large) and node.kind is not Kind.SEALED:
             # Format 1 hashed a container of objects otherwise, so such a hash must not be compared with one of its.
             self._note(node.path + "[...]" * (node.kind is Kind.TABLE), GIVEN_DATA if is_given else DATA, known.digest)

@@ -18,6 +18,7 @@ from resumable._state.members import member_name
 from resumable._state.nodes import Kind, Node
 from resumable._state.reading import is_inline
 from resumable._state.slots import Key
+from resumable._state.transient import forms
 from resumable._state.tree import IMMUTABLE, MAX_DEPTH, is_atom
 from resumable._state.views import clusters
 
@@ -46,6 +47,8 @@ class Known:
     places: dict[Key, Any] | None = None
     digest: str | None = None
     layout: str | None = None
+    #: Of a transient array or a container above one: what its replacement may take the place of.
+    form: str | None = None
     is_large: bool = False
     sample: Hashable = None
     #: Of a large value: what hashing it takes, in bytes of an array; and whether that is all that reading it does.
@@ -82,6 +85,7 @@ class Tracker(Past):
         #: For each level: the identities and names that it added, and the name at the end of each path.
         self._levels: dict[int, tuple[list[int], list[str], dict[str, str]]] = {}
         self._clusters: dict[int, int] = {}  # by identity: which of the first arrays overlapped
+        self._has_forms = False
         self._settings: set[tuple[Any, Any]] = set()
         self._texts: set[str] = set(os.environ.values())
         #: Other paths of level-0 objects, for a rerun that reaches one by another way first.
@@ -126,6 +130,11 @@ class Tracker(Past):
                     return self._names[path + suffix]
         return None
 
+    def replaced_by(self, path: str) -> Known | None:
+        """The transient array, or the container of some, that set-up code had at this path."""
+        known = self.find(path) if self._has_forms else None
+        return known if known is not None and known.form is not None else None
+
     def first_level(self) -> list[Known]:
         return [known for known in self._names.values() if known.level == 0]
 
@@ -151,7 +160,10 @@ class Tracker(Past):
         for node in scan.nodes:
             if node.wrapper is not None and not self.knows_wrapper(node.wrapper):
                 self._index(node.wrapper, self._add(node, level, is_only_wrapper=True), level)
+        found = forms(scan) if level == 0 else {}
+        self._has_forms |= bool(found)
         for node, known in fresh:
+            known.form = found.get(node)
             known.places = self._places(node, scan, set())
             if node.kind is Kind.SEALED or level == 0:
                 self._remember(node, known, scan)

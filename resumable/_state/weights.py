@@ -8,7 +8,7 @@ from resumable._plugins import adapters, ask
 from resumable._protocols import Role
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
-from resumable._state.tracker import hold
+from resumable._state.tracker import Tracker, hold
 
 #: Which of `"nan"` and `"inf"` an array must not hold: by its identity, or else by the path of its owner.
 Alarms = Mapping[Hashable, frozenset[str]]
@@ -34,15 +34,18 @@ class Weights:
 class Health:
     """Which values are a bad sign in which weights. What one held at set-up is none, as in a mask."""
 
-    def __init__(self, set_up: Scan | None = None) -> None:
+    def __init__(self, set_up: Scan | None = None, tracker: Tracker | None = None) -> None:
         found = _weight_arrays(set_up) if set_up else []
-        self._by_name = {it.name: it.array.non_finite() if it.array.mutable else frozenset() for it in found}
-        self._by_identity = {it.array.identity: self._by_name[it.name] for it in found if self._by_name[it.name]}
+        self._tracker = tracker or Tracker()
+        self._by_name = {name: it.non_finite() if it.mutable or it.is_transient else frozenset() for name, it, *_ in found}
+        lasting = (it for it in found if self._by_name[it.name] and not it.array.is_transient)
+        self._by_identity = {it.array.identity: self._by_name[it.name] for it in lasting}
 
     def alarms(self, scan: Scan) -> Alarms:
         found: dict[Hashable, frozenset[str]] = {node.path: _NAN for node in _holders(scan)}
         for name, array, is_trained, is_guess in _weight_arrays(scan):
-            usual = self._by_identity.get(array.identity, self._by_name.get(name))
+            first = self._tracker.replaced_by(name) if array.is_transient else None
+            usual = self._by_identity.get(array.identity, self._by_name.get(first.name if first else name))
             if usual is not None or not is_guess:  # else the loops have made it, and it is a result such as a loss
                 alarming = (_NAN | {"inf"} if is_trained else _NAN) - (usual or frozenset())
                 found[name if array.identity is None else array.identity] = alarming
@@ -82,6 +85,6 @@ def _weight_arrays(scan: Scan) -> list[_Weight]:
             continue
         if id(node.value) in trained:
             found.append(_Weight(node.path, node.array, is_trained=True))
-        elif not trained and (is_any_possible or ask("weights_mark", [node.value])):
+        elif not trained and (is_any_possible or node.array.is_transient or ask("weights_mark", [node.value])):
             found.append(_Weight(node.path, node.array, is_trained=True, is_guess=True))
     return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from resumable._arrays import Array
+from resumable._arrays import Array, Lent
 from resumable._storage.draft import WORTH_SHARING, Entry
 from resumable._storage.holdings import Holdings
 
@@ -36,7 +36,7 @@ class Copies:
     def keep_changed(self) -> None:
         """Once they are hashed. The first save cannot tell, and keeps none."""
         changed = (it for it in self._made if self._holdings and _is_large(it) and it not in self._holdings)
-        self._spares |= {(entry.file, entry.key): entry.array for entry in changed}
+        self._spares |= {(entry.file, entry.key): entry.array for entry in changed if not isinstance(entry.array, Lent)}
 
     def release(self) -> None:
         self._made = []

@@ -1,17 +1,14 @@
-"""The adapter for TensorFlow's eager mode and Keras 3."""
+"""The adapter for TensorFlow's eager mode. It builds on that for Keras."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from resumable.adapter import Adapter, Array, Handler, LiveArray, Source, Team
-from resumable_adapters.tensorflow import data, lazy, objects, randomness, summaries, team, tensors
+from resumable_adapters.tensorflow import creation, data, objects, randomness, summaries, team, tensors
 
 #: Where a checkpoint may name classes and functions.
-_NAMEABLE = (
-    *(f"keras.src.{name}." for name in ("activations", "losses", "ops", "regularizers", "optimizers.schedules")),
-    *(f"tensorflow.python.ops.{name}." for name in ("math_ops", "nn_ops", "nn_impl", "gen_math_ops", "gen_nn_ops")),
-)
+_NAMEABLE = tuple(f"tensorflow.python.ops.{it}." for it in ("math_ops", "nn_ops", "nn_impl", "gen_math_ops", "gen_nn_ops"))
 
 
 def _is_ours(value: Any) -> bool:
@@ -31,7 +28,7 @@ class TensorFlowAdapter(Adapter):
         return (_is_ours(value) and objects.is_machinery(value)) or None
 
     def allows(self, module: str, name: str) -> bool | None:
-        if module.partition(".")[0] not in ("tensorflow", "keras"):
+        if module.partition(".")[0] != "tensorflow":
             return None
         return f"{module}.".startswith(_NAMEABLE)
 
@@ -64,5 +61,5 @@ class TensorFlowAdapter(Adapter):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with lazy.watching(), randomness.watching(), data.watching():
+        with creation.watching(), randomness.watching(), data.watching():
             yield

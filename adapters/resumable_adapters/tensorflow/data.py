@@ -41,7 +41,7 @@ _watchers = [0]
 
 
 def _history(dataset: Any) -> _History:
-    if dataset not in _histories:
+    if (dataset := pipelines.unwrapped(dataset)) not in _histories:
         _histories[dataset] = _History(dataset)
     return _histories[dataset]
 
@@ -181,9 +181,9 @@ class _DatasetSource(Source):
         return super().reopen(index, position, skip)
 
     def shape(self) -> dict[str, Any]:
-        step: Any = self.iterable
+        step = pipelines.unwrapped(self.iterable)
         while not hasattr(step, "_batch_size") and hasattr(step, "_input_dataset"):
-            step = step._input_dataset
+            step = pipelines.unwrapped(step._input_dataset)
         return {"batch size": int(getattr(step, "_batch_size", None) or 0)} | super().shape()
 
     def concerns(self) -> list[str]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.data.ops.dataset_ops import DatasetV1Adapter
 
 from resumable_adapters.tensorflow.randomness import LEGACY, op_types
 
@@ -26,6 +27,13 @@ class Pipeline:
     concerns: list[str] = field(default_factory=list)
 
 
+def unwrapped(dataset: Any) -> Any:
+    """`tf.compat.v1` wraps each step, and hands its passes on to that step."""
+    while isinstance(dataset, DatasetV1Adapter):
+        dataset = dataset._dataset
+    return dataset
+
+
 def read(dataset: Any) -> Pipeline:
     pipeline = Pipeline()
     _visit(dataset, pipeline, is_once=True)
@@ -37,7 +45,7 @@ def _kind(step: Any) -> str:
 
 
 def _visit(step: Any, pipeline: Pipeline, is_once: bool) -> None:
-    kind = _kind(step)
+    kind = _kind(step := unwrapped(step))
     if kind == "Shuffle" and not (int(step._seed) or int(step._seed2)):
         pipeline.concerns.append("its shuffle has no seed at all. Call tf.random.set_seed, or pass seed=.")
     if kind == "Shuffle" and step._reshuffle_each_iteration is not False:

@@ -23,6 +23,7 @@ from tensorflow.python.ops import control_flow_util, gen_random_ops, gradients_u
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from resumable.adapter import calling_objects, is_looping, warn
+from resumable_adapters.keras import global_generator
 from resumable_adapters.patch import around
 
 #: By op type: the function that makes it, and what to call it in a message.
@@ -93,24 +94,12 @@ def _set_stream(state: Any) -> None:
         context.context().clear_kernel_cache()  # a seed that comes again would find its kernel already advanced
 
 
-def _keras_generator(create: bool = False) -> Any:
-    module = sys.modules.get("keras.src.random.seed_generator")
-    if module is None:
-        return None
-    return (
-        module.global_seed_generator()
-        if create
-        else module.global_state.get_global_attribute(module.GLOBAL_SEED_GENERATOR)
-    )
-
-
 def global_state() -> dict[str, Any]:
-    keras, generator = _keras_generator(), stateful_random_ops.global_generator
+    generator = stateful_random_ops.global_generator
     step = tf.compat.v1.train.get_global_step()
     return {
         "stream": _stream() and np.array(_stream().getstate()[1], np.uint32),
         "seed": context.global_seed(),
-        "keras": None if keras is None else keras.state.numpy(),
         "generator": None if generator is None else generator.state.numpy(),
         "global_step": None if step is None else step.numpy(),
         "kernels": _state.saved | {kernel.key: kernel.state() for kernel in _state.kernels},
@@ -122,8 +111,8 @@ def set_global_state(state: dict[str, Any]) -> None:
         if context.global_seed() != state["seed"]:
             tf.random.set_seed(state["seed"])
         _set_stream((3, tuple(state["stream"].tolist()), None))
-    if state["keras"] is not None and "keras" in sys.modules:
-        _keras_generator(create=True).state.assign(state["keras"])
+    if state.get("keras") is not None and "keras" in sys.modules:  # before Keras had an adapter of its own
+        global_generator(create=True).state.assign(state["keras"])
     if state["generator"] is not None and stateful_random_ops.global_generator is None:
         tf.random.set_global_generator(tf.random.Generator.from_state(state["generator"], alg="philox"))
     elif state["generator"] is not None:

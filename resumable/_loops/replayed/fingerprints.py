@@ -50,7 +50,7 @@ class _Hash:
             self._hasher.update(str(array).encode())
         elif not self._is_quick:
             self._hasher.update(array.digest().encode())
-        elif (span := array.span()) is None or span.device == "cpu":
+        elif array.is_on_host:
             self._hasher.update(array.bytes().data if array.nbytes <= _SMALL_BYTES else ascii(array.sample()).encode())
 
     def _data_in(self, value: Any) -> list[Any]:

@@ -1,0 +1,83 @@
+"""Keras's variables on JAX and PyTorch. On TensorFlow they are that adapter's, since they wrap its own."""
+
+import sys
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from resumable.adapter import live_array
+from resumable_adapters.keras import lazy
+from resumable_adapters.keras.objects import VariablesHandler
+from resumable_adapters.patch import around
+
+
+def _create(create: Callable[..., None], variable: Any, initializer: Any, shape: Any = None, *args: Any, **options: Any) -> None:
+    is_drawn = callable(initializer) or isinstance(initializer, str)
+    _, taken = lazy.take(lambda: shape if is_drawn else np.shape(initializer)) or ("", None)
+
+    def saved(shape: Any, dtype: Any = None) -> Any:
+        assert taken is not None
+        return sys.modules["keras"].ops.convert_to_tensor(taken.values[0], dtype)
+
+    create(variable, saved if taken and is_drawn else initializer, shape, *args, **options)
+    if taken and not is_drawn:  # it may wrap a parameter that a module holds too
+        variable.assign(taken.values[0])
+    lazy.note_creation(variable, taken)
+
+
+def watching() -> AbstractContextManager[None]:
+    return lazy.watching(around(sys.modules["keras.src.backend.common.variables"].Variable, "__init__", _create))
+
+
+class OnJax(VariablesHandler):
+    """A stateless step may have had a variable's value donated. Then the program holds the new one elsewhere."""
+
+    def read(self, variable: Any) -> list[Any]:
+        return [variable._value]
+
+    def write(self, variable: Any, values: list[Any]) -> None:
+        if live_array(values[0]) is not None:
+            variable.assign(values[0])
+
+    def own(self, saved: Any) -> Any:
+        return saved.copy() if isinstance(saved, np.ndarray) else saved
+
+    def sample(self, variable: Any) -> Hashable:
+        return array.sample() if (array := live_array(variable._value)) else None
+
+    def watching(self) -> AbstractContextManager[None]:
+        return watching()
+
+    def settings(self) -> dict[str, Any]:
+        is_readable = all(live_array(it._value) for it in self._structure.variables.values() if not it.shape)
+        return super().settings() if is_readable else {}
+
+
+class OnTorch(OnJax):
+    """The values are parameters, which change in place, gather gradients, and may be held by PyTorch's optimizers."""
+
+    borrows = True
+
+    def read(self, variable: Any) -> list[Any]:
+        return [variable._value.detach()]
+
+    def own(self, saved: Any) -> Any:
+        return saved.copy() if isinstance(saved, np.ndarray) else saved.detach().clone()
+
+    def _gradients(self) -> dict[str, Any]:
+        return {path: it._value.grad for path, it in self._structure.variables.items() if it._value.grad is not None}
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"gradients": self._gradients()}
+
+    def load(self, state: dict[str, Any]) -> None:
+        super().load(state)
+        for path, variable in self.structure().variables.items() if "gradients" in state else ():
+            saved = state["gradients"].get(path)
+            variable._value.grad = None if saved is None else saved.to(variable._value.device, copy=True)
+
+    def parts(self) -> dict[str, Any]:
+        parameters = {path: variable._value for path, variable in self._structure.variables.items()}
+        return parameters | {f"{path}.grad": gradient for path, gradient in self._gradients().items()}

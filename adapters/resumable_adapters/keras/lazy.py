@@ -1,0 +1,166 @@
+"""Variables that do not exist yet at a resume: an unbuilt model's, an optimizer's slots.
+
+Each gets its saved value as it is created, so before any step can use it, compiled or not. A new variable belongs to
+the innermost known object on the call stack, and is the earliest of those that this object still lacks.
+"""
+
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from resumable import ResumeError
+from resumable.adapter import calling_objects, is_looping, warn
+from resumable_adapters.keras.structure import Structure, keras_is
+from resumable_adapters.patch import around
+
+
+@dataclass
+class Waiting:
+    values: list[Any]  # one for each replica, or one for all
+    order: int
+    is_trainable: bool
+
+
+class Owner(Protocol):
+    """The handler of an object that has been restored."""
+
+    target: Any
+
+    def structure(self) -> Structure: ...
+
+    def create(self, holder: Any, name: str, waiting: Waiting) -> bool:
+        """Make a variable that the program never did. False if only the program can."""
+
+
+class _Restored(NamedTuple):
+    owner: Owner
+    waiting: dict[str, Waiting]
+
+
+_restored: dict[int, _Restored] = {}
+_held_back: list[tuple[Any, str, Any]] = []
+_patches = ExitStack()
+_counts = {"created": 0, "watchers": 0}
+
+
+def creation_order(variable: Any) -> int | None:
+    """Its place among the variables made inside the loops. None for one that set-up code made."""
+    order: int | None = vars(variable).get("_resumable_order")
+    return order
+
+
+def waiting_in(target: Any) -> dict[str, Waiting]:
+    return _restored[id(target)].waiting if id(target) in _restored else {}
+
+
+def _count_waiting() -> int:
+    return sum(len(it.waiting) for it in _restored.values())
+
+
+def is_waiting() -> bool:
+    return _count_waiting() > 0
+
+
+def is_watching() -> bool:
+    return _counts["watchers"] > 0
+
+
+def expect(owner: Owner, waiting: dict[str, Waiting], replace: bool) -> None:
+    if waiting and not is_waiting() and "keras" in sys.modules:
+        _patches.enter_context(around(sys.modules["keras"].Layer, "_maybe_build", _build_without_drawing))
+    inside = owner.structure().paths if replace and _held_back else {}
+    _held_back[:] = [held for held in _held_back if id(held[0]) not in inside]
+    _restored[id(owner.target)] = _Restored(owner, waiting if replace else waiting_in(owner.target) | waiting)
+    _counts["created"] = max([_counts["created"], *(it.order for it in waiting.values())])
+
+
+def _build_without_drawing(build: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Initializers take their seeds from `random`. The first run did that before the save."""
+    if layer.built or not is_waiting():
+        return build(layer, *args, **kwargs)
+    state, before = random.getstate(), _count_waiting()
+    result = build(layer, *args, **kwargs)
+    if _count_waiting() < before:
+        random.setstate(state)
+    return result
+
+
+def take(shape_of: Callable[[], Any]) -> tuple[str, Waiting] | None:
+    """The saved variable that the one being created now is, and what to call it."""
+    callers = list(calling_objects()) if is_waiting() else []
+    structures = [(owner.structure(), waiting) for owner, waiting in _restored.values() if callers]
+    maker = next((it for it in callers if any(id(it) in structure.paths for structure, _ in structures)), None)
+    taken = None
+    for structure, waiting in structures:
+        if (prefix := structure.paths.get(id(maker))) is not None:
+            below = [path for path in waiting if not prefix or path == prefix or path.startswith(f"{prefix}.")]
+            if path := min(below, key=lambda path: waiting[path].order, default=None):
+                if taken is None:  # before it is taken, since Keras may swallow the error and try again
+                    _check_shape(f"{type(maker).__name__} {path}", waiting[path], shape_of())
+                taken = f"{type(maker).__name__} {path}", waiting.pop(path)
+    return taken
+
+
+def _check_shape(name: str, waiting: Waiting, shape: Any) -> None:
+    if not fits(saved := waiting.values[0].shape, shape):
+        raise ResumeError(
+            f"cannot restore {name}: the checkpoint has shape {list(saved)}, the program has {list(shape)}. "
+            "Undo the change to the program, or use a new directory."
+        )
+
+
+def fits(saved: Any, shape: Any) -> bool:
+    """A variable of TensorFlow's may leave its shape open."""
+    return bool(shape.is_compatible_with(saved) if hasattr(shape, "is_compatible_with") else tuple(shape) == tuple(saved))
+
+
+def note_creation(variable: Any, taken: Waiting | None) -> None:
+    if taken is not None:
+        vars(variable)["_resumable_order"] = taken.order
+        _held_back[:] = [held for held in _held_back if not any(held[0] is caller for caller in calling_objects())]
+    elif is_looping():
+        vars(variable)["_resumable_order"] = _counts["created"] = _counts["created"] + 1
+
+
+@contextmanager
+def watching(creation: AbstractContextManager[None]) -> Iterator[None]:
+    """`creation` is the back end's patch, which calls `take` and `note_creation`."""
+    _counts["watchers"] += 1
+    try:
+        with creation, _patches:
+            yield
+        for owner, waiting in _restored.values():
+            _create_the_rest(owner, waiting)
+        for holder, name, value in _held_back:
+            vars(holder)[name] = value
+    finally:
+        _counts["watchers"] -= 1
+        _restored.clear()
+        _held_back.clear()
+
+
+def _create_the_rest(owner: Owner, waiting: dict[str, Waiting]) -> None:
+    """A run that had nothing left to train has built nothing, but the code after it may use the model."""
+    structure, missing = owner.structure(), []
+    # An optimizer starts on its slots, and a metric on its sums, only when the program trains again.
+    unused = tuple(path for path, it in structure.holders.items() if structure.is_optimizer(it) or _is_compiled(path))
+    for path, saved in waiting.items():
+        parent, _, name = path.rpartition(".")
+        if not owner.create(structure.holders.get(parent), name, saved) and not path.startswith(unused):
+            missing.append(path)
+    if missing:
+        kind = type(owner.target).__name__
+        warn(f"{kind}.{missing[0]} was never created, so is not restored. Create it before the loops.")
+
+
+def _is_compiled(path: str) -> bool:
+    return path.rpartition(".")[2] in ("compile_metrics", "compile_loss")
+
+
+def hold_back(holder: Any, name: str, value: Any) -> None:
+    """An attribute that building sets, such as `is_built`. It is set here only if building never happens."""
+    if not keras_is(holder, "Layer"):
+        _held_back.append((holder, name, value))

@@ -1,0 +1,194 @@
+"""Models, optimizers, metrics, variables and seed generators: anything that is a set of variables."""
+
+import random
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from resumable.adapter import Handler, Mismatch, Role, is_user_module
+from resumable_adapters.keras import lazy, weights_file
+from resumable_adapters.keras.structure import Structure, attributes_of, keras_is
+
+_KERAS_OWN = frozenset(
+    """built call_signature_parameters name input_spec supports_jit activity_regularizer autocast compiled loss
+    steps_per_execution history stop_training train_function test_function predict_function compiled_metrics""".split()
+)
+
+
+def describe(shape: Any, dtype: Any) -> str:
+    return f"{getattr(dtype, 'name', str(dtype)).removeprefix('torch.')}{list(shape)}"
+
+
+class VariablesHandler(Handler):
+    """What is the same on every back end. A subclass says how one reads and writes a variable."""
+
+    structure_type = Structure
+
+    def __init__(self, target: Any) -> None:
+        super().__init__(target)
+        if keras_is(target, "SeedGenerator"):
+            self.role = Role.GENERATOR
+        elif self.structure_type.is_optimizer(target):
+            self.role = Role.OPTIMIZER
+        elif not keras_is(target, "Metric") and not (self.structure_type.is_variable(target) and not target.shape):
+            self.role = Role.WEIGHTS
+
+    def read(self, variable: Any) -> list[Any]:
+        """Its value on each replica."""
+        raise NotImplementedError
+
+    def write(self, variable: Any, values: list[Any]) -> None:
+        raise NotImplementedError
+
+    def own(self, saved: Any) -> Any:
+        """A tensor that shares no memory with the checkpoint's files."""
+        raise NotImplementedError
+
+    def sample(self, variable: Any) -> Hashable:
+        raise NotImplementedError
+
+    def watching(self) -> AbstractContextManager[None]:
+        """See `lazy.watching`."""
+        raise NotImplementedError
+
+    def create(self, holder: Any, name: str, waiting: lazy.Waiting) -> bool:
+        return False
+
+    def structure(self) -> Structure:
+        """As it is now: loading may build layers."""
+        return self.structure_type(self.target)
+
+    @cached_property
+    def _structure(self) -> Structure:
+        return self.structure()
+
+    def _state(self, only_scalars: bool) -> dict[str, Any]:
+        state: dict[str, Any] = {"state_dict": {}, "replicas": {}, "created": {}}
+        for path, variable in self._structure.variables.items():
+            if not (only_scalars and variable.shape):
+                state["state_dict"][path], *others = self.read(variable)
+                if others and not variable.trainable:
+                    state["replicas"][path] = others
+                if (order := lazy.creation_order(variable)) is not None:
+                    state["created"][path] = [order, variable.trainable]
+        for path, waiting in lazy.waiting_in(self.target).items() if not only_scalars else ():
+            state["state_dict"][path], *others = waiting.values
+            state["replicas"] |= {path: others} if others else {}
+            state["created"][path] = [waiting.order, waiting.is_trainable]
+        layers = self._structure.holders.items()
+        state["frozen"] = [path for path, it in layers if keras_is(it, "Layer") and not it.trainable]
+        if not only_scalars:
+            state["built"] = {path: it.get_build_config() for path, it in layers if keras_is(it, "Model") and it.built}
+        if not only_scalars and "" in state["built"]:
+            state["weights_file"] = weights_file.layout(self.target, self._structure)
+        return state | {"is_whole": not only_scalars}
+
+    def state(self) -> dict[str, Any]:
+        return self._state(only_scalars=False)
+
+    def brief(self) -> dict[str, Any]:
+        return self._state(only_scalars=self.role <= Role.OPTIMIZER)
+
+    def check(self, state: dict[str, Any]) -> None:
+        live = self.structure().variables
+        for path, saved in state["state_dict"].items():
+            was = describe(saved.shape, saved.dtype)
+            if path not in live and path not in state["created"]:
+                raise Mismatch(path, was, "nothing")
+            if path in live and not (lazy.fits(saved.shape, live[path].shape) and was == describe(saved.shape, live[path].dtype)):
+                raise Mismatch(path, was, describe(live[path].shape, live[path].dtype))
+        for path in live.keys() - state["state_dict"].keys() if state["is_whole"] else ():
+            raise Mismatch(path, "nothing", describe(live[path].shape, live[path].dtype))
+
+    def preview(self, state: dict[str, Any]) -> None:
+        if self.role <= Role.OPTIMIZER:
+            self._assign(state)
+
+    def _assign(self, state: dict[str, Any]) -> None:
+        live, waiting = self.structure().variables, {}
+        for path, first in state["state_dict"].items():
+            values = list(map(self.own, (first, *state["replicas"].get(path, ()))))
+            if path in live:
+                self.write(live[path], values)
+            else:
+                waiting[path] = lazy.Waiting(values, *state["created"][path])
+        lazy.expect(self, waiting, replace=state["is_whole"])
+        if state["is_whole"]:
+            self._build({path: config for path, config in state["built"].items() if config})
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """The first run has drawn the seeds of its initializers before the save."""
+        with ExitStack() as stack:
+            if not lazy.is_watching():  # `Checkpoint.restore`, outside a run
+                stack.enter_context(self.watching())
+            stack.callback(random.setstate, random.getstate())
+            yield
+
+    def _build(self, configs: dict[str, Any]) -> None:
+        """Have Keras build what it can now, from the input shapes of the first run."""
+        with self.building():
+            for path, layer in self.structure().holders.items():
+                if path in configs and keras_is(layer, "Model") and not layer.built and lazy.waiting_in(self.target):
+                    layer.build_from_config(configs[path])
+
+    def load(self, state: dict[str, Any]) -> None:
+        self._assign(state)
+        for path, holder in self._structure.holders.items():  # outer ones first: a layer sets its children's
+            if keras_is(holder, "Layer") and holder.trainable == (path in state["frozen"]):
+                holder.trainable = path not in state["frozen"]
+
+    def is_private(self, holder: Any, name: str) -> bool:
+        return name.startswith("_")
+
+    def attributes(self) -> dict[str, Any]:
+        found = {}
+        for path, holder in self._structure.holders.items():
+            # A wrapper's module is PyTorch's, and has state that is in no variable, such as its buffers.
+            is_users = is_user_module(type(holder).__module__) or keras_is(holder, "TorchModuleWrapper")
+            for name, value in attributes_of(holder).items():
+                is_own = not self.is_private(holder, name) and name not in _KERAS_OWN
+                # Of Keras's own, the numbers that a schedule may turn, such as a dropout's rate.
+                if is_own and (not self._has_holder(value) if is_users else type(value) is float):
+                    found[f"{path}.{name}".lstrip(".")] = value
+        return found
+
+    def _has_holder(self, value: Any) -> bool:
+        items = value.values() if isinstance(value, Mapping) else value if isinstance(value, Sequence) else ()
+        is_text = isinstance(value, str | bytes)
+        return self.structure_type.is_holder(value) or (not is_text and any(map(self._has_holder, islice(items, 8))))
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        path, _, attribute = name.rpartition(".")
+        holder = self._structure.holders.get(path)
+        if holder is None or self.is_private(holder, attribute):
+            return
+        is_unbuilt = any(waiting.startswith(path) for waiting in lazy.waiting_in(self.target))
+        # What building sets, such as `is_built`, must be left for it to set.
+        if is_unbuilt and (type(value) is bool or vars(holder).get(attribute) is None):
+            lazy.hold_back(holder, attribute, value)
+        else:
+            vars(holder)[attribute] = value
+
+    def settings(self) -> dict[str, Any]:
+        if not keras_is(self.target, "Optimizer"):
+            return {}
+        optimizer = getattr(self.target, "inner_optimizer", self.target)
+        return {key: value for key, value in optimizer.get_config().items() if isinstance(value, bool | int | float)}
+
+
+def weights_mark(handlers: list[VariablesHandler]) -> Hashable | None:
+    # An optimizer's count is preferred: it does not take a model that builds itself for one that trains.
+    counts = []
+    for handler in handlers:
+        optimizer = getattr(handler.target, "inner_optimizer", handler.target)
+        if keras_is(optimizer, "Optimizer"):
+            counts += map(handler.sample, handler.structure_type(optimizer._iterations).variables.values())
+    if counts:
+        return "steps", *counts
+    models = [it for it in handlers if it.role is Role.WEIGHTS or it.structure_type.is_variable(it.target)]
+    trained = [(it, variable) for it in models for variable in it.structure().variables.values() if variable.trainable]
+    sampled = trained[:: len(trained) // 3 + 1] + trained[-2:]
+    return ("values", *(handler.sample(variable) for handler, variable in sampled)) if models else None

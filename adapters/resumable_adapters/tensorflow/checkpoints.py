@@ -1,0 +1,70 @@
+"""A script's own `tf.train.Checkpoint` and its manager, which go on beside the run."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.checkpoint.checkpoint import CheckpointLoadStatus, InitializationOnlyStatus
+from tensorflow.python.trackable.base import Trackable
+from tensorflow.python.trackable.data_structures import TrackableDataStructure
+
+from resumable.adapter import Handler, Role
+
+#: What `restore` returns.
+STATUSES = (CheckpointLoadStatus, InitializationOnlyStatus)
+
+
+def forget_deferred_restores(holders: Iterable[Any]) -> None:
+    """`restore` leaves values for the variables that are made later, and those would overwrite the run's own."""
+    waiting = list(holders)
+    seen = set(map(id, waiting))
+    for holder in waiting:
+        if not isinstance(holder, Trackable):
+            continue
+        holder._maybe_initialize_trackable()
+        holder._deferred_dependencies.clear()
+        getattr(holder, "_deferred_slot_restorations", {}).clear()  # of an optimizer from `tf.compat.v1`
+        for _, inner in holder._checkpoint_dependencies:
+            if isinstance(inner, TrackableDataStructure) and id(inner) not in seen:
+                seen.add(id(inner))
+                waiting.append(inner)
+
+
+class _CheckpointHandler(Handler):
+    """It leads to other objects, and counts its saves."""
+
+    def state(self) -> dict[str, Any]:
+        counter = self.target._save_counter
+        return {"saves": 0 if counter is None else int(counter)}
+
+    def load(self, state: dict[str, Any]) -> None:
+        if state != self.state():
+            self.target.save_counter.assign(state["saves"])
+
+    def attributes(self) -> dict[str, Any]:
+        return {name: it for name, it in vars(self.target).items() if not name.startswith("_") and name != "save_counter"}
+
+
+class _ManagerHandler(Handler):
+    """A rerun finds the files that were written after the save point, and must not count them until it is there."""
+
+    role = Role.DATA
+
+    def state(self) -> dict[str, Any]:
+        step = self.target._last_checkpoint_step
+        return {"latest": self.target.latest_checkpoint, "step": None if step is None else int(step)}
+
+    def load(self, state: dict[str, Any]) -> None:
+        manager = self.target
+        manager._last_checkpoint_step = state["step"]
+        if state["latest"] is None or state["latest"] in manager.checkpoints:  # else the manager has deleted it since
+            manager._latest_checkpoint = state["latest"]
+
+    def attributes(self) -> dict[str, Any]:
+        return {"checkpoint": self.target.checkpoint}
+
+
+def handler(value: Any) -> Handler | None:
+    if issubclass(type(value), tf.train.CheckpointManager):
+        return _ManagerHandler(value)
+    return _CheckpointHandler(value) if issubclass(type(value), tf.train.Checkpoint) else None
