@@ -24,7 +24,7 @@ from resumable._state.nodes import Node
 from resumable._state.records import Ending, LoopRecord, RankRecord, Record, SavedState
 from resumable._state.tracker import Tracker
 from resumable._state.tree import freeze
-from resumable._state.verdicts import Account, LateModules
+from resumable._state.verdicts import Account, LateModules, stale_traces
 from resumable._storage import retention
 from resumable._storage.draft import Draft
 from resumable._storage.save import Save
@@ -177,6 +177,7 @@ class Saver:
         starts = [(past, fed[it.loop.depth]) for it in chain[:-1] if it.start for past in it.start.captures()]
         account = Account(scan, now, fed[-1], starts)
         concerns = [*account.concerns(), *self._late_modules.concerns(scan, program.tracker)]
+        concerns += stale_traces(scan, program.tracker)
         if not self._has_reported and any(level.loop.step for level in chain) and self._context.ranks.rank == 0:
             self._has_reported = True
             size, names = report.contents(scan, now)

@@ -95,7 +95,7 @@ class Replacements:
 def _floats(scan: Scan, value: Any, steps: tuple[Key, ...], seen: set[Node]) -> Iterator[tuple[tuple[Key, ...], Node]]:
     node, inside = scan.node(value), {}
     if node is None and isinstance(value, tuple):
-        inside = _places(value)
+        inside = slots.read_any(value)
     elif node is not None and node not in seen:
         seen.add(node)
         if (array := node.array) is not None and array.is_transient and "float" in array.dtype and array.shape:
@@ -110,13 +110,7 @@ def _some(found: list[tuple[tuple[Key, ...], Node]]) -> list[tuple[tuple[Key, ..
     return small[:: -(len(small) // _WATCHED + 1)]
 
 
-def _places(value: Any) -> dict[Key, Any]:
-    if isinstance(value, tuple):
-        return {("item", position): item for position, item in enumerate(slots.items(value))}
-    return slots.read(value)[0]
-
-
 def _follow(value: Any, steps: tuple[Key, ...]) -> Any:
     for key in steps:
-        value = _places(value).get(key)
+        value = slots.read_any(value).get(key)
     return value

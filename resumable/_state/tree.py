@@ -375,6 +375,12 @@ def _instance(cls: type, content: Any, attributes: dict[str, Any] | None) -> Any
     return instance
 
 
+def shallow_copy(value: Any) -> Any:
+    """Of a plain object or a container, without running its code."""
+    content = _base_content(value, slots.plain_base(type(value)), filled=True)
+    return _instance(type(value), content, slots.attributes(value))
+
+
 def listed(data: Any) -> list[Any]:
     """Refuse a `range` where items belong: a few bytes of it could fill the memory."""
     if type(data) is not list:

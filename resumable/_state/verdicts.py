@@ -16,6 +16,7 @@ from resumable._state.capture import Captured, Loss
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
 from resumable._state.scopes import HELD, Line
+from resumable._state.traced import stale_reads
 from resumable._state.tracker import Tracker
 from resumable._state.tree import Encoder, is_atom, tree_digest
 
@@ -156,6 +157,15 @@ def _is_keyed_by_id(node: Node, scan: Scan) -> bool:
     if key < 1 << 63 and scan.members.now.find(np.array([key]))[0]:
         return True
     return any(id(part) == key for _, _, part in scan.parts()) or any(id(it.value) == key for it in scan.nodes)
+
+
+def stale_traces(scan: Scan, tracker: Tracker) -> Iterator[Concern]:
+    for node, path in stale_reads(scan, tracker):
+        message = (
+            f"{node.path} is compiled, and goes on with the {path} that its first call saw, though the loops have "
+            f"changed it. A resume would compile it with the new one. Pass {path} to it as an argument."
+        )
+        yield Concern(f"{path} in {node.path}", message, _line(node))
 
 
 class LateModules:

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from resumable._arrays import Array
 from resumable._errors import MALFORMED, Damaged, ResumeError
 from resumable._plugins import ask
 from resumable._progress import Progress
@@ -19,6 +20,7 @@ from resumable._state.restore import load_object
 from resumable._state.tree import Decoder
 from resumable._state.unpacking import Unpacker
 from resumable._storage.merge import merge_ranks
+from resumable._storage.variables import Variables
 
 
 @contextmanager
@@ -95,13 +97,43 @@ class Checkpoint:
                 if not (is_bookkeeping or (isinstance(tree, dict) and "ref" in tree)):
                     yield slots.join(record.path, (how, Decoder().decode(key))), tree
 
+    def has_object(self, name: str) -> bool:
+        return bool(self._matches(name))
+
+    def _matches(self, name: str) -> list[str]:
+        objects = self._objects()
+        return [name] if name in objects else [it for it in objects if it.endswith((f".{name}", f":{name}"))]
+
     def object_tree(self, name: str) -> Any:
         """One object's encoded state. `model` also finds `self.model`, if nothing else ends that way."""
-        objects = self._objects()
-        matches = [name] if name in objects else [p for p in objects if p.endswith((f".{name}", f":{name}"))]
+        objects, matches = self._objects(), self._matches(name)
         if len(matches) != 1:
             raise ResumeError(f"the checkpoint has no single object {name!r}; it has: {', '.join(objects) or 'none'}")
         return objects[matches[0]]
+
+    def _variable(self, name: str) -> tuple[Variables, str]:
+        variables = Variables(self._records(0))
+        if (path := variables.find(name)) is None:
+            objects = ", ".join(self._objects()) or "none"
+            raise ResumeError(
+                f"the checkpoint has no single object {name!r}; it has: {objects}. Nor has it a variable of that name "
+                "that the loops have changed; `resumable show` lists those."
+            )
+        return variables, path
+
+    def variable_arrays(self, name: str) -> dict[str, Array]:
+        with _well_formed():
+            variables, path = self._variable(name)
+            return variables.arrays(path)
+
+    def rebuild(self, name: str, like: Any) -> Any:
+        """A variable that has no `state_dict`, such as a pytree: a copy of `like` that holds the saved values.
+
+        What the loops never changed is not saved, so it stays as `like` has it. Arrays go to the devices of `like`.
+        """
+        with _well_formed():
+            variables, path = self._variable(name)
+            return variables.rebuild(path, like)
 
     def restore(self, objects: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Fill the given objects in place. If any does not fit, none is changed."""
@@ -109,7 +141,8 @@ class Checkpoint:
         for name, target in {**(objects or {}), **named}.items():
             handler = ask("handler", target)
             if handler is None:
-                raise TypeError(f"{name} is a {type(target).__name__}, which has no state_dict; see .variables")
+                kind = type(target).__name__
+                raise TypeError(f"{name} is a {kind}, which has no state_dict; use .rebuild({name!r}, like) or .variables")
             loads.append((handler, self.object_tree(name)))
             check_object(name, *loads[-1])
         for handler, tree in sorted(loads, key=lambda load: load[0].role):

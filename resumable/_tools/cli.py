@@ -17,7 +17,7 @@ from resumable._storage.retention import last_good
 from resumable._storage.store import Store
 from resumable._tools import compare, overview
 from resumable._tools.drill import drill
-from resumable._tools.export import copy_whole, export
+from resumable._tools.export import copy_whole, endings, export
 
 _PATH = "a run (its newest checkpoint), a checkpoint or a snapshot; a path or a URL"
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
@@ -150,10 +150,10 @@ def _parser() -> argparse.ArgumentParser:
     command = add("diff", _diff, "list what differs between two checkpoints")
     command.add_argument("first", help=_PATH)
     command.add_argument("second", help="the same")
-    command = add("export", _export, "write one object as plain safetensors, or as a .pt file")
+    command = add("export", _export, "write one object, or one tree of arrays, as a file that other tools read")
     command.add_argument("path", help=_PATH)
     command.add_argument("object", help="its name, as `show` lists it")
-    command.add_argument("file", help="ends in .safetensors, .pt or .pth")
+    command.add_argument("file", help=f"ends in one of {', '.join(endings())}")
     command.add_argument("--force", action="store_true", help="replace the file if it exists")
     command = add("copy", _copy, "copy a checkpoint out of its run, with the files that it shares with others")
     command.add_argument("path", help=_PATH)

@@ -26,9 +26,13 @@ class _Crash(Exception):
 class AdapterConformance:
     """Subclass this as `class TestMine(AdapterConformance)` in a pytest module, and write five methods."""
 
+    #: False for a framework whose random state is in the program's own variables. It then needs no `seed`.
+    has_global_generators = True
+
     def seed(self, seed: int) -> None:
         """Seed the framework's global generators."""
-        raise NotImplementedError
+        if self.has_global_generators:
+            raise NotImplementedError
 
     def make_objects(self, width: int) -> dict[str, Any]:
         """A fresh `"model"`, whose size depends on `width`, and whatever trains it, by name."""
@@ -39,7 +43,10 @@ class AdapterConformance:
         raise NotImplementedError
 
     def step(self, objects: dict[str, Any], batch: Any) -> Any:
-        """Train on one batch, drawing global random numbers. Returns the loss as a tensor."""
+        """Train on one batch, drawing global random numbers. Returns the loss as a tensor.
+
+        What cannot change in place is replaced in `objects`.
+        """
         raise NotImplementedError
 
     def make_tensors(self) -> list[Any]:
@@ -51,7 +58,7 @@ class AdapterConformance:
         self.seed(0)
         objects, data, steps = self.make_objects(width), self.make_data(), 0
         losses: list[Any] = []
-        state = objects | {"data": data, "losses": losses}
+        state = {"objects": objects, "data": data, "losses": losses}
         wrap: Callable[..., Any] = resumable.loop if directory else lambda items, *names, **options: items
         with (
             resumable.Run(directory, state, bar="none") if directory else nullcontext(),
@@ -64,7 +71,7 @@ class AdapterConformance:
                     steps += 1
                     if len(losses) == crash_at:
                         raise _Crash
-        states = {name: ask("handler", target).state()["state_dict"] for name, target in objects.items()}
+        states = {name: it.state()["state_dict"] if (it := ask("handler", value)) else value for name, value in objects.items()}
         return (fingerprint(losses), tree_digest(freeze(states))), steps
 
     def test_wrapping_alone_changes_nothing(self, tmp_path: Path) -> None:
@@ -93,7 +100,7 @@ class AdapterConformance:
         before = tree_digest(random_state())
         assert tree_digest(random_state()) == before
         self.step(objects, batch)
-        assert tree_digest(random_state()) != before
+        assert (tree_digest(random_state()) != before) == self.has_global_generators
 
     def test_tensors_come_back_with_their_type_dtype_shape_and_bits(self, tmp_path: Path) -> None:
         tensors = self.make_tensors()

@@ -1,10 +1,10 @@
 """Takes things out of a run: one object as a file that other tools read, or a whole checkpoint."""
 
-import importlib
 from functools import partial
 from pathlib import Path
 
 from resumable._arrays import Array
+from resumable._entry_points import load_plugin, registered
 from resumable._errors import ResumeError
 from resumable._state.tree import Decoder
 from resumable._storage.checkpoint import Checkpoint
@@ -17,21 +17,28 @@ from resumable._storage.volume import Disk
 from resumable._tools.compare import leaves
 
 
+def endings() -> list[str]:
+    return [".safetensors", *(f".{ending}" for ending in sorted(registered("exports")))]
+
+
 def export(checkpoint: Checkpoint, name: str, target: Path) -> None:
-    """A `.safetensors` file holds the tensors of its `state_dict`; a `.pt` or `.pth` file, all of it."""
-    tree = checkpoint.object_tree(name)
-    if target.suffix == ".safetensors":
-        found = {key: it for key, it in leaves(tree) if isinstance(it, Array) and key.startswith("state_dict.")}
-        if not found:
-            raise ResumeError(f"{name} holds no tensor; export it to a .pt file instead")
-        arrays = {key.removeprefix("state_dict."): array for key, array in found.items()}
-        Disk(target.parent).put(target.name, lambda path: write_arrays(arrays, path))
-    elif target.suffix in (".pt", ".pth"):
-        torch = importlib.import_module("torch")
-        state = Decoder(on_host=True).decode(tree)
-        Disk(target.parent).put(target.name, lambda path: _save(torch, state.get("state_dict", state), path))
+    """A `.safetensors` file holds the tensors of an object or a variable. Adapters write the other formats."""
+    ending = next((it for it in endings() if target.name.endswith(it)), None)
+    if ending is None:
+        raise ResumeError(f"cannot tell a format from {target.name!r}; end it in one of {', '.join(endings())}")
+    if ending == ".safetensors" and not checkpoint.has_object(name):
+        tree, arrays = None, checkpoint.variable_arrays(name)
     else:
-        raise ResumeError(f"cannot tell a format from {target.name!r}; end it in .safetensors, .pt or .pth")
+        tree = checkpoint.object_tree(name)
+        found = ((key, it) for key, it in leaves(tree) if isinstance(it, Array) and key.startswith("state_dict."))
+        arrays = {key.removeprefix("state_dict."): array for key, array in found}
+    if ending != ".safetensors":
+        write = load_plugin("exports", ending[1:])
+        Disk(target.parent).put(target.name, lambda path: write(path, arrays, lambda: Decoder(on_host=True).decode(tree)))
+    elif arrays:
+        Disk(target.parent).put(target.name, lambda path: write_arrays(arrays, path))
+    else:
+        raise ResumeError(f"{name} holds no tensor" + "; export it to a .pt file instead" * (tree is not None))
 
 
 def copy_whole(path: str, folder: str) -> str:
@@ -49,8 +56,3 @@ def copy_whole(path: str, folder: str) -> str:
         retrying(partial(target.put, file, data.data))
     retrying(partial(target.put, MANIFEST, text))
     return str(target)
-
-
-def _save(torch: object, state: object, path: Path) -> None:
-    with path.open("wb") as file:
-        torch.save(state, file)  # type: ignore[attr-defined]

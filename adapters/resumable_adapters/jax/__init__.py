@@ -40,7 +40,7 @@ class JaxAdapter(Adapter):
         return is_machinery or issubclass(type(value), jax.core.Tracer) or None
 
     def traced(self, value: Any) -> Any | None:
-        return vars(value).get("__wrapped__") if type(value) is _Jitted else None
+        return vars(value).get("__wrapped__") if type(value) is _Jitted and value._cache_size() else None
 
     def allows(self, module: str, name: str) -> bool | None:
         if module.partition(".")[0] not in ("jax", "jaxlib"):

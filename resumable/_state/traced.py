@@ -1,0 +1,45 @@
+"""A compiled function goes on with the outside values that its first call saw. A resume compiles it with later ones."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator
+
+from resumable._bytecode import all_names, operands
+from resumable._plugins import ask
+from resumable._state import slots
+from resumable._state.graph import Scan
+from resumable._state.nodes import Kind, Node
+from resumable._state.tracker import Tracker
+from resumable._user_code import is_user_module
+
+
+def stale_reads(scan: Scan, tracker: Tracker) -> Iterator[tuple[Node, str]]:
+    """Each function from set-up that has been compiled, with the path of a value that it reads and that has changed."""
+    for node in scan.nodes:
+        if node.kind is Kind.HARMLESS and tracker.is_old(node.value) and (inner := ask("traced", node.value)):
+            if (path := _changed_read(scan, tracker, list(scan.children([inner])))) is not None:
+                yield node, path
+
+
+def _changed_read(scan: Scan, tracker: Tracker, waiting: list[Node]) -> str | None:
+    modules = {node.value.module: node for node in scan.nodes if node.kind is Kind.SCOPE}
+    seen, names = set(waiting), set[str]()
+    for node in waiting:
+        places = []
+        if type(function := node.value) is types.FunctionType and is_user_module(function.__globals__.get("__name__")):
+            names |= all_names(function.__code__)
+            if scope := modules.get(function.__globals__["__name__"]):
+                places = [(scope, ("name", name)) for name in sorted(operands(function.__code__, "LOAD_GLOBAL"))]
+        is_own = node.handler is None and not isinstance(node.value, type)
+        places += [(node, key) for key in node.slots if is_own and (key[0] != "attr" or key[1] in names)]
+        held = list(node.links.values()) if node.kind in (Kind.HARMLESS, Kind.REDUCED) else []
+        for holder, key in places:
+            if key in holder.slots and key in tracker.changed.get(tracker.name(holder, scan) or "", ()):
+                return str(key[1]) if key[0] == "cell" else slots.join(holder.path, key)
+            held.append(holder.slots.get(key))
+        for child in scan.children(held):
+            if child not in seen and tracker.is_old(child.value):
+                seen.add(child)
+                waiting.append(child)
+    return None
