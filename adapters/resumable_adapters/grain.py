@@ -16,7 +16,9 @@ def _set_state(iterator: Any, state: Any) -> None:
     try:
         iterator.set_state(state)
     except ValueError as error:  # it compares its sampler, its source and its workers with the saved ones
-        raise ResumeError(f"Grain refuses the saved position. Undo the change, or use a new directory.\n{error}") from error
+        raise ResumeError(
+            f"Grain refuses the saved position. Undo the change, or use a new directory.\n{error}"
+        ) from error
 
 
 class _IteratorHandler(Handler):

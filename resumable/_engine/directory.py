@@ -161,5 +161,7 @@ class Directory:
             program = self._context.program
             self._undo.keep(program.tracker, last_scan, program.settings)
             _undos[str(self._store)] = self._undo
-            if not is_finished and not (stamp := _Trained.of(Weights(last_scan), program)).includes(self._first_weights):
+            if not is_finished and not (stamp := _Trained.of(Weights(last_scan), program)).includes(
+                self._first_weights
+            ):
                 _half_trained[str(self._store)] = stamp

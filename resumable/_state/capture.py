@@ -124,7 +124,9 @@ class _Capture:
         read = {node: name for node in self._read if (name := tracker.name(node, scan)) and self._may_be_large(node)}
         trusted = {name for node, name in read.items() if node.is_deferred and tracker.is_old(node.value)}
         saved = SavedState(list(records.values()), random, sorted(read.values()))
-        return Captured(saved, self._losses, self._held, self._passing, names, self._by_attributes, trusted, self._copies)
+        return Captured(
+            saved, self._losses, self._held, self._passing, names, self._by_attributes, trusted, self._copies
+        )
 
     def _may_be_large(self, node: Node) -> bool:
         """Now, or by the time of the save: a replay must not then be given the save's in place of this."""

@@ -76,7 +76,9 @@ def _is_inside(path: str, ignore: Collection[str]) -> bool:
 def _check_replaced(record: Record, tracker: Tracker) -> None:
     first = tracker.replaced_by(record.path)
     if first is None or first.form != record.was:
-        difference = f"the saved run set it up as {record.was}, the program has {first.form if first else 'no such array'}"
+        difference = (
+            f"the saved run set it up as {record.was}, the program has {first.form if first else 'no such array'}"
+        )
         raise _refusal(record.path, difference, re.split(r"[.\[]", record.path)[0])
 
 

@@ -137,7 +137,9 @@ def read(value: Any) -> tuple[dict[Key, Any], dict[int, Any]]:
 
 def read_any(value: Any) -> dict[Key, Any]:
     """Likewise, for a tuple too."""
-    return {("item", place): it for place, it in enumerate(items(value))} if isinstance(value, tuple) else read(value)[0]
+    return (
+        {("item", place): it for place, it in enumerate(items(value))} if isinstance(value, tuple) else read(value)[0]
+    )
 
 
 def cells(function: types.FunctionType) -> dict[str, types.CellType]:

@@ -37,7 +37,9 @@ class Health:
     def __init__(self, set_up: Scan | None = None, tracker: Tracker | None = None) -> None:
         found = _weight_arrays(set_up) if set_up else []
         self._tracker = tracker or Tracker()
-        self._by_name = {name: it.non_finite() if it.mutable or it.is_transient else frozenset() for name, it, *_ in found}
+        self._by_name = {
+            name: it.non_finite() if it.mutable or it.is_transient else frozenset() for name, it, *_ in found
+        }
         lasting = (it for it in found if self._by_name[it.name] and not it.array.is_transient)
         self._by_identity = {it.array.identity: self._by_name[it.name] for it in lasting}
 

@@ -142,7 +142,9 @@ class Checkpoint:
             handler = ask("handler", target)
             if handler is None:
                 kind = type(target).__name__
-                raise TypeError(f"{name} is a {kind}, which has no state_dict; use .rebuild({name!r}, like) or .variables")
+                raise TypeError(
+                    f"{name} is a {kind}, which has no state_dict; use .rebuild({name!r}, like) or .variables"
+                )
             loads.append((handler, self.object_tree(name)))
             check_object(name, *loads[-1])
         for handler, tree in sorted(loads, key=lambda load: load[0].role):

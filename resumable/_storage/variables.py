@@ -40,7 +40,9 @@ class Variables:
                 self._unpacker.make_members(record.table)
         old = [record for record in records.values() if record.old]
         #: By path, the trees of the places that the loops have changed.
-        self._changed = {slots.join(it.path, (how, Decoder().decode(key))): tree for it in old for (how, key), tree in it.slots}
+        self._changed = {
+            slots.join(it.path, (how, Decoder().decode(key))): tree for it in old for (how, key), tree in it.slots
+        }
         self._changed |= {it.path: {"ref": it.name} for it in old if it.whole is not None or it.table is not None}
 
     def _resolve(self, name: str) -> Any:
@@ -131,8 +133,12 @@ def _placed(saved: Array, live: Array | None, path: str) -> Any:
     if live is not None and live.shape != saved.shape:
         raise _misfit(path, str(saved), str(live))
     where = {"device": live.meta["device"]} if live and live.kind == saved.kind and "device" in live.meta else {}
-    return Decoder(on_host=not where).array(Array(saved.kind, saved.dtype, saved.shape, saved.meta | where, saved.bytes()))
+    return Decoder(on_host=not where).array(
+        Array(saved.kind, saved.dtype, saved.shape, saved.meta | where, saved.bytes())
+    )
 
 
 def _misfit(path: str, saved: str, live: str) -> ResumeError:
-    return ResumeError(f"cannot rebuild {path}: the checkpoint has {saved}, and `like` has {live}. Build it as the trainer does.")
+    return ResumeError(
+        f"cannot rebuild {path}: the checkpoint has {saved}, and `like` has {live}. Build it as the trainer does."
+    )

@@ -71,7 +71,10 @@ class AdapterConformance:
                     steps += 1
                     if len(losses) == crash_at:
                         raise _Crash
-        states = {name: it.state()["state_dict"] if (it := ask("handler", value)) else value for name, value in objects.items()}
+        states = {
+            name: it.state()["state_dict"] if (it := ask("handler", value)) else value
+            for name, value in objects.items()
+        }
         return (fingerprint(losses), tree_digest(freeze(states))), steps
 
     def test_wrapping_alone_changes_nothing(self, tmp_path: Path) -> None:

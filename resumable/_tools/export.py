@@ -34,7 +34,9 @@ def export(checkpoint: Checkpoint, name: str, target: Path) -> None:
         arrays = {key.removeprefix("state_dict."): array for key, array in found}
     if ending != ".safetensors":
         write = load_plugin("exports", ending[1:])
-        Disk(target.parent).put(target.name, lambda path: write(path, arrays, lambda: Decoder(on_host=True).decode(tree)))
+        Disk(target.parent).put(
+            target.name, lambda path: write(path, arrays, lambda: Decoder(on_host=True).decode(tree))
+        )
     elif arrays:
         Disk(target.parent).put(target.name, lambda path: write_arrays(arrays, path))
     else:

@@ -283,7 +283,9 @@ def every_kind_of_value(run, loop):
             tick()
             counter[...] += 1
             keys = jax.random.PRNGKey(step), jax.random.split(jax.random.key(step, impl="rbg"))
-            on_host = [np.full(2, step, dtype) for dtype in (jnp.bfloat16, jnp.float8_e4m3fn)] + [jnp.bfloat16.dtype.type(step)]
+            on_host = [np.full(2, step, dtype) for dtype in (jnp.bfloat16, jnp.float8_e4m3fn)] + [
+                jnp.bfloat16.dtype.type(step)
+            ]
             elsewhere = jax.device_put(jnp.ones(2), jax.devices()[step])
             numbers = [jnp.full(2, step, dtype) for dtype in DTYPES]
             kept.append(Pair((keys, jnp.asarray(step), jnp.asarray(0.5), elsewhere, on_host), numbers))
@@ -427,7 +429,9 @@ def test_other_devices_are_refused_unless_the_user_allows_it():
     with pytest.raises(resumable.ResumeError, match=r"mesh was \{'model': 4\}.*\{'model': 2\}.*allow_inexact"):
         attempt(partial(sharded, devices=2), "run")
     with pytest.warns(resumable.InexactWarning, match="mesh"):
-        ended = sharded(resumable.Run("run", allow_inexact=True, ignore=["Steps", "devices"]), resumable.loop, devices=2)
+        ended = sharded(
+            resumable.Run("run", allow_inexact=True, ignore=["Steps", "devices"]), resumable.loop, devices=2
+        )
     assert {len(sharding.device_set) for _, (_, sharding, *_) in ended} == {2}
 
 
@@ -463,7 +467,9 @@ def test_a_pytree_is_rebuilt_and_exported_outside_a_run():
     assert described(state := checkpoint.rebuild("state", linen_state())) == expected
     assert state.apply_fn is APPLY and state.tx is ADAM
     with pytest.raises(resumable.ResumeError, match=r"Dense_0.*float32\[1\].*float32\[2\]"):
-        checkpoint.rebuild("state", state.replace(params=state.params | {"Dense_0": {"bias": jnp.ones(2), "kernel": 0}}))
+        checkpoint.rebuild(
+            "state", state.replace(params=state.params | {"Dense_0": {"bias": jnp.ones(2), "kernel": 0}})
+        )
     with pytest.raises(resumable.ResumeError, match="variable of that name"):
         checkpoint.rebuild("weights", state)
     assert main(["export", "run", "state", "state.safetensors"]) == 0

@@ -17,7 +17,9 @@ _HANDLERS = {"jax": backends.OnJax, "numpy": backends.OnJax, "torch": backends.O
 def global_generator(create: bool = False) -> Any:
     """What `keras.random` draws from when it is given no seed."""
     module = sys.modules["keras.src.random.seed_generator"]
-    return module.global_seed_generator() if create else module.global_state.get_global_attribute("global_seed_generator")
+    return (
+        module.global_seed_generator() if create else module.global_state.get_global_attribute("global_seed_generator")
+    )
 
 
 class KerasAdapter(Adapter):

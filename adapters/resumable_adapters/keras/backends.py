@@ -13,7 +13,9 @@ from resumable_adapters.keras.objects import VariablesHandler
 from resumable_adapters.patch import around
 
 
-def _create(create: Callable[..., None], variable: Any, initializer: Any, shape: Any = None, *args: Any, **options: Any) -> None:
+def _create(
+    create: Callable[..., None], variable: Any, initializer: Any, shape: Any = None, *args: Any, **options: Any
+) -> None:
     is_drawn = callable(initializer) or isinstance(initializer, str)
     _, taken = lazy.take(lambda: shape if is_drawn else np.shape(initializer)) or ("", None)
 

@@ -114,7 +114,9 @@ def _check_shape(name: str, waiting: Waiting, shape: Any) -> None:
 
 def fits(saved: Any, shape: Any) -> bool:
     """A variable of TensorFlow's may leave its shape open."""
-    return bool(shape.is_compatible_with(saved) if hasattr(shape, "is_compatible_with") else tuple(shape) == tuple(saved))
+    return bool(
+        shape.is_compatible_with(saved) if hasattr(shape, "is_compatible_with") else tuple(shape) == tuple(saved)
+    )
 
 
 def note_creation(variable: Any, taken: Waiting | None) -> None:

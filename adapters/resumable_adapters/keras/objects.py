@@ -97,7 +97,9 @@ class VariablesHandler(Handler):
             was = describe(saved.shape, saved.dtype)
             if path not in live and path not in state["created"]:
                 raise Mismatch(path, was, "nothing")
-            if path in live and not (lazy.fits(saved.shape, live[path].shape) and was == describe(saved.shape, live[path].dtype)):
+            if path in live and not (
+                lazy.fits(saved.shape, live[path].shape) and was == describe(saved.shape, live[path].dtype)
+            ):
                 raise Mismatch(path, was, describe(live[path].shape, live[path].dtype))
         for path in live.keys() - state["state_dict"].keys() if state["is_whole"] else ():
             raise Mismatch(path, "nothing", describe(live[path].shape, live[path].dtype))

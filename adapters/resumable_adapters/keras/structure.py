@@ -84,7 +84,11 @@ class Structure:
                     self._add(f"{path}.{name}".lstrip("."), child, 0)
             elif (variable := self._variable(value)) is not None:
                 self.variables[path] = variable
-        elif depth < _MOST_NESTED and isinstance(value, Mapping | Sequence) and not isinstance(value, str | bytes | range):
+        elif (
+            depth < _MOST_NESTED
+            and isinstance(value, Mapping | Sequence)
+            and not isinstance(value, str | bytes | range)
+        ):
             items = value.items() if isinstance(value, Mapping) else enumerate(value)
             for place, (key, item) in enumerate(list(items) if len(value) < _MOST_ITEMS else []):
                 self._add(f"{path}.{key if isinstance(key, str | int) else place}", item, depth + 1)

@@ -8,7 +8,9 @@ from resumable.adapter import Adapter, Array, Handler, LiveArray, Source, Team
 from resumable_adapters.tensorflow import creation, data, objects, randomness, summaries, team, tensors
 
 #: Where a checkpoint may name classes and functions.
-_NAMEABLE = tuple(f"tensorflow.python.ops.{it}." for it in ("math_ops", "nn_ops", "nn_impl", "gen_math_ops", "gen_nn_ops"))
+_NAMEABLE = tuple(
+    f"tensorflow.python.ops.{it}." for it in ("math_ops", "nn_ops", "nn_impl", "gen_math_ops", "gen_nn_ops")
+)
 
 
 def _is_ours(value: Any) -> bool:

@@ -42,7 +42,9 @@ class _CheckpointHandler(Handler):
             self.target.save_counter.assign(state["saves"])
 
     def attributes(self) -> dict[str, Any]:
-        return {name: it for name, it in vars(self.target).items() if not name.startswith("_") and name != "save_counter"}
+        return {
+            name: it for name, it in vars(self.target).items() if not name.startswith("_") and name != "save_counter"
+        }
 
 
 class _ManagerHandler(Handler):

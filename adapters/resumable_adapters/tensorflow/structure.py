@@ -7,7 +7,13 @@ import tensorflow as tf
 
 from resumable_adapters.keras.structure import Structure, backend, keras_is
 
-_HOLDERS = (tf.Variable, tf.Module, tf.random.Generator, tf.train.ExponentialMovingAverage, tf.compat.v1.train.Optimizer)
+_HOLDERS = (
+    tf.Variable,
+    tf.Module,
+    tf.random.Generator,
+    tf.train.ExponentialMovingAverage,
+    tf.compat.v1.train.Optimizer,
+)
 
 
 class TensorFlowStructure(Structure):
