@@ -306,5 +306,87 @@ def tf_with_checkpoint():
     report(model.get_weights(), averages)
 
 
+def jax_build():
+    import flax.linen as nn
+    import grain
+    import jax
+    import optax
+    from flax.training.train_state import TrainState
+
+    model = nn.Sequential([nn.Dense(8), nn.Dropout(0.3 * IS_SHUFFLED, deterministic=False), nn.Dense(1)])
+    params = model.init(jax.random.key(0), Rows().rows)
+    optimizer = optax.MultiSteps(optax.adam(0.01), ACCUMULATE)
+    state = TrainState.create(apply_fn=model.apply, params=params, tx=optimizer)
+    data = grain.MapDataset.source(list(Rows().rows)).seed(0)
+    data = (data.shuffle() if IS_SHUFFLED else data).repeat(EPOCHS)
+    data = data.random_map(lambda row, rng: row + rng.random(dtype="float32")) if IS_AUGMENTED else data
+
+    @jax.jit
+    def update(state, batch):
+        keys = {"dropout": jax.random.fold_in(jax.random.key(1), state.step)}
+        loss, gradients = jax.value_and_grad(lambda it: (model.apply(it, batch, rngs=keys) ** 2).mean())(state.params)
+        return state.apply_gradients(grads=gradients), loss
+
+    def step(state, batch):
+        count_step()
+        state, loss = update(state, batch)
+        return state, float(loss)
+
+    return state, iter(data.batch(2).to_iter_dataset()), step
+
+
+def jax_finish(state, averages):
+    report(sys.modules["jax"].tree.leaves(state.params), averages)
+
+
+def jax_plain():
+    state, batches, step = jax_build()
+    averages = []
+    for epoch in range(EPOCHS):
+        total = 0.0
+        for _ in range(BATCHES):
+            state, loss = step(state, next(batches))
+            total += loss
+        averages.append(total / BATCHES)
+    jax_finish(state, averages)
+
+
+def jax_with_resumable():
+    import resumable
+
+    state, batches, step = jax_build()
+    averages = []
+    with resumable.Run("run"):
+        for epoch in resumable.loop(range(EPOCHS)):
+            total = 0.0
+            for _ in resumable.loop(range(BATCHES), save_every=EVERY):
+                state, loss = step(state, next(batches))
+                total += loss
+            averages.append(total / BATCHES)
+    jax_finish(state, averages)
+
+
+def jax_with_orbax():
+    import orbax.checkpoint as ocp
+    from grain.checkpoint import CheckpointRestore, CheckpointSave
+
+    state, batches, step = jax_build()
+    averages = []
+    manager = ocp.CheckpointManager(os.path.abspath("run"), options=ocp.CheckpointManagerOptions(max_to_keep=3))
+    if done := manager.latest_step() or 0:
+        wanted = ocp.args.Composite(state=ocp.args.StandardRestore(state), data=CheckpointRestore(batches))
+        state = manager.restore(done, args=wanted).state
+    for epoch in range(done // BATCHES, EPOCHS):
+        total = 0.0
+        for _ in range(done % BATCHES, BATCHES):
+            state, loss = step(state, next(batches))
+            total += loss
+            if (done := done + 1) % EVERY == 0:
+                manager.save(done, args=ocp.args.Composite(state=ocp.args.StandardSave(state), data=CheckpointSave(batches)))
+        averages.append(total / BATCHES)
+    manager.wait_until_finished()
+    jax_finish(state, averages)
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()

@@ -29,6 +29,8 @@ LIBRARIES = {
     "ravex": "with_ravex",
     "resumable (TensorFlow)": "tf_with_resumable",
     "tf.train.Checkpoint": "tf_with_checkpoint",
+    "resumable (JAX)": "jax_with_resumable",
+    "Orbax with Grain": "jax_with_orbax",
 }
 harness.IMPORTS["peers"] = [
     "torch._dynamo",
@@ -39,11 +41,16 @@ harness.IMPORTS["peers"] = [
 ]
 
 
+def framework_of(function):
+    """The start of its name. PyTorch's have none."""
+    return function.partition("with_")[0]
+
+
 def trial(function, scenario):
     """Whether the weights and the running average match the unbroken run's, and what the resume printed."""
 
     def run(folder, env):
-        imports = "tensorflow" if function.startswith("tf_") else "peers"
+        imports = {"tf_": "tensorflow", "jax_": "jax", "": "peers"}[framework_of(function)]
         child = harness.Child([peer_trainers.__file__, function, scenario], folder, imports, env, strict=False).wait()
         found = harness.results(child.output)
         return json.loads(found[0].removeprefix("result:")) if found else None, child
@@ -62,7 +69,7 @@ def trial(function, scenario):
 
 
 def lines_changed(function):
-    plain = peer_trainers.tf_plain if function.startswith("tf_") else peer_trainers.plain
+    plain = getattr(peer_trainers, f"{framework_of(function)}plain")
     before, after = (
         [line.strip() for line in inspect.getsourcelines(it)[0][1:] if line.strip() and "import " not in line]
         for it in (plain, getattr(peer_trainers, function))
@@ -72,7 +79,7 @@ def lines_changed(function):
 
 def row(library):
     function = LIBRARIES[library]
-    scenarios = [it for it in SCENARIOS if "workers" not in it or not function.startswith("tf_")]
+    scenarios = [it for it in SCENARIOS if "workers" not in it or not framework_of(function)]
     found = {scenario: trial(function, scenario) for scenario in scenarios}
     _, has_average, output = found["plain"]
     counts = re.findall(rf"(\d+)/{peer_trainers.BATCHES}\b", output)

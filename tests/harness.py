@@ -89,6 +89,7 @@ IMPORTS = {
         "transformers.models.auto.tokenization_auto",
         "transformers.models.bert.modeling_bert",
     ],
+    "jax": ["flax.linen", "flax.training.train_state", "optax", "sklearn.datasets"],
     "tensorflow": ["tensorflow", "keras", "sklearn.datasets", "tensorboard.summary.v2"],
 }
 #: The stores of torch and TensorFlow listen on every interface, so they are started where there is only loopback.

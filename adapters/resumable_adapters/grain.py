@@ -36,7 +36,7 @@ class _Pass(Source):
     def open(self) -> Iterator[Any]:
         self._iterator: Any = super().open()
         self.owned = (self._iterator,)
-        return self._iterator  # type: ignore[no-any-return]
+        return self._iterator
 
     def position(self) -> Any:
         return self._iterator.get_state()

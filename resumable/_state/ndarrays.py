@@ -17,6 +17,8 @@ from resumable._state.batches import identities, varied
 
 #: Of a writable memory map, which every checkpoint holds.
 _MAX_MAPPED_BYTES = 256 << 20
+#: NumPy's code for a dtype that a library has added, such as bfloat16.
+_FROM_A_LIBRARY = 2
 _SHAPE, _DTYPE, _FLAGS = map(attrgetter, ("shape", "dtype", "flags.num"))
 
 
@@ -34,7 +36,8 @@ def _root(value: Any) -> Any:
 class NumpyArray(LiveArray):
     def __init__(self, value: NDArray[Any], scalar: bool = False) -> None:
         meta: dict[str, Any] = {"scalar": True} if scalar else {}
-        if value.dtype.kind not in "biufc" or not value.dtype.isnative:
+        is_named = value.dtype.kind in "biufc" or value.dtype.isbuiltin == _FROM_A_LIBRARY
+        if not is_named or not value.dtype.isnative:
             meta["descr"] = dtype_to_descr(value.dtype)
         if value.flags.fnc:
             meta["order"] = "F"  # BLAS sums in another order for another layout

@@ -17,9 +17,9 @@ from resumable._user_code import is_user_module
 def stale_reads(scan: Scan, tracker: Tracker) -> Iterator[tuple[Node, str]]:
     """Each function from set-up that has been compiled, with the path of a value that it reads and that has changed."""
     for node in scan.nodes:
-        if node.kind is Kind.HARMLESS and tracker.is_old(node.value) and (inner := ask("traced", node.value)):
-            if (path := _changed_read(scan, tracker, list(scan.children([inner])))) is not None:
-                yield node, path
+        inner = ask("traced", node.value) if node.kind is Kind.HARMLESS and tracker.is_old(node.value) else None
+        if inner and (path := _changed_read(scan, tracker, list(scan.children([inner])))) is not None:
+            yield node, path
 
 
 def _changed_read(scan: Scan, tracker: Tracker, waiting: list[Node]) -> str | None:

@@ -53,7 +53,8 @@ class Variables:
             elif record is not None and record.whole is not None:
                 self._values[name] = self._reader.decode(record.whole)
             elif record is not None and not record.old:
-                self._values[name] = places = {}
+                places: dict[Any, Any] = {}
+                self._values[name] = places
                 places |= {self._reader.decode(key): self._reader.decode(tree) for (_, key), tree in record.slots}
         return self._values[name]
 
@@ -71,7 +72,7 @@ class Variables:
 
     def arrays(self, path: str) -> dict[str, Array]:
         """Those in a variable that the loops have changed, by their keys joined with dots."""
-        found = {}
+        found: dict[str, Array] = {}
         for place in [path] if path in self._changed else self._below(path):
             steps = place.removeprefix(path).replace("[", ".").translate(str.maketrans("", "", "]'"))
             found |= dict(_leaves(self._at(place), steps, set()))
@@ -117,7 +118,7 @@ class Variables:
 
 
 def _as_array(value: Any) -> Array | None:
-    return value if isinstance(value, Array) else None if is_atom(value) else ask("array", value)  # type: ignore[no-any-return]
+    return value if isinstance(value, Array) else None if is_atom(value) else ask("array", value)
 
 
 def _leaves(value: Any, key: str, above: set[int]) -> Iterator[tuple[str, Array]]:

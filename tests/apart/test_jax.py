@@ -374,9 +374,9 @@ def test_a_trainer_resumes_exactly(trainer):
     assert_exact_through_crashes(trainer)
 
 
-def test_a_first_launch_can_crash_anywhere():
-    assert_exact_at_every_step(partial(optax_with_donation, key=jax.random.PRNGKey))
-    assert_exact_at_every_step(partial(optax_with_donation, width=20_000), stride=3)
+@pytest.mark.parametrize(("options", "stride"), [({"key": jax.random.PRNGKey}, 1), ({"width": 20_000}, 3)])
+def test_a_first_launch_can_crash_anywhere(options, stride):
+    assert_exact_at_every_step(partial(optax_with_donation, **options), stride=stride)
 
 
 @pytest.mark.parametrize("trainer", [optax_with_donation, flax_train_state, sharded])
@@ -464,7 +464,8 @@ def test_training_in_a_second_top_level_loop_is_refused():
 def test_a_pytree_is_rebuilt_and_exported_outside_a_run():
     expected, _ = attempt(flax_train_state, "run")
     checkpoint = resumable.load("run")
-    assert described(state := checkpoint.rebuild("state", linen_state())) == expected
+    state = checkpoint.rebuild("state", linen_state())
+    assert described(state) == expected
     assert state.apply_fn is APPLY and state.tx is ADAM
     with pytest.raises(resumable.ResumeError, match=r"Dense_0.*float32\[1\].*float32\[2\]"):
         checkpoint.rebuild(

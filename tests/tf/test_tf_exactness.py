@@ -10,6 +10,7 @@ CASES = TRAINERS / "tf_cases.py"
     [
         pytest.param("usual", 2, id="T2-reshuffling"),
         ("usual numpy peek", 5),
+        ("v1", 7),
         ("repeat", 5),
         ("cache", 7),
         ("unknown", 7),
@@ -34,6 +35,10 @@ def test_t1_t4_unbuilt_variables_and_dropout(tmp_path, options, stride):
 
 def test_t4_legacy_random_ops_in_tf_function(tmp_path):
     assert_exact(tmp_path, CASES, "legacy_noise", imports="tensorflow", stride=3)
+
+
+def test_a_script_that_restores_and_saves_its_own_checkpoints(tmp_path):
+    assert_exact(tmp_path, CASES, "own_checkpoints", imports="tensorflow", stride=2)
 
 
 def test_mirrored_strategy(tmp_path):

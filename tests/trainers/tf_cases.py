@@ -28,6 +28,7 @@ def pipeline(kind):
     rows, generator = tf.data.Dataset.range(6), tf.random.Generator.from_seed(1)
     return generator, {
         "usual": lambda: rows.shuffle(6).map(lambda row: row * 2, num_parallel_calls=2).batch(3).prefetch(2),
+        "v1": lambda: tf.compat.v1.data.Dataset.range(6).shuffle(6, seed=1).batch(3),
         "repeat": lambda: rows.shuffle(6).repeat(2).batch(6),
         "cache": lambda: rows.shuffle(6).cache().shuffle(3).batch(3),
         "unknown": lambda: rows.shuffle(6).filter(lambda row: row != 2).batch(3),
@@ -55,6 +56,22 @@ def endless():
             seen.append((batch, ahead))
             ahead = next(batches)
     report(seen)
+
+
+def own_checkpoints():
+    """The optimizer's slots do not exist yet at the script's own restore, so TensorFlow defers theirs."""
+    model, optimizer = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)]), keras.optimizers.Adam(0.1)
+    own, saved = tf.train.Checkpoint(model=model, optimizer=optimizer), []
+    manager = tf.train.CheckpointManager(own, "own", max_to_keep=2)
+    own.restore(manager.latest_checkpoint)
+    with resumable.Run("run", bar="none"):
+        for _ in loop(range(3), "epoch"):
+            for _ in loop(range(2), "train"):
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_sum((model(tf.ones([1, 2])) - 5) ** 2)
+                optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+            saved.append(manager.save())
+    report(model.get_weights(), own.save_counter, saved, manager.checkpoints)
 
 
 class LazyDense(tf.Module):

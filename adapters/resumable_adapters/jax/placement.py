@@ -1,4 +1,4 @@
-"""Where an array lies: its device or mesh, and how it is split. A compiled step is reused only if all of it is equal."""
+"""Where an array lies: its device or mesh, and how it is split. A step is compiled anew if any of that differs."""
 
 import json
 from collections.abc import Iterator

@@ -183,7 +183,7 @@ class VariablesHandler(Handler):
 
 def weights_mark(handlers: list[VariablesHandler]) -> Hashable | None:
     # An optimizer's count is preferred: it does not take a model that builds itself for one that trains.
-    counts = []
+    counts: list[Hashable] = []
     for handler in handlers:
         optimizer = getattr(handler.target, "inner_optimizer", handler.target)
         if keras_is(optimizer, "Optimizer"):
