@@ -382,7 +382,9 @@ def jax_with_orbax():
             state, loss = step(state, next(batches))
             total += loss
             if (done := done + 1) % EVERY == 0:
-                manager.save(done, args=ocp.args.Composite(state=ocp.args.StandardSave(state), data=CheckpointSave(batches)))
+                manager.save(
+                    done, args=ocp.args.Composite(state=ocp.args.StandardSave(state), data=CheckpointSave(batches))
+                )
         averages.append(total / BATCHES)
     manager.wait_until_finished()
     jax_finish(state, averages)

@@ -12,6 +12,7 @@ from resumable._signals import blocked, catching, stop_signals
 from resumable._state.files import put_back, read_content, set_tail_aside
 from resumable._state.generators import generators_in
 from resumable._state.python import StatefulHandler
+from resumable._state.restore import preserving_generators
 from resumable._storage.claim import this_process
 from resumable._storage.volume import Volume
 from resumable._user_code import is_user_module
@@ -48,6 +49,7 @@ __all__ = [
     "is_user_module",
     "live_array",
     "notify",
+    "preserving_generators",
     "put_back",
     "read_content",
     "set_tail_aside",

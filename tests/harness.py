@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import time
 from contextlib import suppress
 from functools import cache
@@ -155,6 +156,17 @@ class Child:
                 if clean_up:
                     os.killpg(self.pid, signal.SIGKILL)
         return self
+
+
+def python_without(folder, absent):
+    """An interpreter whose environment has links to all that is installed here, but for some frameworks."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if not path.name.startswith(tuple(absent.split())):
+            (packages / path.name).symlink_to(path)
+    assert subprocess.run([folder / "bin/python", "-c", f"import {absent.split()[0]}"], capture_output=True).returncode
+    return folder / "bin/python"
 
 
 def free_port():

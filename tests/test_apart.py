@@ -6,21 +6,22 @@ import sys
 
 import pytest
 
-from harness import ENVIRONMENT, EXAMPLES, ISOLATED, ROOT, assert_exact, can_isolate
+from harness import ENVIRONMENT, EXAMPLES, ISOLATED, ROOT, assert_exact, can_isolate, python_without
 
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    ("module", "variables"),
+    ("module", "absent", "variables"),
     [
-        ("test_jax.py", {"JAX_NUM_CPU_DEVICES": "4"}),
-        ("test_keras.py", {"KERAS_BACKEND": "jax"}),
-        ("test_keras.py", {"KERAS_BACKEND": "torch"}),
+        ("test_jax.py", "torch tensorflow keras", {"JAX_NUM_CPU_DEVICES": "4"}),
+        ("test_keras.py", "tensorflow torch", {"KERAS_BACKEND": "jax"}),
+        ("test_keras.py", "tensorflow jax", {"KERAS_BACKEND": "torch"}),
     ],
     ids=["jax", "keras-on-jax", "keras-on-torch"],
 )
-def test_in_a_process_of_their_own(tmp_path, module, variables):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/t"]
+def test_without_the_other_frameworks(tmp_path, module, absent, variables):
+    python = python_without(tmp_path / "env", absent)
+    command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/t"]
     env = os.environ | ENVIRONMENT | variables
     done = subprocess.run([*command, ROOT / "tests/apart" / module], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import EXAMPLES, ROOT, TRAINERS, results
+from harness import EXAMPLES, ROOT, TRAINERS, python_without, results
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -59,14 +59,7 @@ def test_a_git_url_resumes_a_loop(tmp_path):
     ("absent", "script"), [("tensorflow keras", "quickstart.py"), ("torch", "tf_function_digits.py")]
 )
 def test_each_framework_works_without_the_other(tmp_path, absent, script):
-    """The environment has links to all that is installed here, but for one framework."""
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
-    (packages,) = tmp_path.glob("env/lib/*/site-packages")
-    for path in Path(sysconfig.get_path("purelib")).iterdir():
-        if not path.name.startswith(tuple(absent.split())):
-            (packages / path.name).symlink_to(path)
-    command = [tmp_path / "env/bin/python", EXAMPLES / script, "--batch-size", "800", "--epochs"]
-    assert subprocess.run([command[0], "-c", f"import {absent.split()[0]}"], capture_output=True).returncode
+    command = [python_without(tmp_path / "env", absent), EXAMPLES / script, "--batch-size", "800", "--epochs"]
     subprocess.run([*command, "1"], check=True)
     assert b"resuming at epoch 1/1" in subprocess.run([*command, "2"], check=True, capture_output=True).stderr
 

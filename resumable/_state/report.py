@@ -1,6 +1,7 @@
 """What a run tells the user about its saves."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Hashable
 
@@ -13,6 +14,8 @@ from resumable._state.records import SCOPE, Tree
 
 _MOST_LISTED = 12
 _WORTH_A_SIZE = 1000  # bytes
+#: A tuple is no node, so what it holds would be listed item by item.
+_INDEXES = re.compile(r"(\[\d+\])+$")
 
 
 def size_text(count: float) -> str:
@@ -57,7 +60,8 @@ def _known_as(node: Node) -> str:
     if outermost := next((it for it in line[:3] if it.handler is not None), None):
         return outermost.path
     is_attribute = len(line) > 1 and line[1].place is not None and line[1].place[0] == "attr"
-    return line[1 if is_attribute and not line[1].place[1].startswith("_") else 0].path  # type: ignore[index]
+    path = line[1 if is_attribute and not line[1].place[1].startswith("_") else 0].path  # type: ignore[index]
+    return _INDEXES.sub("", path)
 
 
 def listed(names: list[str]) -> str:

@@ -7,6 +7,7 @@ import re
 import weakref
 from collections import deque
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from resumable._arrays import Array
@@ -14,7 +15,7 @@ from resumable._errors import MALFORMED, ResumeError
 from resumable._plugins import adapter_named, ask
 from resumable._protocols import Handler, Role
 from resumable._state import sets, slots
-from resumable._state.capture import WRAPPED
+from resumable._state.capture import WRAPPED, random_state
 from resumable._state.catalog import Catalog
 from resumable._state.fit import check_object, check_scope, counterpart
 from resumable._state.functions import make_function
@@ -41,6 +42,16 @@ def set_random_state(tree: Tree) -> None:
     for name, state in Decoder().decode(tree).items():
         if (adapter := adapter_named(name)) is not None:
             adapter.set_random_state(state)
+
+
+@contextmanager
+def preserving_generators() -> Iterator[None]:
+    """Undo what the block draws from any framework's global generators."""
+    before = random_state()
+    try:
+        yield
+    finally:
+        set_random_state(before)
 
 
 def load_object(handler: Handler, tree: Tree, catalog: Catalog | None = None) -> None:

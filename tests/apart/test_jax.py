@@ -34,7 +34,7 @@ def described(tree):
         if not isinstance(value, jax.Array):
             return type(value), np.asarray(value).dtype, np.asarray(value).tobytes()
         numbers = jax.random.key_data(value) if jnp.issubdtype(value.dtype, jax.dtypes.prng_key) else value
-        return jax.typeof(value), numbers.sharding, numbers.committed, np.asarray(numbers).tobytes()
+        return jax.typeof(value), value.sharding, numbers.committed, np.asarray(numbers).tobytes()
 
     return [(jax.tree_util.keystr(path), leaf(value)) for path, value in jax.tree.leaves_with_path(tree)]
 

@@ -163,6 +163,8 @@ def torch_inside_keras(run, loop):
 
 
 def keras_inside_torch(run, loop):
+    keras.backend.clear_session()  # or the names of its layers, which PyTorch takes for keys, would count on
+
     class Mixed(torch.nn.Module):
         def __init__(self):
             super().__init__()

@@ -1,16 +1,18 @@
 """Keras's variables on JAX and PyTorch. On TensorFlow they are that adapter's, since they wrap its own."""
 
 import sys
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 
-from resumable.adapter import live_array
+from resumable.adapter import live_array, preserving_generators
 from resumable_adapters.keras import lazy
 from resumable_adapters.keras.objects import VariablesHandler
 from resumable_adapters.patch import around
+
+_WAS_PREPARED = "_resumable_was_prepared"
 
 
 def _create(
@@ -29,12 +31,39 @@ def _create(
     lazy.note_creation(variable, taken)
 
 
-def watching() -> AbstractContextManager[None]:
-    return lazy.watching(around(sys.modules["keras.src.backend.common.variables"].Variable, "__init__", _create))
+def _prepare(prepare: Callable[..., None], model: Any, *args: Any, **options: Any) -> None:
+    """Before its first step Keras peeks at the data, which draws numbers. After a resume that is not the first."""
+    with preserving_generators() if vars(model).pop(_WAS_PREPARED, False) else nullcontext():
+        prepare(model, *args, **options)
+
+
+def _is_prepared(model: Any) -> bool:
+    return bool(vars(model).get(_WAS_PREPARED) or getattr(getattr(model, "_compile_loss", None), "built", False))
+
+
+@contextmanager
+def watching() -> Iterator[None]:
+    creation = around(sys.modules["keras.src.backend.common.variables"].Variable, "__init__", _create)
+    with (
+        lazy.watching(creation),
+        around(sys.modules["keras.src.trainers.trainer"].Trainer, "_symbolic_build", _prepare),
+    ):
+        yield
 
 
 class OnJax(VariablesHandler):
     """A stateless step may have had a variable's value donated. Then the program holds the new one elsewhere."""
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {
+            "prepared": [path for path, it in self._structure.holders.items() if _is_prepared(it)]
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        super().load(state)
+        for path, holder in self._structure.holders.items():
+            if path in state.get("prepared", ()) and not _is_prepared(holder):
+                vars(holder)[_WAS_PREPARED] = True
 
     def read(self, variable: Any) -> list[Any]:
         return [variable._value]

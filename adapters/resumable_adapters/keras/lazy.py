@@ -42,6 +42,7 @@ class _Restored(NamedTuple):
 
 _restored: dict[int, _Restored] = {}
 _held_back: list[tuple[Any, str, Any]] = []
+_misfits: list[str] = []
 _patches = ExitStack()
 _counts = {"created": 0, "watchers": 0}
 
@@ -106,10 +107,17 @@ def take(shape_of: Callable[[], Any]) -> tuple[str, Waiting] | None:
 
 def _check_shape(name: str, waiting: Waiting, shape: Any) -> None:
     if not fits(saved := waiting.values[0].shape, shape):
-        raise ResumeError(
+        _misfits.append(
             f"cannot restore {name}: the checkpoint has shape {list(saved)}, the program has {list(shape)}. "
             "Undo the change to the program, or use a new directory."
         )
+        raise_any_misfit()
+
+
+def raise_any_misfit() -> None:
+    """Keras swallows errors while it builds a model, so this is called afterwards too."""
+    if _misfits:
+        raise ResumeError(_misfits[0])
 
 
 def fits(saved: Any, shape: Any) -> bool:
@@ -142,6 +150,7 @@ def watching(creation: AbstractContextManager[None]) -> Iterator[None]:
         _counts["watchers"] -= 1
         _restored.clear()
         _held_back.clear()
+        _misfits.clear()
 
 
 def _create_the_rest(owner: Owner, waiting: dict[str, Waiting]) -> None:

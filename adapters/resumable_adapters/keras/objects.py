@@ -135,6 +135,7 @@ class VariablesHandler(Handler):
             for path, layer in self.structure().holders.items():
                 if path in configs and keras_is(layer, "Model") and not layer.built and lazy.waiting_in(self.target):
                     layer.build_from_config(configs[path])
+                    lazy.raise_any_misfit()
 
     def load(self, state: dict[str, Any]) -> None:
         self._assign(state)

@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 from resumable_adapters.keras.structure import Structure
+from resumable_adapters.patch import around
 
 #: By model: the paths of its variables, and their layout. Working it out takes far longer than a save.
 _layouts: weakref.WeakKeyDictionary[Any, tuple[list[str], dict[str, Any] | str]] = weakref.WeakKeyDictionary()
@@ -31,6 +32,11 @@ def _layout(model: Any, structure: Structure) -> dict[str, Any] | str:
     return {group: {key: structure.paths[id(it)] for key, it in stored.items()} for group, stored in groups.items()}
 
 
+def _list_variables(save: Any, optimizer: Any, group: dict[str, Any]) -> None:
+    """An optimizer would store copies, which do not tell whose they are."""
+    group |= {str(place): variable for place, variable in enumerate(optimizer.variables)}
+
+
 def _rehearse_saving(model: Any) -> dict[str, dict[str, Any]]:
     saving, shared = sys.modules["keras.src.saving.saving_lib"], sys.modules["keras.src.backend.common.global_state"]
     groups: dict[str, dict[str, Any]] = {}
@@ -47,7 +53,8 @@ def _rehearse_saving(model: Any) -> dict[str, dict[str, Any]]:
     # Keras makes a few objects to compare with, which would take names and seeds from the program's later ones.
     counts, seeds = copy.copy(shared.get_global_attribute(_NAME_COUNTS)), random.getstate()
     try:
-        saving._save_state(model, weights_store=Recorder(), assets_store=None, inner_path="", visited_saveables=set())
+        with around(sys.modules["keras"].Optimizer, "save_own_variables", _list_variables):
+            saving._save_state(model, Recorder(), assets_store=None, inner_path="", visited_saveables=set())
     finally:
         shared.set_global_attribute(_NAME_COUNTS, counts)
         random.setstate(seeds)
