@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
 from contextlib import suppress
 from functools import cache
@@ -107,7 +108,12 @@ def can_isolate():
 def _server(imports):
     command = [sys.executable, str(Path(__file__).with_name("fork_server.py")), *IMPORTS[imports]]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    server = subprocess.Popen(ISOLATED * (imports == "ranks") + command, env=os.environ | ENVIRONMENT, **pipes)
+    # Each child would compile the same small steps again.
+    compiled = tempfile.mkdtemp(prefix="compiled-")
+    atexit.register(shutil.rmtree, compiled)
+    caching = {"JAX_COMPILATION_CACHE_DIR": compiled, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    env = os.environ | ENVIRONMENT | caching
+    server = subprocess.Popen(ISOLATED * (imports == "ranks") + command, env=env, **pipes)
     atexit.register(server.communicate)
     return server
 

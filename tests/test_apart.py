@@ -22,7 +22,7 @@ from harness import ENVIRONMENT, EXAMPLES, ISOLATED, ROOT, assert_exact, can_iso
 def test_without_the_other_frameworks(tmp_path, module, absent, variables):
     python = python_without(tmp_path / "env", absent)
     command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/t"]
-    env = os.environ | ENVIRONMENT | variables
+    env = os.environ | ENVIRONMENT | variables | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # for speed
     done = subprocess.run([*command, ROOT / "tests/apart" / module], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:]
 

@@ -37,8 +37,9 @@ def test_t4_legacy_random_ops_in_tf_function(tmp_path):
     assert_exact(tmp_path, CASES, "legacy_noise", imports="tensorflow", stride=3)
 
 
-def test_a_script_that_restores_and_saves_its_own_checkpoints(tmp_path):
-    assert_exact(tmp_path, CASES, "own_checkpoints", imports="tensorflow", stride=2)
+@pytest.mark.parametrize("options", [[], ["interval"]])
+def test_a_script_that_restores_and_saves_its_own_checkpoints(tmp_path, options):
+    assert_exact(tmp_path, CASES, "own_checkpoints", *options, imports="tensorflow", stride=3)
 
 
 def test_mirrored_strategy(tmp_path):

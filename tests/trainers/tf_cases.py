@@ -62,7 +62,8 @@ def own_checkpoints():
     """The optimizer's slots do not exist yet at the script's own restore, so TensorFlow defers theirs."""
     model, optimizer = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)]), keras.optimizers.Adam(0.1)
     own, saved = tf.train.Checkpoint(model=model, optimizer=optimizer), []
-    manager = tf.train.CheckpointManager(own, "own", max_to_keep=2)
+    by_steps = {"step_counter": optimizer.iterations.value, "checkpoint_interval": 3} if "interval" in OPTIONS else {}
+    manager = tf.train.CheckpointManager(own, "own", max_to_keep=2, **by_steps)
     own.restore(manager.latest_checkpoint)
     with resumable.Run("run", bar="none"):
         for _ in loop(range(3), "epoch"):

@@ -46,7 +46,7 @@ def watching() -> Iterator[None]:
     creation = around(sys.modules["keras.src.backend.common.variables"].Variable, "__init__", _create)
     with (
         lazy.watching(creation),
-        around(sys.modules["keras.src.trainers.trainer"].Trainer, "_symbolic_build", _prepare),
+        around(sys.modules["keras"].Model, "_symbolic_build", _prepare),
     ):
         yield
 

@@ -53,7 +53,7 @@ class _ManagerHandler(Handler):
     role = Role.DATA
 
     def state(self) -> dict[str, Any]:
-        step = self.target._last_checkpoint_step
+        step = None if self.target.checkpoint_interval is None else self.target._last_checkpoint_step
         return {"latest": self.target.latest_checkpoint, "step": None if step is None else int(step)}
 
     def load(self, state: dict[str, Any]) -> None:
