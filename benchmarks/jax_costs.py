@@ -64,11 +64,12 @@ def ours():
             started = time.perf_counter()
 
     def restore(state):
-        with suppress(Measured), resumable.Run("run", every=None, bar="none"):
-            for _ in resumable.loop(range(2 * SAVES + 1)):
-                jax.block_until_ready(state)
-                raise Measured
+        with resumable.Run("finished", bar="none"):
+            for _ in resumable.loop(range(1)):
+                state = step(state)
+        return jax.block_until_ready(state)
 
+    state = restore(state)
     return rows, timed(lambda: restore(state))
 
 

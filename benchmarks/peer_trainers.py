@@ -18,20 +18,19 @@ SCENARIO = sys.argv[-1]
 ACCUMULATE = 2 if SCENARIO == "accumulation" else 1
 IS_SHUFFLED = SCENARIO != "plain"
 IS_AUGMENTED = SCENARIO in ("augmentation", "workers", "persistent workers")
-process = type(os)("process")  # a module, so that no library saves this count
-process.steps = 0
+os.environ["STEPS"] = "0"  # there, no library saves this count
 
 
 def count_step():
-    process.steps += 1
-    if os.environ.get("KILL") and process.steps == SAVED + 2:
+    os.environ["STEPS"] = str(steps := int(os.environ["STEPS"]) + 1)
+    if os.environ.get("KILL") and steps == SAVED + 2:
         time.sleep(0.5)  # for a background writer
         os.kill(os.getpid(), 9)
 
 
 def report(weights, averages):
     digest = hashlib.sha256(b"".join(np.asarray(weight).tobytes() for weight in weights)).hexdigest()
-    print("\nresult:" + json.dumps({"weights": digest, "averages": averages[-2:], "steps": process.steps}))
+    print("\nresult:" + json.dumps({"weights": digest, "averages": averages[-2:], "steps": int(os.environ["STEPS"])}))
 
 
 class Rows:
