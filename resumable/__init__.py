@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from resumable._errors import InexactWarning, ResumeError, SaveError, Stopped
     from resumable._logs import LogFile
     from resumable._loops.cycle import cycle
+    from resumable._loops.drop_in import tqdm, trange
     from resumable._loops.loop import Loop, loop, show
     from resumable._progress import Progress
     from resumable._protocols import Adapter, Bar, Stateful
@@ -35,12 +36,15 @@ __all__ = [
     "load",
     "loop",
     "show",
+    "tqdm",
+    "trange",
 ]
 
 _HOMES = {
     "_errors": "InexactWarning ResumeError SaveError Stopped",
     "_logs": "LogFile",
     "_loops.cycle": "cycle",
+    "_loops.drop_in": "tqdm trange",
     "_loops.loop": "Loop loop show",
     "_progress": "Progress",
     "_protocols": "Adapter Bar Stateful",

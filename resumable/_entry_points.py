@@ -16,5 +16,6 @@ def load_plugin(group: str, name: str) -> Any:
         return registered(group)[name].load()
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"{name!r} needs the package {error.name!r}: pip install 'resumable-training[{name}]'"
+            f"{name!r} needs the package {error.name!r}: pip install 'resumable-training[{name}]' "
+            "(See: resumable help missing-package)"
         ) from error

@@ -1,6 +1,8 @@
 """What the library raises, warns and says."""
 
 import logging
+import re
+import signal
 import sys
 import warnings
 
@@ -11,18 +13,54 @@ from resumable._user_code import is_user_module
 
 #: What is raised on data of the wrong shape.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, MsgspecError)
+_PAGE_NAME = re.compile(r" \(See: resumable help [a-z-]+\)")
 
 
-class ResumeError(RuntimeError):
+def with_page(message: str, page: str | None) -> str:
+    """End a message with the name of its page in `resumable/help`, in place of those of any message that it quotes."""
+    return message if page is None else f"{_PAGE_NAME.sub('', message)} (See: resumable help {page})"
+
+
+class _Explained(BaseException):
+    """`page` names the help page for this error. A subclass may have a usual one."""
+
+    page: str | None = None
+
+    def __init__(self, *arguments: object, page: str | None = None) -> None:
+        super().__init__(*arguments)
+        self.page = page or self.page
+
+    def __str__(self) -> str:
+        return with_page(super().__str__(), self.page)
+
+
+class ResumeError(_Explained, RuntimeError):
     """The run cannot go on. Nothing on disk was changed."""
 
 
 class SaveError(OSError):
     """A checkpoint could not be written. The last good one is untouched."""
 
+    def __str__(self) -> str:
+        return with_page(super().__str__(), "save-failed")
+
 
 class Abandoned(SaveError):
     """A save was given up for a reason that another attempt would not change."""
+
+
+class BadOption(_Explained, ValueError):
+    page = "bad-option"
+
+
+class WrongType(_Explained, TypeError):
+    page = "bad-option"
+
+
+class WrongPlace(_Explained, RuntimeError):
+    """Something was called outside a run that works only inside one, or the reverse."""
+
+    page = "outside-a-run"
 
 
 class InexactWarning(UserWarning):
@@ -33,16 +71,31 @@ class Stopped(SystemExit):
     """The run stopped on a signal or at `max_time`. `code` is 128 plus the signal, or 124."""
 
 
+class Interrupted(Stopped, KeyboardInterrupt):
+    """Stopped by Ctrl-C. A script's own `except KeyboardInterrupt` catches it."""
+
+    def __str__(self) -> str:
+        return with_page("the run has stopped. Run it again to go on.", "stopped")
+
+
+def stopped(code: int) -> Stopped:
+    return Interrupted(code) if code == 128 + signal.SIGINT else Stopped(code)
+
+
 class Damaged(ResumeError):
     """A checkpoint is not what was written."""
 
+    page = "damaged"
 
-class Unstorable(TypeError):
+
+class Unstorable(_Explained, TypeError):
     """A value has no form in a checkpoint. `remedy` says what the user can do, if there is more than ignoring it."""
 
-    def __init__(self, reason: str, remedy: str = "") -> None:
-        super().__init__(reason)
-        self.remedy = remedy
+    page = "cannot-save"
+
+    def __init__(self, reason: str, remedy: str = "", *, page: str | None = None) -> None:
+        super().__init__(reason, page=page)
+        self.reason, self.remedy = reason, remedy
 
 
 class Mismatch(Exception):
@@ -53,22 +106,24 @@ class Mismatch(Exception):
         self.where = where
 
 
-def warn(message: str, line: tuple[str, int] | None = None) -> None:
+def warn(message: str, line: tuple[str, int] | None = None, *, page: str | None = None) -> None:
     """Give an `InexactWarning`, at a file's line, or else at the user's line that is running."""
-    if line is not None:
-        warnings.warn_explicit(message, InexactWarning, *line)
-        return
-    warnings.warn(message, InexactWarning, stacklevel=user_stacklevel())
+    if line is None:
+        caution(message, page, InexactWarning)
+    else:
+        warnings.warn_explicit(with_page(message, page), InexactWarning, *line)
 
 
-def user_stacklevel() -> int:
-    """For the caller's `warnings.warn`."""
-    frames = enumerate(outward(sys._getframe(1)), 1)
-    return next((level for level, frame in frames if is_user_module(module_of(frame))), 2)
+def caution(message: str, page: str | None, category: type[Warning]) -> None:
+    """Warn at the user's line that is running."""
+    frames = enumerate(outward(sys._getframe()), 1)
+    level = next((level for level, frame in frames if is_user_module(module_of(frame))), 3)
+    warnings.warn(with_page(message, page), category, stacklevel=level)
 
 
-def notify(message: str) -> None:
+def notify(message: str, *, page: str | None = None) -> None:
     """Say one line: through the `resumable` logger if the program set up logging, else on stderr."""
+    message = with_page(message, page)
     logger = logging.getLogger("resumable")
     if not logger.hasHandlers():
         print(f"resumable: {message}", file=sys.stderr, flush=True)

@@ -16,7 +16,7 @@ from resumable._engine.saver import FINAL
 from resumable._engine.setbacks import Setbacks
 from resumable._engine.signals import SignalHandler
 from resumable._entry_points import load_plugin
-from resumable._errors import Abandoned, ResumeError, Stopped, notify
+from resumable._errors import Abandoned, ResumeError, Stopped, notify, stopped
 from resumable._logs import watching_appends
 from resumable._loops.open_loops import local, running
 from resumable._options import DRILL_VARIABLE, EXIT_FILE_VARIABLE, Options, backend
@@ -86,6 +86,7 @@ class Job:
                 self._stack.enter_context(self._probe.running())
             if self._rank == 0:
                 retrying(lambda: self._stack.enter_context(self._context.store.volume.writing()), PAUSES[:2])
+                self.engine.directory.prepare()
             self.engine.directory.glance()
             if self._rank == 0:
                 self.id = establish_id(self._context.store)
@@ -96,7 +97,7 @@ class Job:
             if options.discover:
                 self._stack.enter_context(watching_appends(self._on_append))
             self._stack.callback(setattr, local, "loops", local.loops)
-            local.loops = loops
+            loops.unshown, local.loops = local.loops.unshown, loops
             running.append(loops)
             self._stack.callback(running.remove, loops)
             try:
@@ -144,7 +145,8 @@ class Job:
         ):
             program.warn_once(
                 f"the loops append to {path}, so a resume will write the rows since the last save a second time. "
-                f"Pass state={{'log': resumable.LogFile({str(path)!r})}}."
+                f"Pass state={{'log': resumable.LogFile({str(path)!r})}}.",
+                page="appended-file",
             )
 
     def _leave(self, error: BaseException | None) -> None:
@@ -153,6 +155,8 @@ class Job:
             return
         self._context.phase = Phase.CLOSED
         is_clean = error is None or (isinstance(error, SystemExit) and not error.code and not self._probe)
+        if is_clean and engine.stepper.exit_code is not None:  # the program has caught `Stopped`
+            is_clean, error = False, Stopped(engine.stepper.exit_code)
         outcome = "stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "failed"
         if not is_clean and (self._signals.interrupted_in is not None or not isinstance(error, Stopped)):
             self._context.ranks.hurry()
@@ -179,7 +183,7 @@ class Job:
         finally:
             self._release(outcome)
         if is_clean and self._signals.unanswered is not None:
-            raise Stopped(self._signals.unanswered)
+            raise stopped(self._signals.unanswered)
 
     def _wait_for_the_last_save(self) -> None:
         try:
@@ -197,10 +201,11 @@ class Job:
         if was_replaying:
             raise ResumeError(
                 f"{store} holds a checkpoint, but the run ended without reaching a loop to resume, so "
-                "nothing was restored. To use saved weights without training, call resumable.load()."
+                "nothing was restored. To use saved weights without training, call resumable.load().",
+                page="way-back",
             )
         if self._context.top is None or engine.last_scan is None:
-            notify("nothing was saved: no `for` statement drove a resumable.loop() in this run")
+            notify("nothing was saved: no `for` statement drove a resumable.loop() in this run", page="no-save-points")
             return
         self._keep_the_end()
 

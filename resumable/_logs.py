@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from resumable._frames import module_of, outward
+from resumable._paths import local_path
 from resumable._protocols import Handler, Role
 from resumable._state import files
 from resumable._state.graph import Scan
@@ -31,7 +32,7 @@ class LogFile:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path).expanduser().absolute()
+        self._path = local_path(os.fspath(path))
 
     def __fspath__(self) -> str:
         return str(self._path)

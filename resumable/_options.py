@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import signal
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 from resumable._entry_points import load_plugin, registered
+from resumable._errors import BadOption
 from resumable._protocols import Bar
+from resumable._user_code import is_user_module
 
 Backend = Callable[..., Bar]
+BarChoice = str | bool | Backend | type | ModuleType | None
 Duration = str | float | timedelta | None
 Location = str | os.PathLike[str]
 
@@ -22,6 +28,9 @@ DRILL_VARIABLE = "RESUMABLE_DRILL"
 #: Names a file that gets the code of `Stopped`.
 EXIT_FILE_VARIABLE = "RESUMABLE_EXIT_FILE"
 DEFAULT_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name))
+#: SLURM writes a time limit as days-hours:minutes:seconds, and may leave out the last one or two.
+_SLURM_TIME = re.compile(r"(\d+)-(\d+)(?::(\d+))?(?::(\d+))?")
+_COUNT_OF_ITEMS = re.compile(r"(\d+) *(step|it|batch|epoch|update)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -32,12 +41,15 @@ class Options:
     ignore: tuple[str, ...]
     every: float
     keep: int
-    bar: str | Backend
+    bar: BarChoice
     start_from: str | None
     allow_inexact: bool
     background: bool
     max_time: float
     signals: tuple[signal.Signals, ...]
+    # A run that release 1.0 pickled lacks these, so they have defaults.
+    resume: bool = True
+    only: tuple[str, ...] = ()
 
 
 def seconds(option: str, value: Duration) -> float:
@@ -46,45 +58,47 @@ def seconds(option: str, value: Duration) -> float:
 
     if value is None:
         return math.inf
+    if isinstance(value, str) and (items := _COUNT_OF_ITEMS.match(value.strip())):
+        instead = "stop_at" if option == "max_time" else "save_every"
+        raise BadOption(f"{option}={value!r} is no duration; to count items, write loop(data, {instead}={items[1]})")
     if isinstance(value, str):
-        parsed = pytimeparse2.parse(value.strip())
+        slurm = _SLURM_TIME.fullmatch(value.strip())
+        parsed = pytimeparse2.parse("{}d {}h {}m {}s".format(*slurm.groups("0")) if slurm else value.strip())
     else:
         parsed = value.total_seconds() if isinstance(value, timedelta) else value
     if isinstance(parsed, bool) or not isinstance(parsed, int | float) or not parsed >= 0:
-        raise ValueError(
-            f"{option}={value!r} is no duration; give one such as '10min' or '1h30m', a timedelta, or None"
-        )
+        raise BadOption(f"{option}={value!r} is no duration; give one such as '10min' or '1h30m', a timedelta, or None")
     return float(parsed)
 
 
 def count(option: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise ValueError(f"{option}={value!r} must be a whole number, {least} or more")
+        raise BadOption(f"{option}={value!r} must be a whole number, {least} or more")
     return int(value)
 
 
 def flag(option: str, value: Any) -> bool:
     if not isinstance(value, bool):
-        raise ValueError(f"{option}={value!r} must be True or False")
+        raise BadOption(f"{option}={value!r} must be True or False")
     return value
 
 
 def location(option: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not str(os.fspath(value)).strip():
-        raise ValueError(f"{option}={value!r} must be a path or a URL")
+        raise BadOption(f"{option}={value!r} must be a path or a URL")
     return str(os.fspath(value))
 
 
 def names(option: str, values: str | Iterable[str]) -> tuple[str, ...]:
     found = (values,) if isinstance(values, str) else tuple(values)
     if not all(isinstance(name, str) and name for name in found):
-        raise ValueError(f"{option} takes names as text, such as 'model'; found {found!r:.80}")
+        raise BadOption(f"{option} takes names as text, such as 'model'; found {found!r:.80}")
     return found
 
 
 def named_state(state: Any) -> Mapping[str, Any]:
     if not isinstance(state, Mapping | None):
-        raise ValueError(f"state must map names to objects, as in {{'model': model}}; found a {type(state).__name__}")
+        raise BadOption(f"state must map names to objects, as in {{'model': model}}; found a {type(state).__name__}")
     names("state", state or ())
     return {} if state is None else state
 
@@ -96,17 +110,40 @@ def signal_numbers(values: Any) -> tuple[signal.Signals, ...]:
         name = "SIG" + value.strip().upper().removeprefix("SIG") if isinstance(value, str) else None
         number = choices.get(name) if name else next((n for n in choices.values() if n == value), None)
         if number is None:
-            raise ValueError(f"signals: {value!r} cannot be caught here; choose from {', '.join(choices)}")
+            raise BadOption(f"signals: {value!r} cannot be caught here; choose from {', '.join(choices)}")
         found.append(number)
     return tuple(dict.fromkeys(found))
 
 
-def backend(bar: str | Backend) -> Backend:
+def backend(bar: BarChoice) -> Backend:
     """The backend for `bar`, or for `RESUMABLE_BAR` if that is set."""
-    choices = sorted(registered("bars"))
-    chosen = bar
-    for option, value in (("bar", bar), ("RESUMABLE_BAR", os.environ.get("RESUMABLE_BAR") or bar)):
-        chosen = value.strip().lower() if isinstance(value, str) else value
-        if not callable(chosen) and chosen not in choices:
-            raise ValueError(f"{option}={value!r} is unknown; choose from {', '.join(choices)}, or give a backend")
-    return load_plugin("bars", chosen) if isinstance(chosen, str) else chosen
+    chosen, override = _backend("bar", bar), os.environ.get("RESUMABLE_BAR")
+    return (_backend("RESUMABLE_BAR", override) if override else chosen)()
+
+
+def _backend(option: str, value: BarChoice) -> Callable[[], Backend]:
+    """Checks the choice at once, and imports its library only when called."""
+    if value is None or isinstance(value, bool):
+        value = "auto" if value else "none"
+    library = _library_of(value)
+    if library in registered("bars") and isinstance(value, type):
+        return lambda: partial(load_plugin("bars", library), style=value)
+    if library in registered("bars") or library == "resumable":
+        return lambda: load_plugin("bars", "tqdm" if library == "resumable" else library)
+    if callable(value):
+        return lambda: value
+    choices = ", ".join(sorted(registered("bars")))
+    raise BadOption(f"{option}={value!r} is unknown; choose from {choices}, or give a bar's class or a backend")
+
+
+def _library_of(bar: Any) -> str:
+    """The name of the library that a bar's class, its function or its module is from. Empty for a backend."""
+    if isinstance(bar, str):
+        return bar.strip().lower()
+    if isinstance(bar, ModuleType):
+        return bar.__name__.partition(".")[0]
+    origins = () if hasattr(bar, "draw") else getattr(bar, "__mro__", [bar])
+    packages = (str(getattr(it, "__module__", "")).partition(".")[0] for it in origins)
+    return next(
+        (it for it in packages if it in ("tqdm", "progress", "rich", "resumable") and not is_user_module(it)), ""
+    )

@@ -66,5 +66,6 @@ def blame_version(error: AttributeError | ImportError) -> None:
         version = getattr(sys.modules[library], "__version__", "")
         raise ResumeError(
             f"{library} {version} lacks something that resumable relies on ({error}). Upgrade resumable, or use a "
-            f"version of {library} that docs/versions.md lists."
+            f"version of {library} that it was tested with.",
+            page="library-version",
         ) from error

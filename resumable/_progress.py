@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 Metric = float | int | str
+UNNAMED = "loop"
+_LONGEST_NAME = 40
 
 
 @dataclass
@@ -22,13 +24,15 @@ class Progress:
     metrics: dict[str, Metric] = field(default_factory=dict)
     desc: str | None = None
     text: str | None = None
+    #: Only in what a bar is given to draw: tqdm's `initial=`. `index` then counts on from it.
+    initial: int = 0
 
     @property
     def eta(self) -> float | None:
         """Seconds left in this pass at its mean rate, if that can be told."""
-        if self.total is None or not self.index:
+        if self.total is None or self.index <= self.initial:
             return None
-        return max(self.total - self.index, 0) * self.elapsed / self.index
+        return max(self.total - self.index, 0) * self.elapsed / (self.index - self.initial)
 
     @property
     def label(self) -> str:
@@ -37,10 +41,15 @@ class Progress:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON data; `Progress(**data)` is the inverse."""
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if name != "initial" or value}
 
     def __str__(self) -> str:
-        return f"{self.name} {self.index}" + ("" if self.total is None else f"/{self.total}")
+        return f"{short_name(self.name, self.desc)} {self.index}" + ("" if self.total is None else f"/{self.total}")
+
+
+def short_name(name: str, desc: str | None) -> str:
+    """What messages call a loop: its name, or its description if it was given no name."""
+    return " ".join((desc or "").split()).rstrip(": ")[:_LONGEST_NAME] or name if name == UNNAMED else name
 
 
 def describe(loops: list[Progress]) -> str:

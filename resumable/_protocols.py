@@ -243,6 +243,14 @@ class Adapter:
         """True for a value that no result depends on, or that cannot change. It is neither saved nor warned of."""
         return None
 
+    def bar_position(self, value: Any) -> tuple[float, float] | None:
+        """For a harmless progress bar that the script updates by hand: its count and its elapsed seconds."""
+        return None
+
+    def move_bar(self, value: Any, count: float, elapsed: float) -> bool | None:
+        """Take on what `bar_position` returned. None if `value` is no such bar."""
+        return None
+
     def traced(self, value: Any) -> Any | None:
         """The function inside a compiled one, if that goes on using the outside values that its first call saw."""
         return None

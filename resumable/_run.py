@@ -14,9 +14,11 @@ from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
 
 from resumable import _options
+from resumable._errors import BadOption, WrongPlace, WrongType
 from resumable._frames import calling_module
 from resumable._job import Job
-from resumable._options import DEFAULT_SIGNALS, Backend, Duration, Location, Options
+from resumable._options import DEFAULT_SIGNALS, BarChoice, Duration, Location, Options
+from resumable._paths import expand_variables, warn_of_unset_variable
 from resumable._plugins import blame_version
 from resumable._progress import Progress
 from resumable._storage.identity import await_id
@@ -44,12 +46,14 @@ class Run:
         ignore: names or paths that are neither saved nor restored.
         every: the time between saves, or None for no timer.
         keep: how many checkpoints to keep, besides snapshots.
-        bar: `"auto"`, `"tqdm"`, `"progress"`, `"rich"`, `"log"`, `"none"`, or a backend.
+        bar: `"auto"`, `"tqdm"`, `"progress"`, `"rich"`, `"log"`, `"none"`, a bar's class, or a backend.
         start_from: another run's checkpoint to fork from, used only while `directory` has none.
         allow_inexact: after a changed batch size, data length or world size, restart the interrupted pass.
         background: write while training goes on. With False, go on only once the checkpoint is durable.
         max_time: save and raise `Stopped` after this long.
         signals: save and raise `Stopped` on any of these.
+        resume: with False, set aside what `directory` holds and start afresh, at every launch.
+        only: take just these objects from `start_from`, and start at step 0.
     """
 
     # Of the latest launch. A run that an earlier release pickled has neither.
@@ -65,12 +69,14 @@ class Run:
         ignore: str | Iterable[str] = (),
         every: Duration = "10min",
         keep: int = 3,
-        bar: str | Backend = "auto",
+        bar: BarChoice = "auto",
         start_from: Location | None = None,
         allow_inexact: bool = False,
         background: bool = True,
         max_time: Duration = None,
         signals: Iterable[signal.Signals | int | str] | None = DEFAULT_SIGNALS,
+        resume: bool = True,
+        only: str | Iterable[str] = (),
     ) -> None:
         _options.backend(bar)
         self._options = Options(
@@ -86,7 +92,11 @@ class Run:
             background=_options.flag("background", background),
             max_time=_options.seconds("max_time", max_time),
             signals=_options.signal_numbers(signals),
+            resume=_options.flag("resume", resume),
+            only=_options.names("only", only),
         )
+        if self._options.only and start_from is None:
+            raise BadOption("only= names what to take from start_from=, so give that too")
         self._job: Job | None = None
         self._running: AbstractContextManager[None] | None = None
         self._resumed = False
@@ -94,8 +104,9 @@ class Run:
 
     def __enter__(self) -> Self:
         if (other := _current.get()) is not None and not other._is_inherited:
-            raise RuntimeError("a Run is already in effect; runs can follow each other, but do not nest")
+            raise WrongPlace("a Run is already in effect; runs can follow each other, but do not nest")
         adopt(calling_module())
+        warn_of_unset_variable(self._options.directory)
         try:
             job = Job(self._options)
             self._running = job.running()
@@ -127,7 +138,7 @@ class Run:
     def id(self) -> str:
         """Sixteen letters and digits that are the same in every launch and on every rank, as for a tracker's run."""
         if self._location is None:
-            raise RuntimeError("run.id is known only once the run's `with` block has been entered")
+            raise WrongPlace("run.id is known only once the run's `with` block has been entered")
         self._id = self._id or await_id(Store(self._location))
         return self._id
 
@@ -156,12 +167,12 @@ class Run:
     def snapshot(self, name: str) -> None:
         """Save the objects and variables now, as `name`. It is kept until replaced, and never resumed from."""
         if not isinstance(name, str) or not name:
-            raise ValueError(f"a snapshot's name must be text, such as 'best'; found {name!r:.60}")
+            raise BadOption(f"a snapshot's name must be text, such as 'best'; found {name!r:.60}")
         self._entered("snapshot").snapshot(name)
 
     def _entered(self, method: str) -> Job:
         if self._job is None:
-            raise RuntimeError(f"run.{method}() works only inside the run's `with` block")
+            raise WrongPlace(f"run.{method}() works only inside the run's `with` block")
         return self._job
 
     def __getstate__(self) -> dict[str, Any]:
@@ -184,7 +195,7 @@ def current() -> Run:
     """The run in effect, for code under `checkpointed`."""
     run = _current.get()
     if run is None:
-        raise RuntimeError("no run is in effect; call current() inside `with resumable.Run(...)` or @checkpointed")
+        raise WrongPlace("no run is in effect; call current() inside `with resumable.Run(...)` or @checkpointed")
     return run
 
 
@@ -200,7 +211,7 @@ def checkpointed(
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         if not callable(function) or inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
-            raise TypeError(f"use @checkpointed(directory) on a plain function or method; found {function!r:.60}")
+            raise WrongType(f"use @checkpointed(directory) on a plain function or method; found {function!r:.60}")
         adopt(function.__module__)
         signature = inspect.signature(function)
 
@@ -222,7 +233,7 @@ def _directory_for(directory: Location | Callable[..., Location], arguments: ins
     if not isinstance(directory, str):
         return directory
     try:
-        return directory.format(**arguments.arguments)
+        return expand_variables(directory).format(**arguments.arguments)
     except (LookupError, AttributeError) as error:
         known = ", ".join(arguments.arguments) or "none"
-        raise ValueError(f"cannot fill in {directory!r}: {error!r}. The function's arguments are: {known}") from error
+        raise BadOption(f"cannot fill in {directory!r}: {error!r}. The function's arguments are: {known}") from error

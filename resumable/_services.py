@@ -94,4 +94,6 @@ class Services(Observer):
             try:
                 self._active[name].load(json.loads(self._waiting.pop(name)))
             except MALFORMED as error:
-                raise ResumeError(f"cannot restore what the checkpoint says of {name}: {error!r:.300}") from error
+                raise ResumeError(
+                    f"cannot restore what the checkpoint says of {name}: {error!r:.300}", page="trackers"
+                ) from error

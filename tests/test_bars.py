@@ -41,7 +41,7 @@ class Terminal:
 
 @pytest.mark.parametrize("columns", [120, 30])
 @pytest.mark.parametrize("backend", ["tqdm", "progress", "rich", "auto"])
-def test_b1_a_terminal_across_a_kill_and_a_resume(backend, columns):
+def test_a_terminal_across_a_kill_and_a_resume(backend, columns):
     killed = Terminal(columns, RESUMABLE_BAR=backend, DIE_AT="0.95")
     assert "epoch" in killed.lines()[-2] and killed.process.wait() == -9 and not killed.screen.cursor.hidden
 
@@ -58,7 +58,7 @@ def test_b1_a_terminal_across_a_kill_and_a_resume(backend, columns):
 
 
 @pytest.mark.parametrize("backend", ["tqdm", "progress", "rich", "log", "auto", "none"])
-def test_b1_off_a_terminal(backend):
+def test_off_a_terminal(backend):
     def output(**env):
         env = os.environ | env | {"RESUMABLE_BAR": backend}
         return subprocess.run([sys.executable, TRAINERS / "bars.py"], env=env, capture_output=True, text=True).stderr
@@ -76,7 +76,7 @@ def test_b1_off_a_terminal(backend):
         assert any(re.search(r"\b0/100.*00:00<\?", frame) for frame in frames), "the next pass starts at 0"
 
 
-def test_d5_a_long_replay_shows_a_bar_and_a_backend_of_ones_own_draws(monkeypatch):
+def test_a_long_replay_shows_a_bar_and_a_backend_of_ones_own_draws(monkeypatch):
     frames = []
 
     class Own:
@@ -85,7 +85,7 @@ def test_d5_a_long_replay_shows_a_bar_and_a_backend_of_ones_own_draws(monkeypatc
 
     def train(crash):
         with resumable.Run("run", bar=Own, ignore="frames"):
-            for item in resumable.loop(iter(range(9)), "rows", save_every=5, miniters=1, unknown=1):
+            for item in resumable.loop(iter(range(9)), "rows", save_every=5, miniters=1, its_own=1):
                 if crash and item == 6:
                     raise Crash
 
@@ -115,7 +115,7 @@ with resumable.Run("run", ignore="pauses"):
 
 
 @pytest.mark.parametrize("interrupts", [1, 2])
-def test_b2_a_notebook_cell_is_interrupted_and_run_again(tmp_path, interrupts):
+def test_a_notebook_cell_is_interrupted_and_run_again(tmp_path, interrupts):
     kernel, client = start_new_kernel(cwd=str(tmp_path))
 
     def execute(code, on_half_way=lambda: None):
@@ -138,7 +138,9 @@ def test_b2_a_notebook_cell_is_interrupted_and_run_again(tmp_path, interrupts):
         execute(SETUP.replace("30", "1" if interrupts == 1 else "30"))
         handlers = "print([signal.getsignal(number) for number in (2, 10, 15)])"
         before = execute(handlers)[1][-2]["content"]["text"]
-        assert execute(CELL, interrupt)[0]["ename"] == ("Stopped" if interrupts == 1 else "KeyboardInterrupt")
+        reply, messages = execute(CELL, interrupt)
+        assert "To exit" not in str(messages) and "To exit" in str(execute("raise SystemExit")[1])
+        assert reply["ename"] == ("Interrupted" if interrupts == 1 else "KeyboardInterrupt")
         reply, messages = execute(CELL)
         assert reply["status"] == "ok", reply
         (bar,) = [message["content"]["data"] for message in messages if message["msg_type"] == "display_data"]
@@ -146,6 +148,32 @@ def test_b2_a_notebook_cell_is_interrupted_and_run_again(tmp_path, interrupts):
         shown = execute("print(weights.tolist(), history, best.tolist())")[1][-2]["content"]["text"]
         assert shown == "[15.0, 15.0] [0, 1, 2, 3, 4, 5] [6.0, 6.0]\n"
         assert execute(handlers)[1][-2]["content"]["text"] == before
+    finally:
+        client.stop_channels()
+        kernel.shutdown_kernel(now=True)
+
+
+def test_a_notebook_without_widgets_has_text_that_is_replaced_in_place(tmp_path):
+    kernel, client = start_new_kernel(cwd=str(tmp_path))
+    cell = """
+import sys, resumable
+sys.modules["ipywidgets"] = None
+with resumable.Run("{0}", bar="{0}"):
+    for _ in resumable.loop(range(2), "epoch", mininterval=0):
+        for _ in resumable.loop(range(3), "train", mininterval=0):
+            pass
+"""
+    try:
+        for backend in ("auto", "rich", "progress"):
+            messages = []
+            client.execute_interactive(cell.format(backend), output_hook=messages.append, timeout=60)
+            printed = "".join(message["content"].get("text", "") for message in messages)
+            shown = [message for message in messages if message["msg_type"].endswith("display_data")]
+            frames = [message["content"]["data"]["text/plain"] for message in shown]
+            assert [message["msg_type"] for message in shown].count("display_data") == 1
+            assert any("1/2" in frame and "2/3" in frame for frame in frames)
+            assert "2/2" in frames[-1] and "train" not in frames[-1]
+            assert "\x1b" not in printed and ("pip install ipywidgets" in printed) == (backend == "auto")
     finally:
         client.stop_channels()
         kernel.shutdown_kernel(now=True)

@@ -30,14 +30,17 @@ def write_keras(path: Path, arrays: Mapping[str, Array], read_state: State) -> N
     if isinstance(layout, str):
         raise ResumeError(
             f"cannot write a .weights.h5 file: {layout}. Export it to .safetensors; or call "
-            "resumable.load(path).restore(model=model), and then model.save_weights()."
+            "resumable.load(path).restore(model=model), and then model.save_weights().",
+            page="not-found",
         )
     with h5py.File(path, "w") as file:
         for name, datasets in layout.items():
             group = file.require_group(f"{name}/vars".lstrip("/"))
             for key, variable in datasets.items():
                 if variable not in arrays:
-                    raise ResumeError(f"the model's {variable} was not saved with it: a compiled step had freed it")
+                    raise ResumeError(
+                        f"the model's {variable} was not saved with it: a compiled step had freed it", page="not-found"
+                    )
                 array = arrays[variable]
                 is_foreign = array.dtype not in np.sctypeDict or np.dtype(array.dtype).kind == "V"
                 numbers = array.bytes().view(f"V{array.elements().shape[-1]}" if is_foreign else array.dtype)

@@ -31,7 +31,7 @@ class Bucket:
         try:
             self._fs, self._root = fsspec.url_to_fs(self.location, use_listings_cache=False)
         except (ImportError, ValueError) as error:
-            raise ResumeError(f"cannot open {url}: {error}") from error
+            raise ResumeError(f"cannot open {url}: {error}", page="missing-package") from error
         self._token: str | None = None
 
     def _path(self, path: str) -> str:
@@ -117,7 +117,10 @@ class Bucket:
 
     def _check_turn(self) -> None:
         if self._token is not None and (holder := self._holder()) != self._token:
-            raise ResumeError(f"{self.location} has been taken over by {holder or 'another job'}; this job must stop")
+            raise ResumeError(
+                f"{self.location} has been taken over by {holder or 'another job'}; this job must stop",
+                page="directory-in-use",
+            )
 
     def writer(self) -> str | None:
         """A writer that was killed leaves its name behind, but no longer updates the status."""

@@ -17,7 +17,7 @@ def _set_state(iterator: Any, state: Any) -> None:
         iterator.set_state(state)
     except ValueError as error:  # it compares its sampler, its source and its workers with the saved ones
         raise ResumeError(
-            f"Grain refuses the saved position. Undo the change, or use a new directory.\n{error}"
+            f"Grain refuses the saved position. Undo the change, or use a new directory.\n{error}", page="data-changed"
         ) from error
 
 

@@ -92,7 +92,8 @@ class MlflowService(Service):
         if run.info.start_time >= started_at() * 1000:  # else the user has named it by its id
             warn(
                 f"the MLflow run {run.info.run_name!r} was started before the resumable run, so each resume will start "
-                "another. Move mlflow.start_run(), or accelerator.init_trackers(), inside `with resumable.Run(...)`."
+                "another. Move mlflow.start_run(), or accelerator.init_trackers(), inside `with resumable.Run(...)`.",
+                page="trackers",
             )
 
     def _log_metric(self, send: Callable[[], Any], client: Any, given: dict[str, Any]) -> Any:

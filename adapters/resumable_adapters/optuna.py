@@ -19,7 +19,8 @@ def _ask(stock: Callable[..., Any], study: Any, *args: Any, **kwargs: Any) -> An
     if is_looping() and _is_external(study._storage):
         warn(
             "the loops ask for trials of a study whose database a resume cannot take back to the save. Keep the study "
-            "in memory, where it is saved with the rest; or give each trial a run of its own. See docs/libraries.md."
+            "in memory, where it is saved with the rest; or give each trial a run of its own.",
+            page="trackers",
         )
     return stock(study, *args, **kwargs)
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable
 from functools import partial
 from typing import NamedTuple
 
+from resumable._engine import warm_start
 from resumable._engine.context import Context
 from resumable._engine.program import Program
 from resumable._engine.recovery import Recovery
 from resumable._engine.replay import Replay
 from resumable._engine.saver import FINAL, Saver
-from resumable._errors import Damaged, ResumeError, notify
+from resumable._errors import Damaged, ResumeError, caution, notify
 from resumable._state.clock import has_launch_stamp
 from resumable._state.graph import Scan
 from resumable._state.records import Ending
@@ -20,6 +20,7 @@ from resumable._state.settings import compare_settings, retrace
 from resumable._state.undo import Undo
 from resumable._state.weights import Weights
 from resumable._storage import retention
+from resumable._storage.afresh import set_run_aside
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import MANIFEST
 from resumable._storage.load import load_with
@@ -61,22 +62,39 @@ class Directory:
         self._undo: Undo | None = None
         self._first_weights = _Trained(None, {})
 
+    def prepare(self) -> None:
+        """As rank 0 enters the run."""
+        if not self._context.options.resume:
+            _half_trained.pop(str(self._store), None)
+            if (target := set_run_aside(self._store)) is not None:
+                notify(f"resume=False: starting afresh. The earlier run is now in {self._store}/{target}")
+        warm_start.keep_a_copy(self._context)
+
     def glance(self) -> None:
         """As the run is entered."""
-        self._store.refuse_if_emptied()
-        self._context.is_resumed = bool(self._store.names()) or self._context.options.start_from is not None
+        if self._context.options.resume:  # otherwise rank 0 may be moving the files just now
+            self._store.refuse_if_emptied()
+        self._context.is_resumed = bool(self._checkpoint_names()) or self._fork_source() is not None
+
+    def _checkpoint_names(self) -> list[str]:
+        return self._store.names() if self._context.options.resume else []
+
+    def _fork_source(self) -> str | None:
+        """The checkpoint that this run goes on from as a whole, while it has none of its own."""
+        return None if self._context.options.only else self._context.options.start_from
 
     def warn_if_stamped(self) -> None:
         if has_launch_stamp(self._context.options.directory) and not self._store.names():
             self._context.program.warn_once(
                 "the run's directory, or a folder above it, is named after the time of this launch. A rerun will "
                 "get another, and start from step 0. Give the run a directory that stays the same. With Hydra, set "
-                "hydra.run.dir, and hydra.sweep.dir for a sweep; see docs/libraries.md."
+                "hydra.run.dir, and hydra.sweep.dir for a sweep.",
+                page="time-stamp",
             )
 
     def find_replay(self) -> Replay | None:
         """At the first loop."""
-        checkpoint, start_from = self._agreed_checkpoint(), self._context.options.start_from
+        checkpoint, start_from = self._agreed_checkpoint(), self._fork_source()
         ending = self._last_ending() if checkpoint is not None else None
         ending = ending if checkpoint is not None and ending is not None and ending.after == checkpoint.name else None
         if checkpoint is None and start_from is not None:
@@ -84,19 +102,23 @@ class Directory:
             if not checkpoint.ranks[0].loops:
                 raise ResumeError(
                     f"start_from={start_from!r} is a snapshot, which holds no position. "
-                    "Use resumable.load(path).restore(model=model) before the loops."
+                    "Name what to take from it, as in only='model'.",
+                    page="start-from",
                 )
         self._context.is_resumed = checkpoint is not None
+        warm_start.take_objects(self._context, checkpoint)
         if checkpoint is None:
             return None
         for problem in self._damaged.values():  # no `InexactWarning`: an older checkpoint is as exact
-            warnings.warn(f"{problem}; resuming from {checkpoint.name} instead", stacklevel=2)
+            caution(f"{problem}; resuming from {checkpoint.name} instead", "damaged", UserWarning)
         return Replay(checkpoint, self._context, self._saver, ending)
 
     def _agreed_checkpoint(self) -> Checkpoint | None:
-        seen = [names or [] for names in self._context.ranks.gather(self._store.names())]
+        seen = [names or [] for names in self._context.ranks.gather(self._checkpoint_names())]
         if len(set(newest := ["".join(names[-1:]) or "none" for names in seen])) > 1:
-            raise ResumeError(f"the ranks see different checkpoints in {self._store} ({newest}); they must share it")
+            raise ResumeError(
+                f"the ranks see different checkpoints in {self._store} ({newest}); they must share it", page="ranks"
+            )
         checkpoint, self._damaged = self._store.newest(read=self._read, names=seen[0])
         if checkpoint is not None:
             self._adopt(checkpoint.name, seen[0])
@@ -144,7 +166,8 @@ class Directory:
         if not self._context.is_resumed and stamp is not None and stamp.includes(self._first_weights):
             program.warn_once(
                 f"the last run in {self._store} ended before its first checkpoint, so this one starts at step 0, but "
-                "on the weights as that run had trained them. Make the model and its optimizer anew first."
+                "on the weights as that run had trained them. Make the model and its optimizer anew first.",
+                page="half-trained",
             )
 
     def tidy(self) -> None:

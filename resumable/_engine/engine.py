@@ -237,7 +237,7 @@ class Engine:
         if level.can_save and not current.driver.is_asking():
             return current.fetch()  # a `next` in the loop's body
         if self.replay and level.can_save and not level.is_just_resumed:
-            raise self.replay.astray(f"an iteration of {current.spec.name!r} ended without it")
+            raise self.replay.astray(f"an iteration of {current.spec.label!r} ended without it")
         if is_time_to_look(current.index):
             self._history.look_for_training(level)
         self.loops.end_iteration(current)

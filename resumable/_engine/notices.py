@@ -30,29 +30,36 @@ class Notices:
             return
         if obstacle is not None and (loop.driver.where, obstacle) not in self._told:
             self._told.add((loop.driver.where, obstacle))
-            which = f"{loop.spec.name} ({loop.driver.where})"
+            which = f"{loop.spec.label} ({loop.driver.where})"
             reason = f"{obstacle.value}: {detail}" if detail else obstacle.value
-            notify(f"no save points in {which} this time, so a save waits for it to end: {reason}")
+            notify(
+                f"no save points in {which} this time, so a save waits for it to end: {reason}", page="no-save-points"
+            )
 
     def of_second_top_level(self, level: Level) -> None:
         """Where no framework can tell whether it trains."""
         top = self._context.top
         if level.obstacle is Obstacle.SECOND_TOP_LEVEL and top is not None and self._program.weights_stamp() is None:
             notify(
-                f"the loop {level.loop.spec.name!r} has no save points: the run's one top-level loop was "
-                f"{top.loop.spec.name!r}. If this one does the work, unwrap that one or move it before the run."
+                f"the loop {level.loop.spec.label!r} has no save points: the run's one top-level loop was "
+                f"{top.loop.spec.label!r}. If this one does the work, unwrap that one or move it before the run.",
+                page="no-save-points",
             )
 
     def of_training(self, level: Level) -> None:
         """A pass has been seen to train. Speak up if it does so where nothing saves."""
         loop, top = level.loop, self._context.top
-        which = f"the loop {loop.spec.name!r} ({loop.driver.where}) trains"
+        which = f"the loop {loop.spec.label!r} ({loop.driver.where}) trains"
         if not loop.driver.is_for and not self._moves_with_a_saving_loop(level):
-            self._program.warn_once(f"{which} but has no save points, since {Obstacle.NO_FOR.value}: {_PUT_OUTERMOST}.")
+            self._program.warn_once(
+                f"{which} but has no save points, since {Obstacle.NO_FOR.value}: {_PUT_OUTERMOST}.",
+                page="no-save-points",
+            )
         elif level.obstacle is Obstacle.SECOND_TOP_LEVEL and top is not None:
             raise ResumeError(
-                f"{which} after the run's top-level loop {top.loop.spec.name!r} has ended. Wrap the loop around both, "
-                "or give each phase its own Run."
+                f"{which} after the run's top-level loop {top.loop.spec.label!r} has ended. Wrap the loop around both, "
+                "or give each phase its own Run.",
+                page="second-loop",
             )
 
     def _moves_with_a_saving_loop(self, level: Level) -> bool:
@@ -64,21 +71,23 @@ class Notices:
     def of_source(self, level: Level) -> None:
         """As a pass begins."""
         program, loop = self._program, level.loop
-        name, iterable = loop.spec.name, loop.spec.iterable
+        name, iterable = loop.spec.label, loop.spec.iterable
         for reason in loop.source.concerns():
-            program.warn_once(f"the loop {name!r}: {reason}")
+            program.warn_once(f"the loop {name!r}: {reason}", page="data-order")
         is_hidden = level.parent is not None and id(iterable) not in program.in_reach
         is_reused = loop.key in self._sources and self._sources[loop.key]() is iterable
         if is_hidden and is_reused and carries_state(iterable):
             program.warn_once(
                 f"the data of the loop {name!r} keeps state from pass to pass, but is out of discovery's reach. "
-                "Name it in state=."
+                "Name it in state=.",
+                page="data-order",
             )
         if type(iterable).__weakrefoffset__:
             self._sources[loop.key] = hold(iterable)
 
     def of_replay_problem(self, top: Level, problem: str) -> None:
         self._program.warn_once(
-            f"the loop {top.loop.spec.name!r}: {problem}. A resume replays that source, and may not bring it to "
-            "the same place. Loop over a range and fetch in the body, or give the source a state_dict."
+            f"the loop {top.loop.spec.label!r}: {problem}. A resume replays that source, and may not bring it to "
+            "the same place. Loop over a range and fetch in the body, or give the source a state_dict.",
+            page="data-order",
         )

@@ -44,6 +44,7 @@ class Program:
         self.settings: Settings = {}
         self.histories: dict[str, LoopHistory] = {}
         self.is_itemized = False
+        self.started_with: list[str] = []
         #: By depth and adapter: where the weights were as that loop last opened.
         self.devices: list[dict[str, list[str]]] = []
 
@@ -90,11 +91,11 @@ class Program:
         """Take a `baseline` as the one that saves are compared with."""
         for node, handler in scan.objects():
             if reason := handler.refusal():
-                raise ResumeError(f"{node.path} cannot be saved: {reason}")
+                raise ResumeError(f"{node.path} cannot be saved: {reason}", page="unsupported")
         self.tracker, self.health = tracker, Health(scan, tracker)
         self.settings, warnings = read_settings(scan, tracker)
         for message in warnings:
-            self.warn_once(message)
+            self.warn_once(message, page="time-stamp")
         return scan
 
     def note_devices(self, depth: int, saved: dict[str, list[str]] | None = None) -> None:
@@ -136,10 +137,10 @@ class Program:
             changes, self.retrace = self.retrace.changes, None
             refuse_reuse(self._options.directory, changes)
 
-    def warn_once(self, message: str) -> None:
-        self.tell(Concern(message, message, None))
+    def warn_once(self, message: str, *, page: str) -> None:
+        self.tell(Concern(message, message, None, page))
 
     def tell(self, concern: Concern) -> None:
         if self._warned.isdisjoint((concern.cause, concern.message)):
             self._warned.add(concern.cause)
-            warn(concern.message, concern.line)
+            warn(concern.message, concern.line, page=concern.page)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from resumable._arrays import Array, Bytes
 from resumable._engine.context import Context
-from resumable._errors import Damaged, Unstorable
+from resumable._errors import Damaged, Unstorable, caution
 from resumable._protocols import Role
 from resumable._state.tree import Encoder
 from resumable._storage.checkpoint import Checkpoint
@@ -39,7 +38,9 @@ class Recovery:
             raise Damaged(problem)
         if self._mended is not None:  # no `InexactWarning`: the hashes prove that nothing is lost
             where = f"{store}/{name}".rstrip("/")
-            warnings.warn(f"{where}: {self._mended}; using the program's own arrays, which are the same", stacklevel=2)
+            caution(
+                f"{where}: {self._mended}; using the program's own arrays, which are the same", "damaged", UserWarning
+            )
         return checkpoint
 
     def _from_set_up(self, damage: Damaged, hashes: Collection[str]) -> dict[str, Bytes]:

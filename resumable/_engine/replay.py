@@ -43,7 +43,10 @@ class Replay:
         self._differences: list[Difference] = []
         self._is_resized = size != len(checkpoint.ranks)
         if self._is_resized and not self._options.allow_inexact:
-            raise ResumeError(f"the checkpoint's world size is {len(checkpoint.ranks)}, and now it is {size}. {_GO_ON}")
+            raise ResumeError(
+                f"the checkpoint's world size is {len(checkpoint.ranks)}, and now it is {size}. {_GO_ON}",
+                page="size-changed",
+            )
         self._record = checkpoint.resharded(self._rank) if self._is_resized else checkpoint.ranks[self._rank]
         self._program.is_itemized = self._record.is_itemized
         self._saved_loops = self._record.loops
@@ -74,7 +77,8 @@ class Replay:
     def astray(self, instead: str) -> ResumeError:
         return ResumeError(
             f"the checkpoint was saved at {describe(self.checkpoint.progress)}, but on the way back {instead}. "
-            "The code above an inner loop must lead to it again: undo the change, or use a new directory."
+            "The code above an inner loop must lead to it again: undo the change, or use a new directory.",
+            page="way-back",
         )
 
     def check(self, scan: Scan) -> None:
@@ -103,8 +107,10 @@ class Replay:
 
     def _refuse_change(self, what: str, saved: Any, found: Any) -> None:
         if not self._options.allow_inexact:
-            raise ResumeError(f"{what} was {saved} at the save, and now it is {found}. {_GO_ON}")
-        self._program.warn_once(f"{what} was {saved} at the save, and now it is {found}; going on inexactly")
+            raise ResumeError(f"{what} was {saved} at the save, and now it is {found}. {_GO_ON}", page="size-changed")
+        self._program.warn_once(
+            f"{what} was {saved} at the save, and now it is {found}; going on inexactly", page="size-changed"
+        )
 
     def reopen(self, level: Level, skip: Skip) -> bool:
         """Bring a pass to its saved item. False if it had to start over, which ends the replay there."""
@@ -115,7 +121,7 @@ class Replay:
         shape = source.shape()
         changed = [(name, was) for name, was in saved.opening.shape.items() if shape.get(name, was) != was]
         for name, was in changed:
-            self._refuse_change(f"the {name} of the loop {current.spec.name!r}", was, shape[name])
+            self._refuse_change(f"the {name} of the loop {current.spec.label!r}", was, shape[name])
         is_range = isinstance(source.iterable, range)
         if changed or (self._is_resized and not is_range):
             current.base, level.opening = (
@@ -135,7 +141,7 @@ class Replay:
             current.iterator = level.tape.reopen(saved.index, thaw(saved.position), skip)
             if level.tape.has_other_items and not self._is_resized:
                 self._warn_of_other_data(
-                    f"the first {saved.index} items of the loop {current.spec.name!r} are not those"
+                    f"the first {saved.index} items of the loop {current.spec.label!r} are not those"
                 )
         if is_range and current.spec.total is None:
             current.total = source.length()
@@ -149,7 +155,10 @@ class Replay:
         if stop is None:
             return
         if found.stop != stop and any(change.kind != VALUE or not change.saved_wins for change in self._differences):
-            warn(f"the range of the loop {current.spec.name!r} ended at {stop} at the save, and now at {found.stop}")
+            warn(
+                f"the range of the loop {current.spec.label!r} ended at {stop} at the save, and now at {found.stop}",
+                page="size-changed",
+            )
         elif found.stop != stop:
             current.source.iterable = range(found.start, stop, found.step)
 
@@ -163,7 +172,9 @@ class Replay:
         """Give an outer loop the start of its iteration, and the weights of the save."""
         start = self._saved_loops[current.depth].start
         if start is None:
-            raise ResumeError(f"the checkpoint does not say how its iteration of {current.spec.name!r} began")
+            raise ResumeError(
+                f"the checkpoint does not say how its iteration of {current.spec.label!r} began", page="damaged"
+            )
         self._save = self._save or self._program.restore(scan, self._record.now)
         restore = self._program.restore(scan, self._fitting(start), self._save)
         if current.depth == 0:
@@ -206,11 +217,16 @@ class Replay:
         told = [change for change in self._differences if not (is_over and change.kind == VALUE)]
         for change in sorted(told, key=lambda it: it.kind == VALUE)[:_MOST_TOLD] if self._rank == 0 else ():
             is_inexact = (change.saved_wins and change.kind != VALUE) or change.is_data
-            (warn if is_inexact else notify)(str(change))
+            if is_inexact:
+                warn(str(change), page="data-changed" if change.is_data else "setting-changed")
+            else:
+                notify(str(change))
         if self._is_resized:
-            warn(f"the world size was {len(self.checkpoint.ranks)} at the save; going on inexactly")
+            warn(
+                f"the world size was {len(self.checkpoint.ranks)} at the save; going on inexactly", page="size-changed"
+            )
         for reason in self._record.lost:
-            self._program.tell(Concern(reason, f"not restored: {reason}", None))
+            self._program.tell(Concern(reason, f"not restored: {reason}", None, "not-restored"))
 
     def arrive(self, scan: Scan, chain: list[Level]) -> None:
         """Restore everything, which undoes whatever the replayed code did."""
@@ -232,7 +248,7 @@ class Replay:
         saved = self._saved_loops[current.depth]
         expected = self._record.next_item if self.is_last(current) else saved.item
         if item is END and not self.is_last(current):
-            raise self.astray(f"the loop {current.spec.name!r} had no item {current.index + 1}")
+            raise self.astray(f"the loop {current.spec.label!r} had no item {current.index + 1}")
         has_range = isinstance(current.source.iterable, range)
         if (
             expected is not None
@@ -240,12 +256,13 @@ class Replay:
             and not self._is_resized
             and not matches(expected, item, current.spec.iterable)
         ):
-            self._warn_of_other_data(f"item {current.index + 1} of the loop {current.spec.name!r} is not the one")
+            self._warn_of_other_data(f"item {current.index + 1} of the loop {current.spec.label!r} is not the one")
 
     def _warn_of_other_data(self, what: str) -> None:
         warn(
             f"{what} that the saved run had: the data differs. Seed whatever builds or splits it, and do not change it "
-            "between runs."
+            "between runs.",
+            page="data-changed",
         )
 
 

@@ -145,6 +145,7 @@ class Saver:
             objects=sorted(path for paths in program.tracker.aliases.values() for path in paths),
             lost=self._tell(scan, now, chain),
             is_itemized=program.is_itemized,
+            started_with=program.started_with,
             devices=program.devices[: len(chain)],
             memos={key: text for it in self._context.observers for key, text in it.memos().items()},
         )
@@ -181,7 +182,7 @@ class Saver:
         if not self._has_reported and any(level.loop.step for level in chain) and self._context.ranks.rank == 0:
             self._has_reported = True
             size, names = report.contents(scan, now)
-            loops = ", ".join(level.loop.spec.name for level in chain)
+            loops = ", ".join(level.loop.spec.label for level in chain)
             notify(f"a save to {self._store} will hold about {report.size_text(size)}: {names}")
             lost = report.listed([concern.cause.partition(": ")[0] for concern in concerns])
             notify(f"save points in: {loops}; lost: {lost or 'nothing'}")

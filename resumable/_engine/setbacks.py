@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 import shlex
-import warnings
 from collections import deque
 
-from resumable._errors import notify, user_stacklevel
+from resumable._errors import caution, notify
 from resumable._loops import meter
 from resumable._state import report
 
@@ -22,7 +21,7 @@ class Setbacks:
 
     def __init__(self, run: str) -> None:
         self._run = run
-        self._untold: deque[str] = deque()
+        self._untold: deque[tuple[str, str]] = deque()  # messages and their pages
         self._failing_since, self._pause = math.inf, FIRST_PAUSE
         self._is_finite = True
         #: While saves fail: when to try again, whatever the timer says.
@@ -43,10 +42,11 @@ class Setbacks:
         now = meter.clock()
         if not self.is_failing:
             self._pause = FIRST_PAUSE
-            self._untold.append(
+            message = (
                 f"a save failed: {error}\nTraining goes on, and saves are tried again. If none succeeds in "
                 f"{PATIENCE / 60:.0f} minutes, that is a SaveError."
             )
+            self._untold.append((message, "save-failed"))
         self.retry_at, self._pause = now + self._pause, min(2 * self._pause, LONGEST_PAUSE)
         self._failing_since = min(self._failing_since, now)
 
@@ -59,13 +59,13 @@ class Setbacks:
         """Told once, and again only if they have been finite in between."""
         if non_finite and self._is_finite:
             remedy = f"{''.join(good)}, is kept; go back to it with: resumable rollback {shlex.quote(self._run)} good"
-            self._untold.append(
-                f"the weights in {self._run}/{name} are not finite: {report.listed(non_finite)}. "
-                + (f"The last good checkpoint, {remedy}" if good else "This run has no finite checkpoint.")
+            message = f"the weights in {self._run}/{name} are not finite: {report.listed(non_finite)}. " + (
+                f"The last good checkpoint, {remedy}" if good else "This run has no finite checkpoint."
             )
+            self._untold.append((message, "not-finite"))
         self._is_finite = not non_finite
 
     def tell(self) -> None:
         """No `InexactWarning`: a resume would be exact."""
         while self._untold:
-            warnings.warn(self._untold.popleft(), RuntimeWarning, stacklevel=user_stacklevel())
+            caution(*self._untold.popleft(), RuntimeWarning)

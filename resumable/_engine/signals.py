@@ -8,7 +8,7 @@ import threading
 from resumable._engine.context import Context, Phase
 from resumable._engine.engine import Engine
 from resumable._engine.ranks import Stop
-from resumable._errors import Stopped, notify
+from resumable._errors import notify, stopped
 from resumable._loops import meter
 
 #: Seconds within which a signal that comes again is an echo: a launcher passes on what its ranks have also had.
@@ -38,12 +38,12 @@ class SignalHandler:
             if is_repeated and (phase is Phase.CLOSED or stepper.is_stopping):
                 self._engine.saver.writer.cancel()
             self.interrupted_in, stepper.exit_code = phase, 128 + number
-            raise Stopped(128 + number)
+            raise stopped(128 + number)
         stepper.schedule.request_stop(Stop(128 + number, number.name))
         if is_first and (chain := context.saving_levels()):
             loop = chain[-1].loop
             _say(
-                f"{number.name}: waiting to save before the next item of {loop.spec.name} ({loop.driver.where}). "
+                f"{number.name}: waiting to save before the next item of {loop.spec.label} ({loop.driver.where}). "
                 "Send it again to stop at once, without saving."
             )
 

@@ -17,7 +17,7 @@ from resumable._engine.ranks import FINISHED, Stop
 from resumable._engine.save_points import Obstacle
 from resumable._engine.saver import Manner, Saver
 from resumable._engine.schedule import Schedule
-from resumable._errors import Stopped, notify
+from resumable._errors import Stopped, notify, stopped
 from resumable._loops import meter
 from resumable._loops.replayed.fingerprints import next_item, outer_item
 from resumable._loops.sources import END
@@ -198,7 +198,7 @@ class Stepper:
 
     def _stay_stopped(self) -> None:
         if self.exit_code is not None and self._context.phase is Phase.TRAINING:
-            raise Stopped(self.exit_code)
+            raise stopped(self.exit_code)
 
     def _stopped(self, stop: Stop, has_saved: bool) -> Stopped:
         self.exit_code = stop.code
@@ -206,4 +206,4 @@ class Stepper:
         if self._context.ranks.rank == 0:
             saved = "saved and stopped" if has_saved else "stopped without a new checkpoint"
             notify(f"{stop.reason}: {saved} at {describe(self.stopped_at)}. Run the same command to go on.")
-        return Stopped(stop.code)
+        return stopped(stop.code)

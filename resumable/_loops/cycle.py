@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from resumable._errors import Mismatch
+from resumable._errors import BadOption, Mismatch, WrongType
 from resumable._loops.open_loops import allows_inexact, skip_items
 from resumable._loops.replayed.tape import Tape
 from resumable._loops.sources import END, source_for
@@ -50,7 +50,7 @@ class Cycle(Iterator[T]):
             self._iterator, self._passes, self._index = self._tape.open(), self._passes + 1, 0
             item = next(self._iterator, END)
         if item is END:
-            raise ValueError("cycle() got no item from a new pass over its data; is the data empty?")
+            raise BadOption("cycle() got no item from a new pass over its data; is the data empty?")
         self._index += 1
         return item
 
@@ -144,5 +144,5 @@ def cycle(iterable: Iterable[T]) -> Iterator[T]:
     >>> x, y = next(batches)               # doctest: +SKIP
     """
     if isinstance(iterable, Iterator):
-        raise TypeError("cycle() needs data that can be iterated again, such as a loader, not an iterator")
+        raise WrongType("cycle() needs data that can be iterated again, such as a loader, not an iterator")
     return Cycle(iterable)

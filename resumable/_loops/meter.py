@@ -43,6 +43,9 @@ class Meter:
     def stop(self) -> None:
         self._earlier, self._started = self.elapsed, None
 
+    def set_elapsed(self, seconds: float) -> None:
+        self._earlier, self._started = seconds, None if self._started is None else clock()
+
     def stand_at(self, saved: Progress) -> None:
         """Show what a checkpoint showed, with the clock stopped."""
         self._earlier, self._started = saved.elapsed, None
@@ -52,6 +55,10 @@ class Meter:
         if text is not None:
             self.text = str(text)
         self.metrics.update(metrics)
+
+    def set_postfix(self, postfix: str | dict[str, Any] | None) -> None:
+        """As in tqdm, it replaces all that was shown."""
+        self.text, self.metrics = (None, dict(postfix)) if isinstance(postfix, dict) else (postfix, {})
 
     def _read(self, may_wait: bool) -> dict[str, Metric]:
         """A device runs behind the loop, so its newest value is seldom there. That one is shown at a later look."""

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from resumable._errors import ResumeError
 from resumable._loops import meter
@@ -19,13 +20,23 @@ from resumable._protocols import Bar
 _QUIET_REPLAY = 0.5  # seconds
 
 
+class _Showable(Protocol):
+    def show(self, loops: OpenLoops) -> None: ...
+
+
+Unshown = weakref.WeakKeyDictionary[_Showable, None]
+
+
 class OpenLoops:
     def __init__(
         self, supervisor: Supervisor | None = None, bar: Backend | None = None, allows_inexact: bool = False
     ) -> None:
-        self._supervisor, self._backend = supervisor or BarsOnly(self), bar
+        self._supervisor, self.backend = supervisor or BarsOnly(self), bar
         self.allows_inexact = allows_inexact
         self.process = os.getpid()
+        #: Bars that are updated by hand: those not drawn yet, oldest first, and how many are on the screen.
+        self.unshown: Unshown = weakref.WeakKeyDictionary()
+        self.shown_by_hand = 0
         #: Oldest first. Those driven by a `for` nest in this order.
         self.passes: list[Pass] = []
         #: By name, the loops begun in each pass's present iteration. `None` stands for the top level.
@@ -81,21 +92,26 @@ class OpenLoops:
     def remove(self, current: Pass) -> None:
         current.meter.stop()
         self.passes.remove(current)
-        if current.meter.bar is not None and os.getpid() == self.process:
-            current.meter.bar.close(current.progress(may_wait=current.parent is None))
+        if os.getpid() == self.process:
+            current.close_bar()
         current.release()
 
     def forget_top_level(self) -> None:
         self._begun.pop(None, None)
 
     def show_bar(self, current: Pass) -> None:
+        self.show_those_waiting(self.unshown)
         if not current.spec.bar_options.get("disable"):
-            current.meter.bar = self._new_bar(**current.spec.bar_options)
+            current.meter.bar = self.new_bar(**current.spec.bar_options)
         current.draw(meter.clock())
 
-    def _new_bar(self, **options: Any) -> Bar:
-        depth = sum(other.meter.bar is not None for other in self.passes)
-        return (self._backend or backend("auto"))(depth=depth, **options)
+    def show_those_waiting(self, bars: Unshown) -> None:
+        for waiting in list(bars):
+            waiting.show(self)
+
+    def new_bar(self, **options: Any) -> Bar:
+        depth = self.shown_by_hand + sum(other.meter.bar is not None for other in self.passes)
+        return (self.backend or backend("auto"))(depth=depth, **options)
 
     def skip(self, iterator: Iterator[Any], count: int) -> None:
         """Discard items that were done before a resume, under a bar if that takes a while."""
@@ -107,10 +123,11 @@ class OpenLoops:
                 if next(iterator, END) is END:
                     raise ResumeError(
                         f"the data ended after {progress.index - 1} items, but {count} had been done when it "
-                        "was saved. Undo the change to the data, or use a new directory."
+                        "was saved. Undo the change to the data, or use a new directory.",
+                        page="data-changed",
                     )
                 if (now := meter.clock()) >= redraw:
-                    bar = bar or self._new_bar(leave=False)
+                    bar = bar or self.new_bar(leave=False)
                     progress.elapsed, redraw = now - started, now + getattr(bar, "interval", 0.1)
                     bar.draw(progress)
         finally:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from resumable._loops import meter
 from resumable._loops.driver import Driver
 from resumable._loops.sources import END, source_for
-from resumable._progress import Progress
+from resumable._progress import Progress, short_name
 from resumable._protocols import Source
 
 #: In place of infinity, since Python compares two integers much more quickly.
@@ -30,6 +30,18 @@ class Spec:
     bar_options: dict[str, Any] = field(default_factory=dict)
     #: Items done in earlier passes, where no run counts them.
     done: int = 0
+    initial: int = 0
+    #: What the bar shows beside its count, until the loop's body changes it.
+    postfix: str | dict[str, Any] | None = None
+
+    @property
+    def label(self) -> str:
+        return short_name(self.name, self.desc)
+
+    def new_meter(self) -> meter.Meter:
+        made = meter.Meter(self.desc)
+        made.set_postfix(self.postfix)
+        return made
 
 
 class Supervisor(Protocol):
@@ -57,7 +69,7 @@ class Pass:
     def __init__(self, spec: Spec, supervisor: Supervisor) -> None:
         self.spec, self.supervisor = spec, supervisor
         self.driver = Driver()
-        self.meter = meter.Meter(spec.desc)
+        self.meter = spec.new_meter()
         self.source = source_for(spec.iterable)
         self.iterator: Iterator[Any] | None = None
         self.total = spec.total if spec.total is not None else self.source.length()
@@ -93,7 +105,20 @@ class Pass:
     def draw(self, now: float) -> None:
         if self.meter.takes_turn(now, self.index, self.spec.bar_options.get("miniters") or 0):
             assert self.meter.bar is not None
-            self.meter.bar.draw(self.progress(may_wait=False))
+            self.meter.bar.draw(self.shown(may_wait=False))
+
+    def shown(self, may_wait: bool) -> Progress:
+        """What its bar draws."""
+        found, initial = self.progress(may_wait), self.spec.initial
+        if not initial:
+            return found
+        total = found.total and max(found.total + initial * (self.spec.total is None), found.index + initial)
+        return replace(found, index=found.index + initial, total=total, initial=initial)
+
+    def close_bar(self) -> None:
+        bar, self.meter.bar = self.meter.bar, None
+        if bar is not None:
+            bar.close(self.shown(may_wait=self.parent is None))
 
     def plan(self) -> None:
         """Draw if it is time, and work out how long the pass may go on by itself."""

@@ -16,6 +16,7 @@ from resumable._errors import Unstorable
 from resumable._plugins import adapters, ask
 from resumable._protocols import Role
 from resumable._state import digests, reading, sets, slots
+from resumable._state.bars import read_bars
 from resumable._state.functions import Recipes
 from resumable._state.graph import Scan
 from resumable._state.harmless import is_data
@@ -43,6 +44,11 @@ class Loss:
     remedy: str = ""
     #: Set if it is a value without a node, such as a tuple, in this place of `value`.
     place: Key | None = None
+    page: str = "cannot-save"
+
+    @classmethod
+    def of(cls, value: Any, error: Unstorable, place: Key | None = None) -> Loss:
+        return cls(hold(value), error.reason, error.remedy, place, error.page or cls.page)
 
 
 @dataclass
@@ -118,12 +124,13 @@ class _Capture:
         self._drop_incomplete()
         for node in tracker.moved_in_memory(scan) if scan.is_full else ():
             reason = f"{node.path} no longer shares its memory with the same arrays as when the loops began"
-            self._losses.append(Loss(hold(node.value), reason, "Give it memory of its own, and write to it in place"))
+            remedy = "Give it memory of its own, and write to it in place"
+            self._losses.append(Loss(hold(node.value), reason, remedy, page="shared-memory"))
         records = {node: record for node, record in self._records.items() if not _is_held(node)}
         names = {id(node.value): record.name for node, record in records.items()}
         read = {node: name for node in self._read if (name := tracker.name(node, scan)) and self._may_be_large(node)}
         trusted = {name for node, name in read.items() if node.is_deferred and tracker.is_old(node.value)}
-        saved = SavedState(list(records.values()), random, sorted(read.values()))
+        saved = SavedState(list(records.values()), random, sorted(read.values()), bars=read_bars(scan))
         return Captured(
             saved, self._losses, self._held, self._passing, names, self._by_attributes, trusted, self._copies
         )
@@ -160,7 +167,7 @@ class _Capture:
         is_wrapper = value is node.wrapper
         if is_wrapper and not self._tracker.knows_wrapper(value):
             reason = f"{node.path} was wrapped in a {type(value).__name__} inside the loops"
-            self._losses.append(Loss(hold(value), reason, "Wrap it before the loops"))
+            self._losses.append(Loss(hold(value), reason, "Wrap it before the loops", page="made-in-loops"))
         return {"ref": self._name(node) + WRAPPED * is_wrapper}
 
     def _name(self, node: Node) -> str:
@@ -193,7 +200,7 @@ class _Capture:
             self._add_content(record, node, known, is_whole)
         except Unstorable as error:
             if node.forced:
-                raise Unstorable(f"state[{node.path!r}] cannot be saved: {error}") from error
+                raise Unstorable(f"state[{node.path!r}] cannot be saved: {error.reason}", page=error.page) from error
             self._lose(node, error)
             return
         if changed or is_whole or self._scan.is_full:
@@ -208,7 +215,7 @@ class _Capture:
         """What the node holds outside its places; and how to make it, unless set-up code does."""
         what = node.described
         if known is not None and known.kind is Kind.OBJECT and node.kind is not Kind.OBJECT:
-            raise Unstorable(f"{what} that was closed inside the loops", "Close it after them")
+            raise Unstorable(f"{what} that was closed inside the loops", "Close it after them", page="made-in-loops")
         if node.kind is Kind.OPAQUE:
             raise Unstorable(f"{what}, {node.reason}")
         if node.kind is Kind.SEALED:
@@ -259,7 +266,9 @@ class _Capture:
                 if handler.is_complete and handler.role is Role.PLAIN:
                     self._by_attributes.add(id(node.value))
                     return
-                raise Unstorable(f"in the state of {node.path}, {error}", error.remedy) from error
+                raise Unstorable(
+                    f"in the state of {node.path}, {error.reason}", error.remedy, page=error.page
+                ) from error
         if record.old and known is not None and state and is_full:
             record.aliases = node.aliases
             if known.layout != digests.layout(node):
@@ -422,7 +431,7 @@ class _Capture:
 
     def _lose(self, node: Node, error: Unstorable, place: Key | None = None) -> None:
         holder = node.value.name if node.kind is Kind.SCOPE else node.value  # a scope would keep its frame alive
-        self._losses.append(Loss(hold(holder), str(error), error.remedy, place))
+        self._losses.append(Loss.of(holder, error, place))
         self._incomplete.append(node)
 
     def _drop_incomplete(self) -> None:
@@ -439,14 +448,13 @@ class _Capture:
             if not isinstance(node.value, reading.CONTAINERS) or node not in self._records:
                 record = self._records.pop(node, None)
                 if record is not None and isinstance(node.handler, StatefulHandler):
-                    error = _made_in_the_loops(node)
-                    self._losses.append(Loss(hold(node.value), str(error), error.remedy))
+                    self._losses.append(Loss.of(node.value, _made_in_the_loops(node)))
             self._incomplete += self._referrers[node]
 
 
 def _made_in_the_loops(node: Node) -> Unstorable:
     reason = f"{node.described} that was made inside the loops"
-    return Unstorable(reason, "Make it before them, and change it in place")
+    return Unstorable(reason, "Make it before them, and change it in place", page="made-in-loops")
 
 
 def _refuse_conditions(value: Any) -> None:

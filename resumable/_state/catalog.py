@@ -119,10 +119,16 @@ class Catalog:
 
     def require_module(self, module: str, name: str, what: str) -> None:
         if self._modules is not None and module not in self._modules and module in sys.modules:
-            raise Unstorable(f"{what}, from {module}, which was first imported inside the loops", _import(module))
+            raise Unstorable(
+                f"{what}, from {module}, which was first imported inside the loops",
+                _import(module),
+                page="made-in-loops",
+            )
         if not self.allows(module, name):
             is_listed = module.partition(".")[0] in sys.stdlib_module_names or ask("allows", module, name) is not None
-            raise Unstorable(f"{what}, which a checkpoint may not name", "" if is_listed else _import(module))
+            raise Unstorable(
+                f"{what}, which a checkpoint may not name", "" if is_listed else _import(module), page="made-in-loops"
+            )
 
     def _is_late(self, cls: type) -> bool:
         if self._modules is None or id(cls) in self._defined or id(cls) in self.replayed:
@@ -136,7 +142,11 @@ class Catalog:
         if is_late or not self._allows_class(cls):
             self.require_module(str(cls.__module__), cls.__qualname__, what)
         if is_late:
-            raise Unstorable(f"{what}, a class that was defined inside the loops", "Define the class before the loops")
+            raise Unstorable(
+                f"{what}, a class that was defined inside the loops",
+                "Define the class before the loops",
+                page="made-in-loops",
+            )
         return [cls.__module__, cls.__qualname__]
 
     def find_class(self, module: str, qualname: str) -> type:
@@ -148,7 +158,8 @@ class Catalog:
                 )
                 remedy = f". {_import(module)}, if you trust the checkpoint" if is_unused else ""
                 raise ResumeError(
-                    f"the checkpoint holds a {module}.{qualname}, but the program defines no such class{remedy}"
+                    f"the checkpoint holds a {module}.{qualname}, but the program defines no such class{remedy}",
+                    page="program-changed",
                 )
             if id(found) not in self._classes and "<locals>" in qualname:
                 return found  # a replay may define it again
@@ -169,7 +180,9 @@ class Catalog:
         found = lookup(module, name) if self.allows(module, name) else None
         # Under its own address only: an allowed module holds whatever it has imported, too.
         if found is None or address(found) != (module, name):
-            raise ResumeError(f"the checkpoint names {module}.{name}, but the program uses no such function")
+            raise ResumeError(
+                f"the checkpoint names {module}.{name}, but the program uses no such function", page="program-changed"
+            )
         return found
 
 

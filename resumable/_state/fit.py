@@ -31,7 +31,8 @@ def counterpart(tracker: Tracker, record: Record) -> Any:
 def _refusal(path: str, difference: str, name: str) -> ResumeError:
     return ResumeError(
         f"cannot restore {path}: {difference}. Undo the change to the program, "
-        f"leave it out with ignore=[{name!r}], or use a new directory."
+        f"leave it out with ignore=[{name!r}], or use a new directory.",
+        page="program-changed",
     )
 
 

@@ -78,7 +78,9 @@ class Recipes:
         if code not in self._loaded:
             self._loaded[code] = any(it == code for it, _ in _loaded_code(self._roots, module, code.co_qualname))
         if not self._loaded[code]:
-            raise Unstorable(f"{what}, whose code a resume cannot find", "Define it in the script, with `def`")
+            raise Unstorable(
+                f"{what}, whose code a resume cannot find", "Define it in the script, with `def`", page="made-in-loops"
+            )
         sharing = [self._sharing(function, name, cell, encoder) for name, cell in slots.cells(function).items()]
         fixed = (function.__defaults__, function.__kwdefaults__, function.__name__, function.__qualname__)
         return {"function": [module, code.co_qualname, _digest(code), sharing, encoder.encode(fixed, node.path)]}
@@ -99,7 +101,8 @@ def make_function(recipe: list[Any], scan: Scan, catalog: Catalog, decoder: Deco
     if not same or len(same[0].co_freevars) != len(sharing):
         raise ResumeError(
             f"the checkpoint holds the function {module}.{qualname}, but the program has no such function. "
-            "Undo the change to the program, or use a new directory."
+            "Undo the change to the program, or use a new directory.",
+            page="program-changed",
         )
     code = same[0]
     itself = lookup(module, qualname)

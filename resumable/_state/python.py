@@ -71,6 +71,12 @@ class PythonAdapter(Adapter):
             return StatefulHandler(value)
         return randomness.handler(value) or files.handler(value)
 
+    def bar_position(self, value: Any) -> tuple[float, float] | None:
+        return value._resumable_position() if hasattr(type(value), "_resumable_position") else None
+
+    def move_bar(self, value: Any, count: float, elapsed: float) -> bool | None:
+        return value._resumable_move(count, elapsed) if hasattr(type(value), "_resumable_move") else None
+
     def allows(self, module: str, name: str) -> bool | None:
         if module.partition(".")[0] != "numpy":
             return None

@@ -65,6 +65,8 @@ class SavedState(Struct):
     read: list[str] = []
     #: The loops have done nothing yet, and the code that follows may read anything.
     is_first: bool = False
+    #: For each bar that the script updates by hand, by path: its count and its elapsed seconds.
+    bars: dict[str, tuple[int | float, float]] = {}
 
 
 class Opening(Struct):
@@ -128,6 +130,8 @@ class RankRecord(Struct):
     #: For each loop, by adapter: the devices of the weights as it opened. Arrays and generators use the same names.
     devices: list[dict[str, list[str]]] = []
     memos: dict[str, str] = {}  # the state of each service, as JSON
+    #: What the run took from another one as it began. It counts as set-up's, so a resume needs `start-from/` too.
+    started_with: list[str] = []
 
 
 def set_fields(record: Struct) -> dict[str, Any]:

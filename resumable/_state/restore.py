@@ -15,6 +15,7 @@ from resumable._errors import MALFORMED, ResumeError
 from resumable._plugins import adapter_named, ask
 from resumable._protocols import Handler, Role
 from resumable._state import sets, slots
+from resumable._state.bars import move_bars
 from resumable._state.capture import WRAPPED, random_state
 from resumable._state.catalog import Catalog
 from resumable._state.fit import check_object, check_scope, counterpart
@@ -67,6 +68,7 @@ class Restore:
     ) -> None:
         self._tracker, self._scan, self._random, self._ignore, self._save = tracker, scan, saved.random, ignore, save
         self._records = {record.name: record for record in saved.nodes if not is_ignored(record.path, ignore)}
+        self._bars = saved.bars
         self._scopes = {node.value.name: node.value for node in scan.nodes if node.kind is Kind.SCOPE}
         # Weakly: a cycle would keep the replaced tensors alive.
         resolve = weakref.WeakMethod(self._resolve)
@@ -89,7 +91,9 @@ class Restore:
                 try:
                     self._visit(name)
                 except MALFORMED as error:
-                    raise ResumeError(f"cannot restore {record.path or 'the variables'}: {error!r:.300}") from error
+                    raise ResumeError(
+                        f"cannot restore {record.path or 'the variables'}: {error!r:.300}", page="program-changed"
+                    ) from error
 
     def preview(self, read: Collection[str]) -> None:
         """Before a replay: the weights and the large values, in case it needs their shapes. Not those that it reads."""
@@ -117,6 +121,7 @@ class Restore:
         for record, handler in objects:  # last, since loading and copying may draw numbers
             if handler.role >= Role.GENERATOR:
                 self._load(record, handler)
+        move_bars(self._scan, self._bars)
         if self._random is not None:
             set_random_state(self._random)
         return [handler for _, handler in objects]
@@ -199,7 +204,8 @@ class Restore:
         if value is None and not record.type and self._is_missing(record.name):
             raise ResumeError(
                 f"the checkpoint refers to {record.name}, which the program no longer sets up. "
-                "Undo the change to the program or its data, or use a new directory."
+                "Undo the change to the program or its data, or use a new directory.",
+                page="program-changed",
             )
         if not record.old and type(value).__qualname__ != record.type:
             value = None
@@ -357,7 +363,7 @@ class Restore:
     def _remove_places(self, value: Any, record: Record, handler: Handler | None) -> None:
         if record.length is not None:
             if record.length > len(value) + len(record.slots) + 1000:
-                raise ResumeError(f"the checkpoint gives {record.path} more items than it holds")
+                raise ResumeError(f"the checkpoint gives {record.path} more items than it holds", page="damaged")
             slots.resize(value, record.length)
         gone = list(self._keys(record.gone))
         if record.keys is not None:

@@ -188,9 +188,13 @@ def refuse_reuse(directory: str, changes: list[Difference]) -> None:
         "Give each job of a sweep or a k-fold its own directory, or list a setting that does not matter in ignore=."
     )
     if listed := _listed(change for change in changes if change.kind not in (DATA, VALUE)):
-        raise ResumeError(f"{directory} holds a finished run with other settings ({listed}). {remedy}")
+        raise ResumeError(
+            f"{directory} holds a finished run with other settings ({listed}). {remedy}", page="finished-run"
+        )
     if listed := _listed(change for change in changes if change.kind == VALUE):
-        warn(f"{directory} holds a finished run, whose result this job gets, but {listed}. {remedy}")
+        warn(
+            f"{directory} holds a finished run, whose result this job gets, but {listed}. {remedy}", page="finished-run"
+        )
 
 
 def _listed(changes: Iterable[Difference]) -> str:
@@ -218,5 +222,5 @@ def retrace(directory: str, changes: list[Difference], steps: dict[str, int] | N
     refuse_reuse(directory, [change for change in changes if change.kind not in (SETTING, VALUE)])
     doubtful = [change for change in changes if change.kind in (SETTING, VALUE)]
     if doubtful and steps is None:
-        warn(f"{directory} holds a finished run, which goes on although {_listed(doubtful)}")
+        warn(f"{directory} holds a finished run, which goes on although {_listed(doubtful)}", page="finished-run")
     return Retrace(doubtful, steps) if doubtful and steps is not None else None

@@ -256,7 +256,9 @@ class Decoder:
             return named
 
         def refuse() -> None:
-            raise ResumeError("a defaultdict in the checkpoint lacks a key that the program loads from it")
+            raise ResumeError(
+                "a defaultdict in the checkpoint lacks a key that the program loads from it", page="program-changed"
+            )
 
         self._factories[refuse] = named
         return refuse
@@ -326,7 +328,10 @@ class Decoder:
                 if catalog is None:
                     return _mapping(pairs) if content is None else content
                 if not catalog.can_make(cls := catalog.find_class(module, name)):
-                    raise ResumeError(f"the checkpoint holds a {module}.{name}, but the program defines no such class")
+                    raise ResumeError(
+                        f"the checkpoint holds a {module}.{name}, but the program defines no such class",
+                        page="program-changed",
+                    )
                 return self._instance(cls, content, None if pairs is None else _mapping(pairs))
         raise ValueError(f"unknown or malformed tag {tag[:40]!r}")
 

@@ -40,6 +40,7 @@ class Concern:
     cause: str
     message: str
     line: Line | None
+    page: str
 
 
 class Account:
@@ -81,21 +82,19 @@ class Account:
 
     def _explain(self, node: Node) -> Concern:
         loss = self._losses[node]
-        reason, remedy, culprit = loss.reason, loss.remedy or _WRAP, node
+        reason, remedy, page, culprit = loss.reason, loss.remedy or _WRAP, loss.page, node
         iterator = next((it for it in node.lineage() if _is_iterator(it)), None)
         if iterator is not None and node.kind in (Kind.OPAQUE, Kind.SEALED):
             culprit, reason = iterator, f"{iterator.path} is a live iterator, whose position cannot be saved"
-            remedy = (
-                "Use resumable.cycle(data) in its place (it opens the data at the first next(), so a shuffle "
-                "may differ from what iter() gave, and is then the same in every run)"
-            )
+            page = "live-iterator"
+            remedy = "Use resumable.cycle(data) in its place"
         path = slots.join(node.path, loss.place) if loss.place else culprit.path
         path = path.partition("[...]")[0].partition(".<")[0]
         message = (
             f"{reason}. A resume will not bring it back. {remedy}; or, if no result depends on it, "
             f"pass ignore=[{path!r}]."
         )
-        return Concern(_INDICES.sub("", path), message, _line(node))
+        return Concern(_INDICES.sub("", path), message, _line(node), page)
 
     def concerns(self) -> Iterator[Concern]:
         """What is lost, and what will come back but not behave the same."""
@@ -106,7 +105,9 @@ class Account:
             if node in self._readable and _is_keyed_by_id(node, self._scan):
                 reasons = ["it is keyed by id(), which differs in every process. Key it by the object or its name."]
             for reason in reasons:
-                yield Concern(f"{_INDICES.sub('', node.path)}: {reason}", f"{node.path}: {reason}", _line(node))
+                yield Concern(
+                    f"{_INDICES.sub('', node.path)}: {reason}", f"{node.path}: {reason}", _line(node), "will-differ"
+                )
         for thread, value in self._scan.reach.held_by_threads():
             shared = self._scan.node(value)
             if shared is not None and shared.handler is None and self.verdict(shared) is Verdict.SAVED:
@@ -115,7 +116,7 @@ class Account:
                     f"thread's work. Change it in the loop instead; or, if no result depends on it, pass "
                     f"ignore=[{shared.path!r}]."
                 )
-                yield Concern(f"{shared.path} in a thread", message, _line(shared))
+                yield Concern(f"{shared.path} in a thread", message, _line(shared), "shared-with-thread")
 
 
 def _readable(scan: Scan, replayed: Collection[int], captured: Captured) -> set[Node]:
@@ -165,7 +166,7 @@ def stale_traces(scan: Scan, tracker: Tracker) -> Iterator[Concern]:
             f"{node.path} is compiled, and goes on with the {path} that its first call saw, though the loops have "
             f"changed it. A resume would compile it with the new one. Pass {path} to it as an argument."
         )
-        yield Concern(f"{path} in {node.path}", message, _line(node))
+        yield Concern(f"{path} in {node.path}", message, _line(node), "compiled-function")
 
 
 class LateModules:
@@ -190,7 +191,7 @@ class LateModules:
                         f"it back. Put `import {module}` at the top of the script; or, if no result depends on it, "
                         f"pass ignore=[{path!r}]."
                     )
-                    yield Concern(path, message, None)
+                    yield Concern(path, message, None, "made-in-loops")
 
 
 def _digest(value: Any) -> str:

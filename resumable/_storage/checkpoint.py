@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from resumable._arrays import Array
-from resumable._errors import MALFORMED, Damaged, ResumeError
+from resumable._errors import MALFORMED, Damaged, ResumeError, WrongType
 from resumable._plugins import ask
 from resumable._progress import Progress
 from resumable._state import slots
@@ -57,7 +57,9 @@ class Checkpoint:
             for it in own.now.nodes
         ]
         # A new rank keeps its own random numbers, or it would repeat rank 0's.
-        return replace(own, now=SavedState(nodes, own.now.random if rank < len(self.ranks) else None))
+        return replace(
+            own, now=SavedState(nodes, own.now.random if rank < len(self.ranks) else None, bars=own.now.bars)
+        )
 
     def _objects(self) -> dict[str, Any]:
         return {record.path: record.state for record in self._records().values() if record.state is not None}
@@ -108,7 +110,10 @@ class Checkpoint:
         """One object's encoded state. `model` also finds `self.model`, if nothing else ends that way."""
         objects, matches = self._objects(), self._matches(name)
         if len(matches) != 1:
-            raise ResumeError(f"the checkpoint has no single object {name!r}; it has: {', '.join(objects) or 'none'}")
+            raise ResumeError(
+                f"the checkpoint has no single object {name!r}; it has: {', '.join(objects) or 'none'}",
+                page="not-found",
+            )
         return objects[matches[0]]
 
     def _variable(self, name: str) -> tuple[Variables, str]:
@@ -117,7 +122,8 @@ class Checkpoint:
             objects = ", ".join(self._objects()) or "none"
             raise ResumeError(
                 f"the checkpoint has no single object {name!r}; it has: {objects}. Nor has it a variable of that name "
-                "that the loops have changed; `resumable show` lists those."
+                "that the loops have changed; `resumable show` lists those.",
+                page="not-found",
             )
         return variables, path
 
@@ -142,7 +148,7 @@ class Checkpoint:
             handler = ask("handler", target)
             if handler is None:
                 kind = type(target).__name__
-                raise TypeError(
+                raise WrongType(
                     f"{name} is a {kind}, which has no state_dict; use .rebuild({name!r}, like) or .variables"
                 )
             loads.append((handler, self.object_tree(name)))

@@ -45,7 +45,8 @@ class Claim:
                 if time.monotonic() > deadline:
                     raise ResumeError(
                         f"{self._root} is being written by {self._holder() or 'another process'}. "
-                        "Stop that job, or use another directory."
+                        "Stop that job, or use another directory.",
+                        page="directory-in-use",
                     )
                 time.sleep(0.05)
             token = self._token or f"{this_process()} ({os.urandom(4).hex()})"
@@ -66,7 +67,9 @@ class Claim:
         if holder is None:
             raise OSError(f"{self._root} has been deleted, or has lost its {HOLDER}")
         if holder != self._token:
-            raise ResumeError(f"{self._root} has been taken over by {holder}; this job must stop")
+            raise ResumeError(
+                f"{self._root} has been taken over by {holder}; this job must stop", page="directory-in-use"
+            )
         with suppress(OSError):  # which not every file system allows
             os.utime(self._root / HOLDER)  # a sign of life, also to what purges old files
 

@@ -53,7 +53,7 @@ def write_manifest(head: dict[str, Any], parts: Iterable[dict[str, Any]]) -> byt
     )
     body = f'{json.dumps({"format": VERSION} | head)[1:-1]},\n"ranks": [{ranks}]}}\n'.encode()
     if len(body) > MAX_MANIFEST_BYTES:
-        raise Unstorable(f"the manifest would take more than {MAX_MANIFEST_BYTES >> 20} MiB; see docs/format.md")
+        raise Unstorable(f"the manifest would take more than {MAX_MANIFEST_BYTES >> 20} MiB")
     return (_SEAL % checksum(body)).encode() + body
 
 
@@ -94,7 +94,8 @@ def read_manifest(data: Bytes) -> Manifest:
         if version > VERSION:
             raise ResumeError(
                 f"the checkpoint has format {version}, and this version of resumable reads up to "
-                f"{VERSION}. Upgrade with: pip install -U resumable-training"
+                f"{VERSION}. Upgrade with: pip install -U resumable-training",
+                page="library-version",
             )
         if not seal:
             raise ValueError("it has no checksum")

@@ -48,7 +48,9 @@ def await_id(store: Store) -> str:
     deadline = time.monotonic() + _PATIENCE
     while (found := read_id(store)) is None:
         if time.monotonic() > deadline:
-            raise ResumeError(f"rank 0 has not written {store}/{ID}. Every rank must enter the run, on one directory.")
+            raise ResumeError(
+                f"rank 0 has not written {store}/{ID}. Every rank must enter the run, on one directory.", page="ranks"
+            )
         time.sleep(0.05)
     return found
 

@@ -7,7 +7,9 @@ from functools import partial
 from resumable._errors import ResumeError, notify
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import MANIFEST
+from resumable._storage.retry import retrying
 from resumable._storage.store import Store, snapshot_series
+from resumable._storage.tensor_files import TensorFile
 
 
 def locate(path: str | os.PathLike[str]) -> tuple[Store, str | None]:
@@ -25,7 +27,7 @@ def locate(path: str | os.PathLike[str]) -> tuple[Store, str | None]:
         if not files and run and Store(run).names(snapshot_series(name)):
             return Store(run), snapshot_series(name)
     problem = "holds no checkpoint" if files else "is missing or empty"
-    raise ResumeError(f"{store} {problem}; give the directory of a run, a checkpoint or a snapshot")
+    raise ResumeError(f"{store} {problem}; give the directory of a run, a checkpoint or a snapshot", page="not-found")
 
 
 def load(path: str | os.PathLike[str]) -> Checkpoint:
@@ -45,3 +47,20 @@ def load_with(path: str | os.PathLike[str], read: Callable[[Store, str], Checkpo
     for problem in damaged.values():
         notify(f"{problem}; using {checkpoint.name} instead")
     return checkpoint
+
+
+def copy_whole(path: str, folder: str) -> str:
+    """Copy a checkpoint, with the files that it shares with others. Returns where to."""
+    source, series = locate(path)
+    name, target = "" if series is None else source.names(series)[-1], Store(folder)
+    text, found = source.volume.read(f"{name}/{MANIFEST}".lstrip("/")).tobytes(), target.volume.list("")
+    manifest = source.manifest(name)
+    is_same = target.volume.read(MANIFEST).tobytes() == text if MANIFEST in found else set(found) <= set(manifest.files)
+    if not is_same:
+        raise ResumeError(f"{target} holds something else; give a new folder", page="not-found")
+    read = source.reader(name, manifest)
+    for file, seal in manifest.files.items():
+        TensorFile(file, data := read(file), seal).verify()
+        retrying(partial(target.put, file, data.data))
+    retrying(partial(target.put, MANIFEST, text))
+    return str(target)

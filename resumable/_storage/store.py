@@ -26,11 +26,13 @@ SNAPSHOTS = "snapshots"
 SET_ASIDE = "set-aside"
 #: Each rank writes a series in here by itself, so these share no files.
 LOG_ORIGINS = "log-origins"
+#: A copy of the checkpoint from which the run took some objects as it began.
+START_FROM = "start-from"
 #: Present while a folder is being written or deleted. It tells such a folder from one that lost its manifest.
 INCOMPLETE = "incomplete"
 
 _MARKER_TEXT = b"This is no checkpoint. Leave it to the run, as other checkpoints may need its files.\n"
-_NUMBERED = re.compile(r"ckpt-(\d{8,18})")
+NUMBERED = re.compile(r"ckpt-(\d{8,18})")
 
 
 def snapshot_series(name: str) -> str:
@@ -70,7 +72,7 @@ class Store:
         return retrying(lambda: self.volume.list(folder), PAUSES[:2])
 
     def _folders(self, series: str) -> list[str]:
-        names = sorted(filter(_NUMBERED.fullmatch, self._list(series)), key=_number)
+        names = sorted(filter(NUMBERED.fullmatch, self._list(series)), key=_number)
         return [f"{series}/{name}".lstrip("/") for name in names]
 
     def _is_leftover(self, name: str) -> bool:
@@ -150,7 +152,7 @@ class Store:
             manifest = self.manifest(name)
             return read_checkpoint(name, manifest, self.reader(name, manifest), needs)
         except ResumeError as error:
-            raise type(error)(f"{f'{self}/{name}'.rstrip('/')}: {error}") from error
+            raise type(error)(f"{f'{self}/{name}'.rstrip('/')}: {error}", page=error.page) from error
 
     def newest(
         self, series: str = "", read: Callable[[str], Checkpoint] | None = None, names: list[str] | None = None

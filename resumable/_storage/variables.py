@@ -141,5 +141,6 @@ def _placed(saved: Array, live: Array | None, path: str) -> Any:
 
 def _misfit(path: str, saved: str, live: str) -> ResumeError:
     return ResumeError(
-        f"cannot rebuild {path}: the checkpoint has {saved}, and `like` has {live}. Build it as the trainer does."
+        f"cannot rebuild {path}: the checkpoint has {saved}, and `like` has {live}. Build it as the trainer does.",
+        page="program-changed",
     )

@@ -2,22 +2,24 @@
 
 import argparse
 import dataclasses
+import difflib
 import json
 import re
 import sys
 import time
 from collections.abc import Callable, Sequence
+from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
 from resumable._errors import MALFORMED, Damaged, ResumeError
 from resumable._storage.identity import NOTES
-from resumable._storage.load import load, locate
+from resumable._storage.load import copy_whole, load, locate
 from resumable._storage.retention import last_good
 from resumable._storage.store import Store
 from resumable._tools import compare, overview
 from resumable._tools.drill import drill
-from resumable._tools.export import copy_whole, endings, export
+from resumable._tools.export import endings, export
 
 _PATH = "a run (its newest checkpoint), a checkpoint or a snapshot; a path or a URL"
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
@@ -34,7 +36,7 @@ def _drill(arguments: argparse.Namespace) -> int:
 
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command:
-        raise ResumeError("give the command to drill, as in: resumable drill -- python train.py")
+        raise ResumeError("give the command to drill, as in: resumable drill -- python train.py", page="bad-option")
     say("the command will run several times, and side effects such as uploads will happen each time.")
     say("checkpoints go to scratch directories, and the files that it changes are put back after each trial.")
     report = drill(command, steps=arguments.steps, everywhere=arguments.everywhere, say=say)
@@ -45,11 +47,12 @@ def _drill(arguments: argparse.Namespace) -> int:
 def _status(arguments: argparse.Namespace) -> int:
     store = Store(arguments.run)
     while True:
-        status = overview.run_status(store)
+        status = overview.folder_status(store) or overview.run_status(store)
+        runs = status.get("runs", [status])
         if arguments.watch and not arguments.json and sys.stdout.isatty():
             print("\x1b[H\x1b[J", end="")
-        _report(arguments, status, overview.status_lines(status))
-        if not arguments.watch or status["state"] != "running":
+        _report(arguments, status, overview.table_lines(status) if "runs" in status else overview.status_lines(status))
+        if not arguments.watch or all(run["state"] != "running" for run in runs):
             return 0
         time.sleep(1)
 
@@ -84,7 +87,7 @@ def _diff(arguments: argparse.Namespace) -> int:
 def _export(arguments: argparse.Namespace) -> int:
     target = Path(arguments.file).expanduser().absolute()
     if target.exists() and not arguments.force:
-        raise ResumeError(f"{target} exists; pass --force to replace it")
+        raise ResumeError(f"{target} exists; pass --force to replace it", page="not-found")
     export(load(arguments.path), arguments.object, target)
     _report(arguments, {"file": str(target)}, [f"wrote {target}"])
     return 0
@@ -100,14 +103,17 @@ def _rollback(arguments: argparse.Namespace) -> int:
     store = Store(arguments.run)
     overview.require_run(store)
     if writer := store.volume.writer():
-        raise ResumeError(f"{store} is being written by {writer}; stop that job first")
+        raise ResumeError(f"{store} is being written by {writer}; stop that job first", page="directory-in-use")
     with store.volume.writing():
         names, wanted = store.names(), str(arguments.checkpoint or "").rstrip("/").rpartition("/")[2]
         target = f"ckpt-{int(wanted):08d}" if wanted.isdecimal() else wanted or "".join(names[-2:-1])
         if target.lower() == "good":
             target = "".join(last_good(store, names)[:1]) or "checkpoint with finite weights"
         if target not in names:
-            raise ResumeError(f"{store} has no {target or 'earlier checkpoint'}; it has: {', '.join(names) or 'none'}")
+            raise ResumeError(
+                f"{store} has no {target or 'earlier checkpoint'}; it has: {', '.join(names) or 'none'}",
+                page="not-found",
+            )
         store.read(target)
         moved = [store.set_aside(name, "rolled-back") for name in reversed(names[names.index(target) + 1 :])]
         store.volume.remove("status.json")
@@ -115,6 +121,17 @@ def _rollback(arguments: argparse.Namespace) -> int:
             store.volume.remove(NOTES)
     lines = [*(f"set aside as {name}" for name in moved), f"the run will resume from {target}"]
     _report(arguments, {"checkpoint": target, "set_aside": moved}, lines)
+    return 0
+
+
+def _help(arguments: argparse.Namespace) -> int:
+    files = (it for it in resources.files("resumable").joinpath("help").iterdir() if it.name.endswith(".md"))
+    pages = {file.name.removesuffix(".md"): file.read_text("utf-8") for file in files}
+    name = (arguments.page or "README").strip("()").removesuffix(".md")
+    if name not in pages:
+        nearest = difflib.get_close_matches(name, pages, 1, 0)[0]
+        raise ResumeError(f"there is no page {name!r}. Did you mean {nearest}?", page="not-found")
+    _report(arguments, {"page": name, "text": pages[name]}, pages[name].splitlines())
     return 0
 
 
@@ -130,6 +147,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Prove that a training script resumes exactly, and look after its checkpoints.",
         epilog="Exit codes: 0, all is well; 1, something differs or is damaged; 2, an error, or could not tell.",
     )
+    parser.add_argument("--version", action="version", version=f"resumable {metadata.version('resumable-training')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, run: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
@@ -143,7 +161,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--everywhere", action="store_true", help="kill at every save point, not at a few")
     command.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...", help="the unchanged command")
     command = add("status", _status, "say whether a run is running, where it stands and what it has saved")
-    command.add_argument("run", help="the run's directory or URL")
+    command.add_argument("run", help="the run's directory or URL; or a folder of runs, for a table")
     command.add_argument("--watch", action="store_true", help="follow a live job until it ends")
     add("show", _show, "list what a checkpoint holds").add_argument("path", help=_PATH)
     add("verify", _verify, "check every checksum").add_argument("path", help="a whole run, or one checkpoint")
@@ -165,6 +183,8 @@ def _parser() -> argparse.ArgumentParser:
         nargs="?",
         help="its name or number, or `good` for the last with finite weights (default: the one before the newest)",
     )
+    command = add("help", _help, "explain a warning or an error: why it came, and what to do")
+    command.add_argument("page", nargs="?", help="the name that the message gives (default: list them all)")
     return parser
 
 

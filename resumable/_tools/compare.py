@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from resumable._arrays import Array
+from resumable._state.ndarrays import as_numpy
 from resumable._state.tree import tree_digest
 from resumable._storage.checkpoint import Checkpoint
 
@@ -45,9 +46,17 @@ def contents(checkpoint: Checkpoint) -> dict[Leaf, Any]:
     return found
 
 
+def _number(scalar: Array) -> Any:
+    """None if NumPy cannot read its dtype."""
+    if scalar.dtype == "bfloat16":  # the upper half of a float32
+        return (scalar.bytes().view("u2").astype("u4") << 16).view("f4")[0]
+    value = as_numpy(scalar)[()]
+    return value if value.dtype.name == scalar.dtype and value.dtype.kind in "biufc" else None
+
+
 def shown(tree: Any) -> str:
     if isinstance(tree, Array):
-        return str(tree)
+        return f"{_number(tree)} ({tree.dtype})" if tree.shape == () and _number(tree) is not None else str(tree)
     if isinstance(tree, dict):
         return f"a {next(iter(tree))}"
     return f"a list of {len(tree)}" if isinstance(tree, list) else f"{tree!r:.60}"

@@ -1,6 +1,5 @@
-"""Takes things out of a run: one object as a file that other tools read, or a whole checkpoint."""
+"""Writes one object of a checkpoint as a file that other tools read."""
 
-from functools import partial
 from pathlib import Path
 
 from resumable._arrays import Array
@@ -8,11 +7,7 @@ from resumable._entry_points import load_plugin, registered
 from resumable._errors import ResumeError
 from resumable._state.tree import Decoder
 from resumable._storage.checkpoint import Checkpoint
-from resumable._storage.format import MANIFEST
-from resumable._storage.load import locate
-from resumable._storage.retry import retrying
-from resumable._storage.store import Store
-from resumable._storage.tensor_files import TensorFile, write_arrays
+from resumable._storage.tensor_files import write_arrays
 from resumable._storage.volume import Disk
 from resumable._tools.compare import leaves
 
@@ -25,7 +20,9 @@ def export(checkpoint: Checkpoint, name: str, target: Path) -> None:
     """A `.safetensors` file holds the tensors of an object or a variable. Adapters write the other formats."""
     ending = next((it for it in endings() if target.name.endswith(it)), None)
     if ending is None:
-        raise ResumeError(f"cannot tell a format from {target.name!r}; end it in one of {', '.join(endings())}")
+        raise ResumeError(
+            f"cannot tell a format from {target.name!r}; end it in one of {', '.join(endings())}", page="not-found"
+        )
     if ending == ".safetensors" and not checkpoint.has_object(name):
         tree, arrays = None, checkpoint.variable_arrays(name)
     else:
@@ -40,21 +37,6 @@ def export(checkpoint: Checkpoint, name: str, target: Path) -> None:
     elif arrays:
         Disk(target.parent).put(target.name, lambda path: write_arrays(arrays, path))
     else:
-        raise ResumeError(f"{name} holds no tensor" + "; export it to a .pt file instead" * (tree is not None))
-
-
-def copy_whole(path: str, folder: str) -> str:
-    """Returns where to."""
-    source, series = locate(path)
-    name, target = "" if series is None else source.names(series)[-1], Store(folder)
-    text, found = source.volume.read(f"{name}/{MANIFEST}".lstrip("/")).tobytes(), target.volume.list("")
-    manifest = source.manifest(name)
-    is_same = target.volume.read(MANIFEST).tobytes() == text if MANIFEST in found else set(found) <= set(manifest.files)
-    if not is_same:
-        raise ResumeError(f"{target} holds something else; give a new folder")
-    read = source.reader(name, manifest)
-    for file, seal in manifest.files.items():
-        TensorFile(file, data := read(file), seal).verify()
-        retrying(partial(target.put, file, data.data))
-    retrying(partial(target.put, MANIFEST, text))
-    return str(target)
+        raise ResumeError(
+            f"{name} holds no tensor" + "; export it to a .pt file instead" * (tree is not None), page="not-found"
+        )

@@ -1,8 +1,14 @@
 """Describes a run and a checkpoint, as data and as text."""
 
+import json
 import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
+
+import wcwidth
 
 from resumable._arrays import Array
 from resumable._errors import Damaged, ResumeError
@@ -13,12 +19,33 @@ from resumable._storage.status import STATUS, read_status
 from resumable._storage.store import Store
 from resumable._tools import compare
 
+#: How far below a folder its runs are looked for.
+_DEEPEST = 4
+
+
+def _is_run(store: Store) -> bool:
+    return bool(store.names() or store.snapshots() or STATUS in store.volume.list("") or store.volume.writer())
+
 
 def require_run(store: Store) -> None:
     if not store.volume.list(""):
-        raise ResumeError(f"{store} is missing or empty; give the directory of a run")
-    if not (store.names() or store.snapshots() or STATUS in store.volume.list("") or store.volume.writer()):
-        raise ResumeError(f"{store} is not a run's directory: it holds no checkpoint and no status")
+        raise ResumeError(f"{store} is missing or empty; give the directory of a run", page="not-found")
+    if not _is_run(store):
+        raise ResumeError(f"{store} is not a run's directory: it holds no checkpoint and no status", page="not-found")
+
+
+def _runs_below(store: Store, depth: int = 1) -> Iterator[Store]:
+    for name in sorted(store.volume.list("")) if depth <= _DEEPEST else ():
+        with suppress(PermissionError):  # someone else's folder
+            if not name.startswith(".") and store.volume.list(name):
+                inner = Store(f"{store}/{name}")
+                yield from [inner] if _is_run(inner) else _runs_below(inner, depth + 1)
+
+
+def folder_status(store: Store) -> dict[str, Any] | None:
+    """None for a run, and for a folder that holds none."""
+    runs = [] if not store.volume.list("") or _is_run(store) else list(map(run_status, _runs_below(store)))
+    return {"folder": str(store), "runs": runs} if runs else None
 
 
 def _entry(store: Store, name: str) -> dict[str, Any]:
@@ -60,18 +87,51 @@ def _duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+def _progress(loop: dict[str, Any]) -> Progress:
+    return Progress(**{key: value for key, value in loop.items() if key != "eta"})
+
+
+def _metrics(progress: Progress) -> list[str]:
+    return [f"{name}={it:.4g}" if type(it) is float else f"{name}={it}" for name, it in progress.metrics.items()]
+
+
+def _row(status: dict[str, Any], folder: str) -> list[str]:
+    loops, newest = list(map(_progress, status["progress"])), dict(*status["checkpoints"][-1:])
+    troubles = {
+        "last save failed": status["failure"],
+        "damaged": "damage" in newest,
+        "NOT FINITE": newest.get("non_finite"),
+        "inexact": newest.get("is_exact") is False,
+    }
+    return [
+        status["run"].removeprefix(folder).lstrip("/\\"),
+        ", ".join([status["state"], *(name for name, is_so in troubles.items() if is_so)]),
+        describe(loops),
+        _duration(loops[0].eta) if loops and loops[0].eta and status["state"] != "finished" else "",
+        f"{_duration(newest['age'])} ago" if "age" in newest else "",
+        size_text(newest["bytes"]) if "bytes" in newest else "",
+        ", ".join(metric for loop in loops for metric in _metrics(loop)),
+    ]
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(wcwidth.width, column)) for column in zip(*rows)]
+    return ["  ".join(map(wcwidth.ljust, row, widths)).rstrip() for row in rows]
+
+
+def table_lines(status: dict[str, Any]) -> list[str]:
+    header = ["run", "state", "position", "left", "saved", "size", "metrics"]
+    return _aligned([header, *(_row(run, status["folder"]) for run in status["runs"])])
+
+
 def status_lines(status: dict[str, Any]) -> list[str]:
     lines = [f"{status['run']}: {status['state']}" + (f" ({status['writer']})" if status["writer"] else "")]
     lines += [f"  the last save failed: {status['failure']}"] if status["failure"] else []
     for loop in status["progress"]:
-        progress = Progress(**{key: value for key, value in loop.items() if key != "eta"})
+        progress = _progress(loop)
         parts = [str(progress), f"{_duration(progress.elapsed)} elapsed"]
         parts += [f"{_duration(progress.eta)} left"] if progress.eta else []
-        parts += [
-            f"{name}={value:.4g}" if type(value) is float else f"{name}={value}"
-            for name, value in progress.metrics.items()
-        ]
-        lines.append("  " + ", ".join(parts))
+        lines.append("  " + ", ".join([*parts, *_metrics(progress)]))
     for title in ("checkpoints", "snapshots"):
         lines += [f"{title}:"] if status[title] else []
         for entry in status[title]:
@@ -85,14 +145,24 @@ def status_lines(status: dict[str, Any]) -> list[str]:
     return lines
 
 
+def _arrays_in(tree: Any) -> tuple[list[Array], int]:
+    """And the size of all of the tree, with its plain values as text."""
+    arrays: list[Array] = []
+    text = json.dumps(tree, default=arrays.append)
+    return arrays, (0 if isinstance(tree, Array) else len(text)) + sum(array.nbytes for array in arrays)
+
+
 def checkpoint_contents(checkpoint: Checkpoint) -> dict[str, Any]:
     objects: dict[str, dict[str, int]] = {}
-    variables = {}
+    variables: dict[str, Any] = {}
+    sizes: Counter[str] = Counter()
     for leaf, tree in compare.contents(checkpoint).items():
+        arrays, size = _arrays_in(tree)
+        sizes[leaf.owner] += size
         if leaf.kind == "object":
             entry = objects.setdefault(leaf.owner, {"tensors": 0, "bytes": 0})
-            entry["tensors"] += isinstance(tree, Array)
-            entry["bytes"] += tree.nbytes if isinstance(tree, Array) else 0
+            entry["tensors"] += len(arrays)
+            entry["bytes"] += sum(array.nbytes for array in arrays)
         elif leaf.kind == "variable":
             variables[leaf.owner] = tree if isinstance(tree, int | float | str | None) else compare.shown(tree)
     return {
@@ -101,16 +171,20 @@ def checkpoint_contents(checkpoint: Checkpoint) -> dict[str, Any]:
         "progress": [loop.to_dict() for loop in checkpoint.progress],
         "objects": objects,
         "variables": variables,
+        "sizes": dict(sizes),
     }
 
 
 def contents_lines(contents: dict[str, Any]) -> list[str]:
     where = describe([Progress(**loop) for loop in contents["progress"]]) or "no open loop"
     ranks = f", {contents['ranks']} ranks" if contents["ranks"] > 1 else ""
+    sizes, objects, variables = contents["sizes"], contents["objects"], contents["variables"]
     return [
         f"{contents['name'] or 'checkpoint'}: {where}{ranks}",
         "objects:",
-        *(f"  {name}  {it['tensors']} tensors  {size_text(it['bytes'])}" for name, it in contents["objects"].items()),
+        *(f"  {name}  {it['tensors']} tensors  {size_text(sizes[name])}" for name, it in objects.items()),
         "variables:",
-        *(f"  {name} = {value}" for name, value in contents["variables"].items()),
+        *(f"  {name} = {value}  ({size_text(sizes[name])})" for name, value in variables.items()),
+        *(f"{name}: {size_text(size)}" for name, size in sizes.items() if name not in objects | variables),
+        f"in all: {size_text(sum(sizes.values()))}",
     ]

@@ -488,3 +488,13 @@ def test_a_model_that_trains_in_place_is_rebuilt_too():
     assert described(nnx.state(fresh)) == before
     assert main(["export", "run", "model", "model.safetensors"]) == 0
     assert any(key.startswith("norm.scale") for key in load_file("model.safetensors"))
+
+
+def test_a_new_run_starts_with_the_weights_of_another_but_not_its_optimizer():
+    trained = dict(attempt(flax_train_state, "source")[0])
+    state = linen_state()
+    with resumable.Run("run", bar="none", start_from="source", only="state.params"):
+        for _ in resumable.loop(range(1)):
+            pass
+    fresh = dict(described(linen_state()))
+    assert dict(described(state)) == {key: (trained if key.startswith(".params") else fresh)[key] for key in fresh}

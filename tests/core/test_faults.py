@@ -41,7 +41,7 @@ def steps(child):
 
 
 @pytest.mark.parametrize("links", [{}, {"NO_LINKS": "1"}], ids=["links", "no links"])
-def test_f1_a_kill_at_each_file_operation_of_a_save_and_a_prune(tmp_path, links):
+def test_a_kill_at_each_file_operation_of_a_save_and_a_prune(tmp_path, links):
     env = {"OPTIONS": json.dumps({"keep": 1}), "SAVE_EVERY": "7", "FROZEN": "1"} | links
     plain = Child([PLAIN], tmp_path / "unbroken", env=env, unwrapped=True).wait()
     unbroken = results(plain.output), (tmp_path / "unbroken/steps.csv").read_text()
@@ -92,7 +92,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_f2_damage_to_the_newest_falls_back_and_sets_it_aside(tmp_path, damage):
+def test_damage_to_the_newest_falls_back_and_sets_it_aside(tmp_path, damage):
     crashed()
     DAMAGE[damage](tmp_path / "run/ckpt-00000004")
     with pytest.warns(UserWarning, match="ckpt-00000004: .*resuming from ckpt-00000003"):
@@ -101,7 +101,7 @@ def test_f2_damage_to_the_newest_falls_back_and_sets_it_aside(tmp_path, damage):
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_f2_damage_to_all_is_an_error_every_time(tmp_path, damage):
+def test_damage_to_all_is_an_error_every_time(tmp_path, damage):
     crashed()
     for folder in tmp_path.glob("run/ckpt-*"):
         DAMAGE[damage](folder)
@@ -126,7 +126,7 @@ def disk_full(monkeypatch):
     return failures
 
 
-def test_f3_a_write_that_must_succeed_is_retried_and_then_an_error(tmp_path, disk_full):
+def test_a_write_that_must_succeed_is_retried_and_then_an_error(tmp_path, disk_full):
     disk_full.extend([True, True])
     crashed(background=False, keep=1)
     assert not disk_full and resumable.load("run").progress[0].index == 4
@@ -137,7 +137,7 @@ def test_f3_a_write_that_must_succeed_is_retried_and_then_an_error(tmp_path, dis
     assert {path: path.read_bytes() for path in tmp_path.glob("run/ckpt-*/*")} == before
 
 
-def test_f4_a_held_back_writer_writes_the_state_of_the_save_point(monkeypatch):
+def test_a_held_back_writer_writes_the_state_of_the_save_point(monkeypatch):
     gate, write = threading.Event(), tensor_files.write_arrays
     monkeypatch.setattr(tensor_files, "write_arrays", lambda *given: gate.wait() and write(*given))
     weights, history = np.zeros(1 << 16), []
@@ -154,7 +154,7 @@ def test_f4_a_held_back_writer_writes_the_state_of_the_save_point(monkeypatch):
     assert set(saved["weights"]) == {2} and saved["history"] == [0, 1]
 
 
-def test_f6_a_second_writer_is_refused_and_a_restart_after_a_kill_is_not(tmp_path, unbroken):
+def test_a_second_writer_is_refused_and_a_restart_after_a_kill_is_not(tmp_path, unbroken):
     first = Child([PLAIN], tmp_path, env={"PAUSE": "30"})
     first.wait_for("step 0.0")
     with pytest.raises(ResumeError, match=f"being written by process {first.pid} on"), Run(tmp_path / "run"):
@@ -164,7 +164,7 @@ def test_f6_a_second_writer_is_refused_and_a_restart_after_a_kill_is_not(tmp_pat
     assert finish(tmp_path)[1] == unbroken
 
 
-def test_f7_saves_succeed_on_a_poor_file_system(monkeypatch):
+def test_saves_succeed_on_a_poor_file_system(monkeypatch):
     fsync, replace, refusals = os.fsync, os.replace, [PermissionError(errno.EACCES, "in use")]
 
     def refuse(number):
@@ -188,7 +188,7 @@ def test_f7_saves_succeed_on_a_poor_file_system(monkeypatch):
     assert train() == (15, [4, 4, 4, 4, None, None]) and not refusals
 
 
-def test_f7_no_sigusr1():
+def test_no_sigusr1():
     code = "import signal; del signal.SIGUSR1\nimport resumable as r\nwith r.Run('run'):\n for _ in r.loop([1]): pass"
     subprocess.run([sys.executable, "-c", code], check=True)
     assert Store("run").names() == ["ckpt-00000001"]
@@ -207,7 +207,7 @@ def test_files_follow_the_umask_and_strangers_are_never_deleted(tmp_path):
     assert [path.read_text() for path in tmp_path.rglob("mine.*")] == ["mine"] and (tmp_path / "run/20260101").exists()
 
 
-def test_m3_a_checkpoint_copied_by_hand_loads(tmp_path):
+def test_a_checkpoint_copied_by_hand_loads(tmp_path):
     crashed()
     shutil.copytree(tmp_path / "run/ckpt-00000003", tmp_path / "elsewhere")
     assert resumable.load("elsewhere").variables["done"] == [4, 4, 4]
@@ -215,7 +215,7 @@ def test_m3_a_checkpoint_copied_by_hand_loads(tmp_path):
 
 @pytest.mark.parametrize("mode", ["w", "a"])
 @pytest.mark.parametrize("die_at", ["0.1", "1.3"])
-def test_b3_a_log_killed_mid_row_has_each_step_once(tmp_path, unbroken, mode, die_at):
+def test_a_log_killed_mid_row_has_each_step_once(tmp_path, unbroken, mode, die_at):
     env = {"MODE": mode, "SAVE_EVERY": "5", "OPTIONS": '{"background": false}'}
     assert Child([PLAIN], tmp_path, env=env | {"DIE_AT": die_at}).wait().code == -9
     assert finish(tmp_path, env)[1] == unbroken
@@ -224,7 +224,7 @@ def test_b3_a_log_killed_mid_row_has_each_step_once(tmp_path, unbroken, mode, di
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
-def test_b4_a_signal_saves_and_the_rerun_goes_on_at_the_first_unfinished_item(tmp_path, unbroken, number):
+def test_a_signal_saves_and_the_rerun_goes_on_at_the_first_unfinished_item(tmp_path, unbroken, number):
     first = Child([PLAIN], tmp_path, env={"PAUSE": "0.1"})
     first.wait_for("step 1.1")
     os.kill(first.pid, number)

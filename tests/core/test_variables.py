@@ -82,7 +82,7 @@ def awkward_values():
     ]
 
 
-def test_s7_values_come_back_with_their_types():
+def test_values_come_back_with_their_types():
     assert exactly(round_trip(awkward_values)) == exactly(awkward_values())
 
 
@@ -115,7 +115,7 @@ def interrupted(train, *arguments):
     forget_earlier_runs()
 
 
-def test_s12_only_the_changed_key_of_a_config_is_stored(tmp_path):
+def test_only_the_changed_key_of_a_config_is_stored(tmp_path):
     def one_epoch(config, key, epochs, crash):
         for item in loop(range(3), save_every=1):
             config["seen"] += len(key) * epochs
@@ -245,7 +245,7 @@ def test_discover_false_saves_only_state():
     assert train() == ([0, 1, 2], [2])
 
 
-def test_s8_a_renamed_variable_is_refused_and_nothing_is_restored(tmp_path):
+def test_a_renamed_variable_is_refused_and_nothing_is_restored(tmp_path):
     def before(crash):
         history, best = [], 0
         with Run("run"):
@@ -272,7 +272,7 @@ def test_s8_a_renamed_variable_is_refused_and_nothing_is_restored(tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["exhausted", "break", "stop_at"])
-def test_s10_a_k_fold_that_reuses_one_directory_is_an_error(ending):
+def test_a_k_fold_that_reuses_one_directory_is_an_error(ending):
     @resumable.checkpointed("run")
     def train(fold):
         total = 0
@@ -287,7 +287,7 @@ def test_s10_a_k_fold_that_reuses_one_directory_is_an_error(ending):
         train(2)
 
 
-def test_s10_a_for_around_the_run_is_a_setting():
+def test_a_for_around_the_run_is_a_setting():
     with pytest.raises(ResumeError, match="seed was 0 and is 1"):
         for seed in range(2):
             random.seed(seed)
@@ -296,7 +296,7 @@ def test_s10_a_for_around_the_run_is_a_setting():
                     pass
 
 
-def test_b2_a_rerun_on_the_same_objects_rolls_the_half_step_back():
+def test_a_rerun_on_the_same_objects_rolls_the_half_step_back():
     state = {"total": 0, "best": None, "log": []}
 
     def cell(crash):
@@ -353,7 +353,7 @@ def test_a_large_defaultdict_with_a_lambda_comes_back():
     assert train() == 4500
 
 
-def test_s10_a_job_that_ended_before_its_first_checkpoint_keeps_its_result():
+def test_a_job_that_ended_before_its_first_checkpoint_keeps_its_result():
     @resumable.checkpointed("run")
     def train(fold):
         for _ in loop(range(5)):

@@ -66,7 +66,7 @@ def test_a_killed_job_resumes_on_a_machine_with_an_empty_disk(tmp_path, s3, url)
     assert (tmp_path / "second/steps.csv").read_text() == (tmp_path / "plain/steps.csv").read_text()
 
 
-def test_m3_an_upload_killed_midway_is_ignored_and_a_copy_loads(tmp_path, s3, url):
+def test_an_upload_killed_midway_is_ignored_and_a_copy_loads(tmp_path, s3, url):
     (tmp_path / "die.py").write_text(
         "import os, runpy, s3fs\nput = s3fs.S3FileSystem._put_file\n"
         "async def dying(self, local, remote, **options):\n"

@@ -113,13 +113,13 @@ def saved_places(folder):
 LONG = {"BATCHES": "20", "PAUSE": "0.02"}
 
 
-def test_m1_timed_saves_with_skewed_clocks_fall_on_one_step(tmp_path):
+def test_timed_saves_with_skewed_clocks_fall_on_one_step(tmp_path):
     codes, output = finish(start(2, [CASES, "ddp", "skewed"], tmp_path, LONG | {"EVERY": "0.3s"}))
     assert codes == [0, 0], output
     assert len(saved_places(tmp_path)) > 2
 
 
-@pytest.mark.parametrize("options", [[], ["validation"], ["uneven"]], ids=["M1", "M2-rank-0-validates", "M2-uneven"])
+@pytest.mark.parametrize("options", [[], ["validation"], ["uneven"]], ids=["plain", "rank-0-validates", "uneven"])
 def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path, options):
     argv, env = [CASES, "ddp", *options], LONG | {"EPOCHS": "3", "EVERY": "0.2s", "SAVE_EVERY": "7"}
     expected = results(finish(start(2, argv, tmp_path / "plain", env | {"PAUSE": "0"}, unwrapped=True))[1])
@@ -149,7 +149,7 @@ def test_a_signal_in_validation_saves_there_if_all_ranks_are_in_it_and_else_afte
     assert (first + second).count("rank 0 test") == 80
 
 
-def test_m1_a_write_that_fails_on_one_rank_fails_on_all(tmp_path):
+def test_a_write_that_fails_on_one_rank_fails_on_all(tmp_path):
     ranks = start(2, [CASES, "ddp", "full_disk"], tmp_path, {"BATCHES": "6", "SAVE_EVERY": "2"})
     assert all(finish(ranks)[0])
     assert all("No space left" in rank.output for rank in ranks)

@@ -10,17 +10,17 @@ CASES = TRAINERS / "torch_cases.py"
 @pytest.mark.parametrize(
     ("options", "stride"),
     [
-        pytest.param("", 1, id="D1-D3-shuffled-and-augmented"),
-        pytest.param("set_epoch", 1, id="D1-set_epoch"),
+        pytest.param("", 1, id="shuffled-and-augmented"),
+        pytest.param("set_epoch", 1, id="set_epoch"),
         ("generator", 2),
         ("inside", 2),
-        pytest.param("workers long", 1, id="D3-workers"),
-        pytest.param("workers persistent", 1, id="D3-persistent"),
+        pytest.param("workers long", 1, id="workers"),
+        pytest.param("workers persistent", 1, id="persistent"),
         ("workers persistent long break generator", 1),
         ("workers persistent validation inside", 3),
         ("workers lazy", 3),
-        pytest.param("stream", 2, id="D5-stream"),
-        pytest.param("stream stateful", 1, id="D5-stream-with-state_dict"),
+        pytest.param("stream", 2, id="stream"),
+        pytest.param("stream stateful", 1, id="stream-with-state_dict"),
         ("stream workers", 3),
     ],
 )
@@ -28,7 +28,7 @@ def test_data_order(tmp_path, options, stride):
     assert_exact(tmp_path, CASES, "data_order", *options.split(), imports="torch", stride=stride)
 
 
-def test_d3_spawned_workers(tmp_path):
+def test_spawned_workers(tmp_path):
     assert_exact(tmp_path, CASES, "data_order", "workers", "persistent", "spawn", imports="torch", stride=14)
 
 
@@ -43,16 +43,16 @@ def test_cycle(tmp_path, options, stride):
 
 
 STATE = [
-    pytest.param("end_of_epoch", id="D2-end-of-epoch"),
-    pytest.param("accumulation", id="D6-accumulation"),
-    pytest.param("schedulers", id="S1-S13-schedulers"),
-    pytest.param("scaler", id="S3-scaler"),
-    pytest.param("early_stopping", id="S4-S11-best-and-patience"),
+    pytest.param("end_of_epoch", id="end-of-epoch"),
+    pytest.param("accumulation", id="accumulation"),
+    pytest.param("schedulers", id="schedulers"),
+    pytest.param("scaler", id="scaler"),
+    pytest.param("early_stopping", id="best-and-patience"),
     "replay_buffer",
 ]
 CPU_ONLY = [
-    pytest.param("awkward_module", id="S6-tied-views-bf16-sparse-lazy"),
-    pytest.param("closures", id="S11-closures"),
+    pytest.param("awkward_module", id="tied-views-bf16-sparse-lazy"),
+    pytest.param("closures", id="closures"),
     "shuffled_in_place",
     "phases",
 ]

@@ -5,6 +5,7 @@ import torch
 
 import resumable
 from harness import EXAMPLES, Child, assert_exact, results
+from original_bars import ORIGINAL_BARS, with_original_bars
 
 SMALL = {
     "quickstart.py": ["--epochs", 3, "--batch-size", 700],
@@ -24,6 +25,11 @@ def imports_for(name):
 def test_example_is_exact_at_every_save_point(tmp_path, name):
     points = assert_exact(tmp_path, EXAMPLES / name.split()[0], *SMALL[name], imports=imports_for(name))
     assert any("val" in point for point in points) == (name == "meters_trainer.py")
+
+
+@pytest.mark.parametrize("name", [name for name in ORIGINAL_BARS if name != "tf_eager.py"])
+def test_example_is_exact_with_its_original_bars(tmp_path, name):
+    assert_exact(tmp_path, with_original_bars(name, tmp_path), *SMALL[name], imports=imports_for(name), stride=3)
 
 
 def test_the_pickled_trainer_goes_on_from_500_to_800(tmp_path, monkeypatch):

@@ -78,7 +78,7 @@ def crashed(**arguments):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_d4_skipped_samples_are_not_loaded(tmp_path, workers):
+def test_skipped_samples_are_not_loaded(tmp_path, workers):
     class Noting(Dataset):
         def __len__(self):
             return 100
@@ -106,7 +106,7 @@ def test_d4_skipped_samples_are_not_loaded(tmp_path, workers):
     ("change", "message", "sizes"),
     [({"batch_size": 4}, "batch_size was 2.*now it is 4", [4, 4]), ({"data": 6}, "length was 8.*now it is 6", [2] * 3)],
 )
-def test_d7_another_batch_size_or_length_is_refused_unless_allowed(change, message, sizes):
+def test_another_batch_size_or_length_is_refused_unless_allowed(change, message, sizes):
     crashed()
     net = nn.Linear(1, 1)
     before = net.weight.item()
@@ -117,14 +117,14 @@ def test_d7_another_batch_size_or_length_is_refused_unless_allowed(change, messa
         assert train(allow_inexact=True, **change)[2] == [2] * 6 + sizes
 
 
-def test_d8_an_unseeded_split_is_warned_of():
+def test_an_unseeded_split_is_warned_of():
     first, second = (random_split(range(99), [8, 91], torch.Generator().manual_seed(seed))[0] for seed in (1, 2))
     crashed(data=first)
     with pytest.warns(InexactWarning, match="data differs"):
         train(data=second)
 
 
-def test_s2_saved_settings_that_replace_the_scripts_are_named():
+def test_saved_settings_that_replace_the_scripts_are_named():
     crashed()
     with pytest.warns(InexactWarning) as caught:
         train(lr=0.5, epochs=3)
@@ -161,7 +161,7 @@ WRAPS = {
 @pytest.mark.parametrize(
     ("first", "second"), [("plain", "compiled"), ("compiled", "parallel"), ("parallel", "ddp"), ("ddp", "plain")]
 )
-def test_s5_wrappers_come_and_go(tmp_path, one_rank, first, second):
+def test_wrappers_come_and_go(tmp_path, one_rank, first, second):
     net = WithChild()
     crashed(net=copy.deepcopy(net), wrap=WRAPS[first])
     WithChild().load_state_dict(load_file(max(tmp_path.glob("run/ckpt-*/model.safetensors"))), strict=True)
@@ -177,7 +177,7 @@ def test_s5_wrappers_come_and_go(tmp_path, one_rank, first, second):
         (nn.Linear(1, 1, bias=False), r"model.bias: the checkpoint has float32\[1\], the program has nothing"),
     ],
 )
-def test_s8_a_changed_layer_is_refused_and_nothing_is_restored(net, message):
+def test_a_changed_layer_is_refused_and_nothing_is_restored(net, message):
     crashed()
     before = net.weight.clone()
     with pytest.raises(ResumeError, match=message):
@@ -185,7 +185,7 @@ def test_s8_a_changed_layer_is_refused_and_nothing_is_restored(net, message):
     assert torch.equal(net.weight, before)
 
 
-def test_s8_an_object_that_is_missing_or_new_is_refused():
+def test_an_object_that_is_missing_or_new_is_refused():
     crashed(state={"extra": nn.Linear(1, 1)})
     with pytest.raises(ResumeError, match="extra"):
         train()
@@ -194,7 +194,7 @@ def test_s8_an_object_that_is_missing_or_new_is_refused():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_s9_a_tensor_saved_on_a_gpu_comes_back_on_the_cpu():
+def test_a_tensor_saved_on_a_gpu_comes_back_on_the_cpu():
     saved = tensors.TorchArray(torch.ones(2)).copy()
     saved.meta = {"device": "cuda:3"}
     assert tensors.make(saved, borrow=False).tolist() == [1, 1]
@@ -271,7 +271,7 @@ def test_a_held_back_writer_writes_the_state_of_the_save_point(monkeypatch):
         (signal.SIGTERM, ["persistent"], "validating 0"),
     ],
 )
-def test_f5_a_signal_to_the_whole_group(tmp_path, number, options, when):
+def test_a_signal_to_the_whole_group(tmp_path, number, options, when):
     argv = [TRAINERS / "preempted.py", *options]
     expected = Child(argv, tmp_path / "plain", "torch", unwrapped=True).wait()
     first = Child(argv, tmp_path, "torch", {"PAUSE": "0.05"})

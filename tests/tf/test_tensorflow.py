@@ -57,7 +57,7 @@ def rows():
         (lambda: tf.random.set_seed(None) or rows().shuffle(2), "no seed at all"),
     ],
 )
-def test_t3_a_pipeline_that_may_not_be_exact_is_saved_with_a_warning(data, cause):
+def test_a_pipeline_that_may_not_be_exact_is_saved_with_a_warning(data, cause):
     with pytest.warns(InexactWarning, match=cause):
         one_pass(data)
 

@@ -8,14 +8,14 @@ CASES = TRAINERS / "tf_cases.py"
 @pytest.mark.parametrize(
     ("options", "stride"),
     [
-        pytest.param("usual", 2, id="T2-reshuffling"),
+        pytest.param("usual", 2, id="reshuffling"),
         ("usual numpy peek", 5),
         ("v1", 7),
         ("repeat", 5),
         ("cache", 7),
         ("unknown", 7),
-        pytest.param("legacy", 5, id="T3-random-op-in-map"),
-        pytest.param("generator", 5, id="T3-generator-in-map"),
+        pytest.param("legacy", 5, id="random-op-in-map"),
+        pytest.param("generator", 5, id="generator-in-map"),
     ],
 )
 def test_data_order(tmp_path, options, stride):
@@ -29,11 +29,11 @@ def test_cycle_and_an_endless_pipeline(tmp_path):
 
 
 @pytest.mark.parametrize(("options", "stride"), [("", 2), ("traced", 4), ("traced scaled", 5), ("module", 2)])
-def test_t1_t4_unbuilt_variables_and_dropout(tmp_path, options, stride):
+def test_unbuilt_variables_and_dropout(tmp_path, options, stride):
     assert_exact(tmp_path, CASES, "lazy_variables", *options.split(), imports="tensorflow", stride=stride)
 
 
-def test_t4_legacy_random_ops_in_tf_function(tmp_path):
+def test_legacy_random_ops_in_tf_function(tmp_path):
     assert_exact(tmp_path, CASES, "legacy_noise", imports="tensorflow", stride=3)
 
 

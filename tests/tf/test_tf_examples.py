@@ -1,12 +1,13 @@
 import pytest
 
 from harness import EXAMPLES, assert_exact
+from original_bars import with_original_bars
 
 
-@pytest.mark.parametrize(("display", "stride"), [("bar", 2), ("lines", 6)])
-def test_the_eager_trainer_is_exact(tmp_path, display, stride):
-    arguments = ["--epochs", 4, "--batches", 2, "--display", display]
-    assert_exact(tmp_path, EXAMPLES / "tf_eager.py", *arguments, imports="tensorflow", stride=stride)
+@pytest.mark.parametrize(("has_own_bar", "stride"), [(False, 2), (True, 5)])
+def test_the_eager_trainer_is_exact(tmp_path, has_own_bar, stride):
+    script = with_original_bars("tf_eager.py", tmp_path) if has_own_bar else EXAMPLES / "tf_eager.py"
+    assert_exact(tmp_path, script, "--epochs", 4, "--batches", 2, imports="tensorflow", stride=stride)
 
 
 def test_the_tf_function_trainer_is_exact(tmp_path):

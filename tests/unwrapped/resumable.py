@@ -2,6 +2,8 @@
 
 import os
 
+import tqdm as real
+
 
 class Run:
     resumed = replaying = False
@@ -44,6 +46,17 @@ class loop(Run):
             else:
                 yield item
                 _steps[self.name] = _steps.get(self.name, 0) + 1
+
+
+class tqdm(real.tqdm):
+    monitor_interval = 0
+
+    def __getstate__(self):
+        return {"disable": True}
+
+
+def trange(*bounds, **options):
+    return tqdm(range(*bounds), **options)
 
 
 def cycle(iterable):

@@ -8,14 +8,15 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from resumable import Progress
-from resumable_adapters.bars import words
+from resumable_adapters.bars import in_notebook, words
 from resumable_adapters.bars.screen import LineBar
 
 
 class RichBar(LineBar):
     def __init__(self, **options: Any) -> None:
         super().__init__(**self.own_options(options))
-        self._console = Console(file=io.StringIO(), force_terminal=self.file.isatty(), force_jupyter=False, width=9999)
+        has_colour = self.file.isatty() or in_notebook()
+        self._console = Console(file=io.StringIO(), force_terminal=has_colour, force_jupyter=False, width=9999)
 
     def render(self, progress: Progress, width: int) -> str:
         label = Text(f"{words.plain(progress.label)} ", "progress.description")

@@ -14,6 +14,7 @@ from typing import Any, TextIO, cast
 import wcwidth
 
 from resumable import Progress
+from resumable_adapters.bars import in_notebook
 
 _UP, _CLEAR_DOWN = "\x1b[A", "\x1b[J"
 _screens: dict[int, "_Screen"] = {}
@@ -102,6 +103,14 @@ class _Screen:
         return len(text)
 
 
+def _screen_for(stream: TextIO) -> Any:
+    if in_notebook() and stream in (sys.stdout, sys.stderr):
+        from resumable_adapters.bars.cell import Cell
+
+        return Cell(stream)
+    return _Screen(stream)
+
+
 class LineBar:
     """A bar that is one line of text. Subclasses say what the line is."""
 
@@ -111,7 +120,7 @@ class LineBar:
         stream = file or sys.stderr
         stream = stream.stream if isinstance(stream, _Above) else stream
         if id(stream) not in _screens:
-            _screens[id(stream)] = _Screen(cast(TextIO, stream))
+            _screens[id(stream)] = _screen_for(cast(TextIO, stream))
         self._screen = _screens[id(stream)]
         self._screen.lines[self] = ""
         self._stays = depth == 0 if leave is None else leave

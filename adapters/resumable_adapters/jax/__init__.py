@@ -77,7 +77,8 @@ class JaxAdapter(Adapter):
         if jax.distributed.is_initialized() and jax.process_count() > 1:
             raise ResumeError(
                 f"this is one of {jax.process_count()} JAX processes, and resumable saves only a job of one, with any "
-                "number of devices. Nothing has been written. Save a job of several hosts with Orbax."
+                "number of devices. Nothing has been written. Save a job of several hosts with Orbax.",
+                page="unsupported",
             )
         return None
 

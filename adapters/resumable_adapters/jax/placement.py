@@ -31,7 +31,8 @@ def named(name: str) -> Any:
     if not present.keys() >= set(ids):
         raise ResumeError(
             f"the checkpoint has an array on the {platform} devices {ids}, and this process has {sorted(present)}. "
-            "Give the job the devices that it had, or make the mesh and the weights before the loops."
+            "Give the job the devices that it had, or make the mesh and the weights before the loops.",
+            page="other-device",
         )
     if not axes:
         return present[ids[0]]
@@ -95,10 +96,11 @@ def _check_sizes(was: dict[str, int], now: dict[str, int]) -> None:
     if was != now and not allows_inexact():
         raise ResumeError(
             f"the mesh was {was} at the save, and now it is {now}, so sums will be taken in another order. "
-            "Give the job the devices that it had, or pass allow_inexact=True."
+            "Give the job the devices that it had, or pass allow_inexact=True.",
+            page="size-changed",
         )
     if was != now:
-        warn(f"the mesh was {was} at the save, and now it is {now}; going on inexactly")
+        warn(f"the mesh was {was} at the save, and now it is {now}; going on inexactly", page="size-changed")
 
 
 @contextmanager

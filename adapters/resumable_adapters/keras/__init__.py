@@ -40,7 +40,10 @@ class KerasAdapter(Adapter):
 
     def set_random_state(self, state: Any) -> None:
         if state["backend"] != backend():
-            warn(f"Keras ran on {state['backend']} at the save, and now on {backend()}; going on inexactly")
+            warn(
+                f"Keras ran on {state['backend']} at the save, and now on {backend()}; going on inexactly",
+                page="other-device",
+            )
         if state["seed"] is not None:
             global_generator(create=True).state.assign(state["seed"])
 

@@ -117,7 +117,7 @@ def _check_shape(name: str, waiting: Waiting, shape: Any) -> None:
 def raise_any_misfit() -> None:
     """Keras swallows errors while it builds a model, so this is called afterwards too."""
     if _misfits:
-        raise ResumeError(_misfits[0])
+        raise ResumeError(_misfits[0], page="program-changed")
 
 
 def fits(saved: Any, shape: Any) -> bool:
@@ -164,7 +164,10 @@ def _create_the_rest(owner: Owner, waiting: dict[str, Waiting]) -> None:
             missing.append(path)
     if missing:
         kind = type(owner.target).__name__
-        warn(f"{kind}.{missing[0]} was never created, so is not restored. Create it before the loops.")
+        warn(
+            f"{kind}.{missing[0]} was never created, so is not restored. Create it before the loops.",
+            page="made-in-loops",
+        )
 
 
 def _is_compiled(path: str) -> bool:

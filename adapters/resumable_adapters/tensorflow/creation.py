@@ -68,7 +68,10 @@ def _set_replicas(name: str, variable: Any, values: list[Any]) -> None:
     if tf.executing_eagerly():
         assign(variable, values)
     else:
-        warn(f"{name} differs between replicas and is made inside tf.function. Build it under strategy.scope().")
+        warn(
+            f"{name} differs between replicas and is made inside tf.function. Build it under strategy.scope().",
+            page="made-in-loops",
+        )
 
 
 def watching() -> AbstractContextManager[None]:

@@ -90,7 +90,10 @@ def _catch_up(dataset: Any, history: _History) -> None:
         if ran_out:
             next(iterator, None)
     if is_ahead:
-        warn("a tf.data pipeline has had more passes than at the save, and cannot go back. Build it anew with the run.")
+        warn(
+            "a tf.data pipeline has had more passes than at the save, and cannot go back. Build it anew with the run.",
+            page="data-order",
+        )
 
 
 def _open(dataset: Any, make: Callable[[], Any]) -> Any:

@@ -146,7 +146,10 @@ def preserved() -> Iterator[None]:
 def _warn_once(message: str) -> None:
     if message not in _state.warned:
         _state.warned.add(message)
-        warn(f"{message}, so its random numbers will not be the same after a resume. {_REPLACEMENT}")
+        warn(
+            f"{message}, so its random numbers will not be the same after a resume. {_REPLACEMENT}",
+            page="tensorflow-random",
+        )
 
 
 def _get_seed(get_seed: Callable[..., Any], op_seed: Any) -> Any:

@@ -20,7 +20,9 @@ class WorkerTeam:
 
     def connect(self) -> None:
         if context.context().coordination_service is None:
-            raise ResumeError("TF_CONFIG names several workers; make the MultiWorkerMirroredStrategy before the loops")
+            raise ResumeError(
+                "TF_CONFIG names several workers; make the MultiWorkerMirroredStrategy before the loops", page="ranks"
+            )
         self._prefix = f"resumable/{next(_runs)}/"
 
     def put(self, key: str, value: str) -> None:

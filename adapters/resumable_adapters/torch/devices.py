@@ -50,7 +50,8 @@ def follow(of_weights: list[torch.device], saved: list[str] | None) -> list[str]
             _run.refuge = devices[0]
             warn(
                 f"the weights were saved on {', '.join(saved)} and are now on {', '.join(live)}, so random numbers "
-                "and sums may differ. For an exact resume, use the same kind of device."
+                "and sums may differ. For an exact resume, use the same kind of device.",
+                page="other-device",
             )
     return list(map(saved_name, devices))
 

@@ -29,7 +29,9 @@ class TorchTeam:
 
     def connect(self) -> None:
         if not dist.is_initialized():
-            raise ResumeError("under torchrun, call torch.distributed.init_process_group before the first loop")
+            raise ResumeError(
+                "under torchrun, call torch.distributed.init_process_group before the first loop", page="ranks"
+            )
         c10d: Any = dist.distributed_c10d
         store = c10d._get_default_store()
         # A connection of our own never waits behind the program's. PyTorch has offered one since 2.8.
@@ -71,7 +73,9 @@ def _polls(awaited: str) -> Iterator[str]:
         yield awaited
         time.sleep(pause)
         pause = min(pause * 1.5, 0.1)
-    raise ResumeError(f"{awaited} should have come to the run's first loop, and has not in {_PATIENCE // 60} minutes")
+    raise ResumeError(
+        f"{awaited} should have come to the run's first loop, and has not in {_PATIENCE // 60} minutes", page="ranks"
+    )
 
 
 def find_team() -> TorchTeam | None:

@@ -23,7 +23,10 @@ class GeneratorHandler(Handler):
         if state["device"] == self.target.device.type:
             self.target.set_state(_tensor(state["state"]))
         else:
-            warn(f"a generator was saved on {state['device']} and is now on {self.target.device.type}; not restored")
+            warn(
+                f"a generator was saved on {state['device']} and is now on {self.target.device.type}; not restored",
+                page="other-device",
+            )
 
 
 def global_state() -> dict[str, Any]:
@@ -48,7 +51,10 @@ def set_global_state(state: dict[str, Any]) -> None:
             module.set_rng_state(_tensor(generator), device)
     if saved and not devices.refuge() and not any(map(devices.present, saved)):
         kind = devices.kind_of(next(iter(saved)))
-        warn(f"the run was saved with {kind} and goes on without it, so its random numbers and sums will differ")
+        warn(
+            f"the run was saved with {kind} and goes on without it, so its random numbers and sums will differ",
+            page="other-device",
+        )
 
 
 def _of_format_1(state: dict[str, Any]) -> dict[str, Any]:

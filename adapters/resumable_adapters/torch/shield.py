@@ -22,7 +22,10 @@ _for_life = ExitStack()  # of a worker
 #: In a worker: the signals that have come, and the children that they have ended for good.
 _heard: list[int] = []
 _lost: list[int] = []
-_SPOILED = "a signal to the job has also ended a process that the dataset relies on. The last checkpoint stands."
+_SPOILED = (
+    "a signal to the job has also ended a process that the dataset relies on. The last checkpoint stands. "
+    "(See: resumable help stopped)"
+)
 T = TypeVar("T")
 
 

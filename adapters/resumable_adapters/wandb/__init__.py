@@ -135,14 +135,16 @@ class WandbService(Service):
         if run.id not in self._opened and not settings.resume:
             warn(
                 "the W&B run was opened before the resumable run, so each resume will open another. Move wandb.init(), "
-                "or accelerator.init_trackers(), inside `with resumable.Run(...)`."
+                "or accelerator.init_trackers(), inside `with resumable.Run(...)`.",
+                page="trackers",
             )
             return None
         if settings._shared or wandb.patched["tensorboard"]:
             warn(
                 "W&B numbers the rows itself with sync_tensorboard or mode='shared', so it may have the steps after "
                 "the last save twice, and lack the last seconds before a kill. To avoid that, log with wandb.log() in "
-                "the default mode."
+                "the default mode.",
+                page="trackers",
             )
             return None
         theirs = self._stock_step(run)

@@ -1,0 +1,55 @@
+"""Bars of tqdm and of `progress` that a script has kept, and updates by hand."""
+
+import gc
+import time
+from functools import lru_cache
+from types import GeneratorType
+from typing import Any
+
+from resumable.adapter import Adapter
+
+
+@lru_cache(maxsize=256)
+def _is_a(cls: type, module: str, name: str) -> bool:
+    """By name, since the `progress` that is imported may be a module of the user's."""
+    return any((base.__module__, base.__name__) == (module, name) for base in cls.__mro__)
+
+
+def _is_open_tqdm(bar: Any) -> bool:
+    return _is_a(type(bar), "tqdm.std", "tqdm") and hasattr(bar, "start_t")  # type: ignore[arg-type]
+
+
+def _is_progress(bar: Any) -> bool:
+    return _is_a(type(bar), "progress", "Infinite")  # type: ignore[arg-type]
+
+
+def _is_iterating(bar: Any) -> bool:
+    """tqdm then counts in its generator's own variables, and a change of `n` would be added to that."""
+    generators = (it for it in gc.get_objects() if type(it) is GeneratorType) if bar.iterable is not None else ()
+    frames = (it.gi_frame for it in generators if it.__qualname__ == "tqdm.__iter__")
+    return any(frame is not None and frame.f_locals.get("self") is bar for frame in frames)
+
+
+def _plain(count: Any) -> Any:
+    return count if type(count) in (int, float) else count.item() if hasattr(count, "item") else float(count)
+
+
+class KeptBarsAdapter(Adapter):
+    name = "bars"
+
+    def bar_position(self, value: Any) -> tuple[float, float] | None:
+        if _is_open_tqdm(value):
+            return _plain(value.n), time.time() - value.start_t
+        return (_plain(value.index), time.monotonic() - value.start_ts) if _is_progress(value) else None
+
+    def move_bar(self, value: Any, count: float, elapsed: float) -> bool | None:
+        if _is_progress(value):
+            value.index, value.start_ts, value._ts = count, time.monotonic() - elapsed, time.monotonic()
+            value.update()
+        elif _is_open_tqdm(value) and not _is_iterating(value):
+            value.n = value.last_print_n = count
+            value.start_t, value.last_print_t = time.time() - elapsed, time.time()
+            value.refresh()
+        else:
+            return None
+        return True

@@ -1,0 +1,98 @@
+"""`start_from` with `only`: a new run that takes some objects from another one's checkpoint.
+
+A checkpoint holds only what differs from set-up. So these objects count as part of set-up, and every launch loads
+them. The run keeps a copy of that checkpoint, since the other run may go on or be deleted.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+
+import msgspec
+
+from resumable._engine.context import Context
+from resumable._errors import Damaged, ResumeError, notify
+from resumable._plugins import ask
+from resumable._state import slots
+from resumable._state.graph import Scan, is_ignored
+from resumable._state.nodes import Kind, Node
+from resumable._storage.checkpoint import Checkpoint
+from resumable._storage.load import copy_whole
+from resumable._storage.store import START_FROM, Store
+
+_NAMES = "only.json"
+_CHECKPOINT = re.compile(r"[/\\]ckpt-\d+$")
+_MOST_BYTES = 1 << 20
+
+
+def keep_a_copy(context: Context) -> None:
+    """As rank 0 enters the run. Once there is a checkpoint, the copy stays as it is."""
+    store, options = context.store, context.options
+    if store.names():
+        return
+    for file in sorted(store.volume.list(START_FROM), key=lambda file: file != _NAMES):
+        store.volume.remove(f"{START_FROM}/{file}")
+    if options.only and options.start_from is not None:
+        copy_whole(options.start_from, f"{store}/{START_FROM}")
+        store.put(f"{START_FROM}/{_NAMES}", json.dumps(options.only).encode())
+    elif options.start_from is not None:  # a fork of a run that began that way needs the same objects
+        source = Store(f"{re.sub(_CHECKPOINT, '', str(Store(options.start_from)))}/{START_FROM}")
+        if _NAMES in source.volume.list(""):
+            copy_whole(str(source), f"{store}/{START_FROM}")
+            store.put(f"{START_FROM}/{_NAMES}", source.file("", _NAMES, _MOST_BYTES).tobytes())
+
+
+def take_objects(context: Context, resumed: Checkpoint | None) -> None:
+    """As the first loop begins."""
+    store = context.store
+    if not store.volume.list(START_FROM):
+        if needed := resumed and resumed.ranks[0].started_with:
+            raise ResumeError(
+                f"the saved run began with {', '.join(needed)} from another one, and its folder {START_FROM}/ is "
+                f"missing. Put that folder back, as {store}/{START_FROM}.",
+                page="start-from",
+            )
+        return
+    try:
+        names = msgspec.json.decode(store.file(START_FROM, _NAMES, _MOST_BYTES).tobytes(), type=list[str])
+    except msgspec.DecodeError as error:
+        raise Damaged(f"{store}/{START_FROM}/{_NAMES} is malformed: {error}") from error
+    checkpoint, scan = Store(f"{store}/{START_FROM}").read(""), context.program.scan(as_at_set_up=True)
+    context.program.started_with = names
+    places = {name: _find(scan, name) for name in names}
+    values = {name: holder.slots[key] for name, (holder, key) in places.items()}
+    objects = {name: value for name, value in values.items() if ask("handler", value) is not None}
+    rebuilt = {name: _rebuilt(checkpoint, name, value) for name, value in values.items() if name not in objects}
+    checkpoint.restore(objects)
+    for name, value in rebuilt.items():
+        _put(*places[name], value)
+    if not context.is_resumed and context.ranks.rank == 0:
+        notify(f"starting at step 0, with {', '.join(names)} from {context.options.start_from}")
+
+
+def _rebuilt(checkpoint: Checkpoint, name: str, like: object) -> object:
+    """An array that can change is filled in place, since an optimizer may hold it."""
+    value, array = checkpoint.rebuild(name, like), ask("array", like)
+    return like if array is not None and array.mutable and array.fill(ask("array", value)) else value
+
+
+def _find(scan: Scan, name: str) -> tuple[Node, slots.Key]:
+    """The nearest place of that name. `model` also finds `self.model`."""
+    for node in scan.nodes:
+        for key in node.slots:
+            if type(key[1]) in slots.SCALARS and is_ignored(slots.join(node.path, key), [name]):
+                return node, key
+    raise ResumeError(
+        f"only= names {name!r}, but the program has no such object as its first loop begins. Make it before that loop.",
+        page="start-from",
+    )
+
+
+def _put(holder: Node, key: slots.Key, value: object) -> None:
+    if holder.kind is Kind.SCOPE:
+        holder.value.write(key[1], value)
+    elif holder.handler is not None:
+        holder.handler.set_attribute(key[1], value)
+    else:
+        slots.write(holder.value, key, value)

@@ -1,0 +1,27 @@
+"""Notices a misspelt option of `loop`. Release 1.0 accepted any, so it is only a warning."""
+
+import difflib
+from collections.abc import Iterable
+
+from resumable._errors import caution
+from resumable._options import Backend
+
+_OF_LOOP = "name save_every stop_at total desc initial postfix".split()
+#: tqdm's, also those that change nothing here; then those of `progress`.
+_OF_BARS = """
+    ascii bar_format colour delay disable dynamic_ncols file gui leave lock_args maxinterval mininterval miniters ncols
+    nrows position smoothing unit unit_divisor unit_scale write_bytes
+    bar_prefix bar_suffix color empty_fill fill width
+    """.split()
+_KNOWN = frozenset(_OF_LOOP + _OF_BARS)
+
+
+def check_spelling(options: Iterable[str], backend: Backend | None) -> None:
+    """A backend of the user's own may take any option. So for one of those, only a near miss of `loop`'s counts."""
+    module = getattr(getattr(backend, "func", backend), "__module__", "")
+    is_built_in = backend is None or str(module).startswith("resumable_adapters.")
+    for option in (it for it in options if it not in _KNOWN):
+        nearest = difflib.get_close_matches(option, _KNOWN if is_built_in else _OF_LOOP, 1, 0.6 if is_built_in else 0.8)
+        if nearest or is_built_in:
+            hint = f" Did you mean {nearest[0]}=?" if nearest else ""
+            caution(f"a loop has no option {option}=, so it is ignored.{hint}", "bad-option", UserWarning)

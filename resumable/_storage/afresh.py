@@ -1,0 +1,30 @@
+"""Moves all that a run has written out of the way. What is moved is a run's directory of its own."""
+
+from itertools import count
+
+from resumable._storage.identity import ID, NOTES
+from resumable._storage.status import STATUS
+from resumable._storage.store import INCOMPLETE, LOG_ORIGINS, NUMBERED, SET_ASIDE, SNAPSHOTS, START_FROM, Store
+
+_PREFIX = "run-"
+_MOST_BYTES = 16 << 20
+
+
+def set_run_aside(store: Store) -> str | None:
+    """Returns where to. None if there was no checkpoint, snapshot or log. Other people's files stay."""
+    volume = store.volume
+    series = [f"{parent}/{name}" for parent in (SNAPSHOTS, LOG_ORIGINS) for name in volume.list(parent)]
+    folders = [f"{SET_ASIDE}/{name}" for name in volume.list(SET_ASIDE) if not name.startswith(_PREFIX)]
+    for parent in [*series, ""]:  # oldest first, so that a kill leaves a run that can go on
+        folders += [f"{parent}/{name}".lstrip("/") for name in sorted(volume.list(parent)) if NUMBERED.fullmatch(name)]
+    folders += [START_FROM] if volume.list(START_FROM) else []
+    target = next(name for number in count(1) if not volume.list(name := f"{SET_ASIDE}/{_PREFIX}{number}"))
+    for folder in folders:
+        volume.move(folder, f"{target}/{folder}")
+    for file in set(volume.list("")) & {ID, NOTES, STATUS, INCOMPLETE}:
+        if folders:
+            store.put(f"{target}/{file}", store.file("", file, _MOST_BYTES).tobytes())
+        volume.remove(file)
+    for emptied in [*series, SNAPSHOTS, LOG_ORIGINS]:
+        volume.remove(emptied)
+    return target if folders else None
