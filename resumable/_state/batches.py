@@ -16,7 +16,7 @@ _BLOCK = 512
 
 
 def identities(values: list[Any]) -> Integers:
-    """`id` of each. An array of objects holds just those addresses."""
+    """The `id` of each value, read from an array of objects, which stores exactly those addresses."""
     return np.frombuffer(np.fromiter(values, object, len(values)).tobytes(), np.intp).astype(np.int64, copy=False)
 
 
@@ -33,12 +33,12 @@ def all_same(key: Key, values: list[Any]) -> bool:
 
 
 def blocks(values: list[Any]) -> Iterator[list[Any]]:
-    """For several passes over the same objects. Fetching one from memory takes longer than any pass does."""
+    """Splits `values` into blocks, so that several passes over a block find its objects in the CPU's cache."""
     return (values[start : start + _BLOCK] for start in range(0, len(values), _BLOCK))
 
 
 def varied(keys: Iterable[Key], values: list[Any]) -> list[Key]:
-    """The keys that are not the same for all."""
+    """The key functions that do not give the same result for all of `values`."""
     firsts = {key: key(values[0]) for key in keys}
     same = list(firsts)
     for block in blocks(values):
@@ -53,7 +53,7 @@ def labels(keys: Iterable[Hashable]) -> Integers:
 
 
 def places_by_label(found: Integers) -> list[Integers]:
-    """Where each label is, the lowest first."""
+    """For each label, from the lowest up, the indices at which it occurs."""
     if not found.any():
         return [np.arange(len(found))]
     order = np.argsort(found, kind="stable")
@@ -61,7 +61,7 @@ def places_by_label(found: Integers) -> list[Integers]:
 
 
 def narrow(counts: Integers) -> NDArray[Any]:
-    """In as few bytes as they need."""
+    """Converts the counts to the smallest integer type that holds them."""
     return counts.astype(np.min_scalar_type(counts.max(initial=0)))
 
 
@@ -73,7 +73,7 @@ def interleave(tags: list[int], parts: list[list[Any]]) -> list[Any]:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Each full collection would go through all of the program's objects, and could run its code in mid-read."""
+    """Pauses garbage collection, which would walk all of the program's objects and could run their finalizers."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -18,18 +18,21 @@ from resumable._state.tree import is_atom
 from resumable._user_code import is_user_module
 
 LEAST_ITEMS = 16
-#: Containers of plain values are no more than data, whereas objects and arrays may be a model's.
+#: Plain data is bulky above this many containers. Objects and arrays may be a model's, so `LARGE_ITEMS` is their limit.
 _MOST_CONTAINERS = 64
 _MAPPINGS = (dict, OrderedDict, defaultdict)
 _MOST_LOOKED_AT, _DEPTH = 400, 8
 
 
 class _NotData(Exception):
-    """It leads to something that needs a name of its own, or that is too tangled to tell."""
+    """The container leads to something that needs a name of its own, or is too deep or too varied to judge."""
 
 
 def is_bulky(container: Any, ignore: Collection[str] = ()) -> bool:
-    """Judged by a few of its items. `ignore` names things by their paths, which the members of a table lack."""
+    """Whether a short container holds enough to be read as a table, judged by a few of its items.
+
+    One that holds a name in `ignore` is not bulky, since the members of a table have no paths to match.
+    """
     if type(container) not in (*_MAPPINGS, list, deque) or not LEAST_ITEMS <= len(container) <= LARGE_ITEMS:
         return False
     items = _items(container)
@@ -63,12 +66,12 @@ class _Census:
     def __init__(self, ignore: Collection[str]) -> None:
         self._ignore = ignore
         self._seen: set[int] = set()
-        #: About how many nodes a scan would make of it.
+        #: About how many nodes a scan would make of the container.
         self.things = 0.0
         self.is_plain = True
 
     def add(self, value: Any, weight: float, depth: int) -> None:
-        """`value` stands for `weight` like it."""
+        """Counts `value` and what it holds, as a sample that represents `weight` similar values."""
         if is_atom(value) or id(value) in self._seen:
             return
         self._seen.add(id(value))

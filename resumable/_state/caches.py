@@ -40,7 +40,7 @@ def _arguments(key: Any, mark: object, is_typed: bool) -> tuple[tuple[Any, ...],
 
 
 def fill(cache: Any, entries: list[Any]) -> None:
-    """Call it once for each entry, while its function has a body that only hands back the saved result."""
+    """Refills the cache by calling it once per entry, while its function's body only returns the saved result."""
     function, results = cache.__wrapped__, [result for _, _, result in reversed(entries)]
     original = function.__code__
     function.__code__ = _stub(len(original.co_freevars), results)

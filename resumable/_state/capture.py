@@ -42,7 +42,7 @@ class Loss:
     value: Callable[[], Any]
     reason: str
     remedy: str = ""
-    #: Set if it is a value without a node, such as a tuple, in this place of `value`.
+    #: Set if what is lost has no node, as a tuple has none. `value` is then its holder, and this is its place there.
     place: Key | None = None
     page: str = "cannot-save"
 
@@ -57,7 +57,7 @@ class Captured:
     losses: list[Loss]
     #: Large containers that were made inside the loops. Their records are completed if a save comes to need them.
     held: list[tuple[Record, Any]]
-    #: Large arrays with stand-ins. A replay gets the array itself, if a save still has it.
+    #: Large arrays recorded only as a similar array from set-up. A save stores the real one if it still has it.
     passing: list[tuple[Record, Callable[[], Any]]]
     #: The name of each node that has a record, by the identity of its value.
     names: dict[int, str]
@@ -65,7 +65,7 @@ class Captured:
     by_attributes: set[int]
     #: The names of large values that are read, and were taken on trust to be what set-up code made.
     trusted: set[str]
-    #: Of the large arrays that are read, by their memory.
+    #: The copies of the large arrays that replayed code reads, keyed by the memory that each was copied from.
     copies: Copies
 
 
@@ -77,9 +77,9 @@ def random_state() -> Any:
 def capture(
     tracker: Tracker, scan: Scan, skip: Collection[int] = (), read: Collection[Node] = (), earlier: Copies | None = None
 ) -> Captured:
-    """From a full scan, all of the state, as views that hold until training goes on.
+    """Records the state. From a full scan it takes everything, as views that are valid until training goes on.
 
-    From any other, copies: of variables, of small objects, and of all that is among the nodes `read`. Other large
+    From any other scan it copies the variables, the small objects, and the nodes in `read`. Other large
     values are held by reference, or left for the save to supply. `skip` holds the objects that a source restores.
     One of the `earlier` copies serves again if its array has not changed.
     """
@@ -105,7 +105,7 @@ class _Capture:
         self._passing: list[tuple[Record, Callable[[], Any]]] = []
         self._views = find_views(scan, lambda node: tracker.is_old(node.value))
         self._functions = Recipes(scan, tracker.known)
-        self._node = Node("", None)  # the one that is being written
+        self._node = Node("", None)  # the node whose record is being written
 
     def run(self) -> Captured:
         tracker, scan = self._tracker, self._scan
@@ -136,7 +136,7 @@ class _Capture:
         )
 
     def _may_be_large(self, node: Node) -> bool:
-        """Now, or by the time of the save: a replay must not then be given the save's in place of this."""
+        """Whether the node is large, or may be so at the save. A replay that reads it must not get the save's value."""
         is_as_set_up = node.kind in (Kind.SLOTS, *digests.HASHED) and node not in self._records
         return node.is_large or node.handler is not None or (is_as_set_up and self._tracker.is_old(node.value))
 
@@ -163,7 +163,7 @@ class _Capture:
         if node is None:
             return None
         if isinstance(value, type) and (self._tracker.known(node) is None or self._tracker.catalog.can_look_up(value)):
-            return None  # its own name is surer than a path
+            return None  # a class is found more reliably by its qualified name than by a path
         is_wrapper = value is node.wrapper
         if is_wrapper and not self._tracker.knows_wrapper(value):
             reason = f"{node.path} was wrapped in a {type(value).__name__} inside the loops"
@@ -212,7 +212,7 @@ class _Capture:
             self._records[node] = record
 
     def _add_content(self, record: Record, node: Node, known: Known | None, is_whole: bool) -> None:
-        """What the node holds outside its places; and how to make it, unless set-up code does."""
+        """Records what the node holds outside its places, and how to make it unless set-up code does."""
         what = node.described
         if known is not None and known.kind is Kind.OBJECT and node.kind is not Kind.OBJECT:
             raise Unstorable(f"{what} that was closed inside the loops", "Close it after them", page="made-in-loops")
@@ -280,7 +280,7 @@ class _Capture:
         return {holder for node in unread for holder in node.lineage() if holder.handler and holder.handler.is_complete}
 
     def _add_part(self, record: Record, node: Node) -> None:
-        """What an object holds as an attribute is needed before its state can be loaded; the rest comes with that."""
+        """Records a new part. An attribute array is needed before its owner's state loads; other parts come with it."""
         assert node.owner is not None
         owner, key = node.owner
         if node.array is not None and id(node.value) in self._attributes:
@@ -321,7 +321,7 @@ class _Capture:
                 record.layout = encoder.encode(sets.read_layout(value))
 
     def _stand_in(self, node: Node, array: LiveArray) -> str | None:
-        """For a large array that training will replace and the replayed code does not read: one of set-up's like it."""
+        """Names a set-up array of the same shape, to stand in for a large transient one that no replay reads."""
         is_passing = array.is_transient and node.is_deferred and not self._scan.is_full and node not in self._read
         if not is_passing:
             return None
@@ -345,7 +345,7 @@ class _Capture:
             record.cls = self._encoder.content(array.subclass, f"the class of {node.path}")
 
     def _add_recipe(self, record: Record, node: Node) -> None:
-        """How to make a thing: empty, from its own data, by its name, or as a copy of an older one."""
+        """Records how to make a new value: empty, from its own data, by its name, or as a copy of an older one."""
         value, handler, encoder = node.value, node.handler, self._encoder
         if node.kind is Kind.CODE:
             record.whole = encoder.content(value, node.path)
@@ -354,9 +354,9 @@ class _Capture:
         elif node.kind is Kind.SLOTS or (handler is not None and handler.is_complete):
             record.shell = encoder.shell(value, node.path)
         elif node.kind is Kind.HARMLESS:
-            with suppress(Unstorable):  # a lock or a logger can be made; else its place keeps what it has
+            with suppress(Unstorable):  # a lock or a logger can be rebuilt; for others, the place is left as it is
                 record.shell = ask("reduce", value) and encoder.content(value, node.path)
-            # It may lead to a function or a file; or be harmless only for as long as it is the same one.
+            # It is a loss after all if it leads to a function or a file, or if it is data that the loops have replaced.
             if record.shell is None and (node.links or is_data(value)):
                 raise _made_in_the_loops(node)
         elif ask("reduce", value) is not None:
@@ -409,7 +409,7 @@ class _Capture:
         return how, self._encoder.encode(name)
 
     def _add_places(self, record: Record, node: Node, known: Known | None, is_whole: bool, changed: set[Any]) -> None:
-        """Which places there are, where that has changed."""
+        """Records the node's length, its keys, their order and the removed ones, as far as these have changed."""
         if not (is_whole or changed):
             return
         before = (known.places if known is not None and record.old else None) or {}
@@ -435,7 +435,7 @@ class _Capture:
         self._incomplete.append(node)
 
     def _drop_incomplete(self) -> None:
-        """A new object that lacks a piece would replace one that works. So the place keeps what it has."""
+        """Drops new objects that could not be saved whole, so that a restore does not replace working ones by them."""
         for node in [it for it in self._names if it.kind is Kind.HARMLESS and it not in self._records]:
             holders = (it for it in self._referrers[node] if not isinstance(it.value, reading.CONTAINERS))
             if any(it in self._names for it in holders):  # harmless or not, that object would lack an attribute
@@ -458,7 +458,7 @@ def _made_in_the_loops(node: Node) -> Unstorable:
 
 
 def _refuse_conditions(value: Any) -> None:
-    """A `state_dict` is stored as a tree, which would part a queue's conditions from the lock that they share."""
+    """Refuses a `Condition` in a `state_dict`: stored as a tree, a queue's conditions would no longer share a lock."""
     if type(value) is threading.Condition:
         raise Unstorable("a queue or a condition cannot be stored")
 
@@ -468,7 +468,7 @@ def _is_held(node: Node) -> bool:
 
 
 def _is_exposed(node: Node) -> bool:
-    """Whether a `load_state_dict` may put copies in its places, which would part them from their other holders."""
+    """Whether a `load_state_dict` may replace the node's values by copies, which other holders would not share."""
     holder: Node | None = node
     while holder is not None and holder.handler is None:
         holder = holder.parent if holder.place is not None else None

@@ -14,7 +14,7 @@ from resumable._plugins import ask
 from resumable._state.slots import plain_base
 from resumable._user_code import is_user_module
 
-#: Of the standard library, only these: whole modules, or names in one.
+#: What a checkpoint may name in the standard library: a whole module (None), or the listed names in it.
 _STANDARD: dict[str, Container[str] | None] = dict.fromkeys(
     "math cmath statistics random _random collections heapq _heapq queue uuid fractions".split()
 ) | {
@@ -79,7 +79,7 @@ def _is_record(cls: type) -> bool:
 class Catalog:
     """Allows the user's code, what adapters list, a little of the standard library, and the packages of `used`.
 
-    `instances` are classes of which the program has one already.
+    `instances` are the classes of which the program already holds an instance. They are allowed too.
     """
 
     def __init__(self, used: Iterable[Any] = (), instances: Iterable[type] = ()) -> None:
@@ -133,7 +133,7 @@ class Catalog:
     def _is_late(self, cls: type) -> bool:
         if self._modules is None or id(cls) in self._defined or id(cls) in self.replayed:
             return False
-        # Importing a module defines its classes, but a script is still running.
+        # An imported module has defined all of its classes, but the script is still running and may define more.
         return cls.__module__ not in self._modules or cls.__module__ == "__main__" or address(cls) is None
 
     def class_address(self, cls: type, what: str) -> list[str]:
@@ -178,7 +178,7 @@ class Catalog:
 
     def find_global(self, module: str, name: str) -> Any:
         found = lookup(module, name) if self.allows(module, name) else None
-        # Under its own address only: an allowed module holds whatever it has imported, too.
+        # It must be defined under this very name, since an allowed module also holds whatever it has imported.
         if found is None or address(found) != (module, name):
             raise ResumeError(
                 f"the checkpoint names {module}.{name}, but the program uses no such function", page="program-changed"

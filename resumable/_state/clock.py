@@ -29,7 +29,7 @@ def _has_time_stamp(text: str) -> bool:
     numbers = map(int, re.findall(r"\d{10,19}", text))
     if any(map(is_clock_reading, numbers)):
         return True
-    # Today, with its year; or without, but then with the hour.
+    # Look for today's date with the year, or for today's date with the present hour.
     squeezed = re.sub(r"[-_/.: T]", "", text)
     stamps = (time.strftime(form) for form in ("%Y%m%d", "%d%m%Y", "%m%d%H", "%b%d%H"))
     return any(stamp in squeezed for stamp in stamps) and not any(text in argument for argument in sys.argv)
@@ -48,7 +48,7 @@ def is_stamped_output(value: Any) -> bool:
 
 
 def has_launch_stamp(location: str) -> bool:
-    """Whether a folder of the path is named after a minute in which this process has run, and not by its command."""
+    """Whether a folder in the path has a time stamp from this process's lifetime that the command line did not give."""
     path = location if "://" in location else os.path.abspath(os.path.expanduser(location))
     now = time.time()
     since = max(started_at() - 1, now - _DAY)

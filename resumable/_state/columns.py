@@ -22,7 +22,7 @@ Encode = Callable[[Any], Any]
 
 
 def pack(values: list[Any], encode: Encode, keep: Callable[[LiveArray], Array]) -> list[Any] | None:
-    """`[how, ...]`, or None if the values are few or unlike."""
+    """Packs `values` as `[kind of packing, data...]`. Returns None if they are too few or too different."""
     if len(values) < MIN_ROWS:
         return None
     if not all_same(type, values):
@@ -47,7 +47,8 @@ def _alike(values: list[Any], encode: Encode, keep: Callable[[LiveArray], Array]
     first = values[0]
     cls: Any = type(first)
     if first is None:
-        return ["nones", encode(np.zeros(len(values), np.uint8))]  # a count alone could fill a reader's memory
+        # One byte per item, or a forged count could exhaust the reader's memory.
+        return ["nones", encode(np.zeros(len(values), np.uint8))]
     if cls in _NUMBERS:
         try:
             return ["numbers", encode(np.fromiter(values, _NUMBERS[cls], len(values)))]

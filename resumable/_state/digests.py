@@ -21,7 +21,7 @@ from resumable._state.tree import Encoder, tree_digest
 HASHED = (Kind.ARRAY, Kind.WHOLE, Kind.TABLE, Kind.REDUCED, Kind.SEALED)
 #: Large values up to this size in all are worth hashing at the start of an iteration.
 CHEAP_BYTES = 16 << 20
-_BYTES_PER_ITEM = 800  # what costs as much to hash as one item of a container
+_BYTES_PER_ITEM = 800  # hashing one item of a container takes as long as hashing this many bytes of an array
 
 
 def content(node: Node, scan: Scan, name: Callable[[Node], str | None], catalog: Catalog) -> str | None:
@@ -43,7 +43,7 @@ def content(node: Node, scan: Scan, name: Callable[[Node], str | None], catalog:
         if other is None:
             return None
         if other.kind is Kind.REDUCED and other.content and other not in inside:
-            inside.add(other)  # if that one has to be made anew, so has whatever holds it in C
+            inside.add(other)  # if `other` must be rebuilt, so must whatever holds it in C
             return [name(other), encoder.reduced(other.content, "")]
         if (found := name(other)) is None:
             raise Unstorable("it holds something new")
@@ -63,11 +63,11 @@ def content(node: Node, scan: Scan, name: Callable[[Node], str | None], catalog:
 def _flat(node: Node) -> str | None:
     items = node.value if type(node.value) in (list, dict, tuple) else _as_list(node.value)
     if node.is_large and type(items) is list and type(items[0]) is str:
-        with suppress(TypeError):  # not all are text, which is the usual case and much the fastest
+        with suppress(TypeError):  # raised unless all items are text, which is the usual and fastest case
             return xxhash.xxh3_64_hexdigest("\0".join(items).encode("utf-8", "surrogatepass"))
     try:
         return xxhash.xxh3_64_hexdigest(marshal.dumps(items, 2))  # version 2 ignores which items are shared
-    except ValueError:  # more than Python's own types
+    except ValueError:  # an item is not of a built-in type
         return None
 
 
@@ -76,7 +76,7 @@ def _as_list(container: Any) -> list[Any]:
         return [bytes(container)]
     items = slots.pairs(container) if isinstance(container, dict) else slots.items(container)
     is_text = isinstance(container, set | frozenset) and all(type(item) is str for item in items)
-    return sorted(items) if is_text else items  # their order differs between processes
+    return sorted(items) if is_text else items  # the order of a set of strings differs between processes
 
 
 def layout(node: Node) -> str | None:
@@ -91,7 +91,7 @@ def layout(node: Node) -> str | None:
 
 
 def cost(node: Node) -> int:
-    """Of hashing a large value that has been read, in bytes of an array."""
+    """The cost of hashing a large value that has been read, as the size in bytes of an equally costly array."""
     if node.array is not None:
         return node.array.nbytes
     if node.kind is Kind.TABLE:
@@ -106,7 +106,7 @@ def is_mutable(node: Node) -> bool:
 
 
 def sample(node: Node) -> Hashable:
-    """Of a large value: enough to notice a shuffle."""
+    """A cheap sample of a large value, enough to notice a shuffle."""
     if node.array is not None:
         return node.array.sample()
     items = node.value
@@ -114,4 +114,4 @@ def sample(node: Node) -> Hashable:
         return len(items), *map(id, items[:: len(items) // SAMPLES + 1])
     return len(items), *map(
         id, list(islice(chain.from_iterable([items]), SAMPLES))
-    )  # in one step, as for `slots.items`
+    )  # read in one call, since another thread may be adding to it

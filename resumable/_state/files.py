@@ -23,7 +23,7 @@ _KINDS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedReader, io.BufferedRan
 
 
 class _Piece(LiveArray):
-    """It is read only when its bytes are asked for."""
+    """A range of a file, which is not read until its bytes are asked for."""
 
     def __init__(self, path: Path, start: int, size: int) -> None:
         super().__init__("numpy", "uint8", (size,), {})
@@ -45,7 +45,7 @@ class _Piece(LiveArray):
 
 
 def read_content(path: Path) -> bytes | Pieces | None:
-    """It comes back as `bytes`."""
+    """A file's content for a save, or None if it is missing. `Pieces` are decoded as `bytes` on a restore."""
     if not path.exists():
         return None
     size = path.stat().st_size
@@ -67,7 +67,7 @@ def put_back(path: Path, saved: bytes) -> None:
     if not saved.startswith(found):
         notify(f"{path} is back to the save; the rest is in {set_tail_aside(path, found[kept:], path.name).name}")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as file:  # the same file, since the program may have it open
+    with path.open("ab") as file:  # change the file in place, since the program may have it open
         file.truncate(kept)
         file.write(saved[kept:])
 

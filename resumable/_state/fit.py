@@ -20,7 +20,7 @@ from resumable._state.tree import Decoder
 
 
 def counterpart(tracker: Tracker, record: Record) -> Any:
-    """What this process has for a record: by its name, or by another path that it had."""
+    """The live value that corresponds to a record, found by its name or by an alias. None if there is none."""
     known = tracker.find(record.name)
     if known is None and record.aliases:
         others = (other for other, aliases in tracker.aliases.items() if set(record.aliases) & set(aliases))
@@ -53,7 +53,7 @@ def check_scope(scope: Scope | None, record: Record, ignore: Collection[str]) ->
 
 
 def check_program(saved: RankRecord, tracker: Tracker, scan: Scan, ignore: Collection[str]) -> None:
-    """`scan` is the one with which the top-level loop begins."""
+    """Raises `ResumeError` unless the program fits the checkpoint. `scan` is from the start of the top-level loop."""
     scopes = {node.value.name: node.value for node in scan.nodes if node.kind is Kind.SCOPE}
     for record in saved.now.nodes:
         if record.old and record.type == SCOPE:
@@ -87,13 +87,14 @@ def _check_node(record: Record, tracker: Tracker, scan: Scan, ignore: Collection
     path, node = record.path, scan.node(counterpart(tracker, record))
     if node is None:
         raise _refusal(path, f"the checkpoint has a {record.type}, the program has nothing", path)
-    is_like = node.handler is not None and node.handler.role is Role.WEIGHTS  # checked key by key
+    # A model's class may differ, since its state is checked key by key.
+    is_like = node.handler is not None and node.handler.role is Role.WEIGHTS
     if node.type_name != record.type and not is_like:
         raise _refusal(path, f"the checkpoint has a {record.type}, the program has a {node.type_name}", path)
     if record.was is None:
         _check_state(record, node, tracker.catalog)
     elif record.was and record.was != digests.layout(node):
-        _check_state(record, node, tracker.catalog)  # which can often say just what differs
+        _check_state(record, node, tracker.catalog)  # this often raises a more precise error than the one below
         raise _refusal(path, "the program sets it up with another structure than it did", path)
     for attribute in record.had:
         place = f"{path}.{attribute}"

@@ -1,4 +1,4 @@
-"""A function that the loops made: the name of code that the program has loaded, and the cells it closes over."""
+"""Saves a function that the loops made, as the name of its already loaded code and the cells that it closes over."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _roots(scan: Scan, nodes: Iterable[Node]) -> list[Source]:
 
 
 def _digest(code: CodeType) -> str:
-    """Tells apart the lambdas of one function, wherever their lines have moved."""
+    """A hash of code without its line numbers. It tells apart the lambdas of one function, which share a name."""
     steps = [
         (inner.co_code, inner.co_names, inner.co_freevars, [_constant(it) for it in inner.co_consts])
         for inner in nested_code(code)
@@ -64,7 +64,7 @@ class Recipes:
         known = [node for node in scan.nodes if type(node.value) is FunctionType and is_known(node)]
         self._roots = _roots(scan, known)
         self._loaded: dict[CodeType, bool] = {}
-        #: The function that stands for each cell: one that a resume finds if there is any, else the first described.
+        #: By cell identity, the function through which others share it: a known one if any, else the first described.
         self._holders: dict[int, tuple[FunctionType, str]] = {}
         for node in known:
             for name, cell in slots.cells(node.value).items():
@@ -94,7 +94,7 @@ class Recipes:
 
 
 def make_function(recipe: list[Any], scan: Scan, catalog: Catalog, decoder: Decoder) -> FunctionType:
-    """Its own cells are empty: they are places, filled like any other."""
+    """Rebuilds a function. The cells that it does not share start empty, and are filled later like any other place."""
     module, qualname, digest, sharing, fixed = recipe
     found = dict(_loaded_code(_roots(scan, scan.nodes), module, qualname)) if catalog.allows(module, qualname) else {}
     same = [code for code in found if _digest(code) == digest] or (list(found) if len(found) == 1 else [])

@@ -34,10 +34,10 @@ def is_ignored(path: str, names: Collection[str]) -> bool:
 
 
 class Past:
-    """What earlier scans have learnt. By itself nothing, as for the first."""
+    """What earlier scans have learnt. This base class knows nothing, which suits the first scan."""
 
     def __init__(self) -> None:
-        #: By identity: what has a name, and the numbers of what large containers held when the loops began.
+        #: By identity: the values that have names, and the numbers of the table members from before the loops.
         self.named: dict[int, Any] = {}
         self.members: Numbering | None = None
         #: The identities of values that turned out to be large only once they had been read.
@@ -53,7 +53,7 @@ class Scan:
 
     A variable that cannot be read again is left out, unless its value is from before the loops: that may be
     held elsewhere too. A large value is left unread if `defers` says so. A `full` scan is one for a save.
-    One that is `itemized` takes only long containers for large, as format 1 did.
+    An `itemized` scan counts only long containers as large, and not bulky ones, as format 1 did.
     """
 
     def __init__(
@@ -90,14 +90,14 @@ class Scan:
             self._take(self.reach.follow(code, namespace))
         self._drain()
         self._finish()
-        for scope in self.reach.scopes:  # those that have no variable yet, too
+        for scope in self.reach.scopes:  # a scope needs a node even if it has no variable yet
             self._scope(scope)
 
     def node(self, value: Any) -> Node | None:
         return self._by_id.get(id(value))
 
     def objects(self) -> Iterator[tuple[Node, Handler]]:
-        """Those that have a state of their own, and are not just inside another's."""
+        """The nodes that have a handler, except those that another object's state covers."""
         return ((node, node.handler) for node in self.nodes if node.handler is not None and node.owner is None)
 
     def parts(self) -> Iterable[tuple[Node, str, Any]]:
@@ -124,7 +124,8 @@ class Scan:
             node, key = self._scope(scope), ("name", name)
             if name in scope.dead and not self._past.is_old(value):
                 is_result = scope.module is not None and type(value) in (int, float, bool)
-                is_open_file = issubclass(type(value), io.IOBase) and not value.closed  # a writer may hold it
+                # Another object, such as a CSV writer, may still use it.
+                is_open_file = issubclass(type(value), io.IOBase) and not value.closed
                 if not (is_result or is_open_file):
                     self.dead.append(slots.join(node.path, key))
                     continue
@@ -254,7 +255,7 @@ class Scan:
         node.keys, node.is_large, node.is_deferred = {}, False, False
 
     def _finish(self) -> None:
-        """Take the longer ways last, so that a thing is named by a plain path if it has one."""
+        """Follows optimizers' parameters, tables and sets last, so that a value gets a plain path if it has one."""
         asked: set[Node] = set()
         while True:
             for node, handler in [pair for pair in self.objects() if pair[0] not in asked]:

@@ -39,16 +39,17 @@ def is_harmless(value: Any) -> bool:
         return value.closed or is_standard_stream(value) or getattr(value, "name", None) == os.devnull
     if issubclass(cls, threading.Thread):
         return not value.is_alive()
-    if cls is enumerate:  # around one of our loops
+    if cls is enumerate:  # it is harmless if what it wraps is, as a `resumable.loop` is
         return is_harmless(value.__reduce__()[1][0])
     if cls is types.GeneratorType:
         return value.gi_frame is not None and str(value.gi_frame.f_globals.get("__name__")).startswith("resumable.")
     module = value.__globals__.get("__name__") if cls is types.FunctionType else cls.__module__
-    is_listed = f"{module}.".startswith(_MODULES) and not is_user_module(module)  # who may have a `progress.py`
+    # The user may have a module of the same name, such as `progress.py`.
+    is_listed = f"{module}.".startswith(_MODULES) and not is_user_module(module)
     is_config = module == "argparse" and cls.__name__ == "Namespace"
     return issubclass(cls, _TYPES) or (is_listed and not is_config) or bool(ask("is_harmless", value))
 
 
 def is_data(value: Any) -> bool:
-    """Whether a harmless value is one only since it cannot change, so that another in its place does matter."""
+    """Whether a value is harmless only because it cannot change, so that replacing it by another does matter."""
     return isinstance(value, BaseException) or type(value).__module__.startswith(("pyarrow", "tokenizers"))

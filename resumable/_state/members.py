@@ -30,16 +30,16 @@ def find_sorted(known: Integers, wanted: Integers) -> tuple[Integers, Any]:
 
 
 class Numbering:
-    """Numbers by identity, in sorted arrays: a dictionary of a million takes ten times the time and memory."""
+    """Maps identities to member numbers, in sorted arrays. A dictionary of a million costs ten times as much."""
 
     def __init__(self) -> None:
         self._runs: list[tuple[Integers, Integers]] = []  # each at most half as long as the one before
-        self._held: list[tuple[Integers, list[Any]]] = []  # alive, so that no identity is used again
+        self._held: list[tuple[Integers, list[Any]]] = []  # keeps the members alive, so that no `id` is reused
         #: The numbers of the arrays that could not be written to.
         self.constants: list[Integers] = []
 
     def add(self, ids: Integers, numbers: Integers) -> None:
-        """`ids` are sorted."""
+        """Gives each of `ids`, which must be sorted, its number."""
         while self._runs and len(self._runs[-1][0]) < 2 * len(ids):
             ids, numbers = (np.concatenate(pair) for pair in zip(self._runs.pop(), (ids, numbers)))
             order = np.argsort(ids, kind="stable")
@@ -50,7 +50,7 @@ class Numbering:
         self._held.append((numbers, values))
 
     def find(self, ids: Integers) -> Integers:
-        """0 for one that has no number."""
+        """The number of each of `ids`, or 0 where it has none."""
         found = np.zeros(len(ids), np.int64)
         for known, numbers in self._runs:
             places, is_there = find_sorted(known, ids)
@@ -72,7 +72,10 @@ class Numbering:
 
 
 class Members:
-    """Those of one scan. Those from before the loops have positive numbers. `old` is None for the first scan."""
+    """The table members of one scan. Those from before the loops have positive numbers, and newer ones negative.
+
+    `old` is None for the first scan.
+    """
 
     def __init__(self, old: Numbering | None, nodes: Mapping[int, Node], named: Mapping[int, Any]) -> None:
         self.old, self.nodes, self.named = old, nodes, named

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from resumable._arrays import SAMPLES, Array, Bytes, LiveArray, Rows, Span, flat_bytes, reused_bytes
 from resumable._state.batches import identities, varied
 
-#: Of a writable memory map, which every checkpoint holds.
+#: The largest writable memory map that is saved. Every checkpoint holds its content.
 _MAX_MAPPED_BYTES = 256 << 20
 #: NumPy's code for a dtype that a library has added, such as bfloat16.
 _FROM_A_LIBRARY = 2
@@ -24,7 +24,7 @@ _SHAPE, _DTYPE, _FLAGS = map(attrgetter, ("shape", "dtype", "flags.num"))
 
 @lru_cache(maxsize=256)
 def _dtype_name(dtype: np.dtype[Any]) -> str:
-    return dtype.name  # which NumPy works out anew each time
+    return dtype.name  # cached, since NumPy computes it at every access
 
 
 def _root(value: Any) -> Any:
@@ -87,7 +87,8 @@ class NumpyArray(LiveArray):
     def memory(self, span: Span | None = None) -> Any:
         _, start, end = span or self.span() or Span("cpu", 0, 0)
         first = as_strided(self.value, (1,), (self.value.itemsize,)).view(np.uint8)
-        at_start = as_strided(first, (2,), (start - first.ctypes.data,))[1:]  # one stride leads there
+        # A single stride goes from the first element to `start`.
+        at_start = as_strided(first, (2,), (start - first.ctypes.data,))[1:]
         return as_strided(at_start, (end - start,), (1,))
 
     def strides(self) -> list[int]:
@@ -118,12 +119,12 @@ class ArrayRows(Rows):
     def join(self, values: list[Any]) -> Bytes:
         try:
             return np.frombuffer(b"".join(values), np.uint8)
-        except TypeError:  # one is out of order, or holds dates
+        except TypeError:  # an array is not C-contiguous, or holds dates
             return np.frombuffer(b"".join(map(np.ndarray.tobytes, values)), np.uint8)
 
 
 def _of_roots(values: list[Any], question: Callable[[Any], bool]) -> list[bool]:
-    """For each view, an answer about the array under it. Most share a few bases, or have none."""
+    """Asks `question` of each view's root array, once per distinct base. An array that is no view gets False."""
     bases = list(map(attrgetter("base"), values))
     if all(map(is_, bases, repeat(None))):
         return [False] * len(values)

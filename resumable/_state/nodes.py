@@ -28,7 +28,7 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """Something with an identity."""
+    """A value that a scan has found and follows by its identity: a scope, an object, a container or an array."""
 
     path: str
     value: Any
@@ -42,20 +42,21 @@ class Node:
     #: Only a set leads to it, so it has no path that holds in another process.
     is_unnamed: bool = False
     is_large: bool = False
-    is_bulky: bool = False  # a container that is large for what its items hold
+    is_bulky: bool = False  # a short container that counts as large because its items hold so much
     #: Large, and so left unread by this scan.
     is_deferred: bool = False
 
     slots: dict[Key, Any] = field(default_factory=dict)
-    keys: dict[int, Any] = field(default_factory=dict)  # of the `nth` places
+    # By position, the dictionary keys that are objects (the `nth` places).
+    keys: dict[int, Any] = field(default_factory=dict)
     #: What it holds outside its places, by path: a method's object, a function's defaults.
     links: dict[str, Any] = field(default_factory=dict)
-    content: Any = None  # of a table; or an adapter's name and its data
+    content: Any = None  # a `Table`; or for a reduced value, its adapter's name and its data
     array: LiveArray | None = None
     reason: str = ""  # why it is opaque
 
     handler: Handler | None = None
-    wrapper: Any = None  # of an object, such as its compiled form
+    wrapper: Any = None  # what wraps the object, such as its compiled form
     aliases: list[str] = field(default_factory=list)
     owner: tuple[Node, str] | None = None  # the object whose state covers it, and its key there
 
@@ -75,7 +76,7 @@ class Node:
         return key not in self.slots
 
     def lineage(self) -> list[Node]:
-        """From its scope down to itself."""
+        """The nodes on the path from this node's scope down to this node."""
         found = [self]
         while (parent := found[-1].parent) is not None:
             found.append(parent)

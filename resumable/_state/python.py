@@ -35,7 +35,7 @@ def _names_in(cls: type, first: str) -> frozenset[str]:
 
 
 class StatefulHandler(Handler):
-    """A `state_dict` may forget an attribute, so those are looked at as well."""
+    """Handles an object with a `state_dict`. Its attributes are tracked too, since the `state_dict` may omit one."""
 
     def __init__(self, target: Any) -> None:
         super().__init__(target)
@@ -64,7 +64,7 @@ class PythonAdapter(Adapter):
     name = "numpy"
 
     def handler(self, value: Any) -> Handler | None:
-        cls = type(value)  # not the instance: an attribute dict would answer for any name
+        cls = type(value)  # ask the class, since a dictionary with attribute access claims to have any name
         if hasattr(cls, "_resumable_handler"):
             return value._resumable_handler()  # type: ignore[no-any-return]
         if hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict"):

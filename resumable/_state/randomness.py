@@ -19,7 +19,7 @@ _GLOBAL = {"random": getattr(random.random, "__self__", None), "numpy": getattr(
 
 
 def _is_plain(data: Any) -> bool:
-    """Indexing anything else could run code."""
+    """Whether `data` is only built-in containers, scalars and arrays. Indexing anything else could run code."""
     if type(data) in (list, tuple, dict):
         return all(map(_is_plain, data.values() if type(data) is dict else data))
     return type(data) in slots.SCALARS or type(data) is np.ndarray or isinstance(data, np.generic)

@@ -44,7 +44,7 @@ Defers = Callable[[Node], bool]
 
 
 def is_inline(value: Any) -> bool:
-    """Whether it cannot change and has no attributes, so that only what it holds has an identity."""
+    """Whether `value` is a short tuple or frozenset without attributes. It gets no node; only its items do."""
     cls = type(value)
     is_frozen = issubclass(cls, tuple | frozenset)
     return is_frozen and len(value) <= LARGE_ITEMS and not (cls.__dictoffset__ and slots.attributes(value))
@@ -64,9 +64,9 @@ def is_flat(values: Any, depth: int = 0) -> bool:
 def read(node: Node, defers: Defers) -> None:
     """Set the kind of a node that has no handler, and what it holds."""
     value, cls = node.value, type(node.value)
-    if is_inline(value):  # the scan goes through a tuple, up to a depth
+    if is_inline(value):  # the scan makes a node of a short tuple only if it is nested too deep
         node.reason = f"which is nested more than {MAX_DEPTH} deep"
-    elif cls in weakref.ProxyTypes:  # which would pass for its target in every test below
+    elif cls in weakref.ProxyTypes:  # a proxy would pass for its target in every test below
         node.kind, node.content = Kind.REDUCED, ("python", ["weak proxy", value.__repr__.__self__])
         _link(node, target=node.content[1][1])
     elif cls in CONTAINERS:
@@ -85,7 +85,7 @@ def read(node: Node, defers: Defers) -> None:
     elif issubclass(cls, _DESCRIPTORS):
         node.kind = Kind.HARMLESS
         _link(node, **{name: getattr(value, name, None) for name in ("fget", "fset", "__func__", "func")})
-    elif node.is_large and defers(node):  # as it was the last time
+    elif node.is_large and defers(node):  # an earlier scan reduced it and found it large
         node.kind, node.is_deferred = Kind.REDUCED, True
     elif not _read_reduced(node):
         _read_object(node, defers)
@@ -119,7 +119,7 @@ def _first(container: Any) -> Any:
 def _read_container(node: Node, defers: Defers) -> None:
     value = node.value
     is_set = isinstance(value, set | frozenset)
-    # Objects with handlers are few, and each iteration's start needs them.
+    # A container of objects with handlers is never large by count: they are few, and each iteration's start needs them.
     node.is_large = node.is_bulky or (count_leaves(value) > LARGE_ITEMS and ask("handler", _first(value)) is None)
     node.is_deferred = node.is_large and defers(node)
     node.slots = {("attr", name): item for name, item in slots.attributes(value).items()}
@@ -189,7 +189,7 @@ def _read_reduced(node: Node) -> bool:
 
 
 def _link_held(node: Node, owner: Any, data: Any, depth: int) -> int:
-    """Link what `owner` really holds among its `data`. The rest was made for the occasion. Returns about its size."""
+    """Links the items of `data` that `owner` really holds, unlike those that reducing it made. Returns a rough size."""
     held = set(map(id, [owner()] if type(owner) is weakref.ref else gc.get_referents(owner)))
     size, waiting = 0, [data]
     seen = set()

@@ -42,17 +42,17 @@ class Record(Struct):
 
     # How to make it.
     shell: Tree = None  # an empty container, a bare instance or a function
-    like: str | None = None  # the name of an object to copy, or of an array that stands in for it
+    like: str | None = None  # the name of an object to copy, or of an array that stands in for this one
     part: tuple[Tree, str, bool] | None = None  # its owner, its key there, and whether it is that very object
     view: tuple[Tree, Count, list[int], Tree] | None = None  # the array under it, offset, strides and description
     from_save: str | None = None  # the name of the save's own record that holds it
 
     # What the program must have had when the loops began.
-    was: str | None = None  # the layout that the loops have since changed, or that of what this replaces
+    was: str | None = None  # its layout then, if the loops changed it; or the form of the value it replaces
     had: list[str] = []  # attributes
     aliases: list[str] = []
 
-    #: It is large, so replayed code gets the save's, unless that code reads it.
+    #: It is large, so the save's value is restored before the replay, unless the replayed code reads it.
     early: bool = False
 
 
@@ -61,7 +61,7 @@ class SavedState(Struct):
 
     nodes: list[Record]
     random: Tree = None
-    #: Before replayed code: the names of what it reads. Each is here in full, or is what set-up code made.
+    #: The names of the values that the replayed code after this state reads. Each is here in full, or is as set up.
     read: list[str] = []
     #: The loops have done nothing yet, and the code that follows may read anything.
     is_first: bool = False
@@ -93,7 +93,7 @@ class LoopRecord(Struct):
     start: SavedState | None = None
     item: str = ""
     finished: list[tuple[str, SavedState]] = []
-    counts: dict[str, Count] = {}  # of their items
+    counts: dict[str, Count] = {}  # the number of items of each finished inner loop
     tape: Tree = None  # see `_loops/replayed/tape.py`
 
 
@@ -120,17 +120,17 @@ class RankRecord(Struct):
     loops: list[LoopRecord] = []
     history: dict[str, LoopHistory] = {}
     settings: Settings = {}
-    objects: list[str] = []  # the paths of those that the run began with
+    objects: list[str] = []  # the paths of the objects with handlers that the run began with
     lost: list[str] = []
     ending: Ending | None = None
     next_item: str | None = None
-    format: int | None = None  # the one it was migrated from
+    format: int | None = None  # the older format that this record was migrated from, if any
     #: The run began in format 1, so its names reach into containers that are now read as tables. See `bulk.py`.
     is_itemized: bool = False
     #: For each loop, by adapter: the devices of the weights as it opened. Arrays and generators use the same names.
     devices: list[dict[str, list[str]]] = []
     memos: dict[str, str] = {}  # the state of each service, as JSON
-    #: What the run took from another one as it began. It counts as set-up's, so a resume needs `start-from/` too.
+    #: The names loaded from another run at the start. They count as set-up state, so a resume needs `start-from/` too.
     started_with: list[str] = []
 
 

@@ -14,7 +14,7 @@ from resumable._state.records import SCOPE, Tree
 
 _MOST_LISTED = 12
 _WORTH_A_SIZE = 1000  # bytes
-#: A tuple is no node, so what it holds would be listed item by item.
+#: Trailing indexes are cut from a path. A tuple has no node, so its items would otherwise be listed one by one.
 _INDEXES = re.compile(r"(\[\d+\])+$")
 
 

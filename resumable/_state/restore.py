@@ -61,7 +61,7 @@ def load_object(handler: Handler, tree: Tree, catalog: Catalog | None = None) ->
 
 
 class Restore:
-    """The way back to one state, given a scan of the program as it is now. `save` supplies what that state lacks."""
+    """Restores one saved state, given a scan of the program as it is now. `save` supplies what that state lacks."""
 
     def __init__(
         self, tracker: Tracker, scan: Scan, saved: SavedState, ignore: Collection[str] = (), save: Restore | None = None
@@ -79,7 +79,7 @@ class Restore:
         self._made: set[str] = set()
         self._handlers: dict[str, Handler] = {}
         self._filled: set[str] = set()
-        self._incomplete: set[str] = set()  # something that they hold was absent
+        self._incomplete: set[str] = set()  # the records that refer to something that was absent
         self._unfilled: deque[str] = deque()
         self._depth = 0
         self._is_loaded = False
@@ -96,7 +96,7 @@ class Restore:
                     ) from error
 
     def preview(self, read: Collection[str]) -> None:
-        """Before a replay: the weights and the large values, in case it needs their shapes. Not those that it reads."""
+        """Loads the weights and large values, whose shapes a replay may need. Large values in `read` are skipped."""
         for record, handler in self._objects(only_old=True):
             with Decoder(self._tracker.catalog, borrow=True, for_object=True).disarmed() as decoder:
                 handler.preview(decoder.decode(record.state))
@@ -133,7 +133,7 @@ class Restore:
     def _load(self, record: Record, handler: Handler) -> None:
         is_named = record.cls is not None or id(handler.target) in self._tracker.made
         if is_named and handler.is_complete and handler.role is Role.PLAIN:
-            return  # its attributes are all of it, and a file must not choose whose `load_state_dict` is called
+            return  # its attributes restore it fully, and a file must not choose whose `load_state_dict` is called
         if not record.old and not handler.is_complete:
             check_object(record.path, handler, record.state, self._tracker.catalog)
         load_object(handler, record.state, self._tracker.catalog)
@@ -159,7 +159,7 @@ class Restore:
     # Getting hold of things
 
     def fetch(self, name: str) -> Any:
-        """One thing, with all that the loops made under it."""
+        """Restores and returns one named value, with all that the loops made under it."""
         with self._decoder.disarmed():
             self._visit(name)
             return self._resolve(name)
@@ -185,7 +185,7 @@ class Restore:
                 return known.wrapper()
         if name not in self._values:
             record = self._records.get(name) or Record(name, name, "", old=True)
-            self._values[name] = None  # a record that is made from itself is absent
+            self._values[name] = None  # so that a record that needs itself to be made counts as absent
             try:
                 self._values[name] = self._obtain(record)
             except _Absent:
@@ -251,7 +251,7 @@ class Restore:
         return record.old or isinstance(value, _REFILLABLE) or (whole is None and record.table is None)
 
     def _derive(self, record: Record) -> Any:
-        """An object's own tensor, or a view."""
+        """Gets a value that lies in another: a view of an array, or a part of an object whose state has been loaded."""
         if record.view is not None:
             base, offset, strides, (kind, dtype, shape, meta) = record.view
             adapter, memory = adapter_named(kind), ask("array", self._decoder.decode(base)).memory()
@@ -275,7 +275,7 @@ class Restore:
         return Unpacker(self._decoder, self._all_members(), self._decode_each)
 
     def _decode_each(self, tree: Tree) -> list[Any]:
-        """A list, with None for whatever is absent."""
+        """Decodes a list, with None in place of each item that is absent."""
         if type(tree) is not list:
             return listed(self._decoder.decode(tree))
         found = []
@@ -386,7 +386,7 @@ class Restore:
         return is_plain and is_ignored(slots.join(record.path, key), self._ignore)
 
     def _note_change(self, record: Record, key: slots.Key | None) -> None:
-        """So that the next save holds it too, even if it happens to equal what set-up code gave it."""
+        """Marks a place as changed, so that the next save holds it even if it equals what set-up code gave it."""
         known = self._tracker.find(record.name) if record.old else None
         if known is not None and (key is None or slots.is_plain_key(key[1])):
             self._tracker.changed.setdefault(known.name, set()).add(key)

@@ -17,7 +17,7 @@ _CHUNK = 1 << 16  # bytes that are joined at a time, which stay in the cache
 
 
 class Stack(LiveArray):
-    """Like arrays. They are joined only if they are hashed or written."""
+    """Arrays of one shape and dtype, as the rows of one array. They are joined only when hashed, copied or written."""
 
     def __init__(self, values: list[Any], first: LiveArray) -> None:
         super().__init__(first.kind, first.dtype, (len(values), *first.shape), first.meta)
@@ -43,7 +43,7 @@ class Stack(LiveArray):
 
 
 class _OneByOne(Rows):
-    """For an adapter that has nothing quicker."""
+    """Handles rows one array at a time, for an adapter that has no faster `Rows` of its own."""
 
     def traits(self, values: list[Any]) -> list[Any]:
         return [range(len(values))]
@@ -72,7 +72,7 @@ def like_arrays(values: list[Any], sample: LiveArray) -> list[Like]:
     for trait in rows_of(sample).traits(values):
         if (more := labels(trait)).any():
             found = np.unique(found * len(values) + more, return_inverse=True)[1]
-    # An adapter may tell more apart than matters, and otherwise in each process.
+    # Merge the groups that are alike: an adapter may split more finely than needed, and differently in each process.
     groups: dict[Hashable, tuple[list[Integers], LiveArray | None]] = {}
     for places in sorted(places_by_label(found), key=lambda places: places[0]):
         array = ask("array", values[places[0]])

@@ -62,11 +62,11 @@ class Variable(NamedTuple):
 
 
 class Reach:
-    """What a scan can see of the program's code. By itself nothing, as with `discover=False`."""
+    """What a scan can see of the program's code. This base class sees none of it, as with `discover=False`."""
 
     def __init__(self) -> None:
         self.scopes: list[Scope] = []
-        #: Code with its globals: that of the frames, and all that the scan has followed.
+        #: Pairs of code and its globals: `running` for the frames, and `code` for all that the scan has followed.
         self.running: list[tuple[CodeType, dict[str, Any]]] = []
         self.code: list[tuple[CodeType, dict[str, Any]]] = []
         #: The globals and attributes that this code names.

@@ -43,7 +43,10 @@ def _is_tuple_of_them(value: Any) -> bool:
 
 
 def holds_unnamed_members(iterable: Any, scan: Scan) -> bool:
-    """Whether a source has a way of its own to members that the loops made. A resume makes those anew."""
+    """Whether a source reaches table members that the loops made by a path that the scan did not take.
+
+    A resume makes those members anew, so the source would hold other objects than the program does.
+    """
     frontier = [iterable] if scan.members.has_new else []
     known = np.fromiter(scan.members.nodes, np.int64)
     for _ in range(_DEPTH):

@@ -29,7 +29,8 @@ def _header(items: set[Any]) -> _Header:
 def read_layout(items: set[Any]) -> list[Any]:
     """The use of each place in the hash table, and where `pop` looks next."""
     header = _header(items)
-    table = header.table[: (header.mask + 1) * _ENTRY_BYTES]  # with no call, at which another thread could resize it
+    # A slice makes no call, during which another thread could resize the set.
+    table = header.table[: (header.mask + 1) * _ENTRY_BYTES]
     keys, hashes = np.frombuffer(table, np.intp).reshape(-1, 2).T
     return [np.select([keys == 0, hashes == -1], [_EMPTY, _VACATED], _USED).astype(np.uint8), header.finger]
 
@@ -39,7 +40,7 @@ class _Enough(Exception):
 
 
 class _Filler:
-    """Takes up the place that its hash names."""
+    """A placeholder that occupies one chosen place in the hash table, by having that place as its hash."""
 
     def __init__(self, place: int) -> None:
         self.place = place

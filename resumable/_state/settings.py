@@ -1,4 +1,4 @@
-"""What a run was set up with, and how a rerun differs from it. Types and values decide; no name does."""
+"""What a run was set up with, and how a rerun differs. Settings are recognized by type and value, never by name."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ from resumable._state.tree import is_atom
 SETTING = "setting"
 #: The variable of a `for` around the run.
 TURN = "turn"
-#: What a saved object was made with; and the same for a data source.
+#: A setting that a saved object was made with (`OBJECT`), or that a data source was (`SHAPE`).
 OBJECT, SHAPE = "object", "shape"
 #: Any other plain value that the loops read.
 VALUE = "value"
-#: The hash of an array or a long container; and of one that is an argument or in a config.
+#: The hash of an array or a long container (`DATA`), or of one that is an argument or in a config (`GIVEN_DATA`).
 DATA, GIVEN_DATA = "data", "argument data"
 _UNREAD = ""
 
@@ -41,7 +41,7 @@ _BEHAVIOUR = ("__iter__", "__next__", "__getitem__", "__len__", "__enter__")
 
 
 def _shown(value: Any, depth: int = 0) -> Any:
-    """Numbers as they are; text only as a hash, since it may be a secret."""
+    """The form in which a setting is stored: numbers as they are, and text only as a hash, since it may be a secret."""
     if isinstance(value, tuple | list) and depth < 8:
         return [_shown(item, depth + 1) for item in value]
     if value is None or type(value) in (bool, int):
@@ -52,7 +52,7 @@ def _shown(value: Any, depth: int = 0) -> Any:
 
 
 def _is_config(value: Any) -> bool:
-    """Named values and nothing else; or a library's stand-in for that, which answers to any key and attribute."""
+    """Whether `value` is a config: it only holds named values, or is a proxy that answers to any key and attribute."""
     cls = value if isinstance(value, type) else type(value)
     if isinstance(value, dict):
         return all(type(key) is str for key, _ in slots.pairs(value))
@@ -108,7 +108,7 @@ class _Reader:
                 self._note(node.path, GIVEN_DATA if is_given else DATA, node.array.digest())
             return ()
         if known is not None and known.digest and (node.array or node.is_large) and node.kind is not Kind.SEALED:
-            # Format 1 hashed a container of objects otherwise, so such a hash must not be compared with one of its.
+            # Format 1 hashed a table differently. The suffix keeps this hash from being compared with one of those.
             self._note(node.path + "[...]" * (node.kind is Kind.TABLE), GIVEN_DATA if is_given else DATA, known.digest)
             return ()
         if (config := ask("settings", value)) is not None:
@@ -183,7 +183,7 @@ def compare_settings(saved: Settings, found: Settings, restored: set[str]) -> li
 
 
 def refuse_reuse(directory: str, changes: list[Difference]) -> None:
-    """For a run that has ended: these changes mean that another job has come to its directory, or may."""
+    """For a finished run: raises if the changes show that another job uses its directory, and warns if they may."""
     remedy = (
         "Give each job of a sweep or a k-fold its own directory, or list a setting that does not matter in ignore=."
     )
@@ -205,8 +205,8 @@ def _listed(changes: Iterable[Difference]) -> str:
 class Retrace:
     """A run that ended by `break` is run again with other settings.
 
-    That is a raised limit if it now goes past its old end, and else another job in the same directory.
-    Until it has, it saves nothing.
+    If it goes past its old end, the user has raised a limit. If not, it is another job in the same directory.
+    It saves nothing until it has gone past that end.
     """
 
     changes: list[Difference]
@@ -218,7 +218,10 @@ class Retrace:
 
 
 def retrace(directory: str, changes: list[Difference], steps: dict[str, int] | None) -> Retrace | None:
-    """Refuses at once what no limit could be. Format 1 did not say where a run ended, so there `steps` is None."""
+    """Refuses changes that cannot be a raised limit, and returns a `Retrace` for those that may be one.
+
+    `steps` is None for format 1, which did not record where a run ended.
+    """
     refuse_reuse(directory, [change for change in changes if change.kind not in (SETTING, VALUE)])
     doubtful = [change for change in changes if change.kind in (SETTING, VALUE)]
     if doubtful and steps is None:

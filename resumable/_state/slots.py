@@ -62,7 +62,7 @@ def attributes(value: Any) -> dict[str, Any]:
 
 
 def attributes_of(values: list[Any]) -> list[dict[str, Any]]:
-    """For many plain objects of one class. What it gives may be their own dictionaries."""
+    """`attributes` for many plain objects of one class. The results may be the objects' own `__dict__`s."""
     cls: Any = type(values[0])
     members = _members(cls)
     if cls.__dictoffset__ and not members:
@@ -82,18 +82,18 @@ def is_plain_key(key: Any) -> bool:
 
 
 def pairs(mapping: dict[Any, Any]) -> list[tuple[Any, Any]]:
-    """In one step, since another thread may be adding to it."""
+    """A dictionary's items, read in one call, since another thread may be adding to it."""
     return list(_dict_base(mapping).items(mapping))
 
 
 def first_pairs(mapping: dict[Any, Any], count: int) -> tuple[list[Any], list[Any]]:
-    """Likewise, as keys and values."""
+    """The first `count` keys and values of a dictionary, read in one call as in `pairs`."""
     found = list(islice(chain.from_iterable(map(_dict_base(mapping).items, [mapping])), count))
     return [key for key, _ in found], [item for _, item in found]
 
 
 def flatten(mappings: list[Any]) -> tuple[list[int], list[Any], list[Any]]:
-    """Likewise, for many of one class: the length of each, all their keys, and all their values."""
+    """For many dictionaries of one class: the length of each, all keys, and all values. Thread-safe like `pairs`."""
     base = _dict_base(mappings[0])
     lengths, keys, values = [], [], []
     for block in blocks(mappings):
@@ -108,13 +108,13 @@ def flatten(mappings: list[Any]) -> tuple[list[int], list[Any], list[Any]]:
 
 
 def items(sequence: Any) -> list[Any]:
-    """Likewise, and without a subclass's `__iter__`."""
+    """The items of a sequence or a set, read in one call as in `pairs`, and without a subclass's `__iter__`."""
     base = next(base for base in (list, deque, tuple, set, frozenset) if isinstance(sequence, base))
     return list(chain.from_iterable(map(base.__iter__, [sequence])))
 
 
 def read(value: Any) -> tuple[dict[Key, Any], dict[int, Any]]:
-    """What each place holds. A key that is an object is known by its position; those keys come second."""
+    """Returns what each place holds, and by position the dictionary keys that are objects (the `nth` places)."""
     if isinstance(value, type):
         return {("attr", name): it for name, it in vars(value).items() if not name.startswith(("__", "_abc_"))}, {}
     places: dict[Key, Any] = {}
@@ -136,7 +136,7 @@ def read(value: Any) -> tuple[dict[Key, Any], dict[int, Any]]:
 
 
 def read_any(value: Any) -> dict[Key, Any]:
-    """Likewise, for a tuple too."""
+    """What each place holds, as from `read`, but for a tuple too."""
     return (
         {("item", place): it for place, it in enumerate(items(value))} if isinstance(value, tuple) else read(value)[0]
     )

@@ -1,4 +1,4 @@
-"""The adapter for Python's own types that keep their state in C. It lists all that a checkpoint can have called."""
+"""The adapter for Python's own types that keep their state in C. It lists all that a checkpoint may make it call."""
 
 import array
 import datetime
@@ -156,7 +156,8 @@ class StandardAdapter(Adapter):
             case ["view", name, dict(mapping)] if name in _VIEWS.values():
                 return getattr(dict, name)(mapping)
             case ["weak", target]:
-                return weakref.ref(set() if target is None else target)  # nothing holds that set
+                # The temporary set dies at once, which gives a dead reference.
+                return weakref.ref(set() if target is None else target)
             case ["weak proxy", target]:
                 return weakref.proxy(target)
             case ["proxy", dict(mapping)]:
@@ -200,7 +201,7 @@ class StandardAdapter(Adapter):
             case ["spent"] if type(value) is types.GeneratorType:
                 value.close()
             case _:
-                # One that is already right must stay, since a running loop may hold it.
+                # A value that is already in the saved state must not be replaced, since a running loop may hold it.
                 found = self.reduce(value)
                 if _same(found, data):
                     return True

@@ -1,6 +1,6 @@
 """A large container of objects, read column by column, so that no Python code runs for each.
 
-What it leads to is a member (see `members.py`), or else loose, and left to the scan.
+Each object that it leads to is either a member (see `members.py`) or loose: left for the scan to make a node of.
 """
 
 from __future__ import annotations
@@ -37,13 +37,13 @@ from resumable._user_code import is_user_module
 
 _MAPPINGS = (dict, OrderedDict, defaultdict)
 _SEQUENCES = (list, deque)
-#: Holders of one length, up to this one, are taken for records, and each field gets a column.
+#: Containers that all have the same length, up to this one, are taken for records, and each field gets a column.
 _MOST_FIELDS = 32
 _SAMPLED = 256
 
 
 class _Values(NamedTuple):
-    """To be encoded one by one, or packed."""
+    """A column of values that the encoder stores, one by one or packed."""
 
     values: list[Any]
 
@@ -66,7 +66,7 @@ class Table:
         self._new_arrays = _new_arrays(members)
         self._loose_ids: set[int] = set()
         self._groups: list[Any] = []
-        #: What is no member, by path.
+        #: By path, the values that are not members and are left to the scan.
         self.loose: dict[str, Any] = {}
         #: How much it has read: values, and bytes of arrays.
         self.size, self.nbytes = 0, 0
@@ -114,12 +114,12 @@ class Table:
         ]
 
     def _name_by_key(self, keys: list[Any], values: list[Any]) -> None:
-        """Set-up code that fills a dictionary from a set of texts does so in another order in each process."""
+        """Numbers the values in key order. A dictionary filled from a set has another order in each process."""
         if type(keys[0]) not in (str, bytes, tuple) or all(map(is_atom_type, set(map(type, values)))):
             return
         try:
             order = sorted(range(len(keys)), key=keys.__getitem__)
-        except (TypeError, ValueError):  # they have no order but the one that they came in
+        except (TypeError, ValueError):  # the keys cannot be sorted, so their own order has to do
             return
         self._column(list(map(values.__getitem__, order)), 0)
 
@@ -173,7 +173,7 @@ class Table:
     # Members
 
     def _number(self, values: list[Any], form: str) -> Integers:
-        """The number of each. It is 0 for one that has, or needs, a name of its own."""
+        """The member number of each value. It is 0 for a value that has, or needs, a name of its own."""
         members = self._members
         ids, firsts, inverse = np.unique(identities(values), return_index=True, return_inverse=True)
         numbers = members.now.find(ids)
@@ -182,7 +182,7 @@ class Table:
         made = (self._next_number + firsts) * (-1 if members.old else 1)
         self._next_number += len(values)
         numbers = np.where(is_fresh, np.where(old > 0, old, made * ~find_sorted(self._named, ids)[1]), numbers)
-        # In the order of their numbers, which a shuffle leaves alone. So it leaves their columns unchanged too.
+        # Store the members in the order of their numbers, so that shuffling the container does not change them.
         fresh = np.flatnonzero(is_fresh & (numbers != 0))
         fresh = fresh[np.argsort(numbers[fresh])]
         fresh = np.concatenate([fresh[numbers[fresh] > 0], fresh[numbers[fresh] < 0][::-1]])
@@ -251,7 +251,7 @@ class Table:
 
 
 def _new_arrays(members: Members) -> list[LiveArray]:
-    """Those that the loops made, and that lie in no array of the program's but perhaps in a row."""
+    """The new arrays that share no storage with an older node. They may be views of a table's rows."""
     if members.old is None:
         return []
     arrays = {key: node for key, node in members.nodes.items() if node.array is not None}
@@ -288,7 +288,7 @@ def _by_identity(values: list[Any]) -> list[Any]:
 
 
 def _made_with(values: list[Any]) -> Integers:
-    """Labels for what an empty one takes besides its class."""
+    """Labels containers by what an empty one is made with besides its class: its `default_factory` or its `maxlen`."""
     if type(values[0]) is defaultdict:
         return labels(map(id, map(attrgetter("default_factory"), values)))
     return labels(map(attrgetter("maxlen"), values)) if type(values[0]) is deque else np.zeros(len(values), np.int64)

@@ -1,4 +1,4 @@
-"""A compiled function goes on with the outside values that its first call saw. A resume compiles it with later ones."""
+"""Finds compiled functions that keep outside values from their first call. A resume would compile in later ones."""
 
 from __future__ import annotations
 

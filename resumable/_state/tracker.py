@@ -28,7 +28,7 @@ _COSTLY = 64 << 20
 
 @dataclass(frozen=True, slots=True)
 class Named:
-    """Stands for a known thing in a place."""
+    """Stands for a named value in `Known.places`, so that the value itself is not kept alive."""
 
     name: str
 
@@ -47,11 +47,11 @@ class Known:
     places: dict[Key, Any] | None = None
     digest: str | None = None
     layout: str | None = None
-    #: Of a transient array or a container above one: what its replacement may take the place of.
+    #: For a transient array or a container above one: its shape in words, to check a replacement against.
     form: str | None = None
     is_large: bool = False
     sample: Hashable = None
-    #: Of a large value: what hashing it takes, in bytes of an array; and whether that is all that reading it does.
+    #: For a large value: the cost of hashing it, in bytes of an array; and whether it links to nothing but classes.
     cost: int = 0
     is_inert: bool = False
 
@@ -84,7 +84,7 @@ class Tracker(Past):
         self._names: dict[str, Known] = {}
         #: For each level: the identities and names that it added, and the name at the end of each path.
         self._levels: dict[int, tuple[list[int], list[str], dict[str, str]]] = {}
-        self._clusters: dict[int, int] = {}  # by identity: which of the first arrays overlapped
+        self._clusters: dict[int, int] = {}  # by identity, the group of overlapping arrays that each was in at level 0
         self._has_forms = False
         self._settings: set[tuple[Any, Any]] = set()
         self._texts: set[str] = set(os.environ.values())
@@ -110,14 +110,14 @@ class Tracker(Past):
         return id(wrapper) in self.named and self.named[id(wrapper)].wrapper() is wrapper
 
     def name(self, node: Node, scan: Scan) -> str | None:
-        """What finds the node in another process, if it is known or a table has it."""
+        """The name that finds the node in another process. None unless it is known or is a table's member."""
         if (known := self.known(node)) is not None:
             return known.name
         number = scan.members.number(node.value)
         return None if number is None else member_name(number)
 
     def find(self, name: str) -> Known | None:
-        """By its name, or by any path that led to it when it was named."""
+        """Looks up a known value by its name, or by any path that led to it when it was named."""
         if name in self._names:
             return self._names[name]
         for level, (_, _, paths) in self._levels.items():
@@ -139,7 +139,7 @@ class Tracker(Past):
         return [known for known in self._names.values() if known.level == 0]
 
     def old_members(self) -> dict[int, Any]:
-        """By number."""
+        """The table members from before the loops, by number."""
         return self.members.by_number() if self.members else {}
 
     def enter(self, scan: Scan, level: int) -> None:
@@ -268,14 +268,14 @@ class Tracker(Past):
         return known.digest is None or is_reordered or self.digest(node, scan) != known.digest
 
     def moved_in_memory(self, scan: Scan) -> list[Node]:
-        """An old array that has joined others, and one that has parted from them, as by assigning to `.data`.
+        """Up to two old arrays: one that now shares memory with others, and one that no longer does (`x.data = y`).
 
         Each is filled in place, so a resume would share memory as set-up code did.
         """
         old = [node for node in scan.nodes if node.array is not None and self.is_old(node.value)]
         found = clusters(old)
         joined = (it[-1] for it in found if len({self._clusters.get(id(node.value), node) for node in it}) > 1)
-        # By allocation, as arrays side by side may have overlapped only through one that is now gone.
+        # Compare storages, not overlap: neighbouring arrays may have been grouped only through one that is now gone.
         together = {node for it in found for node in it}
         storages: dict[int, Hashable] = {}
         placed = ((node, self._clusters.get(id(node.value)), node.array) for node in old)
@@ -305,7 +305,7 @@ class Tracker(Past):
         return known.sample is not None and known.sample != digests.sample(node)
 
     def cost(self, node: Node) -> int:
-        """Of hashing a large value, as it was when the loops began."""
+        """The cost of hashing a large value, as measured when the loops began."""
         return known.cost if (known := self.known(node)) else 0
 
     def is_costly_input(self, node: Node) -> bool:
@@ -324,7 +324,7 @@ def _can_be_named(node: Node) -> bool:
 
 
 def _is_module(node: Node) -> bool:
-    """A module that comes into reach only inside the loops has no known beginning to compare with."""
+    """Whether the node is a module's globals. These are named only at level 0: later, their first state is unknown."""
     return node.kind is Kind.SCOPE and node.value.module is not None
 
 

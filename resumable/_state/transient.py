@@ -1,6 +1,6 @@
 """Weights that training replaces instead of changing them: what shape they had, and whether they still are the same.
 
-No object says where they are. So they are known by their places: those where set-up code left a transient array.
+No handler lists them, so they are found by place: wherever set-up code left a transient array, such as JAX's.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class _Place(NamedTuple):
 
 
 class Replacements:
-    """Counts how often the arrays in some places were found to be others."""
+    """Counts how often the arrays in the watched places were found to have been replaced."""
 
     def __init__(self) -> None:
         self._samples: dict[_Place, Hashable] = {}
@@ -60,7 +60,7 @@ class Replacements:
         return bool(self._samples)
 
     def watch(self, scan: Scan, only_containers: bool = False) -> None:
-        """From now on, the variables that hold transient arrays of floats, and that the code will read."""
+        """Starts watching the variables that hold transient arrays of floats and that the code will read."""
         if not any(node.array is not None and node.array.is_transient for node in scan.nodes):
             return
         for node in (it for it in scan.nodes if it.kind is Kind.SCOPE and it.value.name != HELD):
@@ -88,7 +88,7 @@ class Replacements:
         return self._count
 
     def samples(self) -> dict[Hashable, Hashable]:
-        """As of the last look."""
+        """The sample of each watched place, as of the last `look`."""
         return dict(self._samples.items())
 
 

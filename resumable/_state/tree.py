@@ -237,7 +237,7 @@ class Decoder:
 
     @contextmanager
     def disarmed(self) -> Iterator["Decoder"]:
-        """Meanwhile a missing key calls no `default_factory` that the file has named, in a copy either."""
+        """Within the block, a decoded `defaultdict` or its copy raises rather than call a factory named by the file."""
         if self._factories is not None:
             yield self
             return
@@ -339,7 +339,7 @@ class Decoder:
         instance = _instance(cls, content, attributes)
         if hasattr(cls, "load_state_dict"):
             self.made[id(instance)] = instance
-        # Such an object has a record of its own, which sets these only after it has been loaded.
+        # An object with hooks has a record of its own, which sets the hooks only after the object's state is loaded.
         handler = ask("handler", instance) if attributes and self._has_records else None
         if handler is not None and any(map(handler.runs, attributes or ())):
             raise ValueError(f"a checkpoint may not give a {cls.__name__} its hooks here")
@@ -347,7 +347,7 @@ class Decoder:
 
 
 def _joined(pieces: list[Array]) -> bytes:
-    if sum(piece.nbytes for piece in pieces) > MAX_PIECES_BYTES:  # a few bytes may name one piece many times
+    if sum(piece.nbytes for piece in pieces) > MAX_PIECES_BYTES:  # a small manifest could list one piece many times
         raise ValueError("the pieces of a file are over the limit")
     return b"".join(piece.bytes().data for piece in pieces)
 
@@ -359,7 +359,7 @@ def _member(cls: Any, value: Any) -> Any:
 
 
 def _instance(cls: type, content: Any, attributes: dict[str, Any] | None) -> Any:
-    """Without `attributes` it is a dictionary whose items are its attributes."""
+    """Builds an instance without `__init__`. If `attributes` is None, it is a dictionary that is its own `__dict__`."""
     base = slots.plain_base(cls)
     if base in _IMMUTABLE_BASES:
         if type(content) is not base:
@@ -381,13 +381,13 @@ def _instance(cls: type, content: Any, attributes: dict[str, Any] | None) -> Any
 
 
 def shallow_copy(value: Any) -> Any:
-    """Of a plain object or a container, without running its code."""
+    """A shallow copy of a plain object or a container, made without running its code."""
     content = _base_content(value, slots.plain_base(type(value)), filled=True)
     return _instance(type(value), content, slots.attributes(value))
 
 
 def listed(data: Any) -> list[Any]:
-    """Refuse a `range` where items belong: a few bytes of it could fill the memory."""
+    """Returns `data` if it is a list, and else raises. A `range` in its place could exhaust memory from a few bytes."""
     if type(data) is not list:
         raise ValueError(f"expected a list, found a {type(data).__name__}")
     return data

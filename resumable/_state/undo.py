@@ -21,7 +21,7 @@ from resumable._state.tree import Encoder, freeze, is_atom
 
 class Undo:
     def __init__(self, tracker: Tracker, scan: Scan) -> None:
-        """Made when tracking begins."""
+        """Copies the content of the small values. It is called when tracking begins."""
         self._contents: dict[str, Any] = {}
         self._records: list[Record] = []
         self._objects: list[tuple[Callable[[], Any], Settings, Settings]] = []
@@ -70,7 +70,7 @@ class Undo:
                 self._objects.append((hold(node.value), {p: settings[p] for p in last if p in settings}, last))
 
     def apply(self, tracker: Tracker, scan: Scan, settings: Settings) -> None:
-        """In the next run. An object that was not set up anew gets back the settings it was made with."""
+        """Undoes the last run's changes. An object that was not set up anew gets its first settings back."""
         scopes = {node.value.name: node.value for node in scan.nodes if node.kind is Kind.SCOPE}
         for record in self._records:
             if record.name in scopes:

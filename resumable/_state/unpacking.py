@@ -98,7 +98,7 @@ class Unpacker:
 
 
 def _is_keyed(group: list[Any]) -> bool:
-    """A key is hashed as it goes in, which may need its attributes."""
+    """Whether a group holds mappings. They are filled last, since hashing a key may need the key's attributes."""
     return bool(group[0] == "mapping")
 
 

@@ -44,8 +44,11 @@ class Concern:
 
 
 class Account:
-    """`replayed` are the iterators that a replay brings to their places. It starts from each of `starts`, which
-    must therefore have held the iterators that feed the loops inside it."""
+    """The verdicts of one save.
+
+    `replayed` holds the identities of the iterators that a replay brings back to their positions. `starts` pairs each
+    state that a replay starts from with the iterators that need not be saved in it. Its other losses count too.
+    """
 
     def __init__(self, scan: Scan, now: Captured, replayed: set[int], starts: list[tuple[Captured, set[int]]]) -> None:
         self._scan, self._now, self._readable = scan, now, _readable(scan, replayed, now)
@@ -73,7 +76,7 @@ class Account:
         return Verdict.UNCHANGED if node in self._readable else Verdict.DEAD
 
     def verdicts(self) -> dict[str, Verdict]:
-        """By path."""
+        """The verdict of everything in reach, by path."""
         found = {node.path: self.verdict(node) for node in self._scan.nodes if node.kind is not Kind.SCOPE}
         return found | dict.fromkeys(self._scan.dead, Verdict.DEAD) | dict.fromkeys(self._scan.ignored, Verdict.IGNORED)
 
@@ -120,7 +123,7 @@ class Account:
 
 
 def _readable(scan: Scan, replayed: Collection[int], captured: Captured) -> set[Node]:
-    """What the program can still read, other than through something that looks after it."""
+    """The nodes that the program can still read, except through what a replay, a handler or `ignore` takes care of."""
     quiet = {*replayed, *map(id, scan.ignored.values())}
     waiting = [node for node in scan.nodes if node.kind is Kind.SCOPE and node.value.name != HELD]
     found = set(waiting)
@@ -197,5 +200,5 @@ class LateModules:
 def _digest(value: Any) -> str:
     try:
         return tree_digest(Encoder().encode(value))
-    except Unstorable as error:  # then the reason has to do
+    except Unstorable as error:  # it cannot be encoded, so the error's text serves as its digest
         return str(error)

@@ -13,7 +13,7 @@ from resumable._state.nodes import Kind, Node
 
 class View(NamedTuple):
     base: Node
-    offset: int  # of its first element
+    offset: int  # in bytes, from the start of the base's memory to the view's first element
 
 
 class _Placed(NamedTuple):
@@ -23,7 +23,10 @@ class _Placed(NamedTuple):
 
 
 def find_views(scan: Scan, is_old: Callable[[Node], bool]) -> dict[Node, View]:
-    """A base may be a node that the scan does not have: an object's tensor, or the memory under several views."""
+    """Finds the base of each new array that shares memory with others.
+
+    A base may be a node that the scan does not have: an object's tensor, or the memory under several views.
+    """
     arrays = [node for node in scan.nodes if node.array is not None]
     if all(node.kind is Kind.PART or is_old(node) for node in arrays):
         return {}

@@ -25,14 +25,14 @@ class Weights:
         return [value for held in self._held if (value := held()) is not None]
 
     def stamp(self) -> Hashable | None:
-        """Changes when the weights do. None if no framework knows of any."""
+        """A mark that changes when the weights do. None if no framework knows of any weights."""
         if not (values := self.values()):
             return None
         return tuple(filter(None, (adapter.weights_mark(values) for adapter in adapters()))) or None
 
 
 class Health:
-    """Which values are a bad sign in which weights. What one held at set-up is none, as in a mask."""
+    """Decides whether NaN or infinity is a bad sign in each weight. It is not if the weight, say a mask, began so."""
 
     def __init__(self, set_up: Scan | None = None, tracker: Tracker | None = None) -> None:
         found = _weight_arrays(set_up) if set_up else []
@@ -57,7 +57,7 @@ class Health:
 class _Weight(NamedTuple):
     name: str
     array: LiveArray
-    is_trained: bool  # else it may be a mask that is filled in later
+    is_trained: bool  # an untrained one may be a mask that is filled in later, so infinity is allowed in it
     is_guess: bool = False
 
 
@@ -70,7 +70,7 @@ def _trained(scan: Scan) -> set[int]:
 
 
 def _holders(scan: Scan) -> list[Node]:
-    """A program that has no model and no optimizer may keep its weights in any object."""
+    """The objects that hold weights: the models, or every plain object if there is no model and no optimizer."""
     if (models := _models(scan)) or _trained(scan):
         return models
     return [node for node, handler in scan.objects() if handler.role is Role.PLAIN]
