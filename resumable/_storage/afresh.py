@@ -1,4 +1,4 @@
-"""Moves all that a run has written out of the way. What is moved is a run's directory of its own."""
+"""Moves all that a run has written into a folder under `set-aside/`, which is itself a valid run directory."""
 
 from itertools import count
 
@@ -11,7 +11,7 @@ _MOST_BYTES = 16 << 20
 
 
 def set_run_aside(store: Store) -> str | None:
-    """Returns where to. None if there was no checkpoint, snapshot or log. Other people's files stay."""
+    """Returns the new folder, or None if there was no checkpoint, snapshot or log. Other people's files stay."""
     volume = store.volume
     series = [f"{parent}/{name}" for parent in (SNAPSHOTS, LOG_ORIGINS) for name in volume.list(parent)]
     folders = [f"{SET_ASIDE}/{name}" for name in volume.list(SET_ASIDE) if not name.startswith(_PREFIX)]

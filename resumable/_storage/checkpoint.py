@@ -50,7 +50,7 @@ class Checkpoint:
         return parts[rank] if rank is not None else merge_ranks(parts)
 
     def resharded(self, rank: int) -> RankRecord:
-        """The record for `rank` of a job of another size: its own if it had one, with whole tensors."""
+        """The record for `rank` in a job of another size: that rank's own or else rank 0's, with whole tensors."""
         own, whole = self.ranks[rank if rank < len(self.ranks) else 0], self._records()
         nodes = [
             replace(it, state=whole[it.name].state, whole=whole[it.name].whole) if it.name in whole else it
@@ -80,7 +80,7 @@ class Checkpoint:
             return {path: tables[path] if path in tables else decoder.decode(it) for path, it in self.variable_trees()}
 
     def _tables(self) -> dict[str, Any]:
-        """Large containers of objects, each of which comes as a dictionary of its attributes."""
+        """The large containers of objects, by path. Each object comes as a dictionary of its attributes."""
         decoder, records = (
             Decoder(on_host=True),
             [record for record in self._records(0).values() if record.table is not None],
@@ -95,7 +95,8 @@ class Checkpoint:
             if record.whole is not None or record.table is not None:
                 yield record.path, record.whole if record.table is None else {"table": record.table}
             for (how, key), tree in record.slots:
-                is_bookkeeping = how == "attr" and str(key).startswith("<")  # a handler's, and no real attribute
+                # A handler's own note, not a real attribute.
+                is_bookkeeping = how == "attr" and str(key).startswith("<")
                 if not (is_bookkeeping or (isinstance(tree, dict) and "ref" in tree)):
                     yield slots.join(record.path, (how, Decoder().decode(key))), tree
 

@@ -1,7 +1,7 @@
 """Keeps a directory on a disk to one writer.
 
 A lock refuses a second job. Where there are no locks, or the directory was deleted with its lock, the newest job takes
-over: each leaves its name, and looks for that before it changes anything.
+over: each job writes its name to `writer.txt`, and checks that it is still there before it changes anything.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ class Claim:
         self._lock, self._token, self._is_locked = lock, token, bool(is_locked)
 
     def check(self) -> None:
-        """Before a change. Does nothing for a process that has made no claim."""
+        """Raises if this job no longer holds the directory. Called before each change; does nothing without a claim."""
         if self._token is None:
             return
         holder = self._holder()
@@ -70,11 +70,11 @@ class Claim:
             raise ResumeError(
                 f"{self._root} has been taken over by {holder}; this job must stop", page="directory-in-use"
             )
-        with suppress(OSError):  # which not every file system allows
-            os.utime(self._root / HOLDER)  # a sign of life, also to what purges old files
+        with suppress(OSError):  # not every file system allows `utime`
+            os.utime(self._root / HOLDER)  # shows that the writer is alive, also to tools that purge old files
 
     def renew(self) -> None:
-        """Before a checkpoint. A directory that was deleted is made again, unless another job has used it since."""
+        """Before a checkpoint, makes and claims a deleted directory again, unless another job has used it since."""
         if self._token is None or self._holder() is not None:
             return
         if self._has_the_lock() or not any(self._root.glob("ckpt-*/manifest.json")):
@@ -105,7 +105,8 @@ class Claim:
         if (holder := self._holder()) is None:
             return None
         is_free = None
-        with suppress(OSError), (self._root / LOCK).open("rb") as file:  # another user's, or a copy that lacks it
+        # The lock file may be another user's, or missing from a copied run.
+        with suppress(OSError), (self._root / LOCK).open("rb") as file:
             is_free = _try_lock(file.fileno())
         if is_free is None:
             is_free = time.time() - (self._root / HOLDER).stat().st_mtime > SILENCE
@@ -119,7 +120,7 @@ class Claim:
 
 
 def _try_lock(descriptor: int) -> bool | None:
-    """None if the file system has no locks. Closing the file lets go of it."""
+    """Whether the lock was taken, or None if the file system has no locks. Closing the file releases it."""
     from filelock import lock_descriptor
 
     try:
@@ -131,7 +132,7 @@ def _try_lock(descriptor: int) -> bool | None:
 
 
 def _forget_claims() -> None:
-    """A forked worker would hold the lock past its parent's death, or give up the claim as it exits."""
+    """Drops the claims in a forked child. It would hold the lock past its parent's death, or end the claim on exit."""
     for claim in _claims:
         claim.forget()
 

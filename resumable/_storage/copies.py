@@ -1,4 +1,4 @@
-"""Takes a save's arrays out of training's way, and keeps the memory of those that will be copied again."""
+"""Copies a save's arrays so that training can go on, and keeps the buffers of those that will be copied again."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ class Copies:
         self._made: list[Entry] = []
 
     def take(self, entries: list[Entry], later: Iterable[Entry]) -> None:
-        """While training waits. `later` are those that `copy` will be asked for."""
+        """Copies the entries that are not stored already, while training waits. `copy` will be called for `later`."""
         places = {(entry.file, entry.key) for entry in (*entries, *later)}
         self._spares = {place: spare for place, spare in self._spares.items() if place in places}
-        # What changed last time is copied without a look. The rest is hashed where it lies, which is quicker.
+        # An array that changed last time is copied unhashed. Others are hashed in place, which is faster than copying.
         quiet = (it for it in entries if _is_large(it) and it.array.mutable and (it.file, it.key) not in self._spares)
         for entry in self._holdings.reusable(quiet):
             entry.is_live = True
@@ -34,7 +34,7 @@ class Copies:
                 self._made.append(entry)
 
     def keep_changed(self) -> None:
-        """Once they are hashed. The first save cannot tell, and keeps none."""
+        """Keeps the copies of changed arrays as buffers for the next save. A first save cannot tell, and keeps none."""
         changed = (it for it in self._made if self._holdings and _is_large(it) and it not in self._holdings)
         self._spares |= {(entry.file, entry.key): entry.array for entry in changed if not isinstance(entry.array, Lent)}
 

@@ -14,7 +14,7 @@ _BUFFER = 8 << 20
 
 
 def write_file(path: Path, size: int, pieces: Iterable[Bytes]) -> None:
-    """Each piece is done with before the next is asked for. The caller syncs the file."""
+    """Writes `pieces` to a file, each before the next is asked for, so a buffer may be reused. The caller syncs it."""
     with path.open("wb", buffering=0) as file:
         sink = _Sink(file, size)
         for piece in pieces:
@@ -32,7 +32,7 @@ class _Sink:
         self._is_direct = size >= LARGE and self._set_direct(True)
 
     def _set_direct(self, is_wanted: bool) -> bool:
-        """Whether it is on."""
+        """Turns `O_DIRECT` on or off, and returns whether it is now on."""
         if not hasattr(os, "O_DIRECT"):
             return False
         import fcntl
@@ -40,7 +40,7 @@ class _Sink:
         try:
             fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_DIRECT if is_wanted else 0)
         except OSError as error:
-            if error.errno != errno.EINVAL:  # how a file system says that it has none
+            if error.errno != errno.EINVAL:  # EINVAL means that the file system has no direct writes
                 raise
             return False
         return is_wanted
@@ -72,4 +72,5 @@ class _Sink:
             except OSError as error:
                 if error.errno != errno.EINVAL or not self._is_direct:
                     raise
-                self._is_direct = self._set_direct(False)  # it wants larger blocks than pages, or only says so now
+                # The file system needs blocks larger than a page, or refuses direct writes only now.
+                self._is_direct = self._set_direct(False)

@@ -29,7 +29,7 @@ class Entry:
     file: str
     key: str
     array: Array
-    #: The path of the object or the variable that has it, if any; and its own.
+    #: The path of the object or the variable that holds the array, if any; and the array's own path.
     owner: str = ""
     name: str = ""
     identity: Hashable = None  # of the live array
@@ -71,7 +71,7 @@ class Draft:
             )
 
     def _claim(self, name: str, state: Any) -> None:
-        """Give an object's file its `state_dict`. Of large tied arrays it gets the first, as from `save_model`."""
+        """Assigns the arrays of an object's `state_dict` to its file. Large tied arrays go in only once."""
         file, own = escape(name), set()
 
         def place(array: Any) -> None:

@@ -14,11 +14,11 @@ class Inspector:
         self.known: set[str] = set()
 
     def inspect(self, entries: Iterable[Entry], alarms: Alarms) -> dict[str, str]:
-        """The hashes of the bad ones, by name. One with no owner, such as a gradient, is never bad."""
+        """By name, the hashes of the arrays that set off an alarm. One with no owner, as a gradient, never does."""
         found = {}
         for entry in entries:
             kinds = alarms.get(entry.identity, alarms.get(entry.owner)) if entry.owner else None
-            # Training may be changing a live one by now, but an earlier save has seen the same bytes.
+            # Training may be changing an uncopied array by now, so go by what an earlier save found in the same bytes.
             if kinds and (entry.hash in self.known if entry.is_live else entry.array.non_finite() & kinds):
                 found[entry.name] = entry.hash
         self.known |= set(found.values())

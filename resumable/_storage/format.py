@@ -77,7 +77,7 @@ class Manifest(Struct):
     non_finite: dict[str, str] = {}
 
     def __getitem__(self, key: str) -> Any:
-        """It was a dictionary in release 1.0."""
+        """Allows access by key, since the manifest was a dictionary in release 1.0."""
         return getattr(self, key)
 
 

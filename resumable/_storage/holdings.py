@@ -15,11 +15,11 @@ from resumable._storage.format import Manifest
 from resumable._storage.store import Store
 from resumable._storage.tensor_files import Seal, checksum
 
-#: A file is kept only if this share of it is still wanted. Else that share is written once more, by itself.
+#: A file is reused only if this fraction of its bytes is still needed. Else the needed arrays are written anew.
 _LEAST_USE = 0.25
-#: Shared files are read back at every save, as far as this many bytes and this many a second allow.
+#: A save verifies the shared files if their total size is within these bytes plus this rate since the last check.
 _CHECKED_BYTES, _CHECKED_RATE = 16 << 20, 10_000_000
-#: And in any case at every so many saves.
+#: Whatever their size, shared files are verified at least once in this many saves, unless the save is urgent.
 MOST_UNCHECKED = 8
 
 
@@ -39,12 +39,12 @@ class Found(NamedTuple):
 
 
 def name_of(seal: Seal) -> str:
-    """The same for two files only if their bytes are."""
+    """A name derived from a file's hashes. Two files get the same name only if their bytes are the same."""
     return checksum(ascii((seal.checksum, sorted((seal.arrays or {}).items()))).encode())
 
 
 class Holdings:
-    """Only the newest checkpoint of each series counts, as retention cannot take that one away."""
+    """Finds stored arrays by hash. Only each series' newest checkpoint counts, since retention never deletes it."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -60,7 +60,7 @@ class Holdings:
     def note(
         self, series: str, files: Mapping[str, Stored], places: Iterable[Iterable[str]], is_suspect: bool = False
     ) -> None:
-        """A checkpoint is the newest of its series. `places` are the files and the keys of this rank's arrays."""
+        """Records a checkpoint as its series' newest. `places` are the files and the keys of this rank's arrays."""
         earlier = {name_of(it.seal): it for it in {found.file for found in self._by_hash.values()}}
         for file in files.values():
             if is_suspect:
@@ -73,12 +73,12 @@ class Holdings:
         self._by_hash = {name: found for held in self._series.values() for name, found in held.items()}
 
     def adopt(self, name: str, manifest: Manifest, rank: int, is_suspect: bool) -> None:
-        """The checkpoint that the run resumes from."""
+        """Records the checkpoint that the run resumes from, so that later saves can share its files."""
         files = {file: Stored(path, manifest.files[file]) for file, path in self._store.paths(name, manifest).items()}
         self.note("", files, (it[:2] for part in manifest.ranks[rank : rank + 1] for it in part.arrays), is_suspect)
 
     def unchanged(self, entries: Iterable[Entry]) -> dict[Entry, Found]:
-        """Those that are stored, in amounts that are worth sharing."""
+        """The entries that are stored already, where one file holds enough of an object's bytes to be worth sharing."""
         found = {entry: self._by_hash[entry.hash] for entry in entries if self and entry in self}
         amounts: Counter[tuple[str, Stored]] = Counter()
         for entry, place in found.items():
@@ -86,7 +86,7 @@ class Holdings:
         return {entry: it for entry, it in found.items() if amounts[entry.file, it.file] >= WORTH_SHARING}
 
     def reusable(self, entries: Iterable[Entry]) -> dict[Entry, Found]:
-        """Those of them whose files are worth keeping."""
+        """The `unchanged` entries whose files are still needed enough to be worth keeping."""
         found = self.unchanged(entries)
         wanted: defaultdict[Stored, dict[str, int]] = defaultdict(dict)
         for entry, place in found.items():
@@ -95,7 +95,7 @@ class Holdings:
         return {entry: place for entry, place in found.items() if place.file in kept}
 
     def confirm(self, reused: Mapping[Entry, Found], is_urgent: bool) -> dict[Entry, Found]:
-        """Without those whose files are damaged beyond mending. Every checkpoint depends on a shared file."""
+        """Checks and mends the files in `reused`, and returns it without the entries whose files cannot be mended."""
         supplies: defaultdict[Stored, dict[str, Entry]] = defaultdict(dict)
         for entry, place in reused.items():
             supplies[place.file][place.key] = entry
@@ -130,7 +130,7 @@ class Holdings:
             notify(f"{self._store}/{file.path} was damaged, and has been mended from the program's own arrays")
 
     def _forget(self, file: Stored) -> None:
-        """So that a file which is written anew with the same bytes does not take on its record."""
+        """Forgets a damaged file, so that a new file with the same bytes does not inherit its history of checks."""
         name = name_of(file.seal)
         lost = {it for it in {found.file for found in self._by_hash.values()} if name_of(it.seal) == name}
         for held in (self._by_hash, *self._series.values()):

@@ -37,14 +37,14 @@ def read_id(store: Store) -> str | None:
 
 
 def establish_id(store: Store) -> str:
-    """For the writer."""
+    """Returns the run's id, and first makes and stores one if it has none. Only the process that writes calls this."""
     if (found := read_id(store)) is None:
         _keep(store, ID, f"{(found := new_id())}\n")
     return found
 
 
 def await_id(store: Store) -> str:
-    """For the other ranks."""
+    """Waits until rank 0 has written the run's id, and returns it. The other ranks call this."""
     deadline = time.monotonic() + _PATIENCE
     while (found := read_id(store)) is None:
         if time.monotonic() > deadline:
@@ -56,15 +56,18 @@ def await_id(store: Store) -> str:
 
 
 class Notes:
-    """`program` stands for the command and its script. If that has changed and there is no checkpoint, the steps that
-    earlier launches logged were another experiment's. Their notes are then dropped."""
+    """The notes that experiment trackers keep across the launches of a run.
+
+    `program` stands for the command and its script. If that has changed and there is no checkpoint, the steps that
+    earlier launches logged were another experiment's. Their notes are then dropped.
+    """
 
     def __init__(self, store: Store, program: str) -> None:
         self._store, self._program = store, program
 
     @cached_property
     def earlier(self) -> dict[str, str]:
-        """As this launch found them."""
+        """The notes that earlier launches left, as this launch found them."""
         if NOTES not in self._store.volume.list(""):
             return {}
         try:

@@ -44,7 +44,7 @@ def _merge(trees: list[Any]) -> Any:
 
 
 class _Whole(Array):
-    """Assembled only when it is read."""
+    """A whole tensor, which is assembled from its shards only when it is read."""
 
     def __init__(self, shards: list[Array]) -> None:
         first = shards[0]

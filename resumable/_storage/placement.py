@@ -11,7 +11,7 @@ from resumable._storage.tensor_files import checksum, header_of
 
 
 class Placement:
-    """A file has its object's plain name only if it holds all of that object.
+    """Assigns entries to files. A file has its object's plain name only if it holds all of that object.
 
     Of the `entries`, those in `reused` stay where they are. Others that are `unchanged` get a file apart, which later
     saves can share without keeping anything else alive.
@@ -24,7 +24,7 @@ class Placement:
         #: By file name: what is to be written, by key; and what is there already.
         self.fresh: defaultdict[str, dict[str, Entry]] = defaultdict(dict)
         self.borrowed: dict[str, Stored] = {}
-        #: The file name and the key of each.
+        #: The file name and the key of each entry.
         self.places: dict[Entry, list[str]] = {}
         self._names: dict[Stored, str] = {}
         groups: defaultdict[str, list[Entry]] = defaultdict(list)
@@ -51,7 +51,7 @@ class Placement:
                 self._write(entry, stem if is_whole else f"{stem}@{'unchanged' if entry in unchanged else 'changed'}")
 
     def _add_rest(self, rest: list[Entry], reused: Mapping[Entry, Found], unchanged: Collection[Entry]) -> None:
-        """These may equal an object's arrays, as the weights that were kept for a replay often do."""
+        """Places the arrays that no object has. One that equals an object's, as a replay's copy may, is stored once."""
         placed = {entry.hash: place for entry, place in self.places.items()}
         for entry in rest:
             if entry.hash in placed and entry.array.nbytes >= WORTH_SHARING:

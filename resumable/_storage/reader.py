@@ -22,7 +22,7 @@ class Needs(NamedTuple):
 
     rank: int
     size: int
-    #: Given the damage and the hashes of the arrays that it has cost, their bytes from elsewhere; or it raises.
+    #: Takes the error and the hashes of the damaged arrays, and returns their bytes from elsewhere, or raises.
     replace: Callable[[Damaged, Collection[str]], Mapping[str, Bytes]]
 
 

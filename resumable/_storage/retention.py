@@ -19,7 +19,7 @@ def last_good(store: Store, names: list[str]) -> list[str]:
 
 
 def prune(store: Store, series: str, keep: int) -> bool:
-    """Whether any has gone. A snapshot is the user's choice, good or not."""
+    """Deletes all but the newest `keep`, sparing the last good one except in a snapshot. Returns whether any went."""
     names = store.names(series)
     spared = last_good(store, names) if not series and len(names) > keep else []
     gone = [name for name in names[:-keep] if name not in spared]

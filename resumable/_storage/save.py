@@ -33,10 +33,10 @@ class Save:
     rank: int = 0
     gather: Gather | None = None  # None for a process that saves alone
     is_agreed: Callable[[], bool] = lambda: True
-    #: Waits for one of its events, and raises if it is in vain.
+    #: Waits for one of this save's events, and raises if the event will not come.
     wait_for: Callable[[threading.Event], object] = threading.Event.wait
     alarms: Alarms = field(default_factory=dict)
-    #: If it fails on any rank for which this is true, that is an error. Else training goes on.
+    #: If this is true on any rank, a failure of the save is an error. Otherwise training goes on.
     is_required: bool = True
     guards: Sequence[Guard] = ()
     next_item: str | None = None
@@ -48,7 +48,7 @@ class Save:
     error: BaseException | None = None
     is_cancelled: bool = False
     written: threading.Event = field(default_factory=threading.Event)
-    complete: threading.Event = field(default_factory=threading.Event)  # its block has ended
+    complete: threading.Event = field(default_factory=threading.Event)  # the `Writer.saving` block has ended
     ended: threading.Event = field(default_factory=threading.Event)
 
 
@@ -62,10 +62,10 @@ class Part:
         self._placement: Placement | None = None
 
     def begin(self) -> list[Any] | None:
-        """From rank 0: the checkpoint's name, and by hash where it puts each array."""
+        """On rank 0, begins the checkpoint and returns its name and, by hash, each array's file and key. Else None."""
         save = self._save
         if save.rank:
-            self._holdings.unchanged(save.draft.entries)  # which hashes them meanwhile
+            self._holdings.unchanged(save.draft.entries)  # called only to hash the entries while rank 0 begins
             return None
         self._placement = self._placement or self._place(save.draft.entries)
         places = self._placement.places.items() if save.gather else ()
@@ -105,7 +105,7 @@ class Part:
         }
 
     def note(self, name: str, parts: list[dict[str, Any]]) -> None:
-        """It has been committed, so later saves may share its files."""
+        """Records the committed checkpoint, so that later saves may share its files."""
         files = {
             file: Stored(part["elsewhere"].get(file, f"{name}/{file}"), Seal(*seal))
             for part in parts

@@ -37,7 +37,7 @@ class Status:
         self.refusal: ResumeError | None = None
 
     def post(self, state: str, progress: list[Progress]) -> None:
-        """Never makes training wait, unless the run is over."""
+        """Writes the status in a thread, and waits for the write only if `state` is other than "running"."""
         if self._thread is not None and self._thread.is_alive():
             if state == "running":
                 return
@@ -70,7 +70,7 @@ class Status:
 
 
 def read_status(store: Store) -> Posted | None:
-    """It is never synced, so a power cut may leave it zeroed. Nothing depends on it."""
+    """The posted status, or None if it is unreadable. The file is never synced, so a power cut may leave it zeroed."""
     try:
         return msgspec.convert(json.loads(store.file("", STATUS, _MOST_BYTES).tobytes()), Posted)
     except (Damaged, *MALFORMED):

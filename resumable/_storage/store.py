@@ -24,7 +24,7 @@ from resumable._storage.volume import TEMPORARY, Disk, Volume, open_volume
 
 SNAPSHOTS = "snapshots"
 SET_ASIDE = "set-aside"
-#: Each rank writes a series in here by itself, so these share no files.
+#: Each rank writes a series of its own in this folder, so its checkpoints share no files with others.
 LOG_ORIGINS = "log-origins"
 #: A copy of the checkpoint from which the run took some objects as it began.
 START_FROM = "start-from"
@@ -99,14 +99,14 @@ class Store:
 
     def summary(self, name: str) -> Summary:
         if name not in self._summaries and MANIFEST in self._list(name):
-            with suppress(Damaged):  # then it is past helping, and its reader will say so
+            with suppress(Damaged):  # a damaged checkpoint gets the default summary; reading it reports the damage
                 manifest = self.manifest(name)
                 is_exact = not any(rank.record.lost for rank in manifest.ranks)
                 self._summaries[name] = Summary(set(manifest.elsewhere.values()), not manifest.non_finite, is_exact)
         return self._summaries.get(name, Summary())
 
     def refuse_if_emptied(self) -> None:
-        """An empty folder may be a killed writer's. If there are only such, something else has deleted the files."""
+        """Raises `Damaged` if only empty checkpoint folders are left, and no killed writer's marker explains them."""
         emptied = [name for name in self._folders("") if not self._list(name)]
         if emptied and not self.names() and INCOMPLETE not in self._list(""):
             raise Damaged(
@@ -138,7 +138,7 @@ class Store:
         return read
 
     def _run_of(self, name: str, manifest: format.Manifest) -> Volume:
-        """This store may have been opened on a snapshot's folder, or on one checkpoint's."""
+        """The volume at the root of the run. This store may be on a snapshot's folder, or on one checkpoint's."""
         is_snapshot = not manifest.ranks[0].record.loops
         if "/" in name or (name and not is_snapshot):
             return self.volume
@@ -175,7 +175,7 @@ class Store:
         """Name a new checkpoint and mark its folder as being written."""
         if isinstance(self.volume, Disk):
             self.volume.claim.renew()
-        if not series and not self.names():  # its folder is empty for an instant, and must not pass for a purged one
+        if not series and not self.names():  # the first folder is briefly empty, and must not look purged
             self.put(INCOMPLETE, b"")
         folders = self._folders(series)
         name = f"{series}/ckpt-{_number(folders[-1]) + 1 if folders else 1:08d}".lstrip("/")
@@ -206,7 +206,7 @@ class Store:
             raise Damaged(f"{file} is missing")
 
     def reread(self, path: str, seal: Seal) -> dict[str, int]:
-        """From the medium, not from its cache. Returns the keys of the damaged arrays, and where they begin."""
+        """Verifies a file on the disk, past the page cache. Returns the offset of each damaged array, by its key."""
         folder, _, file = path.rpartition("/")
         uncache = self.volume.uncache if isinstance(self.volume, Disk) else lambda path: None
         uncache(path)
@@ -268,7 +268,7 @@ class Store:
         if needed and (mistakable := sorted(filter(_is_data, strangers))):  # later they would pass for ours
             ours |= self._copy_out(name, mistakable, self._free_name(name, f"{len(mistakable)}-other-files"))
         if MANIFEST in ours or (ours and INCOMPLETE not in self._list(name)):
-            self.put(f"{name}/{INCOMPLETE}", _MARKER_TEXT if needed else b"")  # which needs no room
+            self.put(f"{name}/{INCOMPLETE}", _MARKER_TEXT if needed else b"")  # an empty marker fits on a full disk
         self._summaries.pop(name, None)
         for file in sorted(ours - needed, key=lambda file: file != MANIFEST):
             self.volume.remove(f"{name}/{file}")
@@ -281,7 +281,7 @@ class Store:
             self.volume.remove(name)
 
     def discard(self, name: str) -> None:
-        """For the writer. Of a damaged one it cannot be told which files are the library's."""
+        """Deletes a checkpoint. A damaged one is set aside, since its own files cannot be told from other people's."""
         try:
             self._delete(name)
         except Damaged:
@@ -315,7 +315,7 @@ class Store:
         return f"{SET_ASIDE}/{free}"
 
     def _copy_out(self, name: str, files: list[str], target: str) -> set[str]:
-        """Returns those that were plain files."""
+        """Copies files from a checkpoint's folder to `target`. Returns those copied; folders and links are skipped."""
         copied = set()
         for file in (file for file in files if not self._list(f"{name}/{file}")):
             with suppress(Damaged):  # a link stays where it is
@@ -328,7 +328,7 @@ class Store:
 
 
 class _Missing(Exception):
-    """No `OSError`, since it is not worth another attempt."""
+    """A file is missing. This is not an `OSError`, so that `retrying` does not try again."""
 
 
 def _read(volume: Volume, path: str, most_bytes: float) -> Bytes:

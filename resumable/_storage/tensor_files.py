@@ -1,4 +1,4 @@
-"""safetensors files, with a hash of each array. The library of that name can neither bypass the cache nor hash."""
+"""Reads and writes safetensors files, with a hash per array. The safetensors library cannot hash or write directly."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ class Seal(Struct, array_like=True):
     """What a file must hold."""
 
     size: Count
-    #: Of its header. In format 1, which has no `arrays`, of all of it.
+    #: The checksum of the file's header. In format 1, which has no `arrays`, it covers the whole file.
     checksum: str
-    #: By key, the `content_hash` of each.
+    #: The `content_hash` of each array, by its key.
     arrays: dict[str, str] | None = None
 
 
@@ -37,7 +37,7 @@ def checksum(data: bytes | Bytes) -> str:
 
 
 def content_hash(array: Array) -> str:
-    """Of the bytes alone. Long, since it is all that tells one array from any other."""
+    """A hash of an array's bytes alone. It has 128 bits, since nothing else tells one stored array from another."""
     hasher = xxhash.xxh3_128()
     for chunk in array.chunks():
         hasher.update(chunk.data)
@@ -45,7 +45,7 @@ def content_hash(array: Array) -> str:
 
 
 def _in_order(arrays: Mapping[str, Array]) -> list[tuple[str, Array]]:
-    """The roundest sizes first. So each begins at a multiple of its element's size, and most large ones on a page."""
+    """Puts sizes divisible by higher powers of two first, which aligns each array, and most large ones to a page."""
 
     def rank(pair: tuple[str, Array]) -> tuple[int, bool]:
         size = pair[1].nbytes
@@ -84,7 +84,8 @@ def write_arrays(arrays: Mapping[str, Array], path: Path, hashes: Mapping[str, s
             for chunk in array.chunks():
                 for start in range(0, chunk.nbytes, _PIECE):
                     piece = scratch[: min(_PIECE, chunk.nbytes - start)]
-                    piece[:] = chunk[start : start + _PIECE]  # or another thread could part the hash from the bytes
+                    # Copy first, or another thread could change the bytes between hash and write.
+                    piece[:] = chunk[start : start + _PIECE]
                     hasher.update(piece.data)
                     yield piece
             found[key] = hasher.hexdigest()

@@ -28,7 +28,7 @@ class _Reader(Decoder):
 
 
 class Variables:
-    """An object comes as a dictionary of its attributes."""
+    """The saved variables of one rank. An object is read as a dictionary of its attributes."""
 
     def __init__(self, records: dict[str, Record]) -> None:
         self._records = records
@@ -71,7 +71,7 @@ class Variables:
         return matches[0] if len(matches) == 1 else None
 
     def arrays(self, path: str) -> dict[str, Array]:
-        """Those in a variable that the loops have changed, by their keys joined with dots."""
+        """The arrays in a variable that the loops have changed, by their keys joined with dots."""
         found: dict[str, Array] = {}
         for place in [path] if path in self._changed else self._below(path):
             steps = place.removeprefix(path).replace("[", ".").translate(str.maketrans("", "", "]'"))
@@ -130,7 +130,7 @@ def _leaves(value: Any, key: str, above: set[int]) -> Iterator[tuple[str, Array]
 
 
 def _placed(saved: Array, live: Array | None, path: str) -> Any:
-    """On the devices of `live`, or else in host memory."""
+    """Builds the saved array on the devices of `live`, or else in host memory."""
     if live is not None and live.shape != saved.shape:
         raise _misfit(path, str(saved), str(live))
     where = {"device": live.meta["device"]} if live and live.kind == saved.kind and "device" in live.meta else {}

@@ -25,7 +25,7 @@ TEMPORARY = ".tmp"
 class Volume(Protocol):
     """Files under one root. Paths are relative and use `/`.
 
-    It may also have `size(path)`, which spares reading a file that has the wrong one.
+    It may also have `size(path)`, so that a file that is too large is refused without being read.
     """
 
     location: str
@@ -99,7 +99,7 @@ class Disk:
             os.replace(temporary, target)
         except BaseException:
             with suppress(OSError):  # the first error says more
-                temporary.unlink()  # on a full disk, this is room
+                temporary.unlink()  # this frees space on a full disk
             raise
         for folder in [target.parent, *(folder.parent for folder in made)] if durable else ():
             _sync_folder(folder)
@@ -109,7 +109,7 @@ class Disk:
         self.claim.check()
         linked = set()
         for name, path in files.items():
-            with suppress(OSError):  # each kind refuses in its own way, and the caller can do without
+            with suppress(OSError):  # file systems refuse links with various errors, and the caller can do without
                 os.link(self.root / path, self.root / folder / name)
                 linked.add(name)
         if linked:

@@ -26,7 +26,7 @@ class Writer:
         After that, `wake_up` has the training thread come and `check`.
         """
         self._store, self._keep, self._on_done, self._wake_up = store, keep, on_done, wake_up
-        self._is_tidy = True  # nothing is left of a step that has failed
+        self._is_tidy = True  # no failed step has left files behind
         self.holdings = Holdings(store)
         self._copies = Copies(self.holdings)
         self._save: Save | None = None
@@ -88,7 +88,7 @@ class Writer:
             self.wait()
 
     def has_ended(self) -> bool:
-        """Wait for the save in flight. If that is in vain, leave it to go on."""
+        """Waits for the save in flight, and returns whether it ended. If the wait is abandoned, the save goes on."""
         with suppress(Abandoned):
             if self._save is not None:
                 self._save.wait_for(self._save.ended)
@@ -99,7 +99,8 @@ class Writer:
             return
         self._save.complete.set()
         if self._save.is_cancelled and self._save.gather and not self._save.ended.wait(1):
-            raise Abandoned("the save was cancelled")  # it waits for a rank, which cannot be told
+            # The writing thread is waiting for another rank, and cannot be interrupted.
+            raise Abandoned("the save was cancelled")
         self._wait_for(self._save, self._save.ended)
         self._thread.join()
         error, self._thread, self._save = self._save.error, None, None
@@ -137,7 +138,7 @@ class Writer:
             parts = self._step(save, lambda: part.write(name, shared))
             self._step(save, lambda: store.commit(name, save.progress, parts) if is_first else None)
         except SaveError as error:
-            # Unless a rank may still be writing.
+            # Clear what the failed save left, unless another rank may still be writing there.
             if is_first and not (save.gather and isinstance(error, Abandoned)):
                 with suppress(OSError):  # the first error says more, and the next save tries again
                     store.clear_leftovers()
@@ -158,7 +159,7 @@ class Writer:
             notify(f"could not delete older checkpoints in {self._store}, and will try again: {error}")
 
     def _step(self, save: Save, step: Callable[[], Any]) -> list[Any]:
-        """All ranks make the same attempts, since all hear of the same error."""
+        """Runs one step on all ranks, with retries. All make the same attempts, since all hear of the same error."""
         failures, may_make_room = 0, not save.series.startswith(LOG_ORIGINS)
         while True:
             try:
