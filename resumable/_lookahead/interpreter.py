@@ -60,14 +60,14 @@ class World(Protocol):
     def stored(self, holder: Any, name: str | None) -> Value: ...
 
     def holds_loop(self, running: Interpreter, value: Value) -> Value:
-        """With `LOOP` in place of each object that is a loop."""
+        """Returns `value` with `LOOP` in place of each object that is a loop."""
 
 
 @dataclass
 class _State:
-    stack: list[Value]  # below it, all is unknown
+    stack: list[Value]  # only the top of the real stack; all below it counts as unknown
     variables: dict[str, Value]
-    keywords: tuple[str, ...] = ()  # of the next call
+    keywords: tuple[str, ...] = ()  # the keyword names of the next call
 
     def copy(self) -> _State:
         return _State(list(self.stack), dict(self.variables), self.keywords)
@@ -80,7 +80,7 @@ class _State:
 
 
 class Interpreter:
-    """One function's part. A place is the number of an instruction."""
+    """Follows the bytecode of one function. A place is the index of an instruction."""
 
     def __init__(self, world: World, code: CodeType, namespace: dict[str, Any], variables: dict[str, Value]) -> None:
         self._world, self.code, self._namespace, self.variables = world, code, namespace, variables
@@ -95,7 +95,7 @@ class Interpreter:
         self._place = 0
 
     def run(self, start: int = 0, stack: Iterable[Value] = (), within: int | None = None) -> Outcome:
-        """With `within`, the offset of a `for` statement, only to the end of its present iteration."""
+        """Follows all paths from `start`. `within`, the offset of a `for`, limits them to its present iteration."""
         self._states[start], waiting = _State(list(stack), {}), {start}
         while waiting:
             self._place = min(waiting)
@@ -106,7 +106,8 @@ class Interpreter:
                 if within is None or (offset != within and self._flow.is_inside(offset, within)):
                     self._comes_from[target].add(self._place)
                     waiting.update([target] if self._merge(target, state) else ())
-        callers = (self._comes_from[place] for place in self._calls_loop)  # of a call, only the way to its loop counts
+        # Of a call that leads to a loop, only what it reads before that loop counts.
+        callers = (self._comes_from[place] for place in self._calls_loop)
         self._outcome.before_loop |= self._reads_before(self._at_loops.union(*callers))
         self._outcome.before_return = self._reads_before(self._at_returns)
         return self._outcome
@@ -115,7 +116,7 @@ class Interpreter:
         self._reads[self._place].update((id(it), it) for value in values for it in objects_in(value))
 
     def include(self, called: Outcome) -> Value:
-        """The present instruction runs other code."""
+        """Adds the outcome of code that the present instruction calls, and returns that code's result."""
         self._reads[self._place] |= called.before_return
         if called.sites:
             self._outcome.sites |= called.sites
@@ -131,7 +132,7 @@ class Interpreter:
         return {key: value for place in seen for key, value in self._reads[place].items()}
 
     def _merge(self, place: int, state: _State) -> bool:
-        """Whether that adds to what may be the case there."""
+        """Merges `state` into what is known at `place`, and returns whether that added any possibility."""
         old = self._states.get(place)
         if old is None:
             self._states[place] = state
@@ -150,7 +151,7 @@ class Interpreter:
         return old | UNKNOWN
 
     def _variable(self, state: _State, name: str) -> Value:
-        """Empty if it is unbound."""
+        """The possible values of a variable. The set is empty if it is unbound."""
         if name in state.variables or name in self.variables:
             return state.variables.get(name) or self.variables.get(name, frozenset())
         is_local = name in self.code.co_varnames + self.code.co_cellvars + self.code.co_freevars
@@ -292,7 +293,7 @@ class Interpreter:
         state.stack.append(known(sys.modules[name]) if name in sys.modules else UNKNOWN)
 
     def _rearrange(self, step: dis.Instruction, state: _State) -> None:
-        """Whatever this does not know reads its operands."""
+        """Handles the remaining instructions. One that is not listed here is taken to read its operands."""
         name, count, effect = step.opname, step.arg or 0, _effect(step)
         if name in ("COPY", "SWAP"):
             values = state.pop(count)
@@ -336,7 +337,7 @@ def _effect(step: dis.Instruction, jump: bool = False) -> int:
 
 
 def _may_depend_on_content(tested: Value) -> bool:
-    """Whether `if tested:` may do more than ask if there is one."""
+    """Whether `if tested:` may look at the value's content, through `__bool__` or `__len__`."""
     kinds = (type(it.value) if isinstance(it, Known) else list for it in tested)
     return any(hasattr(kind, "__bool__") or hasattr(kind, "__len__") for kind in kinds)
 

@@ -20,7 +20,7 @@ from resumable._state.tree import is_atom
 from resumable._state.views import clusters
 from resumable._user_code import is_user_module
 
-#: Objects outside the scan that are looked through. Most of what is read has a node, and those have no limit.
+#: The most objects without a node that are searched for references. Objects with a node have no limit.
 _MOST_OTHERS = 10_000
 
 
@@ -49,7 +49,7 @@ def nodes_read(values: Iterable[Any], scan: Scan) -> set[Node]:
 
 
 def _through_code(value: Any) -> Iterator[Any]:
-    """What a scan does not count as held."""
+    """What `value` reaches that a scan does not count as held: the globals that code names, or a loop's source."""
     if is_users(value):
         named = [value.__globals__[name] for name in all_names(value.__code__) & value.__globals__.keys()]
         for module in filter(_is_users_module, named):

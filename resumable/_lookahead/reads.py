@@ -20,7 +20,7 @@ from resumable._lookahead.interpreter import Interpreter, Outcome
 from resumable._lookahead.values import LOOP, UNKNOWN, Bound, Inside, Known, Option, Packed, Step, Token, Value, known
 from resumable._loops.loop import Loop, iterable_of, loop
 
-#: Instructions that are followed, and the depth of calls. Past the first, everything counts as read.
+#: The most instructions that are followed, and the deepest calls. Past `MAX_STEPS`, everything counts as read.
 MAX_STEPS = 50_000
 MAX_DEPTH = 12
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -35,7 +35,7 @@ class Reads:
     sites: set[Site] = field(default_factory=set)
     #: What is read on the way to one, with all that it leads to.
     values: list[Any] = field(default_factory=list)
-    #: Those under `if not run.replaying:`, which a replay does not come to.
+    #: The `for` statements under `if not run.replaying:`, which a replay does not come to.
     guarded: set[Site] = field(default_factory=set)
 
     @property
@@ -62,7 +62,7 @@ def _with_guarded(look: Callable[[_World], Reads]) -> Reads:
 
 
 def in_iteration(frame: FrameType, site: Site, iterable: Any) -> Reads:
-    """From the start of an iteration of the `for` at `site`, which `frame` is running."""
+    """What is read from the start of an iteration of the `for` at `site`, which `frame` is running."""
     return _with_guarded(lambda world: _in_iteration(world, frame, site, iterable))
 
 
@@ -76,7 +76,7 @@ def _in_iteration(world: _World, frame: FrameType, site: Site, iterable: Any) ->
 
 
 def after_loop(frame: FrameType, site: Site, outer_frame: FrameType, outer_site: Site) -> Reads:
-    """From the end of an inner `for`, through any returns, within the iteration of an outer one."""
+    """What is read from the end of an inner `for`, through any returns, within the iteration of an outer one."""
     return _with_guarded(lambda world: _after_loop(world, frame, site, outer_frame, outer_site))
 
 
@@ -99,7 +99,7 @@ def _after_loop(world: _World, frame: FrameType, site: Site, outer_frame: FrameT
 
 
 class _World:
-    """Attributes, items and calls. It goes into the user's functions; a library's read all that they are given."""
+    """Evaluates attributes, items and calls. It follows the user's functions; a library's read all their arguments."""
 
     def __init__(self, is_replaying: bool = True) -> None:
         self._is_replaying, self.has_met_a_guard = is_replaying, False
@@ -124,7 +124,7 @@ class _World:
             self._outcomes.clear()
 
     def stored(self, holder: Any, name: str | None) -> Value:
-        """What else the place may hold by now."""
+        """What the code followed so far may have stored in this attribute, or in an item if `name` is None."""
         return self._stored.get((id(holder), name), frozenset())
 
     def holds_loop(self, running: Interpreter, value: Value) -> Value:
@@ -211,7 +211,7 @@ class _World:
         return None
 
     def _follow(self, function: Any, arguments: list[Value], names: tuple[str, ...]) -> Outcome | None:
-        """None if it has to be taken as a library's."""
+        """Interprets a call of the user's function. None if it cannot, so that it is treated like a library's."""
         if function.__code__.co_flags & _SUSPENDS or function in self._active or len(self._active) >= MAX_DEPTH:
             return None
         if (key := (function, tuple(arguments), names)) in self._outcomes:
@@ -247,7 +247,7 @@ def _bind(function: FunctionType, arguments: list[Value], names: tuple[str, ...]
 
 
 def _certain(arguments: Iterable[Value]) -> list[Any]:
-    """All that these may be, if each is one of some known objects."""
+    """All the objects that the arguments may be, if every possibility is a known object. Else an empty list."""
     options = [option for value in arguments for option in value]
     return [it.value for it in options if isinstance(it, Known)] if all(type(it) is Known for it in options) else []
 
@@ -263,7 +263,7 @@ def _loop_in(value: Any) -> Loop[Any] | None:
 
 
 def _run_api(name: str) -> Any:
-    """`Run` and `current` are built on this layer, so they cannot be imported."""
+    """Looks up `Run` or `current` at run time. They are built on this layer, so it cannot import them."""
     return getattr(sys.modules["resumable"], name)
 
 

@@ -46,7 +46,7 @@ class Thing:
 
 
 class Known(Thing):
-    """This very object."""
+    """Exactly this object, as opposed to some part of it."""
 
 
 class Inside(Thing):
@@ -54,7 +54,7 @@ class Inside(Thing):
 
 
 class Step(Thing):
-    """An attribute that leads to parts of such an object. Calling it reads nothing."""
+    """An attribute that leads to parts of an object with a handler, such as `parameters`. Calling it reads nothing."""
 
 
 @dataclass(frozen=True)
@@ -81,14 +81,14 @@ class Packed:
 
 @dataclass(frozen=True)
 class Comprehension:
-    """Python 3.11 makes a function of it, and calls that at once."""
+    """A comprehension's function, which Python 3.11 makes and then calls at once."""
 
     code: CodeType
     cells: Packed
 
 
 Option = Token | Thing | Bound | Parent | Packed | Comprehension
-#: It is one of these.
+#: What is known of a value: the set of all that it may be.
 Value = frozenset[Option]
 
 UNKNOWN: Value = frozenset({Token.UNKNOWN})
@@ -103,7 +103,7 @@ def known(value: Any) -> Value:
 
 
 def objects_in(value: Value) -> list[Any]:
-    """What is read if `value` is."""
+    """The program's objects that count as read when `value` is read."""
     found = []
     for option in value:
         if isinstance(option, Thing):
@@ -127,7 +127,7 @@ def innermost_wrapped(function: Any) -> Any:
 
 
 def attribute(option: Option, name: str, call: Callable[[Bound], Value]) -> Value | None:
-    """None if the attribute cannot be had without reading the whole. `call` works out a property."""
+    """What an attribute may be, or None if getting it reads the whole object. `call` works out a property."""
     if isinstance(option, Inside | Step):
         return _through_handler(option.value, name)
     if not isinstance(option, Known | Parent):
@@ -153,7 +153,7 @@ def attribute(option: Option, name: str, call: Callable[[Bound], Value]) -> Valu
 
 def _plain_attribute(owner: Any, name: str, found: Any, is_from_class: bool) -> Value | None:
     if not is_from_class and (handler := ask("handler", owner)) is not None:
-        found = handler.attributes().get(name, _MISSING)  # any other is a part of its state
+        found = handler.attributes().get(name, _MISSING)  # any other attribute is a part of the object's state
     if found is _MISSING:
         return None
     if type(found) is staticmethod:
