@@ -169,7 +169,7 @@ def _root_globals(namespace: dict[str, Any]) -> Globals:
             scope.targets = variables(code).loop_targets(frame.f_lasti)
             scope.idle = variables(code).dead(frame.f_lasti)
             if namespace.get("__name__") == "__main__" and namespace.get("__file__") == code.co_filename:
-                scope.dead = scope.idle  # a script: no later cell and no importer reads them
+                scope.dead = scope.idle  # in a script, no later cell or importer can read these globals
             break
     return scope
 
@@ -178,7 +178,7 @@ class Stack:
     """The frames from a run down to the code that is calling the library."""
 
     def __init__(self) -> None:
-        """Made where the run is entered."""
+        """Notes the frames that are running as the run is entered. `reach` goes no further out than those."""
         self._entered = list(outward(sys._getframe(1)))
 
     def reach(self) -> CodeReach:

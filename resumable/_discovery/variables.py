@@ -33,7 +33,7 @@ def _has_reflection(code: CodeType) -> bool:
 
 
 class Variables:
-    """Offsets are those of `frame.f_lasti`."""
+    """Which variables of a code object are dead or are loop targets at an offset, as given by `frame.f_lasti`."""
 
     def __init__(self, code: CodeType) -> None:
         self._code, self._flow = code, flow(code)
@@ -114,6 +114,6 @@ def global_names(code: CodeType) -> tuple[str, ...]:
 
 @lru_cache(maxsize=8192)
 def imported_modules(code: CodeType) -> tuple[str, ...]:
-    """What the functions in `code` import as they run. Such a module is in no variable between their calls."""
+    """The modules that the functions in `code` import as they run. No variable holds those between the calls."""
     functions = (inner for inner in nested_code(code) if inner.co_flags & inspect.CO_OPTIMIZED)
     return tuple(sorted({name for inner in functions for name in operands(inner, "IMPORT_NAME")}))
