@@ -54,7 +54,7 @@ _HOMES = {
     "_storage.store": "Store",
 }
 
-if not TYPE_CHECKING:  # which would take any misspelt name for one of these
+if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any misspelt name
 
     def __getattr__(name: str) -> object:
         """Loads on first use: every spawned worker imports the training script, and needs none of this."""

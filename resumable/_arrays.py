@@ -17,7 +17,7 @@ SAMPLES = 64
 PAGE = 4096
 _MAPPED_FROM = 1 << 20
 _CACHED = 1 << 19
-#: The bytes of each, and the bits of its infinity. NumPy lacks one of them, and is slow with another.
+#: For each float dtype: its size in bytes, and the bits of infinity. NumPy lacks bfloat16 and is slow with float16.
 _INFINITIES = {
     "float16": (2, 0x7C00),
     "bfloat16": (2, 0x7F80),
@@ -59,7 +59,7 @@ class Array:
         return self._data
 
     def chunks(self) -> Iterator[Bytes]:
-        """The `bytes`, one part after another. Worth writing where all at once would take a large copy."""
+        """Yields `bytes()` in pieces. Override it where getting them all at once would take a large copy."""
         yield self.bytes()
 
     def copy(self, spare: Array | None = None) -> Array:
@@ -92,7 +92,7 @@ class Array:
 
 
 class Lent(Array):
-    """What `copy` gives in place of a copy, where holding the bytes keeps them as they are. It serves as no spare."""
+    """Bytes that `copy` returns uncopied, since holding them keeps them unchanged. A later copy must not reuse them."""
 
 
 class LiveArray(Array):
@@ -104,7 +104,7 @@ class LiveArray(Array):
     outlives_process = False
     #: Training replaces it instead of changing it, and may free its memory while the program still holds it.
     is_transient = False
-    #: Its class, if `make_array` would give it another.
+    #: The tensor's class, if that is a subclass which `make_array` would not produce.
     subclass: type | None = None
 
     @property
@@ -138,7 +138,7 @@ class LiveArray(Array):
         return {}
 
     def drop_attribute(self, name: str) -> None:
-        """Undo one of its `attributes` that it no longer had at the save."""
+        """Removes one of the tensor's `attributes`, because the tensor did not have it at the save."""
 
     def span(self) -> Span | None:
         """Where it lies in memory. None if nothing can change it there."""
@@ -149,7 +149,7 @@ class LiveArray(Array):
         raise NotImplementedError
 
     def strides(self) -> list[int]:
-        """In bytes."""
+        """Returns the tensor's strides, in bytes."""
         raise NotImplementedError
 
     def concerns(self) -> list[str]:
@@ -166,7 +166,7 @@ class Rows:
         raise NotImplementedError
 
     def sharing(self, values: list[Any], others: list[LiveArray]) -> list[int]:
-        """The places of the values that have the `storage` of one of `others`."""
+        """Returns the indices of the values that share their `storage` with one of `others`."""
         raise NotImplementedError
 
     def join(self, values: list[Any]) -> Bytes:

@@ -54,7 +54,7 @@ class Flow:
         return bisect_right(self._offsets, offset) - 1
 
     def start(self, offset: int) -> int:
-        """Where the instruction begins: while it runs, `f_lasti` may point into its cache."""
+        """Returns the offset at which an instruction begins. While it runs, `f_lasti` may point into its cache."""
         return self._offsets[self.place(offset)]
 
     def without_errors(self, place: int) -> list[int]:

@@ -11,7 +11,7 @@ from msgspec import MsgspecError
 from resumable._frames import module_of, outward
 from resumable._user_code import is_user_module
 
-#: What is raised on data of the wrong shape.
+#: The exceptions that Python or msgspec may raise while decoding malformed data.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, MsgspecError)
 _PAGE_NAME = re.compile(r" \(See: resumable help [a-z-]+\)")
 

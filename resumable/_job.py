@@ -40,7 +40,7 @@ def _reach(options: Options) -> Callable[[], Reach]:
 
 
 def _note_exit_code(path: Path, code: int) -> None:
-    """For a batch script: torchrun does not pass the code on."""
+    """Writes the exit code to a file for a batch script to read, since torchrun does not pass the code on."""
     try:
         path.write_text(str(code))
     except OSError as error:
@@ -64,7 +64,7 @@ class Job:
         self.engine = Engine(self._context, load_plugin("bars", "none") if self._rank else bar, self._join_ranks)
         self._services = Services(self._context)
         observers.append(self._services)
-        #: None on the other ranks, which read it when it is asked for.
+        #: Only rank 0 sets the run's id here. The other ranks read it from the directory when `Run.id` is used.
         self.id: str | None = None
         self._stack = ExitStack()
         self._active: set[object] = set()
@@ -114,7 +114,7 @@ class Job:
                 self._stack.enter_context(adapter.running())
 
     def _join_ranks(self) -> Ranks:
-        """At the first loop. Set-up code inside the run may have imported a framework, or started its processes."""
+        """Connects to the other ranks. This waits for the first loop, since set-up code may be what starts them."""
         self._activate_adapters()
         if (team := ask("team")) is None:
             return Solo()
@@ -128,7 +128,7 @@ class Job:
 
     def snapshot(self, name: str) -> None:
         engine, program = self.engine, self._context.program
-        # Replayed code took it the first time.
+        # Replayed code has already taken this snapshot in the earlier launch, and a retrace saves nothing.
         if self.replaying or self._context.is_retracing():
             return
         tracker, scan = program.baseline() if self._context.phase is Phase.SET_UP else (None, program.scan(full=True))
@@ -189,7 +189,8 @@ class Job:
         try:
             self.engine.saver.writer.wait()
         except Abandoned:
-            if self._signals.interrupted_in is None:  # else the user has chosen to do without it
+            # After a signal that stops the run at once, a lost save is expected.
+            if self._signals.interrupted_in is None:
                 raise
         self._context.setbacks.tell()
 
@@ -210,7 +211,7 @@ class Job:
         self._keep_the_end()
 
     def _keep_the_end(self) -> bool:
-        """A loop that has run out has saved its end. One that was left takes a snapshot, and this says if it did."""
+        """Takes the `final` snapshot if the top-level loop was left before it ran out. Returns whether it did."""
         engine, program = self.engine, self._context.program
         engine.saver.writer.wait()
         if self._context.top is None or engine.last_scan is None or self._context.top.loop.is_exhausted:

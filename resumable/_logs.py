@@ -72,7 +72,7 @@ def open_logs(scan: Scan) -> list[Any]:
 
 @contextmanager
 def watching_appends(on_append: Callable[[Path], None]) -> Iterator[None]:
-    """Tell of each text file that the user's code opens to append. No variable holds it by the time of a save."""
+    """Calls `on_append` when user code opens a text file to append. A scan would miss it, as it is soon closed."""
     original = builtins.open
 
     @functools.wraps(original)

@@ -23,9 +23,9 @@ BarChoice = str | bool | Backend | type | ModuleType | None
 Duration = str | float | timedelta | None
 Location = str | os.PathLike[str]
 
-#: Holds the plan of a drill that is watching this process.
+#: A drill that is watching this process puts its plan, as JSON, in this environment variable.
 DRILL_VARIABLE = "RESUMABLE_DRILL"
-#: Names a file that gets the code of `Stopped`.
+#: This environment variable names a file to which the exit code of `Stopped` is written.
 EXIT_FILE_VARIABLE = "RESUMABLE_EXIT_FILE"
 DEFAULT_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name))
 #: SLURM writes a time limit as days-hours:minutes:seconds, and may leave out the last one or two.
@@ -53,7 +53,7 @@ class Options:
 
 
 def seconds(option: str, value: Duration) -> float:
-    """A duration in seconds; never, for None."""
+    """Converts a duration to seconds. None means never, and becomes infinity."""
     import pytimeparse2
 
     if value is None:

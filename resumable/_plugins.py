@@ -11,7 +11,7 @@ from resumable._entry_points import load_plugin, registered
 from resumable._errors import ResumeError
 from resumable._protocols import Adapter
 
-#: Named as an entry point would name them: they are built on the code that asks them.
+#: These are given by name, because their modules import this one.
 _BUILT_IN = ("resumable._state.python:PythonAdapter", "resumable._state.standard:StandardAdapter")
 
 
@@ -39,7 +39,7 @@ def adapter_named(name: str) -> Adapter | None:
 
 @cache
 def _methods(loaded: tuple[Adapter, ...], name: str) -> list[Any]:
-    """Those that are overridden: a scan asks about every value."""
+    """Returns the adapters' overrides of one method. Skipping the defaults saves time: a scan asks of every value."""
     return [getattr(it, name) for it in loaded if getattr(type(it), name) is not getattr(Adapter, name)]
 
 
@@ -58,7 +58,7 @@ def live_array(value: Any) -> LiveArray | None:
 
 
 def blame_version(error: AttributeError | ImportError) -> None:
-    """Say so plainly, if it is one of our adapters that has missed something in its library."""
+    """Raises a `ResumeError` that names the library's version, if `error` came from one of the bundled adapters."""
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
     package, _, adapter = modules[-1].partition(".")
     library = adapter.partition(".")[0]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def files_being_written() -> list[str]:
-    """Also those that code in C has opened."""
+    """Returns the files that this process has open for writing, including those opened from C."""
     if sys.platform != "linux":
         import psutil
 

@@ -24,7 +24,7 @@ class Progress:
     metrics: dict[str, Metric] = field(default_factory=dict)
     desc: str | None = None
     text: str | None = None
-    #: Only in what a bar is given to draw: tqdm's `initial=`. `index` then counts on from it.
+    #: tqdm's `initial=`, which `index` then includes. It is set only in the copy that a bar draws.
     initial: int = 0
 
     @property
@@ -58,7 +58,7 @@ def describe(loops: list[Progress]) -> str:
 
 
 def to_metric(value: Any) -> Metric:
-    """Read a shown value. For a tensor this is where the device is waited for."""
+    """Converts a value given to `show` to a number or a text. For a tensor, this waits for its device."""
     if type(value) in (int, float, str):
         return value  # type: ignore[no-any-return]
     if hasattr(value, "shape") and all(size == 1 for size in value.shape):

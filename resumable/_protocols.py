@@ -57,7 +57,7 @@ class Guard(Protocol):
     def covers(self, array: Array) -> bool: ...
 
     def hold(self) -> None:
-        """From now until `release`, whoever would reach the arrays waits."""
+        """Until `release` is called, any code that would access the arrays must wait."""
 
     def release(self) -> None: ...
 
@@ -76,7 +76,7 @@ class Handler:
         self.target = target
 
     def state(self) -> dict[str, Any]:
-        """All the state, or nothing. Arrays under `"state_dict"` go in the object's own file."""
+        """Returns the object's whole state, or `{}`. Arrays under `"state_dict"` go in the object's own file."""
         return {"state_dict": self.target.state_dict()}
 
     def brief(self) -> dict[str, Any]:
@@ -84,20 +84,20 @@ class Handler:
         return self.state()
 
     def use(self, name: str | None) -> Use:
-        """For an attribute or a key of the object, or of a part of it. None stands for an index, or iterating.
+        """Says what code learns by using this attribute or key of the object or a part. None means index or iterate.
 
         If the code above an inner loop reads the object, all of its `state` is copied for the replay.
         """
         return Use.READS
 
     def preview(self, state: dict[str, Any]) -> None:
-        """Load what replayed code must see of a save's `state`, and `brief` does not hold."""
+        """Before a replay, loads the part of a save's `state` that replayed code must see and `brief` lacks."""
 
     def check(self, state: dict[str, Any]) -> None:
         """Raise `Mismatch` if `state` does not fit. Changes nothing."""
 
     def load(self, state: dict[str, Any]) -> None:
-        """Take on what `state` or `brief` returned."""
+        """Restores the object from what `state` or `brief` returned."""
         self.target.load_state_dict(state["state_dict"])
 
     def settle(self) -> None:
@@ -183,7 +183,7 @@ class Source:
         return iterator
 
     def replayed(self) -> list[Any]:
-        """What `reopen` runs again through `skip`; nothing, if it jumps. Asked when the pass is open.
+        """Returns the objects that `reopen` runs again through `skip`, or none if it jumps. The pass is open by then.
 
         The run keeps the random draws of these objects for the replay, and checks that the loop leaves them alone.
         """
@@ -248,7 +248,7 @@ class Adapter:
         return None
 
     def move_bar(self, value: Any, count: float, elapsed: float) -> bool | None:
-        """Take on what `bar_position` returned. None if `value` is no such bar."""
+        """Moves the bar to what `bar_position` returned. Returns None if `value` is no such bar."""
         return None
 
     def traced(self, value: Any) -> Any | None:
@@ -288,7 +288,7 @@ class Adapter:
         return None
 
     def make_view(self, memory: Any, offset: int, strides: list[int], like: Array) -> Any:
-        """A tensor of the dtype and shape of `like` over `memory`, which `LiveArray.memory` gave. In bytes."""
+        """Makes a tensor shaped like `like` over `memory`, from `LiveArray.memory`. Offset and strides are in bytes."""
         raise NotImplementedError(f"the adapter {self.name!r} has no views")
 
     def reduce(self, value: Any) -> Any | None:
@@ -307,7 +307,7 @@ class Adapter:
         return None
 
     def set_random_state(self, state: Any) -> None:
-        """Take on what `random_state` returned."""
+        """Restores the global generators from what `random_state` returned."""
 
     def source(self, iterable: Any) -> Source | None:
         """A way to resume a pass over one of the framework's data sources."""
@@ -318,7 +318,7 @@ class Adapter:
         return None
 
     def devices(self, values: list[Any], saved: list[str] | None) -> list[str] | None:
-        """As a loop opens: the devices of the weights among `values`. Each checkpoint keeps the answer.
+        """Returns the devices of the weights among `values`. It is called as a loop opens, and the answer is saved.
 
         A resume asks again, with that answer. What was on a `saved` device then belongs on the one that now has its
         place.
@@ -330,7 +330,7 @@ class Adapter:
         return None
 
     def running(self) -> AbstractContextManager[object]:
-        """Held for the length of a run. Whatever it patches, it puts back."""
+        """Returns a context manager that is held for the whole run. It must undo its patches on exit."""
         return nullcontext()
 
 
@@ -339,7 +339,7 @@ class Launch(Protocol):
 
     @property
     def is_first(self) -> bool:
-        """No earlier launch has left a note."""
+        """Whether no earlier launch has left a note, so that this one counts as the first."""
 
     @property
     def is_repeating(self) -> bool:
@@ -354,7 +354,7 @@ class Launch(Protocol):
         """This is a forked child, which is no part of the run."""
 
     def note(self, key: str, default: str) -> str:
-        """What any launch has noted under `key`. If nothing, `default` is noted now. Notes need no checkpoint."""
+        """Returns the note under `key`, first storing `default` if there is none. Notes last without a checkpoint."""
 
     def set_note(self, key: str, value: str) -> None: ...
 
@@ -377,7 +377,7 @@ class Service:
         return None
 
     def load(self, state: Any) -> None:
-        """A resume has arrived at the save that gave `state`."""
+        """Restores what `state` returned. It is called once a resume has reached its save point."""
 
     @staticmethod
     def isolated(folder: str) -> AbstractContextManager[object]:

@@ -56,7 +56,7 @@ class Run:
         only: take just these objects from `start_from`, and start at step 0.
     """
 
-    # Of the latest launch. A run that an earlier release pickled has neither.
+    # The id and the directory of the latest launch. A run pickled by an earlier release lacks both.
     _id: str | None = None
     _location: str | None = None
 
@@ -131,7 +131,7 @@ class Run:
 
     @property
     def _is_inherited(self) -> bool:
-        """By a forked child, which may have a run of its own."""
+        """Whether this is a forked child that inherited the run. Such a child may enter a run of its own."""
         return self._job is not None and self._job.engine.loops.process != os.getpid()
 
     @property

@@ -67,7 +67,7 @@ class Services(Observer):
         self._context, self._stack = context, ExitStack()
         self._launch: _Launch | None = None
         self._active: dict[str, Service] = {}
-        #: From the checkpoint, for those whose modules have not been imported yet.
+        #: The saved states of the services whose libraries have not been imported yet.
         self._waiting: dict[str, str] = {}
 
     @contextmanager

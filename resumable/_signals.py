@@ -16,9 +16,9 @@ _forking = threading.local()
 
 @contextmanager
 def catching(numbers: Iterable[signal.Signals], on_signal: Callable[[signal.Signals], None]) -> Iterator[None]:
-    """The program's own handlers are put back, and run only then: a flag that one sets must not get into the save.
+    """Sends these signals to `on_signal`. The program's own handlers run on exit, so no flag they set is saved.
 
-    A forked child has them back at once. Off the main thread Python allows no handlers.
+    A forked child gets the program's handlers back at once. Off the main thread Python allows no handlers.
     """
     previous: dict[int, Any] = {}
     owed: set[int] = set()
@@ -43,13 +43,13 @@ def catching(numbers: Iterable[signal.Signals], on_signal: Callable[[signal.Sign
 
 
 def stop_signals() -> set[int]:
-    """Those on which the run in effect saves and stops. A helper process must outlive them until then."""
+    """Returns the signals on which the current run saves and stops. Helper processes must survive them."""
     return {number for _, previous in _in_effect for number in previous}
 
 
 @contextmanager
 def blocked(numbers: Collection[int]) -> Iterator[None]:
-    """They wait until the block ends. A process that is started in it inherits that."""
+    """Holds these signals back until the block ends. A process started inside the block inherits the mask."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         yield
@@ -64,7 +64,7 @@ def _put_back(handle: Any, previous: dict[int, Any]) -> None:
 
 
 def _before_fork() -> None:
-    """Python drops a signal that reaches a child while that still has a handler for it."""
+    """Blocks the stop signals across a fork, or one that reached the child before its handlers were reset is lost."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals()) if _in_effect else None
 
 
@@ -79,5 +79,5 @@ def _in_child() -> None:
     _after_fork()
 
 
-if hasattr(os, "register_at_fork"):  # these cannot be taken back, and do nothing outside a run
+if hasattr(os, "register_at_fork"):  # fork hooks cannot be unregistered, but these do nothing outside a run
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

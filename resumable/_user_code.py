@@ -29,7 +29,7 @@ def _wheel_packages(folder: str) -> frozenset[str]:
 
 
 def _is_from_a_wheel(package: str) -> bool:
-    """As after `pip install --target`, into a folder of any name."""
+    """Whether a wheel installed the package. `pip install --target` may put one in a folder of any name."""
     names = getattr(sys.modules.get(package), "__dict__", {})
     place = next(iter(names.get("__path__") or ()), None) or names.get("__file__")
     return isinstance(place, str) and package in _wheel_packages(os.path.dirname(place))
