@@ -30,7 +30,7 @@ class Context:
     program: Program
     observers: list[Observer]
     setbacks: Setbacks
-    #: Known from the first loop, by when the program has joined its processes.
+    #: This is `Solo` until the first loop, by when the program has connected its processes.
     ranks: Ranks = field(default_factory=Solo)
     phase: Phase = Phase.SET_UP
     #: Whether the run goes on from a checkpoint. A guess until the first loop.
@@ -49,7 +49,7 @@ class Context:
         return [level for level in self.levels.values() if level.can_save]
 
     def wake_up(self) -> None:
-        """Have every pass ask before its next item. Safe in a signal handler, and in any thread."""
+        """Makes every open pass call the engine before its next item. It is safe in a signal handler or any thread."""
         for level in list(self.levels.values()):
             level.ask_next_time()
 

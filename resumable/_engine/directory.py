@@ -34,7 +34,7 @@ _half_trained: dict[str, _Trained] = {}
 
 
 class _Trained(NamedTuple):
-    """Marks of the weights that change in place, and of those that are replaced."""
+    """Identifies a state of the weights: `stamp` for those changed in place, `samples` for those that are replaced."""
 
     stamp: Hashable
     samples: dict[Hashable, Hashable]
@@ -49,7 +49,7 @@ class _Trained(NamedTuple):
 
 
 def forget_earlier_runs() -> None:
-    """As if this were a new process."""
+    """Forgets the earlier runs in this process, as if it had just started."""
     _undos.clear()
     _half_trained.clear()
 
@@ -63,7 +63,7 @@ class Directory:
         self._first_weights = _Trained(None, {})
 
     def prepare(self) -> None:
-        """As rank 0 enters the run."""
+        """On rank 0, sets the old run aside if `resume=False`, and copies what `start_from` must supply."""
         if not self._context.options.resume:
             _half_trained.pop(str(self._store), None)
             if (target := set_run_aside(self._store)) is not None:
@@ -71,7 +71,7 @@ class Directory:
         warm_start.keep_a_copy(self._context)
 
     def glance(self) -> None:
-        """As the run is entered."""
+        """Guesses from the directory's listing whether the run will resume. `find_replay` settles it later."""
         if self._context.options.resume:  # otherwise rank 0 may be moving the files just now
             self._store.refuse_if_emptied()
         self._context.is_resumed = bool(self._checkpoint_names()) or self._fork_source() is not None
@@ -93,7 +93,7 @@ class Directory:
             )
 
     def find_replay(self) -> Replay | None:
-        """At the first loop."""
+        """Reads the checkpoint to resume from, if any, and returns its `Replay`. It is called at the first loop."""
         checkpoint, start_from = self._agreed_checkpoint(), self._fork_source()
         ending = self._last_ending() if checkpoint is not None else None
         ending = ending if checkpoint is not None and ending is not None and ending.after == checkpoint.name else None
@@ -109,7 +109,7 @@ class Directory:
         warm_start.take_objects(self._context, checkpoint)
         if checkpoint is None:
             return None
-        for problem in self._damaged.values():  # no `InexactWarning`: an older checkpoint is as exact
+        for problem in self._damaged.values():  # no `InexactWarning`, since a resume from an older one is exact too
             caution(f"{problem}; resuming from {checkpoint.name} instead", "damaged", UserWarning)
         return Replay(checkpoint, self._context, self._saver, ending)
 
@@ -161,7 +161,7 @@ class Directory:
             self._saver.keep_log_origins(scan)
 
     def _warn_if_half_trained(self) -> None:
-        """As when a notebook's cell is run again, after an error or a second interrupt."""
+        """Warns if the run starts afresh on weights that an earlier run trained, as when a notebook's cell is rerun."""
         program, stamp = self._context.program, _half_trained.pop(str(self._store), None)
         if not self._context.is_resumed and stamp is not None and stamp.includes(self._first_weights):
             program.warn_once(
@@ -171,7 +171,7 @@ class Directory:
             )
 
     def tidy(self) -> None:
-        """Only once a resume has arrived, or there is none: a refused one must change nothing."""
+        """Clears away damaged and unfinished checkpoints. A refused resume must change nothing, so this comes late."""
         if self._context.ranks.rank == 0:
             self._saver.writer.wait()  # a snapshot that is being written looks like a leftover
             for name in self._damaged:
@@ -179,7 +179,7 @@ class Directory:
             retrying(self._store.clear_leftovers)
 
     def remember(self, last_scan: Scan, is_finished: bool) -> None:
-        """For the next run in this process."""
+        """Records what this run changed, so that the next run in this process can undo it or warn of it."""
         if self._undo is not None:
             program = self._context.program
             self._undo.keep(program.tracker, last_scan, program.settings)

@@ -48,7 +48,7 @@ class _Prepared:
 class Engine:
     def __init__(self, context: Context, bar: Backend, join_ranks: Callable[[], Ranks]) -> None:
         self._context, self._program, self._levels = context, context.program, context.levels
-        self._join_ranks: Callable[[], Ranks] | None = join_ranks  # until the first loop
+        self._join_ranks: Callable[[], Ranks] | None = join_ranks  # None once the first loop has called it
         self.loops = OpenLoops(self, bar, context.options.allow_inexact)
         self.saver = Saver(context)
         self.directory = Directory(context, self.saver)
@@ -59,8 +59,9 @@ class Engine:
         self.stepper = Stepper(context, self.saver, self._history, self._forecast, self._pasts, self._notices)
         self._prepared: weakref.WeakKeyDictionary[Pass, _Prepared] = weakref.WeakKeyDictionary()
         self._selections: weakref.WeakKeyDictionary[Pass, list[Any]] = weakref.WeakKeyDictionary()
-        self._deferred: Exception | None = None  # from a loop that closed where nothing can be raised
-        self.replay: Replay | None = None  # in the phase `REPLAYING`
+        # An error from closing a loop, kept until the next point at which it can be raised.
+        self._deferred: Exception | None = None
+        self.replay: Replay | None = None  # set only in the phase `REPLAYING`
         self.last_scan: Scan | None = None  # taken as the top-level loop was left
 
     def raise_deferred(self) -> None:
@@ -93,7 +94,7 @@ class Engine:
             current.iterator = current.source.open()
 
     def _note_selections(self, current: Pass) -> None:
-        """Before `iter`, when the source is the same in a replay."""
+        """Notes the sequences under an inner loop's source. This precedes `iter`, so that a replay finds the same."""
         if current.parent is not None:
             self._selections[current] = selections(current.spec.iterable)
 
@@ -105,7 +106,7 @@ class Engine:
             self._start_working()
 
     def _start_working(self) -> None:
-        """A resume has arrived, or there is none."""
+        """Tidies the directory and starts the observers, once a resume has arrived or the run proves to be new."""
         self.directory.tidy()
         for observer in self._context.observers:
             observer.on_start([level.loop for level in self._context.saving_levels()], self._context.ranks.rank)
@@ -146,10 +147,10 @@ class Engine:
             level.opening, level.data_generators, level.tape = prepared.opening, prepared.data_generators, prepared.tape
             self._give_save_points(level, prepared.baseline)
         else:
-            # With no other reason, its `iter` was called elsewhere than its `for` stands.
+            # If there is no other obstacle, then `iter` was called somewhere other than at the `for` statement.
             level.obstacle = level.obstacle or Obstacle.NO_FOR
             if current.parent is None and prepared is None:
-                self._program.refresh(as_at_set_up=True)  # to learn of the weights that it must not train
+                self._program.refresh(as_at_set_up=True)  # finds the weights, so that training in this loop is noticed
                 self._notices.of_second_top_level(level)
         return self._first_item(level)
 
@@ -162,7 +163,7 @@ class Engine:
         return self.before_item(level.loop)
 
     def _give_save_points(self, level: Level, baseline: tuple[Tracker, Scan] | None) -> Scan:
-        """`baseline` is given for the top-level loop."""
+        """Turns on the level's save points, and returns a scan. `baseline` is given only for the top-level loop."""
         program, level.obstacle, level.had_save_points = self._program, None, True
         if baseline is None:
             scan = program.scan(held=self._selections.pop(level.loop, ()))
@@ -220,7 +221,7 @@ class Engine:
         self.replay, self._context.phase = None, Phase.TRAINING
         self._start_working()
         self.stepper.schedule.restart_timer()
-        # The replay has recorded its own way for the saves to come. That may have failed where the saved run's did not.
+        # The replay recorded the outer iterations anew for later saves. If that failed, the inner loops cannot save.
         for outer in level.chain()[:-1]:
             if outer.can_save and outer.inner_obstacle is not None:
                 level.lose_save_points(outer.inner_obstacle, inside=outer)
@@ -286,7 +287,7 @@ class Engine:
             self.stepper.make_up_for(level)
         if level is context.top:
             context.phase = Phase.AFTER if context.phase is Phase.TRAINING else context.phase
-            self._program.weights_stamp()  # the last look, while the loop's function is still running
+            self._program.weights_stamp()  # a last look at the weights, while the loop's function is still running
             self.last_scan = self._program.scan(full=not current.is_exhausted)  # for the `final` snapshot
             for observer in context.observers:
                 observer.on_loops_left()

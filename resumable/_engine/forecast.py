@@ -21,9 +21,9 @@ class Forecast:
     def __init__(self, history: History) -> None:
         self._history = history
         self._leaves: set[Site] = set()  # no loop can begin inside these
-        self._costs: dict[Site, float] = {}  # of recording a start, the last time
-        self._short: set[Site] = set()  # whose last iteration with an inner loop was a short one
-        self._wanted: set[Site] = set()  # an inner loop's `save_every` or `stop_at` may fall in their next
+        self._costs: dict[Site, float] = {}  # the seconds that recording a start last took
+        self._short: set[Site] = set()  # loops whose last iteration with an inner loop was short
+        self._wanted: set[Site] = set()  # loops whose next iteration may reach an inner `save_every` or `stop_at`
 
     def is_leaf(self, loop: Pass) -> bool:
         return loop.driver.site in self._leaves
@@ -35,14 +35,14 @@ class Forecast:
         self._costs[loop.driver.site] = seconds
 
     def note_inner_loop(self, inner: Pass, outer: Pass) -> None:
-        """As it ends."""
+        """As an inner loop ends, notes whether its next pass may reach its `save_every` or `stop_at`."""
         self._leaves.discard(outer.driver.site)
         every, stop_at, reach = inner.spec.save_every, inner.spec.stop_at, inner.step + max(inner.index, 1)
         if (every and reach // every > inner.step // every) or (stop_at is not None and reach >= stop_at):
             self._wanted.add(outer.driver.site)
 
     def note_nested_iteration(self, level: Level) -> None:
-        """As an iteration ends in which an inner loop began. The pass has already counted it."""
+        """Notes whether an iteration that held an inner loop was short. `loop.step` already counts that iteration."""
         loop, site = level.loop, level.loop.driver.site
         cost = self._costs.get(site, 0.0)
         if meter.clock() - level.iteration_began < min(SHORT_SECONDS, cost / _SHARE) and self._was_just_nested(level):
@@ -53,7 +53,7 @@ class Forecast:
         level.nested_at = loop.step - 1
 
     def _was_just_nested(self, level: Level) -> bool:
-        """A short validation now and then costs little. It is the loop in every step that adds up."""
+        """Whether inner loops come in consecutive steps. Only those are costly to record; a rare one is not."""
         return level.nested_at == level.loop.step - 2 or level.loop.driver.site in self._short
 
     def next_start(self, loop: Pass, step: int) -> float:
@@ -68,7 +68,7 @@ class Forecast:
         return min((it for it in _expected(self._history.of(loop).nested_at) if it >= step), default=math.inf)
 
     def begin_iteration(self, level: Level, is_forced: bool) -> bool:
-        """Whether to record it. If not, the level is told what to say to its inner loops."""
+        """Returns whether to record this iteration, and sets the obstacle that inner loops get if it is not."""
         loop, site = level.loop, level.loop.driver.site
         is_due = (is_forced and site not in self._leaves) or self.next_start(loop, loop.step) == loop.step
         self._wanted.discard(site)
@@ -77,7 +77,7 @@ class Forecast:
 
 
 def _expected(nested_at: list[int]) -> list[int]:
-    """After steps in which an inner loop began: the next step, and the next of a validation at a fixed period."""
+    """Predicts the steps with an inner loop from the last two: the very next step, and the next at a fixed period."""
     if not nested_at:
         return []
     first, last = nested_at[0], nested_at[-1]

@@ -29,13 +29,13 @@ class History:
         return level.trains or level.weights_stamp is None or self.trains_inside(level.loop)
 
     def watch_for_training(self, level: Level) -> None:
-        """As a pass begins."""
+        """Stamps the weights as a pass begins, so that `look_for_training` can tell whether it changes them."""
         parent = None if level.is_watched else level.parent
         level.weights_stamp = parent.weights_stamp if parent else self._program.weights_stamp()
         level.trains = self.of(level.loop).trains
 
     def look_for_training(self, level: Level) -> None:
-        """This raises if the pass trains after the top-level loop has ended."""
+        """Notes whether the pass has changed the weights. Raises if it trains after the top-level loop has ended."""
         if level.trains or not level.is_watched or self._context.phase is Phase.REPLAYING:
             return
         if level.weights_stamp != self._program.weights_stamp():

@@ -26,7 +26,7 @@ class Start:
     #: What the code reads from its latest record on, up to the next inner loop.
     reads: Reads
     is_first: bool  # the loops have done nothing yet
-    item: str = ""  # its fingerprint
+    item: str = ""  # the fingerprint of the iteration's item
     #: What each inner loop that has finished left behind, and how many items it did, by key.
     finished: dict[str, Captured] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
@@ -46,9 +46,9 @@ class Level:
     start: Start | None = None
 
     has_nested: bool = False  # an inner loop has begun in its present iteration
-    nested_at: int | None = None  # the last step in which one did
+    nested_at: int | None = None  # the last step in which an inner loop began
     iteration_began: float = 0.0  # the last time that the pass asked for an item
-    had_save_points: bool = False  # when it began, so that the tracker has named what it began with
+    had_save_points: bool = False  # it had save points when it began, so the tracker has entered its depth
     opening: Opening | None = None
     data_generators: Generators | None = None
     tape: Tape | None = None
@@ -62,7 +62,7 @@ class Level:
     is_closing: bool = False
     is_just_resumed: bool = False  # its next save point is the one that was restored
     was_finished: bool = False  # the checkpoint that was restored is of its end
-    quiet_until: float = -math.inf  # with several ranks, in place of the pass's `ask_at_time`
+    quiet_until: float = -math.inf  # with several ranks every item asks, so this holds the real `ask_at_time`
 
     @classmethod
     def begin(cls, loop: Pass, parent: Level | None) -> Level:
@@ -72,7 +72,7 @@ class Level:
         return cls(loop, parent, parent_index=parent.loop.index if parent else 0)
 
     def lose_save_points(self, obstacle: Obstacle, inside: Level | None = None) -> None:
-        """For the rest of the pass. With `inside`, so do the loops between that one and this."""
+        """Turns off save points for the rest of the pass. With `inside`, also in the loops between that and this."""
         for level in self.chain()[inside.loop.depth + 1 :] if inside else [self]:
             level.obstacle = obstacle
 
@@ -89,7 +89,7 @@ class Level:
 
     @property
     def is_watched(self) -> bool:
-        """For training, and for its source's faults. Among short iterations that would cost too much."""
+        """Whether to check the pass for training and for faults of its source. Short iterations cannot afford it."""
         return self.obstacle is not Obstacle.SHORT
 
     def ask_next_time(self) -> None:
@@ -105,8 +105,8 @@ class Level:
         return [*(self.parent.chain() if self.parent else ()), self]
 
     def place(self) -> Place:
-        """Each index, and between two of them which inner loop this is. One rank may run a loop that does not train,
-        and the others not; so those that train are counted apart, and come after the others."""
+        """Returns the loops' indices, and between each two which inner loop this is. Some ranks may skip a loop that
+        does not train, so loops that train are counted separately and sort after those that do not."""
         if self.parent is None:
             return [self.loop.index]
         trained, others = self.parent.inner_counts

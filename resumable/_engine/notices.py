@@ -11,7 +11,7 @@ from resumable._loops.sources import carries_state
 from resumable._state.tracker import hold
 
 _PUT_OUTERMOST = "put loop() outermost, as in `for a, b in resumable.loop(zip(first, second)):`"
-#: The user knows of these, or is told of them for another loop.
+#: These obstacles get no notice: the user already knows of them, or is told of them for another loop.
 _UNTOLD = (None, Obstacle.NO_FOR, Obstacle.PARENT, Obstacle.LEAVING, Obstacle.SECOND_TOP_LEVEL)
 
 
@@ -22,7 +22,7 @@ class Notices:
         self._sources: dict[str, Callable[[], Any]] = {}
 
     def of_obstacle(self, level: Level, detail: str = "") -> None:
-        """Once for each loop and reason."""
+        """Tells the user why a pass has no save points, once for each loop and reason."""
         loop, obstacle = level.loop, level.obstacle
         if obstacle is Obstacle.NO_FOR and loop.driver.feeds_a_for and (level.parent is None or level.parent.can_save):
             detail = _PUT_OUTERMOST
@@ -37,7 +37,7 @@ class Notices:
             )
 
     def of_second_top_level(self, level: Level) -> None:
-        """Where no framework can tell whether it trains."""
+        """Tells of a second top-level loop, if no weights are known by which to see whether it trains."""
         top = self._context.top
         if level.obstacle is Obstacle.SECOND_TOP_LEVEL and top is not None and self._program.weights_stamp() is None:
             notify(
@@ -69,7 +69,7 @@ class Notices:
         return driven[-1] is not level.parent or driven[-1].loop.index != level.parent_index
 
     def of_source(self, level: Level) -> None:
-        """As a pass begins."""
+        """As a pass begins, warns if its source will not resume exactly."""
         program, loop = self._program, level.loop
         name, iterable = loop.spec.label, loop.spec.iterable
         for reason in loop.source.concerns():

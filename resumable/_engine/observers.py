@@ -14,12 +14,12 @@ from resumable._storage.store import Store
 class Observer:
     """Override what you need. Every rank has its own. `loops` are open passes, outermost first."""
 
-    #: For the drill, and slow. Every item asks the engine, every iteration is recorded, each save is durable before
+    #: The drill's slow mode: every item asks the engine, every iteration is recorded, each save is durable before
     #: training goes on, and only `on_save_point`, a stop or `stop_at` leads to a save.
     is_exacting = False
 
     def on_start(self, loops: Sequence[Pass], rank: int) -> None:
-        """Before the first new item, if the run has one: a resume has arrived in `loops`, or there are none."""
+        """Called before the first new item. `loops` are the passes that were resumed; in a new run it is empty."""
 
     def memos(self) -> dict[str, str]:
         """Text to keep in the checkpoint that is being made."""
@@ -29,7 +29,7 @@ class Observer:
         """A resume has arrived, and these are the memos of its checkpoint."""
 
     def on_tick(self, loops: Sequence[Pass], now: float) -> float:
-        """Whenever a pass asks the engine, which is not at every item. Returns the time by which one must ask again."""
+        """Called whenever a pass asks the engine, which is not at every item. Returns when it must next be called."""
         return math.inf
 
     def on_save_point(self, loops: Sequence[Pass]) -> bool:

@@ -81,7 +81,7 @@ class Pasts:
         if was_foreseen == driver.is_for:
             return
         self._history.note(parent.loop, is_opaque=True)
-        if start.is_first:  # then the past is what set-up code makes
+        if start.is_first:  # nothing has trained yet, so set-up code itself recreates this start
             start.captured.saved.is_first, start.reads.values = True, [EVERYTHING]
         else:
             parent.inner_obstacle = Obstacle.UNFORESEEN
@@ -98,7 +98,7 @@ class Pasts:
         return self._program.capture(scan, skip or (), read, earlier)
 
     def _scan(self, found: Reads) -> tuple[Scan, set[Node]]:
-        """Reading a large container may bring more into reach, so this may take several scans.
+        """Scans, and finds the nodes that the code reads. Opening a large container may reveal more, so this repeats.
 
         A few large values are hashed, to tell whether they are still what set-up code made. The others are only
         sampled, and the save checks that they have not changed.
@@ -126,7 +126,7 @@ class Pasts:
 
 
 def verify(chain: list[Level], program: Program, scan: Scan) -> None:
-    """After a full scan has been compared. The loops inside a start that no longer holds lose their save points."""
+    """Raises `PastIsLost`, and turns off the inner save points, if a full scan shows that a replay would go wrong."""
     for level in chain[:-1]:
         assert level.start is not None
         trusted = {name for captured in level.start.captures() for name in captured.trusted}

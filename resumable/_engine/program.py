@@ -31,7 +31,7 @@ class Program:
         self._options, self._reach = options, reach
         self._warned: set[str] = set()
         self.tracker = Tracker()
-        #: Of the latest scan, for the times at which a new one would cost too much.
+        #: These four come from the latest scan, and are used where a new scan would cost too much.
         self.weights = Weights()
         self.generators = Generators(Scan([]))
         self.in_reach: set[int] = set()
@@ -99,7 +99,7 @@ class Program:
         return scan
 
     def note_devices(self, depth: int, saved: dict[str, list[str]] | None = None) -> None:
-        """As a loop opens, after a scan. `saved` is given on a resume, which may have been put on other devices."""
+        """Records the weights' devices as a loop opens. A resume passes the `saved` ones, which may differ."""
         values, saved = self.weights.values(), saved or {}
         now = {it.name: found for it in adapters() if (found := it.devices(values, saved.get(it.name)))}
         self.devices[depth:] = [now]
@@ -110,7 +110,7 @@ class Program:
         return known.name if known is not None and known.level == 0 else None
 
     def opening(self, loop: Pass, data_generators: Generators) -> Opening:
-        """How to open a source again that is about to be opened."""
+        """Captures what a resume needs to open this source the same way. Call it just before the source is opened."""
         stop = loop.spec.iterable.stop if isinstance(loop.spec.iterable, range) else None
         return Opening(random_state(), self.generators.capture(), data_generators.capture(), loop.source.shape(), stop)
 
@@ -132,7 +132,7 @@ class Program:
         return self.retrace is not None
 
     def refuse_retrace(self, open_loops: Iterable[Pass]) -> None:
-        """The loops have ended: if no later than those of the last job, this one is no continuation of it."""
+        """Refuses a run with changed settings whose loops ended without getting further than the finished job's."""
         if self.is_retracing(open_loops) and self.retrace is not None:
             changes, self.retrace = self.retrace.changes, None
             refuse_reuse(self._options.directory, changes)

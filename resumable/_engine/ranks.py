@@ -45,7 +45,7 @@ class Ranks(Protocol):
         """Whether all save here, and why they then stop. `is_run_by_all` is false for a loop that others may skip."""
 
     def go_past(self, place: Place) -> None:
-        """No save point up to `place` is still to come."""
+        """Tells the other ranks that this one will not save at `place` or before it."""
 
     def share_checkpoint(self, save: Save, place: Place) -> None:
         """Make `save` this rank's part of one that is kept only if all ranks reach `place`."""
@@ -53,7 +53,7 @@ class Ranks(Protocol):
     def share_snapshot(self, save: Save) -> None: ...
 
     def hurry(self) -> None:
-        """The run is ending by an error, perhaps that a rank has died. From now on no wait for the others is long."""
+        """Shortens every later wait for the other ranks. The run is ending by an error, and one may have died."""
 
     def leave_run(self) -> None: ...
 

@@ -44,7 +44,7 @@ class Recovery:
         return checkpoint
 
     def _from_set_up(self, damage: Damaged, hashes: Collection[str]) -> dict[str, Bytes]:
-        """Every checkpoint shares the file of frozen weights, so none is left to fall back on. Set-up code has them."""
+        """Finds damaged arrays among the program's own. All checkpoints share frozen weights, so no older one helps."""
         found = {}
         for array in self._live_arrays():
             if (content := content_hash(array)) in hashes:

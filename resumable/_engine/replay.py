@@ -33,7 +33,7 @@ _GO_ON = "Undo the change, or pass allow_inexact=True to restart the interrupted
 
 
 class Replay:
-    """`ending` is given if the run left its loop by `break` after this checkpoint."""
+    """One resume from a checkpoint. `ending` is given if the saved run left its loop by `break` after it."""
 
     def __init__(self, checkpoint: Checkpoint, context: Context, saver: Saver, ending: Ending | None) -> None:
         self.checkpoint, self._options, self._program, self._saver = checkpoint, context.options, context.program, saver
@@ -69,7 +69,7 @@ class Replay:
             return False
         if self.reopens(current) or self.left_by(current) is not None or known is None:
             return True
-        return level.parent is not None and known.trains  # else it may be a validation that goes by the clock
+        return level.parent is not None and known.trains  # one that does not train may be a validation run on a timer
 
     def is_last(self, current: Pass) -> bool:
         return current.depth == self._innermost
@@ -82,7 +82,7 @@ class Replay:
         )
 
     def check(self, scan: Scan) -> None:
-        """At the top-level loop's start, before anything is changed."""
+        """Refuses a program that does not fit the checkpoint. It runs at the top-level loop, before any restore."""
         program, now, saved = self._program, self._record.now, self._record.settings
         restored = {it.path for it in now.nodes if it.whole is not None or it.table is not None}
         restored |= {slots.join(it.path, place) for it in now.nodes for place, _ in it.slots}
@@ -101,7 +101,7 @@ class Replay:
         program.histories, self._set_up = dict(self._history), scan
 
     def follow_devices(self, depth: int) -> None:
-        """At each loop, since the code above it may have made the model."""
+        """Maps the saved devices to the present ones. It runs at each loop, as the code above may make the model."""
         for saved in self._record.devices[depth : depth + 1]:
             self._program.note_devices(depth, saved)
 
@@ -190,7 +190,7 @@ class Replay:
         current.skip_as_finished(self._saved_loops[current.depth - 1].counts.get(current.key, 0))
 
     def _fitting(self, past: SavedState) -> SavedState:
-        """One rank's copy of sharded weights is of no use in a world of another size."""
+        """Drops the copied weights from `past` if the world size has changed, since a rank's shards no longer fit."""
         if not self._is_resized:
             return past
         return replace(past, nodes=[replace(it, state=None) if it.name in past.read else it for it in past.nodes])
@@ -199,7 +199,7 @@ class Replay:
         current = level.loop
         if not self._saved_loops[-1].exhausted and (current.depth or not isinstance(current.source.iterable, range)):
             return False
-        # The save came after this fetch, or the fetch does nothing: so it may come before the restore.
+        # Fetching before the restore is safe: either the save came after this fetch, or the source is a range.
         item = current.fetch()
         current.iterator = prepend(item, current.iterator)
         level.was_finished = item is END and self._saved_loops[-1].exhausted
@@ -267,7 +267,10 @@ class Replay:
 
 
 def _apply(restore: Restore) -> None:
-    """Only an optimizer is settled. That of a model may involve the other ranks, and a log's is final."""
+    """Restores in mid-replay. Settling is left for later, except for optimizers.
+
+    Settling a model may involve the other ranks, and settling a log cannot be undone.
+    """
     for handler in restore.apply():
         if handler.role is Role.OPTIMIZER:
             handler.settle()

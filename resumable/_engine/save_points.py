@@ -51,8 +51,8 @@ class Facts:
     has_trained: bool = False
     parent_can_save: bool = True
     is_parent_leaving: bool = False
-    is_guarded: bool = False  # by `if not run.replaying:`
-    is_unexpected: bool = False  # by a replay
+    is_guarded: bool = False  # it is under `if not run.replaying:`
+    is_unexpected: bool = False  # it began during a replay that does not lead through it
     #: What keeps the parent's iteration from being replayed up to here.
     lost_past: Obstacle | None = None
     finished_siblings: int = 0

@@ -35,7 +35,7 @@ from resumable._storage.writer import Writer
 FINAL = "final"
 
 
-_WRAPPERS = 3  # around an iterator, such as `enumerate`
+_WRAPPERS = 3  # how many layers of wrappers, such as `enumerate`, are searched for inner iterators
 
 
 def feeding(chain: list[Level]) -> set[int]:
@@ -154,14 +154,14 @@ class Saver:
 
     def rehearse(self, chain: list[Level]) -> None:
         """Find out what a save would hold and lose here, and tell the user. Nothing is copied or written."""
-        chain[-1].loop.source.position()  # by which a source decides what it restores itself
+        chain[-1].loop.source.position()  # this call makes the source update its `owned`
         scan = self._program.scan(full=True, defers=self._program.tracker.is_costly_input)
         now = self._capture(scan, owned_by(chain))
         verify(chain, self._program, scan)
         self._tell(scan, now, chain)
 
     def _guards(self) -> list[Guard]:
-        """Asked before the scan, whose own references to an object's arrays would look like the program's."""
+        """Collects the handlers' guards. This precedes the scan, whose references would look like the program's."""
         handlers = filter(None, (ask("handler", value) for value in self._program.weights.values()))
         return [guard for handler in handlers if (guard := handler.guard()) is not None]
 
@@ -172,7 +172,7 @@ class Saver:
         return self._program.capture(scan, skip)
 
     def _tell(self, scan: Scan, now: Captured, chain: list[Level]) -> list[str]:
-        """Warn of all that would make a resume inexact. Returns why each thing that is lost is lost."""
+        """Warns of all that would make a resume inexact. Returns a message for each value that cannot be saved."""
         program = self._program
         fed = [feeding(chain[: depth + 1]) for depth in range(len(chain))]
         starts = [(past, fed[it.loop.depth]) for it in chain[:-1] if it.start for past in it.start.captures()]
@@ -210,7 +210,7 @@ class Saver:
         self._write(save, self._options.background)
 
     def keep_log_origins(self, scan: Scan) -> None:
-        """A run killed before its first checkpoint starts afresh, and so must what it keeps in files."""
+        """Saves logs and file-backed arrays at the first launch, and resets them if a later one starts afresh."""
         logs = [node for node in scan.nodes if _is_in_a_file(node)]
         if not logs:
             return
@@ -226,7 +226,7 @@ class Saver:
             self.settle(scan, self._program.restore(scan, origin.ranks[0].now).apply(), together=False)
 
     def settle(self, scan: Scan, handlers: list[Handler], together: bool = True) -> None:
-        """End a restore."""
+        """Ends a restore: waits for all ranks if `together`, settles the handlers, and seeks open logs to their end."""
         if together:
             self._context.ranks.gather(True)
         for handler in handlers:

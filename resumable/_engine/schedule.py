@@ -36,7 +36,7 @@ class Schedule:
 
     @property
     def wake(self) -> float:
-        """When a loop must next ask."""
+        """The time by which a pass must next ask the engine."""
         if self._is_requested or self.stop:
             return -math.inf
         return min(self._due, self._deadline)
@@ -51,7 +51,7 @@ class Schedule:
         now = meter.clock()
         if now >= self._deadline and self.stop is None:
             self.stop = Stop(TIME_IS_UP, "max_time")
-        # A timer does not make training wait for the save before it.
+        # A timed save is put off while the previous one is still being written, so that training does not wait.
         is_timed = now >= self._due and not self._is_busy()
         is_requested, self._is_requested = self._is_requested, False
         return self._context.ranks.decide(place, is_run_by_all, Wishes(is_requested, is_timed, self.stop))

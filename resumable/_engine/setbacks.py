@@ -56,7 +56,7 @@ class Setbacks:
         self._failing_since = math.inf
 
     def note_weights(self, name: str, non_finite: list[str], good: list[str]) -> None:
-        """Told once, and again only if they have been finite in between."""
+        """Queues a warning of non-finite weights. It is repeated only if they have been finite in between."""
         if non_finite and self._is_finite:
             remedy = f"{''.join(good)}, is kept; go back to it with: resumable rollback {shlex.quote(self._run)} good"
             message = f"the weights in {self._run}/{name} are not finite: {report.listed(non_finite)}. " + (
@@ -66,6 +66,6 @@ class Setbacks:
         self._is_finite = not non_finite
 
     def tell(self) -> None:
-        """No `InexactWarning`: a resume would be exact."""
+        """Gives the queued warnings. They are `RuntimeWarning`s, since a resume would still be exact."""
         while self._untold:
             caution(*self._untold.popleft(), RuntimeWarning)

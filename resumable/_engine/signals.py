@@ -11,7 +11,7 @@ from resumable._engine.ranks import Stop
 from resumable._errors import notify, stopped
 from resumable._loops import meter
 
-#: Seconds within which a signal that comes again is an echo: a launcher passes on what its ranks have also had.
+#: A repeat within this many seconds is not a second signal: a launcher forwards signals that its ranks also got.
 _ECHO, _ECHO_BETWEEN_RANKS = 0.25, 1.0
 
 
@@ -55,7 +55,7 @@ class SignalHandler:
 
 
 def _say(message: str) -> None:
-    """From another thread, since the signal may have come in the middle of a write to the same stream."""
+    """Prints from another thread, since the signal may have interrupted a write to the same stream."""
     speaker = threading.Thread(target=notify, args=[message], name="resumable-notice")
     speaker.start()
     speaker.join(0.2)

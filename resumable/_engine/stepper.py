@@ -40,13 +40,13 @@ class Stepper:
         self.stopped_at: list[Progress] = []
 
     def try_to_pass_by(self, level: Level) -> bool:
-        """With several ranks, every item comes here to note its place. Mostly that is all there is to do."""
+        """The fast path for several ranks: notes the place, and returns True if nothing else is due at this item."""
         if meter.clock() >= level.quiet_until or level.loop.index >= level.loop.ask_at_index or level.loop.is_leaving:
             return False
         return self._context.ranks.pass_by(level.place())
 
     def next_item(self, level: Level) -> Any:
-        """The last iteration has ended, and its inner loops are closed."""
+        """Saves or stops if that is due, and returns the next item. The previous iteration's inner loops are closed."""
         self._stay_stopped()
         if level.can_save and not level.loop.is_leaving:
             if level.has_nested:
@@ -66,7 +66,7 @@ class Stepper:
         return level.loop.fetch()
 
     def _check_source(self, level: Level) -> None:
-        """An inner loop can do without its save points. The top-level one has none to fall back on."""
+        """If the source could not be replayed, an inner loop loses its save points, and the top-level loop warns."""
         if level.tape is None or (problem := level.tape.problem()) is None:
             return
         if level.parent is not None:
@@ -99,7 +99,7 @@ class Stepper:
             self._history.look_for_training(level)
         is_run_by_all = not context.ranks.may_skip_loops or level.is_run_by_all
         is_due, stop = self.schedule.decide(level.place(), is_run_by_all)
-        if is_run_by_all:  # these reasons are the same on every rank, without a word
+        if is_run_by_all:  # these reasons are the same on every rank, so they need no agreement
             every = current.spec.save_every
             is_due |= every is not None and current.step % every == 0 and current.step != level.saved_step
             loops = [it.loop for it in level.chain()]
@@ -124,7 +124,7 @@ class Stepper:
             raise
         if is_awaited:
             self.schedule.restart_timer()
-        if stop and save and save.name:  # one that the ranks dropped is tried again, and the stop with it
+        if stop and save and save.name:  # if the ranks dropped the save, both it and the stop are tried again
             raise self._stopped(stop, has_saved=True)
         self.is_stopping = False
         return item
@@ -185,7 +185,7 @@ class Stepper:
             self.schedule.request_save(is_owed=False)
 
     def save_the_end(self, top: Level) -> None:
-        """The top-level loop has run out."""
+        """Saves the end of the top-level loop once it has run out, and then stops if that was asked for."""
         self._stay_stopped()
         may_wait = self._context.ranks.may_wait_at_the_end
         if not top.was_finished:

@@ -27,7 +27,7 @@ _MOST_BYTES = 1 << 20
 
 
 def keep_a_copy(context: Context) -> None:
-    """As rank 0 enters the run. Once there is a checkpoint, the copy stays as it is."""
+    """Copies into the run the checkpoint that `only` reads. Once the run has a checkpoint, the copy is left alone."""
     store, options = context.store, context.options
     if store.names():
         return
@@ -44,7 +44,7 @@ def keep_a_copy(context: Context) -> None:
 
 
 def take_objects(context: Context, resumed: Checkpoint | None) -> None:
-    """As the first loop begins."""
+    """Loads the objects that `only` named from the run's copy of that checkpoint, as the first loop begins."""
     store = context.store
     if not store.volume.list(START_FROM):
         if needed := resumed and resumed.ranks[0].started_with:
@@ -72,13 +72,13 @@ def take_objects(context: Context, resumed: Checkpoint | None) -> None:
 
 
 def _rebuilt(checkpoint: Checkpoint, name: str, like: object) -> object:
-    """An array that can change is filled in place, since an optimizer may hold it."""
+    """Returns the saved value of `name`. A mutable array is filled in place, since an optimizer may hold it."""
     value, array = checkpoint.rebuild(name, like), ask("array", like)
     return like if array is not None and array.mutable and array.fill(ask("array", value)) else value
 
 
 def _find(scan: Scan, name: str) -> tuple[Node, slots.Key]:
-    """The nearest place of that name. `model` also finds `self.model`."""
+    """Returns the holder and key of the first value in the scan with this name. `model` also finds `self.model`."""
     for node in scan.nodes:
         for key in node.slots:
             if type(key[1]) in slots.SCALARS and is_ignored(slots.join(node.path, key), [name]):
