@@ -7,7 +7,7 @@ from resumable._errors import caution
 from resumable._options import Backend
 
 _OF_LOOP = "name save_every stop_at total desc initial postfix".split()
-#: tqdm's, also those that change nothing here; then those of `progress`.
+#: The options of tqdm, including those that have no effect here, and then those of `progress`.
 _OF_BARS = """
     ascii bar_format colour delay disable dynamic_ncols file gui leave lock_args maxinterval mininterval miniters ncols
     nrows position smoothing unit unit_divisor unit_scale write_bytes
@@ -17,7 +17,7 @@ _KNOWN = frozenset(_OF_LOOP + _OF_BARS)
 
 
 def check_spelling(options: Iterable[str], backend: Backend | None) -> None:
-    """A backend of the user's own may take any option. So for one of those, only a near miss of `loop`'s counts."""
+    """Warns of unknown options. A user's own backend may take any, so there only near misses of `loop`'s count."""
     module = getattr(getattr(backend, "func", backend), "__module__", "")
     is_built_in = backend is None or str(module).startswith("resumable_adapters.")
     for option in (it for it in options if it not in _KNOWN):

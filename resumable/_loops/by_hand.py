@@ -14,7 +14,7 @@ from resumable._progress import Progress
 
 
 class HandCount:
-    """It is first drawn at its first update, or with the next bar. By then a run has chosen the backend."""
+    """Its bar is not drawn until the first update or until another bar opens, by when a run has chosen the backend."""
 
     def __init__(self, spec: Spec, total: Any) -> None:
         self.spec, self.total = spec, total

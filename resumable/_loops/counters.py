@@ -5,7 +5,7 @@ from typing import Any
 
 
 def advance(counter: Any, by: int) -> None:
-    """Safe from within its `next`, which reads the count only once it has the item."""
+    """Adds `by` to an `enumerate`'s count. This is safe during its `next`, which reads the count after the item."""
     count = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
     if count.value != counter.__reduce__()[1][1]:
         raise NotImplementedError("this Python's enumerate cannot be resumed; write loop(enumerate(data)) instead")

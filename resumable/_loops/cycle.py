@@ -55,7 +55,7 @@ class Cycle(Iterator[T]):
         return item
 
     def _scan(self) -> Scan:
-        """The large data that it began with is left to the run, which reads it only at a save."""
+        """Scans the data, without reading the large values that it began with. The run reads those at a save."""
         return scan_data(self._iterable, self._tracker, lambda node: self._tracker.is_old(node.value))
 
     def _capture(self, skip_data: bool = False) -> dict[str, Any]:
@@ -81,7 +81,7 @@ class Cycle(Iterator[T]):
         }
 
     def _seek(self, state: dict[str, Any]) -> None:
-        """Put off until an item is wanted, since a resume loads the state more than once."""
+        """Goes to a loaded position. This waits until an item is wanted, since a resume loads state more than once."""
         begun, done = self._iterator if self._passes == state["passes"] else None, self._index
         self._pending, self._iterator = None, None
         self._passes, self._index, self._opening = state["passes"], state["index"], state["opening"].tree

@@ -35,12 +35,12 @@ class Driver:
 
     def __init__(self) -> None:
         self.frame = next(dropwhile(_is_wrapper, _callers()))
-        self.site = Site(self.frame.f_code, self.frame.f_lasti)  # of the `iter`, until the first `next`
+        self.site = Site(self.frame.f_code, self.frame.f_lasti)  # where `iter` was called; the first `next` replaces it
         self.where = f"{self.frame.f_code.co_filename}:{self.frame.f_lineno}"
         self.suspends = bool(self.frame.f_code.co_flags & _SUSPENDS)
         #: Whether a `for` statement drives it, at most through `enumerate` and wrappers. Known from the first `next`.
         self.is_for = False
-        self.feeds_a_for = False  # through anything at all
+        self.feeds_a_for = False  # a `for` consumes the items, perhaps through `zip` or a generator
         self._items: Callable[[], object] = lambda: None
         self._wrappers: list[CodeType] = []
         self._is_direct = self._is_released = False
@@ -49,7 +49,7 @@ class Driver:
         self._items = weakref.ref(items)
 
     def identify(self) -> None:
-        """At the first `next`."""
+        """At the first `next`, finds the code that consumes the items, and whether it is a `for` statement."""
         opener, opened = self.frame, self.site.offset
         self._wrappers = [frame.f_code for frame in takewhile(_is_wrapper, _callers())]
         self.frame = next(dropwhile(_is_wrapper, _callers()))
@@ -72,7 +72,7 @@ class Driver:
             adopt(module_of(self.frame))
 
     def _between(self) -> list[Any]:
-        """The iterators other than wrappers through which the items go. Only while the `for` is asking."""
+        """Returns the iterators, other than wrappers, between the pass and its `for`. Call it only during a fetch."""
         frames = list(takewhile(_is_wrapper, _callers()))
         generators = [it for it in gc.get_objects() if type(it) is GeneratorType and it.gi_running] if frames else []
         wrappers = [it for it in generators if it.gi_frame in frames]

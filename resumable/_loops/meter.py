@@ -61,7 +61,7 @@ class Meter:
         self.text, self.metrics = (None, dict(postfix)) if isinstance(postfix, dict) else (postfix, {})
 
     def _read(self, may_wait: bool) -> dict[str, Metric]:
-        """A device runs behind the loop, so its newest value is seldom there. That one is shown at a later look."""
+        """Reads the metrics. Unless `may_wait`, a tensor that is still being computed is shown at a later redraw."""
         for key, value in self.metrics.items():
             for candidate in (self._awaited.pop(key), value) if key in self._awaited else (value,):
                 if type(candidate) not in (int, float, str) and ask("is_gone", candidate):

@@ -68,7 +68,7 @@ class OpenLoops:
         current.key = (f"{parent.key}/" if parent else "") + name + (f"#{earlier + 1}" if earlier else "")
 
     def add(self, current: Pass) -> None:
-        """At the first `next`, which may come from elsewhere than the `iter` did."""
+        """Registers a pass at its first `next`. Its key is set again, as `iter` may have been called elsewhere."""
         current.driver.identify()
         self._assign_key(current)
         if current.driver.is_for:
@@ -174,7 +174,7 @@ class _Local(threading.local):
 
 
 local = _Local()
-#: Those of the runs in effect.
+#: The `OpenLoops` of every run that is in effect, in any thread.
 running: list[OpenLoops] = []
 
 

@@ -13,13 +13,13 @@ from resumable._loops.sources import END, source_for
 from resumable._progress import Progress, short_name
 from resumable._protocols import Source
 
-#: In place of infinity, since Python compares two integers much more quickly.
+#: A number of items that stands in for infinity, since Python compares two integers much more quickly.
 _FAR = 1 << 24
 
 
 @dataclass
 class Spec:
-    """What was said to `loop`."""
+    """The arguments that were given to `loop`."""
 
     iterable: Iterable[Any]
     name: str
@@ -48,7 +48,7 @@ class Supervisor(Protocol):
     """Whom a pass asks. There are two: `BarsOnly`, and the engine of a run. An item may be `END`."""
 
     def opening(self, current: Pass) -> None:
-        """At `iter`. It opens the source, now or in `opened`."""
+        """Called at `iter`. The supervisor must open the source, either now or in `opened`."""
 
     def opened(self, current: Pass) -> Any:
         """At the first `next`. Returns the first item."""
@@ -99,7 +99,7 @@ class Pass:
         self.ask_at_time = -math.inf
 
     def progress(self, may_wait: bool = True) -> Progress:
-        """`may_wait` for a device that is still working on a shown value."""
+        """Returns where the pass stands. With `may_wait`, it waits for shown tensors that are still being computed."""
         return self.meter.progress(self.spec.name, self.index, self.step, self.total, may_wait)
 
     def draw(self, now: float) -> None:
@@ -135,7 +135,7 @@ class Pass:
         return item
 
     def must_leave(self) -> bool:
-        """Before an item. At its `stop_at`, the loops around it leave too."""
+        """Whether to leave before the next item. Reaching `stop_at` marks this loop and those around it as leaving."""
         leaving = self if self.is_at_limit else None
         while leaving is not None:
             leaving.is_leaving = True
@@ -144,11 +144,11 @@ class Pass:
         return self.is_leaving
 
     def skip_as_finished(self, count: int) -> None:
-        """`base` has its items already, since it comes from a later checkpoint."""
+        """Marks the pass as done with `count` items. The saved `base` already includes them, so they are taken off."""
         self.index, self.base, self.is_exhausted = count, self.base - count, True
 
     def release(self) -> None:
-        """Keep only the counts: a loader's workers, for one, end with their iterator."""
+        """Drops all but the counts, so that resources are freed: a loader's workers end with their iterator."""
         self.driver.release()
         self.iterator = self.meter.bar = None
         self.source = Source(())

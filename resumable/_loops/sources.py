@@ -70,7 +70,7 @@ class _Enumerated(Source):
 
 
 class StatefulSource(Source):
-    """Asks `owner` for its position. If its state has not moved since the pass began, that is none."""
+    """Gets the position from `owner.state_dict()`. If that is unchanged since the pass began, the pass is replayed."""
 
     def __init__(self, iterable: Iterable[Any], owner: Any) -> None:
         super().__init__(iterable)
@@ -104,7 +104,7 @@ _keeps_position: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictiona
 
 
 class _Unproven(StatefulSource, Iterator[Any]):
-    """No adapter vouches for its state, which may hold no more than an epoch's number. Then it is replayed."""
+    """A source with an unknown `state_dict`. It is replayed unless that state changes between its first two items."""
 
     def open(self) -> Iterator[Any]:
         self._digests: list[str] = []

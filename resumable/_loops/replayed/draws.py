@@ -25,18 +25,18 @@ def _digest(state: Any) -> int:
 
 
 class Draws:
-    """For each fetch that drew from a generator after something else had: the state that it found."""
+    """Records a generator's state before each fetch that draws from it after other code has drawn from it."""
 
     def __init__(self, generators: list[Handler], written: Any = None) -> None:
         self._generators = generators
         self._text, self._data = (bytearray(), bytearray()) if written is None else map(bytearray, written)
-        #: What a replay would have, by itself, before the next fetch.
+        #: By generator, a digest of the state that a replay would reach unaided before the next fetch.
         self._replayed: dict[Key, int] = {}
-        #: Of the run that wrote the tape, for its replay to use up.
+        #: The states that the saved run recorded, by the index of the fetch. A replay consumes them.
         self.by_fetch = self._read()
         #: The adapters whose generators the source has drawn from.
         self._used = {owner for states in self.by_fetch.values() for owner, _ in states}
-        #: Read only those from now on, since reading the others takes longer than the items do.
+        #: If set, only the adapters in `_used` are read, because reading all of them took too much time.
         self.is_narrowed = False
 
     @property
@@ -60,7 +60,7 @@ class Draws:
         return found
 
     def note(self, index: int, before: States, is_replayed_whole: bool) -> None:
-        """After a fetch. If a replay runs only a part of it, nothing is known of the state that this leaves."""
+        """Records what a fetch drew from. If a replay runs only part of a fetch, the state after it is unknown."""
         for key, state in self.states().items():
             if key not in before or (was := _digest(before[key])) == (now := _digest(state)):
                 continue

@@ -19,7 +19,7 @@ _SMALL_BYTES = 4096
 
 
 class _Hash:
-    """Of the plain data in a value. A `quick` one only samples large arrays, and never waits for a device."""
+    """Hashes the plain data in a value. A `quick` hash only samples large arrays, and never waits for a device."""
 
     def __init__(self, quick: bool = False, opens_objects: bool = True, most_bytes: float = math.inf) -> None:
         self._most_bytes = most_bytes
@@ -54,7 +54,7 @@ class _Hash:
             self._hasher.update(array.bytes().data if array.nbytes <= _SMALL_BYTES else ascii(array.sample()).encode())
 
     def _data_in(self, value: Any) -> list[Any]:
-        """The plain values and arrays that an object holds. A library's text may hold an address."""
+        """Returns an object's plain values and arrays. A library object's text is left out: it may hold an address."""
         if ask("handler", value) is not None:
             return []  # a model or a loader, which the loops change
         is_users = is_user_module(type(value).__module__)
@@ -72,12 +72,12 @@ def fingerprint(item: Any, quick: bool = False) -> str:
 
 
 def outer_item(item: Any) -> str:
-    """Only its small, plain data: a replay that does not read the rest gets the save's version of that."""
+    """Hashes only the small, plain data of an outer loop's item. In a replay, the rest may be as at the save."""
     return "end" if item is END else "~" + _Hash(opens_objects=False, most_bytes=LARGE_BYTES).of(item)
 
 
 def next_item(item: Any, iterable: Any) -> str:
-    """For a checkpoint: the item that follows it, and the others too where they are at hand."""
+    """Hashes the item that follows a checkpoint, and a sample of all items if they are in a list, tuple or array."""
     if item is END:
         return "end"
     is_at_hand = type(iterable) in (list, tuple) or ask("array", iterable) is not None

@@ -36,7 +36,7 @@ class _Watched(NamedTuple):
 
 
 class Inputs:
-    """As they are now. Of the user's objects, only the attributes count that the source's code names.
+    """A snapshot of what a source can read. Of the user's objects, only attributes that its code names count.
 
     `item` is what the source has just handed out, which the body may do with as it likes.
     """
@@ -49,7 +49,7 @@ class Inputs:
         self._names, self._assigned = set(_ENTRIES), set[str]()
         self._seen = {id(part): part for part in _parts(item)}
         self._holders: list[Any] = []
-        #: Libraries' objects that know which of their attributes change. They wait until all names have come up.
+        #: Objects whose handlers say which attributes read state. They are visited last, once all names are known.
         self._knowing: list[tuple[Handler, Any, str]] = []
         self._waiting = deque((root, "its data") for root in roots)
         while self._waiting and len(self._seen) < _MOST_OBJECTS:
@@ -61,11 +61,11 @@ class Inputs:
         self._seen, self._holders, self._knowing = {}, [], []
 
     def changed(self) -> str | None:
-        """What has changed since, provided that the source has not run."""
+        """Names a value that has changed since the snapshot, if any. The source must not have run in between."""
         return next((it.label for it in self._watched.values() if not _same(it.was, _read(it.holder, it.name))), None)
 
     def keep_only_settings(self) -> None:
-        """Leave what the source cannot change itself, so that `changed` may be asked after it has run."""
+        """Watches only what the source cannot change itself, so that `changed` may be called after it has run."""
         if self.runs_code:
             kept = {key: it for key, it in self._watched.items() if it.name and is_atom(it.was)}
             self._watched = {key: it for key, it in kept.items() if it.label.rpartition(".")[2] not in self._assigned}
@@ -154,7 +154,7 @@ class Inputs:
                 self._watch(namespace, name, name)
 
     def _add_holder(self, value: Any, module: str) -> bool:
-        """Whether it is an object, a class or a module of the user's."""
+        """Follows `value` if it is an object, a class or a module of the user's, and returns whether it is."""
         if is_users := is_user_module(module):
             self.runs_code = True
             self._holders.append(value)

@@ -16,9 +16,9 @@ from resumable._protocols import Skip, Source
 from resumable._state.tree import freeze, thaw
 
 MAX_DRAWS_BYTES = 128 << 20
-#: After this many items, if following takes over this share of the time: generators not yet drawn from are let go.
+#: If, after this many items, recording takes over this share of the time, unused generators are no longer read.
 _TRIAL_ITEMS, _FOLLOWING_SHARE = 256, 0.05
-#: Its inputs are watched after items 1, 2, 4 and so on; and after any other, within this much time and this share.
+#: The source's inputs are checked after items 1, 2, 4 and so on, and after others while within this time budget.
 _WATCHING_SECONDS, _WATCHING_SHARE = 0.02, 0.01
 
 
@@ -41,7 +41,7 @@ class Tape(Iterator[Any]):
         self.has_other_items = False
 
     def open(self) -> Iterator[Any]:
-        """What the pass is to fetch from."""
+        """Opens the source. Returns this tape if the source must be recorded, and otherwise its own iterator."""
         self._attach(self._source.open())
         return self if self._draws else self.iterator
 
