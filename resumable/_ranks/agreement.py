@@ -33,14 +33,14 @@ class Agreement:
         self._at_top = False  # the target must be a save point of the top-level loop
         self._common: Place | None = None  # the pass that all ranks were in, when the target was set
         self._reminded = 0.0
-        self._claimed: Place | None = None  # captured here, and not yet agreed
-        self._awaited: Place | None = None  # captured elsewhere
+        self._claimed: Place | None = None  # where this rank has captured a save that is not yet agreed
+        self._awaited: Place | None = None  # where another rank has captured a save that this one has yet to reach
         self._verdict = self._is_holding = self._is_closed = False
         #: Why the team stops at its next save.
         self.stop: Stop | None = None
         #: Set once a rank has left, or the store is gone. No further save can be agreed.
         self.broken: str | None = None
-        self._deadline = math.inf  # for a verdict
+        self._deadline = math.inf  # `verdict` gives up at this time
         self._thread = threading.Thread(target=self._serve, name="resumable-agreement", daemon=True)
         self._thread.start()
 
@@ -56,7 +56,7 @@ class Agreement:
     def arrive(self, place: Place, is_run_by_all: bool, is_save_point: bool = True) -> tuple[bool, Stop | None]:
         """Note that this rank has come to `place`. Whether the team saves here, and why it then stops."""
         with self._changed:
-            # Going on in mid-round may cost the save, which is then made again. Staying could outlast a dead rank.
+            # Wait only briefly for a round to end, as a rank may be dead. At worst, the save is then made again.
             self._changed.wait_for(lambda: not self._is_holding, _HOLD)
             self._is_holding = False
             self._place = place
@@ -110,7 +110,7 @@ class Agreement:
         try:
             while self.broken is None:
                 if is_asking := self._nudge.wait(POLL):
-                    self._nudge.clear()  # only then, or a nudge that has just come would be lost
+                    self._nudge.clear()  # clear it only if it was set, or a nudge that has just come would be lost
                 if self._is_closed:
                     return
                 if is_asking:
@@ -142,7 +142,7 @@ class Agreement:
             self._changed.notify_all()
 
     def _decide(self, ranks: list[dict[str, Any]], claimed: Any) -> None:
-        """Every rank comes to the same result."""
+        """Settles the claimed saves and sets the next target. All ranks have the same input, and so the same result."""
         wishes = [rank["wish"] for rank in ranks if rank["wish"]]
         claims = [rank["claimed"] for rank in ranks if rank["claimed"]]
         self._awaited = None

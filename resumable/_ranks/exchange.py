@@ -31,17 +31,18 @@ class Exchange:
         try:
             keys = self._put(f"{channel}/{count}/{self.team.rank}", json.dumps(value))
             values = [self._await(f"{channel}/{count}/{rank}", rank, while_waiting) for rank in range(self.team.size)]
-            for key in self._written.get(channel, ()):  # everyone has read those, or they could not have written these
+            # Every rank has joined this gather, so all have read the previous one.
+            for key in self._written.get(channel, ()):
                 self.team.delete(key)
         except Abandoned:
             raise
-        except Exception as error:  # each framework has its own
+        except Exception as error:  # each framework's store raises its own kinds of error
             raise Abandoned(f"the ranks' store failed: {error}") from error
         self._written[channel] = keys
         return values
 
     def _put(self, key: str, text: str) -> list[str]:
-        """The key itself comes last, and says how many pieces follow its own."""
+        """Writes `text` in pieces, and returns their keys. `key` is written last, with the number of other pieces."""
         first, *others = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
         pieces = {f"{key}+{place}": piece for place, piece in enumerate(others)} | {key: f"{len(others)} {first}"}
         for name, piece in pieces.items():
@@ -67,7 +68,7 @@ class Exchange:
         deadline = time.monotonic() + patience
         with suppress(Exception):  # the store has gone, so there is nobody left to tell
             self.team.put(f"left/{self.team.rank}", "true")
-            # It may live in rank 0, and must outlast the others' last use of it.
+            # The store may live in rank 0's process, so rank 0 stays until the others have left.
             for rank in range(self.team.size) if self.team.rank == 0 else ():
                 while self.team.get(f"left/{rank}") is None and time.monotonic() < deadline:
                     time.sleep(0.01)

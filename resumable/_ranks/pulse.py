@@ -20,7 +20,7 @@ class Pulse:
     def __init__(self, team: Team) -> None:
         self._team = team
         self._call = 0
-        #: Since the last call, as a sum of short waits. The clock would run on while the job is suspended.
+        #: Seconds waited since the last roll call. It sums short waits, as a clock runs on while a job is suspended.
         self._waited = 0.0
         self._is_closed = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="resumable-pulse", daemon=True)
@@ -30,7 +30,7 @@ class Pulse:
         self._thread.start()
 
     def has_waited(self, seconds: float) -> bool:
-        """Note that. False if a rank has been silent for too long to go on waiting."""
+        """Adds `seconds` to the time waited. Returns False if a rank has been silent for too long to go on waiting."""
         self._waited += seconds
         return self._waited <= self.patience
 
