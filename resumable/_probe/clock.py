@@ -15,7 +15,7 @@ _LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
 class _Racing:
-    """Not a function, which would turn into a method as a class's attribute."""
+    """A clock that leaps ahead for user code. A plain function would become a method if stored on a class."""
 
     readings = 0
 
@@ -36,7 +36,7 @@ def _is_users(file: str, module: str) -> bool:
 
 
 def install() -> None:
-    """For the rest of the process, since the code after training reads the clock too."""
+    """Patches the clocks for the rest of the process, since the code after training reads them too."""
     if os.environ.get(VARIABLE) and not hasattr(time.time, "leap"):
         for name in ("time", "perf_counter", "monotonic", "process_time"):
             setattr(time, name, _Racing(getattr(time, name), LEAP))

@@ -66,7 +66,7 @@ def generator_state(value: Any) -> GeneratorState | None:
 
 
 def parts_of(value: Any) -> Parts | None:
-    """None for a handle: something that is not data, or that cannot be looked into."""
+    """Returns the parts of `value`, or None for a handle: something that is not data, or cannot be looked into."""
     cls = type(value)
     if issubclass(cls, type):
         is_users = is_user_module(value.__module__)
@@ -108,7 +108,7 @@ def _function_parts(function: types.FunctionType) -> Parts:
 
 
 def _public_parts(value: Any) -> Parts | None:
-    """For objects whose attributes hide the content, or differ while the content is the same."""
+    """Reads through public methods the objects whose attributes hide their content, or vary while it is the same."""
     if _is_a(value, "pandas", "DataFrame"):
         return [(".index", value.index), *((f"[{name!r}]", column.to_numpy()) for name, column in value.items())]
     if _is_a(value, "pandas", "Series"):

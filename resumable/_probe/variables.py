@@ -55,7 +55,7 @@ def _is_users(name: str, module: Any) -> bool:
 
 
 def _user_frames() -> list[FrameType]:
-    """Outermost first."""
+    """Returns the frames of the user's code on the stack, outermost first."""
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:

@@ -1,4 +1,4 @@
-"""The drill's own eyes: a hash for each path into a value. It shares nothing with discovery, which it checks."""
+"""Hashes each path into a value, for the drill. It shares no code with discovery, which it checks."""
 
 import math
 import time
@@ -75,7 +75,7 @@ class Walk:
         self._arrays: dict[int, tuple[Any, Leaf]] = {}
 
     def leaves(self, name: str, value: Any) -> dict[str, Leaf]:
-        """By their paths within `value`. Breadth first, so that a limit costs only the deepest."""
+        """Returns the leaves of `value` by path. The walk is breadth first, so a limit cuts off only the deepest."""
         found, queue = _Variable(name), deque([_Place("", value)])
         while queue:
             place = queue.popleft()

@@ -22,13 +22,13 @@ _FILE_CLOCK_TICK = 0.02  # seconds within which two writes may get the same time
 class Witness:
     def __init__(self, folder: Path, run: int) -> None:
         self._folder, self._run, self._rank = folder, run, 0
-        # These are late, but better than none, if the command's own PYTHONPATH kept `sitecustomize` out.
+        # `sitecustomize` usually installs these. Do it now in case the command's own PYTHONPATH kept that out.
         writes.install()
         clock.install()
 
     @contextmanager
     def hearing_warnings(self) -> Iterator[None]:
-        """Python makes a warning object before it asks the filters, so no filter can hide one from this."""
+        """Records each `InexactWarning` as it is constructed, so that no warning filter can hide it."""
         original = vars(InexactWarning).get("__init__")
         initialize = InexactWarning.__init__
 
@@ -60,7 +60,7 @@ class Witness:
         self._see("save")
 
     def see_end(self) -> None:
-        """From here on the process prints to files of its own, so that the ranks' lines cannot mix."""
+        """Records the end state, then sends this rank's output to its own files, so that ranks' lines cannot mix."""
         self._see("end")
         for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
             if hasattr(stream, "flush") and not getattr(stream, "closed", False):
@@ -70,7 +70,7 @@ class Witness:
                 os.dup2(file.fileno(), descriptor)
 
     def _see(self, moment: str) -> None:
-        # This shows that a file is the command's even if code in C has made it, as it does an event file.
+        # A file that the command has open is known to be its own, even if code in C made it, as with event files.
         held = files_being_written()
         with (self._folder / "held.jsonl").open("a") as file:
             file.write("".join(json.dumps(path) + "\n" for path in held))

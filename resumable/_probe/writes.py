@@ -83,7 +83,7 @@ class Journal:
         return files
 
     def matters(self, path: str) -> bool:
-        """Not devices, the drill's own files, or the caches that libraries keep, mostly in hidden folders."""
+        """Whether to track `path`. Devices, the drill's own files, hidden folders and caches are left out."""
         is_inside = path.startswith(self.cwd + os.sep)
         if path.startswith(self.scratch + os.sep) or (path.startswith(("/dev/", "/proc/", "/sys/")) and not is_inside):
             return False
@@ -143,7 +143,7 @@ class Journal:
             self._noted.add(path)
 
     def _commit(self, entry: str, path: str, was: str) -> None:
-        """Of several ranks the first wins, and that one has not changed the file yet."""
+        """Writes an entry atomically. If ranks race, the first wins, and its copy predates any change to the file."""
         draft = os.path.join(self.folder, f"draft-{os.getpid()}-{threading.get_ident()}")
         os.makedirs(draft, exist_ok=True)
         try:
@@ -170,7 +170,7 @@ def stamp_of(path: str) -> list[int] | None:
 
 
 def _listing(folder: str) -> list[os.DirEntry[str]]:
-    """No more than it takes to see that a folder is too large."""
+    """Lists a folder, but stops once it has more than `MAX_SURVEYED` entries."""
     try:
         with os.scandir(folder) as entries:
             return [entry for entry, _ in zip(entries, range(MAX_SURVEYED + 1))]
@@ -179,7 +179,7 @@ def _listing(folder: str) -> list[os.DirEntry[str]]:
 
 
 def install() -> None:
-    """For the rest of the process, since the code after training writes files too."""
+    """Adds the audit hook for the rest of the process, since the code after training writes files too."""
     if VARIABLE in os.environ and not hasattr(sys, _INSTALLED):
         setattr(sys, _INSTALLED, True)
         sys.addaudithook(Journal.from_environment().hear)

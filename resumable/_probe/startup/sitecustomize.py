@@ -10,7 +10,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
 def _load(name: str) -> Any:
-    """By its file: importing the package would load NumPy before the script has set its variables."""
+    """Loads a module by its path. Importing the package would load NumPy before the script sets its environment."""
     spec = importlib.util.spec_from_file_location(
         f"_resumable_{os.path.basename(name)}", os.path.join(_HERE, os.pardir, f"{name}.py")
     )
