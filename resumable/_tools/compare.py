@@ -47,7 +47,7 @@ def contents(checkpoint: Checkpoint) -> dict[Leaf, Any]:
 
 
 def _number(scalar: Array) -> Any:
-    """None if NumPy cannot read its dtype."""
+    """Returns the number in a scalar array, or None if NumPy cannot read its dtype."""
     if scalar.dtype == "bfloat16":  # the upper half of a float32
         return (scalar.bytes().view("u2").astype("u4") << 16).view("f4")[0]
     value = as_numpy(scalar)[()]

@@ -43,7 +43,7 @@ def _runs_below(store: Store, depth: int = 1) -> Iterator[Store]:
 
 
 def folder_status(store: Store) -> dict[str, Any] | None:
-    """None for a run, and for a folder that holds none."""
+    """Returns the status of every run below a folder. Returns None if the folder is itself a run, or holds none."""
     runs = [] if not store.volume.list("") or _is_run(store) else list(map(run_status, _runs_below(store)))
     return {"folder": str(store), "runs": runs} if runs else None
 
@@ -146,7 +146,7 @@ def status_lines(status: dict[str, Any]) -> list[str]:
 
 
 def _arrays_in(tree: Any) -> tuple[list[Array], int]:
-    """And the size of all of the tree, with its plain values as text."""
+    """Returns the arrays in a tree, and the tree's whole size in bytes, with its plain values counted as JSON."""
     arrays: list[Array] = []
     text = json.dumps(tree, default=arrays.append)
     return arrays, (0 if isinstance(tree, Array) else len(text)) + sum(array.nbytes for array in arrays)

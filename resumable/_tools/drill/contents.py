@@ -17,7 +17,7 @@ MAX_PARSED_BYTES = 8 << 20
 
 
 def file_digest(path: str) -> str | None:
-    """None if the file has gone, or is another user's."""
+    """Hashes a file. Returns None if it has gone or may not be read."""
     try:
         with open(path, "rb") as file:
             return _digest(file)
@@ -110,7 +110,7 @@ class _InertUnpickler(pickle.Unpickler):
 
 
 def _pickle_rows(data: bytes) -> list[Row] | None:
-    """Equal values pickle to different bytes if, say, two equal strings are one object in only one of the runs."""
+    """Reads a pickle's values as rows, or returns None. Its bytes also depend on which equal objects are shared."""
     if not (data.startswith(b"\x80") and data.endswith(b".")):
         return None
     stream, walk = io.BytesIO(data), Walk()

@@ -30,7 +30,7 @@ def event_rows(path: str) -> list[Row]:
 
 
 def _records(data: bytes) -> Iterator[bytes]:
-    """Each is its length in 8 bytes, a checksum of 4, the event, and another checksum. A kill may cut the last."""
+    """Yields each whole event. A record is an 8-byte length, a 4-byte checksum, the event, and another checksum."""
     start = 0
     while (end := start + 16 + int.from_bytes(data[start : start + 8], "little")) <= len(data):
         yield data[start + 12 : end - 4]
@@ -38,7 +38,7 @@ def _records(data: bytes) -> Iterator[bytes]:
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """Those of a protocol buffer, by number."""
+    """Yields the number and the bytes of each field in a protocol buffer."""
     start = 0
     while start < len(message):
         key, start = _varint(message, start)

@@ -100,7 +100,7 @@ def command_launcher(command: Sequence[str], cwd: str | os.PathLike[str] | None 
 
 
 def _end_group(process: subprocess.Popen[bytes]) -> None:
-    """Workers go with their trainer, as they would with a machine."""
+    """Kills the command and its workers together, as the loss of a machine would."""
     if hasattr(os, "killpg"):
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

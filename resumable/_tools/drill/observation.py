@@ -40,7 +40,7 @@ class Moment:
     gaps: dict[Place, str] = field(default_factory=dict)
 
     def differences(self, other: "Moment") -> list[Place]:
-        """A path that only one side has is none: a lost item shows in its container's own hash."""
+        """Returns the places whose hashes differ. A path on only one side is skipped: its container's hash shows it."""
         return [place for place, leaf in self.leaves.items() if other.leaves.get(place, leaf).digest != leaf.digest]
 
 

@@ -53,7 +53,7 @@ class Outputs:
         return straight.files[theirs[ours.index(name)]] if len(ours) == len(theirs) else None
 
     def _same_tail(self, name: str, rows: list[Row]) -> list[Row]:
-        """An event writer that is never closed loses its last few events by chance, in any run."""
+        """Gives an event file the straight run's last steps, since an unclosed writer may lose those in any run."""
         if os.path.basename(name) != EVENTS:
             return rows
         ours = self._straight.files[name]

@@ -73,7 +73,7 @@ class Expected:
         return tuple("" if (None, column) in noise or (index, column) in noise else field for column, field in fields)
 
     def difference(self, rows: list[Row], *, is_ordered: bool = True, allows_others: bool = False) -> str | None:
-        """The first one, in words. `allows_others` lets lines of a new form pass, such as a library's warnings."""
+        """Describes the first difference, if any. `allows_others` lets lines of a new form pass, such as warnings."""
         forms = _by_form(rows)
         new = (
             [] if allows_others or self._unsteady else [found[0] for f, found in forms.items() if f not in self._forms]

@@ -28,7 +28,7 @@ from resumable._tools.drill.values import Values, is_usable, names_of
 from resumable._tools.drill.workspace import Workspace
 
 _STARTUP = str(Path(clock.__file__).with_name("startup"))
-_MOST_OF_A_KIND = 3  # findings
+_MOST_OF_A_KIND = 3  # the most findings of one kind that a report lists
 
 
 def drill(

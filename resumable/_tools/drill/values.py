@@ -46,7 +46,7 @@ def _is_clock_reading(leaf: Leaf, seconds: float) -> bool:
 
 
 def is_usable(straight: Observation, again: Observation, racing: Observation) -> bool:
-    """Not if the racing clock changed the training itself, as when it seeds a generator or ends a time budget."""
+    """Whether the racing run can be compared. It cannot if the clock changed training, as by seeding a generator."""
     changed = set(straight.end.differences(racing.end)) - set(straight.end.differences(again.end))
     return not any(
         leaf.kind == "generator" or (leaf.kind == "array" and not _follows_clock(leaf, racing.end.leaves[place]))
@@ -81,7 +81,7 @@ class Values:
         changing = [place for place in unrepeated if self._has_changed(place) and not self._is_timing(place)]
         kinds = {place: self._end[place].kind for place in changing if not self._end[place].is_bookkeeping}
         results = [place for place, kind in kinds.items() if kind != "generator"]
-        # One that came into being during training, as an environment's may, need not have been drawn from.
+        # A generator made during training, such as an environment's, may differ without ever having been drawn from.
         unseeded = [p for p, kind in kinds.items() if kind == "generator" and p in self._straight.start.leaves]
         # A library's clock does not race, so its timings can be told only by their size.
         sure = [place for place in results if kinds[place] in ("array", "float") and not self._may_be_timing(place)]
@@ -102,7 +102,7 @@ class Values:
         return not leaf.low < 0 if leaf.kind == "float" else leaf.low >= 0 and leaf.high <= self._straight.seconds
 
     def differences(self, killed: Observation) -> list[Place]:
-        """Where the end is wrong."""
+        """Returns the places at which the killed run ended differently, leaving out those that do not matter."""
         found = [place for place in self._straight.end.differences(killed.end) if place not in self._noise]
         self._caches.update(_refilled(killed))
         rebound = {place.root for place in killed.end.differences(killed.start)}
@@ -114,7 +114,7 @@ class Values:
         return [place for place in found if not self._end[place].is_bookkeeping]
 
     def _lost(self, killed: Observation) -> list[Place]:
-        """What was not, as the resume arrived, what it had been at the save."""
+        """Returns the places whose values after the resume differ from those at the save."""
         found = killed.save.differences(killed.start)
         return [place for place in found if place not in self._noise and place.root not in killed.save.dead]
 

@@ -90,7 +90,7 @@ class Workspace:
         return parts if is_new and self._journal.matters(path) else []
 
     def reset(self) -> None:
-        """What the set-up code made, such as a download, stays."""
+        """Puts the command's files back as they were. A file that set-up code made, such as a download, stays."""
         originals = self._originals()
         for path in sorted(originals, reverse=True):  # a folder after its files
             if originals[path][0] != "nothing" or path in self._made_in_set_up:
