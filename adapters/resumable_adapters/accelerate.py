@@ -47,7 +47,7 @@ class _Accelerator(_ByAttributes):
 
 
 class _Loader(_ByAttributes):
-    """Its `state_dict` raises unless it is stateful, and then holds only a part of what its source does."""
+    """Saves a prepared loader by its attributes. Its `state_dict` raises, or holds only part of the state."""
 
     role = Role.DATA
 
@@ -65,7 +65,7 @@ class _Optimizer(OptimizerHandler):
         self._prepared._is_overflow = state.get("was_skipped", False)
 
     def attributes(self) -> dict[str, Any]:
-        """With a gradient scaler, each step puts the optimizer's own `step` back on it."""
+        """Leaves out the optimizer's own `step`, which Accelerate sets as an attribute when it uses a scaler."""
         own = getattr(self._prepared, "_optimizer_original_step_method", self)
         return {name: it for name, it in super().attributes().items() if it is not own}
 
@@ -75,7 +75,7 @@ class _Shard(WrappedLoader):
 
 
 class _Dispatcher(WrappedLoader):
-    """It pads the last batch with the first one's samples. So those are kept, and are the stand-ins."""
+    """The dispatcher pads the last batch with samples of the first, so those are saved and used as the stand-ins."""
 
     reads_ahead = True
 

@@ -27,7 +27,7 @@ class _Stream(StatefulSource):
         return iterator if position is None else self._forgetting(iterator)
 
     def _forgetting(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        """A stream would start every later pass of the same epoch at the loaded position too."""
+        """Clears the loaded position after the pass, or every later pass of the same epoch would start there too."""
         try:
             yield from iterator
         finally:

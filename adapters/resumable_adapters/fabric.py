@@ -12,7 +12,7 @@ from resumable_adapters.torch.modules import ModuleHandler
 from resumable_adapters.torch.optimizers import OptimizerHandler
 from resumable_adapters.torch.wrapped_loaders import WrappedLoader
 
-#: It is published under both names.
+#: Fabric is published under both of these names.
 _PACKAGES = ("lightning.fabric", "lightning_fabric")
 
 
@@ -36,7 +36,7 @@ class _Logger(Handler):
     role = Role.LOG
 
     def _is_writing(self) -> bool:
-        """The writer is made here, so that its folder is this run's before the first step."""
+        """Whether this rank logs to a local disk. Asking creates the writer, which claims its folder early."""
         return bool(self.target.experiment is self.target._experiment) and "://" not in self.target.log_dir
 
     def _written(self) -> dict[str, Any]:

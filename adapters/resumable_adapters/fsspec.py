@@ -51,7 +51,7 @@ class Bucket:
             return int(self._fs.size(self._path(path)) or 0)
 
     def read(self, path: str) -> NDArray[np.uint8]:
-        """Through a file, so that a restore needs no room in memory."""
+        """Downloads to a temporary file and maps it, so that a restore needs no room in memory."""
         copy = Path(tempfile.mkdtemp(), "file")
         try:
             with _as_os_error():
@@ -92,7 +92,7 @@ class Bucket:
             self.remove(path)
 
     def _make_folder(self, folder: str) -> None:
-        if fsspec.utils.get_protocol(self.location) in ("file", "sftp", "smb"):  # a bucket has none
+        if fsspec.utils.get_protocol(self.location) in ("file", "sftp", "smb"):  # a bucket has no folders
             self._fs.makedirs(self._path(folder), exist_ok=True)
 
     @contextmanager
@@ -123,7 +123,7 @@ class Bucket:
             )
 
     def writer(self) -> str | None:
-        """A writer that was killed leaves its name behind, but no longer updates the status."""
+        """Names the job that is writing, if any. A killed job leaves its name, so a stale status counts as none."""
         holder = self._holder()
         return holder if holder is not None and self._seconds_idle() < _SILENCE else None
 

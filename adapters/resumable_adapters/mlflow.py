@@ -26,7 +26,7 @@ class MlflowAdapter(Adapter):
     name = "mlflow"
 
     def is_harmless(self, value: Any) -> bool | None:
-        """Clients, and what they tell of runs."""
+        """MLflow's clients and stores, and the records that they return, need no saving."""
         return type(value).__module__.startswith(("mlflow.tracking.", "mlflow.store.", "mlflow.entities.")) or None
 
 
@@ -40,7 +40,7 @@ class MlflowService(Service):
         self._counts: defaultdict[str, dict[str, int]] = defaultdict(dict)
         #: By run and key: for each step, the values that earlier launches logged after the checkpoint.
         self._ahead: dict[tuple[str, str], defaultdict[int, list[float]]] = {}
-        self._params: dict[str, dict[str, str]] = {}  # of each run that has been seen, as it was found
+        self._params: dict[str, dict[str, str]] = {}  # by run, the parameters that it had when first seen
         self._queues: dict[int, Any] = {}  # the stores that log in the background
 
     @contextmanager
@@ -81,7 +81,7 @@ class MlflowService(Service):
         return run
 
     def _meet(self, client: Any, given: dict[str, Any]) -> None:
-        """Before anything is logged to a run."""
+        """Prepares to log to an MLflow run, and warns if that was started before the resumable run."""
         self._began = int(self.launch.note("mlflow began", str(self._began)))
         if not given["synchronous"]:
             self._queues[id(client.store)] = client.store
@@ -115,7 +115,7 @@ class MlflowService(Service):
         return send() or _nothing_sent(given)
 
     def _may_set(self, run: str, key: str, value: Any) -> bool:
-        """MLflow raises an error for a parameter that changes, as a date does, or a number of epochs that is raised."""
+        """Whether to send a parameter. MLflow would raise if it differs from an earlier launch's, as a date does."""
         if self.launch.is_first or self._params[run].get(key, str(value)) == str(value):
             return True
         notify(f"MLflow cannot change a parameter, so {key!r} keeps the value that an earlier launch gave it")
@@ -168,7 +168,7 @@ def _scratch_store(root: Path) -> Any:
     from mlflow.store.tracking.file_store import FileStore
 
     class Scratch(FileStore):  # type: ignore[misc]
-        """It has whatever run or experiment the program names by its id, and keeps all artifacts to itself."""
+        """A store that makes up any run or experiment asked for by id, and keeps all artifacts in its own folder."""
 
         def create_experiment(self, name: str, artifact_location: Any = None, *args: Any, **kwargs: Any) -> Any:
             return super().create_experiment(name, None, *args, **kwargs)

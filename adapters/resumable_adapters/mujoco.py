@@ -8,7 +8,7 @@ from resumable.adapter import Adapter, Handler, Mismatch
 
 
 class _Data(Handler):
-    """All of it, not `mj_getState`: environments read contacts and positions that the last step has left."""
+    """Saves all of `MjData`. `mj_getState` omits the last step's contacts and positions, which environments read."""
 
     def state(self) -> dict[str, Any]:
         return {"sizes": self._sizes(), "bytes": self.target.__getstate__()}

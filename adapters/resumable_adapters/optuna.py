@@ -29,7 +29,7 @@ class OptunaAdapter(Adapter):
     name = "optuna"
 
     def is_harmless(self, value: Any) -> bool | None:
-        """To a trial that holds a run, its storage is only where it reports to."""
+        """An external storage needs no saving: a run inside a trial only reports to it."""
         return _is_external(value) or None
 
     def running(self) -> AbstractContextManager[object]:

@@ -16,7 +16,7 @@ class EventLog(Handler):
         raise NotImplementedError
 
     def subfolders(self) -> list[str]:
-        """Those below `directory` that the writer has made, such as for `add_scalars`."""
+        """Returns the folders below `directory` that the writer has made, such as for `add_scalars`."""
         return []
 
     def flush(self) -> None:

@@ -26,4 +26,4 @@ class Cell:
             self._output.update(text, raw=True)
 
     def release(self) -> None:
-        """It has replaced no stream."""
+        """Does nothing, since a cell replaces no stream."""

@@ -11,7 +11,7 @@ from resumable.adapter import Adapter
 
 @lru_cache(maxsize=256)
 def _is_a(cls: type, module: str, name: str) -> bool:
-    """By name, since the `progress` that is imported may be a module of the user's."""
+    """Checks the class by name, since the imported `progress` may be a module of the user's."""
     return any((base.__module__, base.__name__) == (module, name) for base in cls.__mro__)
 
 
@@ -24,7 +24,7 @@ def _is_progress(bar: Any) -> bool:
 
 
 def _is_iterating(bar: Any) -> bool:
-    """tqdm then counts in its generator's own variables, and a change of `n` would be added to that."""
+    """Whether a `for` is going over the bar. tqdm then keeps its own count, and would add a change of `n` to it."""
     generators = (it for it in gc.get_objects() if type(it) is GeneratorType) if bar.iterable is not None else ()
     frames = (it.gi_frame for it in generators if it.__qualname__ == "tqdm.__iter__")
     return any(frame is not None and frame.f_locals.get("self") is bar for frame in frames)

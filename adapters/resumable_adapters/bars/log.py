@@ -9,7 +9,7 @@ from resumable import Progress
 from resumable_adapters.bars import words
 
 CALM = 30.0  # seconds between lines
-_last_line: dict[int, float] = {}  # when, by depth
+_last_line: dict[int, float] = {}  # by depth, the time at which the last line was printed
 
 
 class LogBar:

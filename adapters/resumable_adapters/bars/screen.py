@@ -42,7 +42,7 @@ class _Screen:
         self.lines: dict[object, str] = {}
         self._process = os.getpid()
         self._lock = threading.RLock()
-        self._height = 0  # of what is drawn; the cursor is on its last line
+        self._height = 0  # the number of lines drawn; the cursor is on the last one
         self._is_mid_line = False  # the program has printed part of a line, which the bars must not cover
         self._replaced: list[tuple[Any, str, _Above]] = []
         if file.isatty():

@@ -22,7 +22,7 @@ _MACHINERY = tuple(f"jax._src.{name}." for name in ("stages", "mesh", "layout", 
 
 
 def _is_a_librarys(function: Any) -> bool:
-    """Such as `jax.numpy.tanh`, which a checkpoint can name."""
+    """Whether this is a library's function, such as `jax.numpy.tanh`, which a checkpoint can refer to by name."""
     module, name = getattr(function, "__module__", None), getattr(function, "__name__", "")
     return not is_user_module(module) and getattr(sys.modules.get(str(module)), name, None) is function
 

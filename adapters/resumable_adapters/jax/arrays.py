@@ -26,7 +26,7 @@ def is_gone(value: Any) -> bool:
 
 
 def is_storable(value: Any) -> bool:
-    """A key of the program's own kind has no name by which it could be made."""
+    """Whether `value` is a live array that can be saved. A key of a custom PRNG cannot, as its kind has no name."""
     return is_concrete(value) and not value.is_deleted() and (not _is_key(value) or _key_kind(value) is not None)
 
 
@@ -103,7 +103,7 @@ def make(saved: Array, borrow: bool) -> Any:
 
 
 def _put(numbers: NDArray[Any], is_weak: bool, where: list[Any] | None) -> Any:
-    """Through JAX's private call: no public one makes a weak or an uncommitted array without compiling."""
+    """Makes an array by a private call of JAX: no public one makes a weak or uncommitted array without compiling."""
     if where is None:
         sharding: Any = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
         is_committed = jax.default_backend() != "cpu"
@@ -117,7 +117,7 @@ def _put(numbers: NDArray[Any], is_weak: bool, where: list[Any] | None) -> Any:
 
 
 def make_gone(shape: list[int], dtype: str) -> Any:
-    """An array that was donated. It can still tell its shape, and takes no memory."""
+    """Makes a deleted array, like one that was donated. It still has its shape, and takes no memory."""
     array = _put(np.zeros(shape, jax.numpy.dtype(dtype)), False, None)
     array.delete()
     return array

@@ -18,7 +18,7 @@ _moves: list[dict[str, str] | None] = [None]
 
 
 def name_of(where: Any) -> str:
-    """Of a device or a mesh."""
+    """Returns the JSON text by which a checkpoint names a device or a mesh."""
     if not isinstance(where, Mesh):
         return json.dumps([[], [], [], where.platform, [where.id]])
     kinds, devices = [kind.name for kind in where.axis_types], list(where.devices.flat)
@@ -77,7 +77,7 @@ def sharding_of(name: str, axes: list[Any] | None, memory: str | None) -> Any:
 
 
 def follow(shardings: list[Any], saved: list[str] | None) -> list[str]:
-    """The names of the devices and meshes in use. Each of the `saved` that is gone gets a new one with its axes."""
+    """Names the devices and meshes in use. Each `saved` one that is gone is mapped to a new one with the same axes."""
     usual = (it for it in dict.fromkeys(shardings) if isinstance(it, NamedSharding | SingleDeviceSharding))
     now = list(dict.fromkeys(describe(it)[0] for it in usual))
     if saved is None or _moves[0] is not None:  # later, the arrays are those of the checkpoint

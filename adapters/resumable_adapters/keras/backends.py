@@ -1,4 +1,4 @@
-"""Keras's variables on JAX and PyTorch. On TensorFlow they are that adapter's, since they wrap its own."""
+"""Keras's variables on JAX and PyTorch. On TensorFlow, the TensorFlow adapter handles them."""
 
 import sys
 from collections.abc import Callable, Hashable, Iterator
@@ -32,7 +32,7 @@ def _create(
 
 
 def _prepare(prepare: Callable[..., None], model: Any, *args: Any, **options: Any) -> None:
-    """Before its first step Keras peeks at the data, which draws numbers. After a resume that is not the first."""
+    """Keras draws random numbers as it builds before a first step. After a resume, those draws are undone."""
     with preserving_generators() if vars(model).pop(_WAS_PREPARED, False) else nullcontext():
         prepare(model, *args, **options)
 
@@ -52,7 +52,7 @@ def watching() -> Iterator[None]:
 
 
 class OnJax(VariablesHandler):
-    """A stateless step may have had a variable's value donated. Then the program holds the new one elsewhere."""
+    """Keras's variables on JAX. A value donated to a stateless step is skipped: the program holds the new one."""
 
     def state(self) -> dict[str, Any]:
         return super().state() | {

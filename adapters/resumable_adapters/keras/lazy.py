@@ -79,7 +79,7 @@ def expect(owner: Owner, waiting: dict[str, Waiting], replace: bool) -> None:
 
 
 def _build_without_drawing(build: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Initializers take their seeds from `random`. The first run did that before the save."""
+    """Builds a layer, and undoes its initializers' draws from `random`, which the saved run made before its save."""
     if layer.built or not is_waiting():
         return build(layer, *args, **kwargs)
     state, before = random.getstate(), _count_waiting()
@@ -90,7 +90,7 @@ def _build_without_drawing(build: Callable[..., Any], layer: Any, *args: Any, **
 
 
 def take(shape_of: Callable[[], Any]) -> tuple[str, Waiting] | None:
-    """The saved variable that the one being created now is, and what to call it."""
+    """Returns a name and the saved value for the variable that is being created, if one is waiting for it."""
     callers = list(calling_objects()) if is_waiting() else []
     structures = [(owner.structure(), waiting) for owner, waiting in _restored.values() if callers]
     maker = next((it for it in callers if any(id(it) in structure.paths for structure, _ in structures)), None)
@@ -99,7 +99,7 @@ def take(shape_of: Callable[[], Any]) -> tuple[str, Waiting] | None:
         if (prefix := structure.paths.get(id(maker))) is not None:
             below = [path for path in waiting if not prefix or path == prefix or path.startswith(f"{prefix}.")]
             if path := min(below, key=lambda path: waiting[path].order, default=None):
-                if taken is None:  # before it is taken, since Keras may swallow the error and try again
+                if taken is None:  # check before the pop, since Keras may swallow the error and try again
                     _check_shape(f"{type(maker).__name__} {path}", waiting[path], shape_of())
                 taken = f"{type(maker).__name__} {path}", waiting.pop(path)
     return taken
@@ -121,7 +121,7 @@ def raise_any_misfit() -> None:
 
 
 def fits(saved: Any, shape: Any) -> bool:
-    """A variable of TensorFlow's may leave its shape open."""
+    """Whether a saved shape fits a variable's. TensorFlow may leave some dimensions unknown."""
     return bool(
         shape.is_compatible_with(saved) if hasattr(shape, "is_compatible_with") else tuple(shape) == tuple(saved)
     )
@@ -154,7 +154,7 @@ def watching(creation: AbstractContextManager[None]) -> Iterator[None]:
 
 
 def _create_the_rest(owner: Owner, waiting: dict[str, Waiting]) -> None:
-    """A run that had nothing left to train has built nothing, but the code after it may use the model."""
+    """Creates the saved variables that the run never built, as when it had nothing left to train, or warns of them."""
     structure, missing = owner.structure(), []
     # An optimizer starts on its slots, and a metric on its sums, only when the program trains again.
     unused = tuple(path for path, it in structure.holders.items() if structure.is_optimizer(it) or _is_compiled(path))
@@ -175,6 +175,6 @@ def _is_compiled(path: str) -> bool:
 
 
 def hold_back(holder: Any, name: str, value: Any) -> None:
-    """An attribute that building sets, such as `is_built`. It is set here only if building never happens."""
+    """Puts off setting an attribute such as `is_built`. It is set at the run's end if building never happens."""
     if not keras_is(holder, "Layer"):
         _held_back.append((holder, name, value))

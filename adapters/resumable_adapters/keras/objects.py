@@ -36,7 +36,7 @@ class VariablesHandler(Handler):
             self.role = Role.WEIGHTS
 
     def read(self, variable: Any) -> list[Any]:
-        """Its value on each replica."""
+        """Returns the variable's value on each replica."""
         raise NotImplementedError
 
     def write(self, variable: Any, values: list[Any]) -> None:
@@ -57,7 +57,7 @@ class VariablesHandler(Handler):
         return False
 
     def structure(self) -> Structure:
-        """As it is now: loading may build layers."""
+        """Finds the variables anew, without the cache, since loading may build layers."""
         return self.structure_type(self.target)
 
     @cached_property
@@ -122,7 +122,7 @@ class VariablesHandler(Handler):
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        """The first run has drawn the seeds of its initializers before the save."""
+        """Undoes the draws of initializers in the block, since the saved run made them before its save."""
         with ExitStack() as stack:
             if not lazy.is_watching():  # `Checkpoint.restore`, outside a run
                 stack.enter_context(self.watching())
@@ -153,7 +153,7 @@ class VariablesHandler(Handler):
             is_users = is_user_module(type(holder).__module__) or keras_is(holder, "TorchModuleWrapper")
             for name, value in attributes_of(holder).items():
                 is_own = not self.is_private(holder, name) and name not in _KERAS_OWN
-                # Of Keras's own, the numbers that a schedule may turn, such as a dropout's rate.
+                # From Keras's own classes take only floats, which a schedule may change, such as a dropout rate.
                 if is_own and (not self._has_holder(value) if is_users else type(value) is float):
                     found[f"{path}.{name}".lstrip(".")] = value
         return found
@@ -183,7 +183,7 @@ class VariablesHandler(Handler):
 
 
 def weights_mark(handlers: list[VariablesHandler]) -> Hashable | None:
-    # An optimizer's count is preferred: it does not take a model that builds itself for one that trains.
+    # An optimizer's step count is preferred: by its weights, a model that is only being built would seem to train.
     counts: list[Hashable] = []
     for handler in handlers:
         optimizer = getattr(handler.target, "inner_optimizer", handler.target)

@@ -17,7 +17,7 @@ _MOST_ITEMS, _MOST_NESTED = 10_000, 4  # of a container that is searched for var
 
 @lru_cache(maxsize=1024)
 def _kinds(cls: type) -> frozenset[str]:
-    """By name, so that Keras is never imported for a program that does not use it."""
+    """Returns the names of the Keras classes that `cls` inherits from, without importing Keras."""
     return frozenset(base.__name__ for base in cls.__mro__ if base.__module__.startswith("keras.src."))
 
 
@@ -26,13 +26,13 @@ def keras_is(value: Any, *names: str) -> bool:
 
 
 def backend() -> str | None:
-    """None unless Keras 3 has been imported."""
+    """Returns the name of Keras's back end, or None unless Keras 3 has been imported."""
     config = getattr(sys.modules.get("keras"), "config", None)
     return config.backend() if config else None
 
 
 class Structure:
-    """A back end that has holders of its own adds them in a subclass."""
+    """An object's variables and their holders, by path. A back end with holders of its own subclasses this."""
 
     def __init__(self, root: Any) -> None:
         self.variables: dict[str, Any] = {}
@@ -53,7 +53,7 @@ class Structure:
         return keras_is(value, "Optimizer")
 
     def _variable(self, value: Any) -> Any:
-        """What is read and written for it. None until it has a value."""
+        """Returns the object to read and write for a variable, or None if it has no value yet."""
         return None if value._value is None else value
 
     def _children(self, holder: Any) -> Iterator[tuple[str, Any]]:

@@ -33,7 +33,7 @@ def _layout(model: Any, structure: Structure) -> dict[str, Any] | str:
 
 
 def _list_variables(save: Any, optimizer: Any, group: dict[str, Any]) -> None:
-    """An optimizer would store copies, which do not tell whose they are."""
+    """Replaces `save_own_variables`, whose copies could not be traced back to the optimizer's variables."""
     group |= {str(place): variable for place, variable in enumerate(optimizer.variables)}
 
 

@@ -15,7 +15,7 @@ STATUSES = (CheckpointLoadStatus, InitializationOnlyStatus)
 
 
 def forget_deferred_restores(holders: Iterable[Any]) -> None:
-    """`restore` leaves values for the variables that are made later, and those would overwrite the run's own."""
+    """Drops the values that TensorFlow's `restore` keeps for later variables. They would overwrite the run's own."""
     waiting = list(holders)
     seen = set(map(id, waiting))
     for holder in waiting:
@@ -31,7 +31,7 @@ def forget_deferred_restores(holders: Iterable[Any]) -> None:
 
 
 class _CheckpointHandler(Handler):
-    """It leads to other objects, and counts its saves."""
+    """Saves a `tf.train.Checkpoint`'s count of saves, and lets discovery go on into the objects that it holds."""
 
     def state(self) -> dict[str, Any]:
         counter = self.target._save_counter
@@ -48,7 +48,7 @@ class _CheckpointHandler(Handler):
 
 
 class _ManagerHandler(Handler):
-    """A rerun finds the files that were written after the save point, and must not count them until it is there."""
+    """Resets a manager's latest checkpoint to that at the save, since a rerun also finds files written after it."""
 
     role = Role.DATA
 

@@ -21,7 +21,7 @@ _DISTRIBUTED = (input_lib.DistributedDataset, input_lib.DistributedDatasetsFromF
 
 
 class _History:
-    """Of one dataset, or of one step that several share."""
+    """The passes made over one dataset, or over one pipeline step that several datasets share."""
 
     def __init__(self, dataset: Any) -> None:
         is_distributed = isinstance(dataset, _DISTRIBUTED)
@@ -30,9 +30,9 @@ class _History:
         self.is_counted = pipeline.is_counted and not is_distributed
         self.written, self.concerns = pipeline.written, pipeline.concerns
         self.steps: list[Any] = [] if is_distributed else [weakref.ref(step) for step in pipeline.stateful]
-        self.passes: list[list[Any]] = []  # `[items, ran out]`, if it must be replayed
-        self.opened = 0  # as a shuffle, by counted pipelines
-        self.replayers = 0  # as a step: how many replayed pipelines have driven it
+        self.passes: list[list[Any]] = []  # for a replayed pipeline, `[items, ran out]` of each pass
+        self.opened = 0  # for a shuffle, how often counted pipelines have opened it
+        self.replayers = 0  # for a step, how many replayed pipelines have run it
         self.due: dict[str, Any] = {}  # what a restore has asked for
 
 
@@ -51,7 +51,7 @@ def _is_dataset(value: Any) -> bool:
 
 
 def is_written_by_a_pipeline(variable: Any) -> bool:
-    """Such a variable comes back by replay. Its saved value is ahead, by whatever had been prefetched."""
+    """Whether a pipeline assigns to the variable. Replay restores it; prefetching has put its saved value ahead."""
     handles = [handle for history in _histories.values() for handle in history.written]
     return bool(handles) and any(handle is getattr(variable, "_handle", None) for handle in handles)
 
@@ -65,7 +65,7 @@ def _capture(dataset: Any) -> dict[str, Any]:
 
 
 def _restore(dataset: Any, state: dict[str, Any]) -> None:
-    """Put off until the dataset is next opened: it can only go forward, and a later restore may want less."""
+    """Notes the state to reach at the dataset's next opening. It cannot go back, and a later restore may want less."""
     history = _history(dataset)
     history.due.pop("passes", None)
     if len(state.get("passes", history.passes)) != len(history.passes):  # else a loop has brought it here

@@ -21,7 +21,7 @@ _WRITES = ("Assign", "RngReadAndSkip", "RngSkip", "StatefulStandard", "StatefulU
 class Pipeline:
     #: The steps that keep state between passes: shuffles, and functions with random ops or variables.
     stateful: list[Any] = field(default_factory=list)
-    #: If so, all that state is the number of times each shuffle has been opened.
+    #: Whether the only such state is the number of times that each shuffle has been opened.
     is_counted: bool = True
     written: list[Any] = field(default_factory=list)  # handles of the variables that it changes
     concerns: list[str] = field(default_factory=list)

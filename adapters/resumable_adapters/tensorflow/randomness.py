@@ -129,7 +129,7 @@ def keep_last_draw(keep: bool) -> None:
 
 
 def undo_last_draw(shape: Any) -> None:
-    """In `tf.Variable(tf.random.normal(shape))`, the draw is one that the first run made before the save."""
+    """Undoes the draw in `tf.Variable(tf.random.normal(shape))`, which the saved run made before its save."""
     if _state.before_draw is not None and tf.executing_eagerly() and _state.drawn_shape == shape:
         _set_stream(_state.before_draw)
     _state.before_draw = None

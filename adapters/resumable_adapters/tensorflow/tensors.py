@@ -22,7 +22,7 @@ def is_numeric(value: Any) -> bool:
 
 
 def on_host(tensor: Any) -> NDArray[Any]:
-    """Without a copy, where the tensor is on the CPU."""
+    """Returns the tensor as a NumPy array, without a copy if it is on the CPU."""
     return np.asarray(tensor._numpy())
 
 

@@ -118,7 +118,7 @@ class TorchAdapter(Adapter):
         return optimizers.weights_mark(values)
 
     def devices(self, values: list[Any], saved: list[str] | None) -> list[str] | None:
-        # Of modules too: their optimizer may have copies on the CPU, or none of theirs.
+        # Modules' parameters count too, since an optimizer may hold copies on the CPU, or none of them.
         held = optimizers.parameters_among([it for it in values if not isinstance(it, torch.optim.Optimizer)])
         return devices.follow([it.device for it in optimizers.parameters_among(values) + held], saved)
 

@@ -12,7 +12,7 @@ _PACKAGES = ("resumable.", "resumable_adapters.")
 
 
 def keep_out() -> None:
-    """A compiled function that holds a loop has every function that it calls compiled too, and discovery cannot be."""
+    """Makes Dynamo skip this library. It would otherwise compile discovery, if a compiled function holds a loop."""
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(_PACKAGES)]
     members = [
         it for module in modules for it in vars(module).values() if getattr(it, "__module__", "") == module.__name__
@@ -25,7 +25,7 @@ def keep_out() -> None:
 
 
 def _skip_with_all_it_calls(function: FunctionType) -> None:
-    """Without any of these, only a compiled function that holds a loop is the worse for it."""
+    """Uses Dynamo's private hooks. If they are missing, only a compiled function that holds a loop is affected."""
     eval_frame: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
     if all(hasattr(eval_frame, name) for name in ("set_code_exec_strategy", "_FrameAction", "_FrameExecStrategy")):
         skip = eval_frame._FrameAction.SKIP

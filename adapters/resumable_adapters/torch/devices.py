@@ -23,12 +23,12 @@ class _Run:
         self.saved_by_live: dict[str, str] = {}
         #: Whether the weights are on the same kinds of device as at the save.
         self.is_alike = False
-        #: If they are not: where they are now, and with them all that was on an accelerator.
+        #: If the kinds differ: the weights' present device, which also gets every tensor saved on an accelerator.
         self.refuge: torch.device | None = None
 
 
 _run = _Run()
-_homes: Any = WeakIdKeyDictionary()  # of borrowed tensors, which are on the CPU
+_homes: Any = WeakIdKeyDictionary()  # the saved device of each borrowed tensor, which itself is on the CPU
 
 
 @contextmanager
@@ -57,7 +57,7 @@ def follow(of_weights: list[torch.device], saved: list[str] | None) -> list[str]
 
 
 def _swap_names(saved: list[str], live: list[str]) -> None:
-    """A device that has come into use hands its name to one that has gone out of it."""
+    """Maps saved device names to live ones, one to one: a newly used device's name goes to one no longer in use."""
     spare = zip([it for it in live if it not in saved], [it for it in saved if it not in live])
     _run.live_by_saved = dict(zip(saved, live)) | dict(spare)
     _run.saved_by_live = {now: before for before, now in _run.live_by_saved.items()}
@@ -72,7 +72,7 @@ def named(name: str) -> torch.device:
 
 
 def kind_of(name: str) -> str:
-    """Not by `torch.device`, which refuses a back end that is not loaded."""
+    """Returns a device's type, such as `cuda`. `torch.device` would refuse a back end that is not loaded."""
     return name.partition(":")[0]
 
 
@@ -120,7 +120,7 @@ def owned(saved: torch.Tensor, otherwise: torch.device | None = None) -> torch.T
 
 
 class Turn:
-    """Made by the training thread. Another thread begins on device 0, and on a stream that waits for nothing."""
+    """Lets another thread wait for the training thread's stream. A new thread starts on device 0's default stream."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._thread = device, threading.get_ident()
@@ -129,7 +129,7 @@ class Turn:
         self._stream = current_stream(device) if current_stream else None
 
     def wait(self) -> None:
-        """Before reading a tensor."""
+        """In another thread, waits for the training thread's queued work. Call it before reading a tensor."""
         if self._stream is not None and threading.get_ident() != self._thread:
             self._module.set_device(self._device)
             self._stream.synchronize()

@@ -40,7 +40,7 @@ def global_state() -> dict[str, Any]:
 
 def set_global_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(_tensor(state["cpu"]))
-    # A hook is kept under its number, so one that is added later must not get that of one that was restored.
+    # Hooks are keyed by id, so a hook that is added later must not get the id of a restored one.
     RemovableHandle.next_id = max(RemovableHandle.next_id, int(state.get("hooks", 0)))
     saved = state.get("devices") or _of_format_1(state)
     for name, generator in saved.items():

@@ -88,7 +88,7 @@ def source(iterable: Any) -> Source | None:
         return None
     is_stream = isinstance(iterable.dataset, IterableDataset)
     if hasattr(iterable, "state_dict"):
-        # It asks its stream for a state, which some give though it is incomplete.
+        # torchdata's loader uses its stream's `state_dict`, which for some streams is incomplete.
         dataset: Any = iterable.dataset
         if is_stream and hasattr(dataset, "state_dict") and not isinstance(source_for(dataset), StatefulSource):
             return _Replayed(iterable)
@@ -113,7 +113,7 @@ def source(iterable: Any) -> Source | None:
 
 
 def _has_plain_batches(loader: DataLoader[Any]) -> bool:
-    """torchdata would skip through such a sampler only at the next batch, and so with other random draws."""
+    """Whether the batch sampler has no state. torchdata skips through one too late, and so with other random draws."""
     return isinstance(loader.batch_sampler, BatchSampler) and not any(
         hasattr(base, "state_dict") or base.__module__.startswith("torchdata")
         for base in type(loader.batch_sampler).__mro__

@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 
 _MAPS = Path("/proc/self/maps")
-#: Less is hashed in the time that it takes to find out.
+#: A tensor of fewer bytes is quicker to hash than to look up in the memory maps.
 _WORTH_ASKING = 4 << 20
 _answers: weakref.WeakKeyDictionary[torch.UntypedStorage, bool] = weakref.WeakKeyDictionary()
 
 
 def is_read_only(tensor: torch.Tensor, however_small: bool = False) -> bool:
-    """Only Linux tells."""
+    """Whether the tensor lies in a read-only memory map. It is always False except on Linux."""
     storage = tensor.untyped_storage()
     if storage.resizable() or not tensor.is_cpu or (storage.nbytes() < _WORTH_ASKING and not however_small):
         return False

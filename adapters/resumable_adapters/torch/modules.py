@@ -15,7 +15,7 @@ from resumable.adapter import Handler, Mismatch, Role, Use
 from resumable_adapters.torch import devices, distributed, sharding, tensors
 
 _MEMBERS = ("_parameters", "_buffers", "_modules")
-#: The attribute that stands for the names in each of those, in order, and for the buffers that are not persistent.
+#: A made-up attribute that holds the names in each of `_MEMBERS`, in order, and those of non-persistent buffers.
 _NAMES = "<members>"
 _BARE = vars(Module())
 _BOOKKEEPING = frozenset({*_MEMBERS, "training", "_non_persistent_buffers_set", "_compiled_call_impl"})
@@ -24,7 +24,7 @@ _HOOKS = _BARE.keys() - _BOOKKEEPING
 _COMPUTED = ("_tensor_name", "name")
 
 
-#: Of a module, or of one of its layers or parameters.
+#: Attributes of a module, a layer or a parameter whose use reveals nothing of the weights' values.
 _TELL_NO_VALUES = frozenset("training zero_grad requires_grad shape dtype device numel".split())
 _LEAD_TO_PARTS = frozenset("train eval requires_grad_ to cuda cpu parameters named_parameters modules children".split())
 
@@ -157,7 +157,7 @@ class ModuleHandler(Handler):
                 entries[keys[key]] = torch.utils._pytree.tree_map_only(torch.Tensor, devices.owned, saved)
         entries._metadata = metadata
         self.target.load_state_dict(entries, strict=False)  # `check` has compared the keys
-        for key, saved in state.get("omitted", {}).items():  # by a `state_dict` of the program's own
+        for key, saved in state.get("omitted", {}).items():  # parameters that the program's own `state_dict` leaves out
             if key in members:
                 tensors.reshape(members[key], saved)
                 tensors.assign(members[key], saved)
@@ -283,7 +283,7 @@ class ModuleHandler(Handler):
 
 
 def _is_set(hooks: Any) -> bool:
-    """A module has many dictionaries of hooks, nearly all empty. FSDP puts in its own again by itself."""
+    """Whether a hook attribute needs saving. Empty ones do not, nor FSDP's hooks, which it adds again itself."""
     if not isinstance(hooks, dict):
         return hooks is not None
     return bool(hooks) and not all(

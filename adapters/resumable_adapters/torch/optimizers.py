@@ -23,7 +23,7 @@ def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def _options(group: dict[str, Any]) -> dict[str, Any]:
-    """Without the objects and functions that a program may keep in a group. Those come back as attributes do."""
+    """Returns a group's plain values. Objects and functions in a group are restored as attributes instead."""
     return {key: it for key, it in group.items() if _is_option(it)}
 
 
@@ -99,7 +99,8 @@ class OptimizerHandler(StatefulHandler):
         if "state_dict" in state and self.borrows:
             self._load_state(state["raw"] if "raw" in state else state["state_dict"]["state"])
         elif "state_dict" in state:
-            if self.target not in _rebuilt:  # else it has all its attributes, and a file chose its class
+            # A rebuilt one has all its attributes, and a class that the checkpoint chose.
+            if self.target not in _rebuilt:
                 held, groups = self._local.state, self.target.param_groups
                 self.target.load_state_dict(state["state_dict"])
                 if "raw" in state and "state" in vars(self.target):
@@ -116,7 +117,7 @@ class OptimizerHandler(StatefulHandler):
             self.target._opt_called = True
 
     def _load_state(self, saved: dict[Any, Any]) -> None:
-        """In place, down to each tensor, since the program may hold any of them."""
+        """Loads the state in place, down to each tensor, since the program may hold any of them."""
         self._held = held = self._own_state()
         mine, place = set(map(id, _parameters(self._local))), 0
         for gone in [key for key in held if isinstance(key, torch.Tensor) and id(key) not in mine]:
@@ -151,7 +152,7 @@ class OptimizerHandler(StatefulHandler):
         return {name: it for (name, it), skipped in zip(own, is_ours) if not skipped}
 
     def _is_bookkeeping(self, name: str, value: Any) -> bool:
-        """`step` is the wrapper that a scheduler puts on it, only to warn of a wrong order of calls."""
+        """Whether an attribute needs no saving here. A scheduler wraps `step` only to warn of calls out of order."""
         is_empty_hooks = name.startswith("_optimizer_") and not value
         return (
             is_empty_hooks
@@ -217,7 +218,7 @@ def blank(cls: Any) -> Optimizer:
 
 
 def _placed(value: Any, parameter: torch.Tensor, existing: Any, follows: bool = True) -> Any:
-    """With `follows`, on the parameter's device."""
+    """Copies a saved value of optimizer state. A scalar tensor falls back on the parameter's device if `follows`."""
     if tensors.is_wrapper(value):
         return value.to(parameter.device)
     if isinstance(value, torch.Tensor) and value.dim() and devices.home(value, parameter.device) == parameter.device:
@@ -234,7 +235,7 @@ def _placed(value: Any, parameter: torch.Tensor, existing: Any, follows: bool = 
 
 class SchedulerHandler(StatefulHandler):
     def use(self, name: str | None) -> Use:
-        """It holds its optimizer, but only for the learning rates."""
+        """A scheduler's usual methods read only its optimizer's learning rates, so they need no copy of the weights."""
         return Use.NOTHING if name in ("step", "get_last_lr", "get_lr", "last_epoch") else Use.READS
 
     def state(self) -> dict[str, Any]:
@@ -274,7 +275,7 @@ def parameters_among(values: list[Any]) -> list[torch.Tensor]:
 
 
 def weights_mark(values: list[Any]) -> Hashable | None:
-    """Versions notice any update made under autograd's eyes, and a sample of the values notices the others."""
+    """Marks the weights by their version counters, and by a sample of values for updates that bypass those."""
     found = [p for p in parameters_among(values) if p.requires_grad and tensors.is_dense(p)]
     if not found:
         return None

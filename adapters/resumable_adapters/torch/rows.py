@@ -48,5 +48,5 @@ def _has_unreadable(values: list[Any]) -> bool:
 
 
 def _read_only(values: list[Any]) -> Iterable[Hashable]:
-    """A group is judged by its first. So if that one can be written to, all are hashed and saved, which is safe."""
+    """Flags the read-only tensors. If the first is writable, all are taken to be, which only costs hashing them."""
     return map(is_read_only, values) if is_read_only(values[0]) else [False] * len(values)

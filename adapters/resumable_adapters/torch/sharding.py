@@ -38,13 +38,13 @@ def unreduced(groups: list[Any]) -> dict[str, Any]:
 
 
 def set_unreduced(model: Any, saved: dict[str, Any]) -> None:
-    """On all ranks at once."""
+    """Restores the gradients that FSDP had not yet reduced. All ranks must call this together."""
     for module in _sharded(model.modules()) if saved else ():  # a whole parameter is made as it is first gathered
         module.unshard()
         module.reshard()
     for key, parameter in _parameters(groups_in(model.modules())).items():
         gradient = devices.owned(saved[key], parameter.device) if key in saved else None
-        if "unsharded_accumulated_grad" in vars(parameter):  # in older releases, the place for one of any dtype
+        if "unsharded_accumulated_grad" in vars(parameter):  # older releases accept a gradient of any dtype here
             parameter.unsharded_accumulated_grad, gradient = gradient, None
         if hasattr(parameter, "_unsharded_param"):
             parameter._unsharded_param.grad = gradient

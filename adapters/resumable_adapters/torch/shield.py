@@ -18,7 +18,7 @@ from resumable.adapter import blocked, catching, stop_signals
 from resumable_adapters.patch import replaced
 
 _CAN_SHIELD = hasattr(signal, "pthread_sigmask")
-_for_life = ExitStack()  # of a worker
+_for_life = ExitStack()  # holds a worker's signal handlers for as long as it lives
 #: In a worker: the signals that have come, and the children that they have ended for good.
 _heard: list[int] = []
 _lost: list[int] = []
@@ -30,12 +30,12 @@ T = TypeVar("T")
 
 
 def signals() -> list[int]:
-    """A `cycle` may start its workers before the run has said which."""
+    """Returns the signals that workers must survive: the run's, or the defaults if a `cycle` starts before the run."""
     return sorted(stop_signals() or {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}) if _CAN_SHIELD else []
 
 
 def raise_in_worker(numbers: Collection[int]) -> None:
-    """By a handler, not a mask: a process that the dataset starts would inherit a mask, and could not be stopped."""
+    """Makes this worker survive these signals. It uses a handler, as the dataset's children would inherit a mask."""
     if numbers:
         _for_life.enter_context(catching(map(signal.Signals, numbers), _heard.append))
         for number in numbers:
@@ -45,7 +45,7 @@ def raise_in_worker(numbers: Collection[int]) -> None:
 
 
 def _end_with_the_trainer() -> None:
-    """Or a worker would wait for ever to send its last batches, deaf to signals."""
+    """Exits when the trainer does. The worker ignores signals, and would wait for ever to send its last batches."""
     if (trainer := multiprocessing.parent_process()) is not None:
         trainer.join()
         os._exit(1)
@@ -89,14 +89,14 @@ def _work_of_ended_children() -> int:
 
 
 def _has_lost_a_child() -> bool:
-    """One that the dataset keeps between batches, and so has not waited for."""
+    """Whether a subprocess that the dataset keeps between batches has ended."""
     with suppress(ChildProcessError):
         _lost.extend(filter(None, os.waitpid(-1, os.WNOHANG)[:1]))
     return bool(_lost)
 
 
 def kill_to_terminate(worker: Any, prepare: Callable[[], None]) -> None:
-    """A handler cannot tell who has sent a signal. So the parent, which may end a worker at any time, uses another."""
+    """Makes `worker.terminate()` use SIGKILL, since the worker ignores SIGTERM even from its parent."""
     kill, popen = type(worker._popen).kill, weakref.ref(worker._popen)
 
     def terminate() -> None:
@@ -120,7 +120,10 @@ def starting(method: str) -> Iterator[None]:
 
 
 def _own_fork_server(numbers: tuple[int, ...]) -> AbstractContextManager[None]:
-    """Workers end with their server, so it needs the mask for good. The program's own would pass that on to all."""
+    """Uses a separate fork server that blocks the signals, since workers die with their server.
+
+    The program's own server is left alone, or every process that it starts would inherit the mask.
+    """
     if not numbers:
         return nullcontext()
     return replaced(forkserver, "connect_to_new_process", _fork_server(numbers).connect_to_new_process)

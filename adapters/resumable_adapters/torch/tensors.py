@@ -56,7 +56,7 @@ def is_overwritten(value: Any) -> bool:
 
 
 def is_constant(value: Any) -> bool:
-    """It lies in a read-only map, so it cannot have changed, and a write to it would crash."""
+    """Whether the tensor lies in a read-only map, so that it cannot have changed and a write to it would crash."""
     return is_dense(value) and is_read_only(local(value), however_small=True)
 
 
@@ -94,7 +94,7 @@ def _bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
 
 
 def _chunks(tensor: torch.Tensor) -> Iterator[NDArray[np.uint8]]:
-    """What is on a device or out of order takes a copy, which this keeps small."""
+    """Yields the bytes in pieces, so that a tensor on a device or with strides needs only a small copy at a time."""
     if tensor.nbytes <= _CHUNK or (tensor.is_cpu and tensor.is_contiguous()):
         yield _bytes(tensor)
         return
@@ -146,7 +146,8 @@ class TorchArray(LiveArray):
         if self.tensor.is_cpu or self.tensor.itemsize < 2 or not self.tensor.is_floating_point():
             return super().non_finite()
         self._turn.wait()
-        is_finite = not self.tensor.numel() or all(it.isfinite() for it in self.tensor.aminmax())  # which needs no room
+        # `aminmax` allocates no large temporary.
+        is_finite = not self.tensor.numel() or all(it.isfinite() for it in self.tensor.aminmax())
         return frozenset() if is_finite else super().non_finite()
 
     def copy(self, spare: Array | None = None) -> Array:
@@ -164,7 +165,7 @@ class TorchArray(LiveArray):
 
     def sample(self) -> Hashable:
         flat = self.tensor
-        while flat.dim() > 1 and flat.numel():  # the first column: rows are what gets shuffled
+        while flat.dim() > 1 and flat.numel():  # take the middle column, since rows are what gets shuffled
             flat = flat[..., flat.shape[-1] // 2]
         return _bytes(flat.reshape(-1)[:: flat.numel() // _SAMPLES + 1]).tobytes()
 

@@ -52,7 +52,7 @@ class _Start:
 
 
 def _create_fetcher(*arguments: Any) -> Any:
-    """In a worker, and only for its own loader: the dataset may have another inside."""
+    """In a worker, wraps the fetcher of the worker's own loader, but not that of a loader inside the dataset."""
     fetcher, info = _stock_create_fetcher(*arguments), get_worker_info()
     if info is not None and fetcher.dataset is info.dataset:
         fetcher.fetch = partial(_fetch, fetcher.fetch, not isinstance(info.dataset, IterableDataset))
@@ -71,7 +71,7 @@ def _rewind() -> None:
 
 
 def _read_generators() -> bytes:
-    """Pickled only for the pipe, and read only at a save."""
+    """Returns this worker's generator states, pickled to go with a batch. The trainer unpickles them only at a save."""
     state = {
         "torch": torch.get_rng_state().numpy(),
         "random": random.getstate(),
@@ -104,8 +104,9 @@ class Workers(_MultiProcessingDataLoaderIter):
         mid_pass, self._skip_items = skip is not None, skip
         self._ahead = (loader.prefetch_factor or 0) * loader.num_workers
         self._seed = saved["seed"] if saved else None
-        self._states: dict[int, Any] = dict(saved["states"]) if saved else {}  # after the batches handed out
-        self._received = dict(self._states)  # after those fetched ahead too
+        # By worker, the generators after the batches handed out.
+        self._states: dict[int, Any] = dict(saved["states"]) if saved else {}
+        self._received = dict(self._states)  # the same, counting prefetched batches too
         self._in_flight: deque[Any] = deque()
         self._passes = self._skip = self._rotation = 0
         self._replacements: deque[Any] = deque()
@@ -199,7 +200,7 @@ class Workers(_MultiProcessingDataLoaderIter):
 
 
 def _stop_watching(held: Callable[[], Any]) -> None:
-    """PyTorch raises an error for a worker that is killed while it is on its list."""
+    """Takes the workers off PyTorch's watch list, since it raises an error if a listed worker is killed."""
     if (iterator := held()) is not None and iterator._worker_pids_set:
         torch._C._remove_worker_pids(id(iterator))
         iterator._worker_pids_set = False

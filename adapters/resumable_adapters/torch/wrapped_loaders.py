@@ -48,7 +48,7 @@ class WrappedLoader(Source):
         return None
 
     def note(self, pull: int, batch: Any) -> None:
-        """Each batch that has really been loaded."""
+        """Called with each batch that is really loaded, and not with stand-ins."""
 
     @property
     def loads_everything(self) -> bool:

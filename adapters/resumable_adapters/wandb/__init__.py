@@ -36,7 +36,7 @@ class WandbAdapter(Adapter):
 class WandbService(Service):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
-        self._opened: set[str] = set()  # inside the run
+        self._opened: set[str] = set()  # the ids of the W&B runs that were opened inside the resumable run
         self._reopened: set[str] = set()
         self._watched: set[tuple[str, str]] = set()  # runs, and the folders of events that they read
         self._histories: dict[str, History | None] = {}
@@ -95,7 +95,7 @@ class WandbService(Service):
     def _sanitize(
         self, stock: Callable[..., Any], config: Any, key: Any, value: Any, allow_val_change: Any = None
     ) -> Any:
-        """A resumed run has its old config, and refuses a value that differs from that, as a date does."""
+        """Lets a reopened run's config change. W&B keeps the old one, and would refuse a new value such as a date."""
         return stock(config, key, value, True if self._reopened else allow_val_change)
 
     def _log(self, stock: Callable[..., None], run: Any, data: Any, step: Any = None, commit: Any = None) -> None:
@@ -153,7 +153,7 @@ class WandbService(Service):
         return History(partial(self._stock_log, run), first, theirs, stored, self._saved.pop(run.id, None))
 
     def _stored_offline(self, run: Any) -> int | None:
-        """Each launch writes a file of its own, and W&B does not look at the others."""
+        """Returns the step that earlier offline launches reached. Each has its own file, and W&B reads no others."""
         key = f"wandb {run.id} files"
         files = json.loads(self.launch.note(key, "[]"))
         own = os.path.abspath(run.settings.sync_file)

@@ -30,11 +30,11 @@ class History:
     def __init__(self, send: Callable[..., None], first: int, theirs: int, stored: int | None, saved: Any) -> None:
         self._send, self._theirs = send, theirs
         self._stored: int = stored if stored is not None else saved["step"] if saved else 0
-        #: Of the open row, as in a job that never stopped.
+        #: The step of the open row, as it would be in a job that never stopped.
         self.step = first
         #: The open row is held here: W&B would close it at a stop, and refuse the rest of it after the resume.
         self._unsent: list[dict[str, Any]] = []
-        self._is_numbered = False  # by the program
+        self._is_numbered = False  # whether the program has passed `step=` itself
         self._recent: deque[tuple[int, dict[str, Any], bool]] = deque()
         self._kept = 0
         if saved:
