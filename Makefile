@@ -2,17 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The tests start many interpreters, and the import benchmark must not time the compiler.
 unexport PYTHONDONTWRITEBYTECODE
+QUICK := api cli habits identity lookahead loops save_points settings variables warm_start
 
-.PHONY: demo test bench bounds gpu
+.PHONY: demo lint quick test bench bounds gpu
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
 
-test: .venv/dev.installed
+lint: .venv/dev.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# For every edit: the tests that need no framework and start few processes.
+quick: lint
+	$(BIN)/pytest -q -n 2 $(QUICK:%=tests/core/test_%.py) -k "not (any_tree or any_nesting)"
+
+test: lint
 	@# One more than the cores of a small machine, since many tests wait for a disk or a child.
 	$(BIN)/pytest -n 3 --dist worksteal
 

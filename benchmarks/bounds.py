@@ -11,10 +11,14 @@ from common import table
 
 ROOT = Path(__file__).parent.parent
 BARS, FRAMEWORKS = "progress,rich,notebook", "progress,rich,notebook,torch,tensorflow,s3"
-SHOWN = "filelock msgspec numpy pytimeparse2 tqdm wcwidth xxhash torch tensorflow keras progress rich ipywidgets s3fs"
+SHOWN = (
+    "filelock msgspec numpy pytimeparse2 tqdm wcwidth xxhash torch tensorflow jax keras progress rich ipywidgets s3fs"
+)
 #: What the tests themselves need. These come afterwards, and may not move what is under test.
 CORE_TOOLS = "hypothesis psutil pytest pytest-timeout pytest-xdist safetensors pyte ipykernel jupyter-client"
 ALL_TOOLS = f"{CORE_TOOLS} scikit-learn moto[s3] flask flask-cors tensorboard tensorboardX gymnasium pandas omegaconf"
+JAX_TOOLS = f"{CORE_TOOLS} flax optax equinox grain"
+JAX_TESTS = ["apart/test_jax.py", "apart/test_keras.py"]
 CORE_TESTS = [
     *(f"core/test_{it}.py" for it in "api cli faults large_scopes setbacks sharing state_kinds untrusted".split()),
     "test_bars.py",
@@ -30,6 +34,8 @@ LEFT_OUT = "not sources_with_their_own_state_dict and not format-1-torch"
 BOUNDS = {
     "oldest-core": ("lowest-direct", BARS, CORE_TOOLS, CORE_TESTS),
     "oldest": ("lowest-direct", FRAMEWORKS, ALL_TOOLS, FRAMEWORK_TESTS),
+    "oldest-jax": ("lowest-direct", "jax,keras", JAX_TOOLS, JAX_TESTS),
+    "newest-jax": ("highest", "jax,keras", JAX_TOOLS, JAX_TESTS),
     "newest": ("highest", FRAMEWORKS, ALL_TOOLS, CORE_TESTS + FRAMEWORK_TESTS),
 }
 
@@ -58,7 +64,9 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             python, versions[bound] = install(bound, (args.folder or Path(scratch)).absolute() / bound)
             pytest = [python, "-m", "pytest", "-q", "-n", "2", "--dist", "worksteal", "-p", "no:cacheprovider"]
-            codes[bound] = subprocess.run([*pytest, "-k", LEFT_OUT, *BOUNDS[bound][-1]], cwd=ROOT / "tests").returncode
+            env = os.environ | ({"JAX_NUM_CPU_DEVICES": "4", "KERAS_BACKEND": "jax"} if "jax" in bound else {})
+            command = [*pytest, "-k", LEFT_OUT, *BOUNDS[bound][-1]]
+            codes[bound] = subprocess.run(command, cwd=ROOT / "tests", env=env).returncode
     rows = [[name, *(found.get(name, "") for found in versions.values())] for name in SHOWN.split()]
     table(["package", *versions], [*rows, ["the tests", *("failed" if it else "passed" for it in codes.values())]])
     sys.exit(any(codes.values()))

@@ -60,9 +60,9 @@ def live_array(value: Any) -> LiveArray | None:
 def blame_version(error: AttributeError | ImportError) -> None:
     """Raises a `ResumeError` that names the library's version, if `error` came from one of the bundled adapters."""
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
-    package, _, adapter = modules[-1].partition(".")
-    library = adapter.partition(".")[0]
-    if package == "resumable_adapters" and library in registered("adapters") and library in sys.modules:
+    homes = {name: point.module for name, point in registered("adapters").items() if sys.modules.get(name)}
+    library = next((name for name, home in homes.items() if f"{modules[-1]}.".startswith(f"{home}.")), None)
+    if library is not None and modules[-1].startswith("resumable_adapters."):
         version = getattr(sys.modules[library], "__version__", "")
         raise ResumeError(
             f"{library} {version} lacks something that resumable relies on ({error}). Upgrade resumable, or use a "

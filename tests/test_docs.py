@@ -82,3 +82,17 @@ def test_a_message_ends_with_one_page_however_many_it_quotes():
     with pytest.raises(resumable.ResumeError, match=r"\(See: resumable help damaged\)$") as caught:
         resumable.load("run")
     assert str(pickle.loads(pickle.dumps(caught.value))).count("resumable help") == 1
+
+
+def test_the_code_map_names_every_file_of_the_core_and_nothing_that_is_gone():
+    text = (ROOT / "docs/code-map.md").read_text()
+    files = [*SOURCES, *(path for folder in ("tests", "benchmarks") for path in (ROOT / folder).rglob("*.py"))]
+    assert [it for it in re.findall(r"`([\w/]+\.py)`", text) if not any(path.match(it) for path in files)] == []
+    tests = "".join(path.read_text() for path in files if path.name.startswith("test_"))
+    assert [it for it in re.findall(r"`(test_\w+)`", text) if f"def {it}" not in tests] == []
+    core = [
+        path
+        for folder in ("_engine", "_loops", "_state", "_storage")
+        for path in ROOT.glob(f"resumable/{folder}/[a-z]*.py")
+    ]
+    assert [path for path in core if not re.search(rf"[`/]{path.stem}(\.py)?`", text)] == []

@@ -7,15 +7,17 @@ import json
 import re
 import shutil
 
+import msgspec
 import pytest
 
 import resumable
 from harness import ROOT, Child, results
+from resumable._state import records
 
 FIXTURES = sorted((ROOT / "tests/fixtures").glob("format-*/*/"))
-FORMAT_1 = ROOT / "tests/fixtures/format-1"
+FORMAT_1, FORMAT_2 = (ROOT / f"tests/fixtures/format-{version}" for version in (1, 2))
 #: How many steps a rerun skips. The others were saved after seven, in the third epoch.
-STEPS_SAVED = {"python-log-origins": 0, "python-finished": 12}
+STEPS_SAVED = {"python-log-origins": 0, "python-finished": 12, "python-first-epoch": 1}
 
 
 def run_script(fixture, cwd, **options):
@@ -74,13 +76,36 @@ def test_what_a_released_save_lost_is_warned_of_on_resume(tmp_path):
         ("python-finished/run", [1, 2, 3, 4, 6, 9, 10, 13, 18, 19, 23, 30]),
     ],
 )
-def test_released_snapshots_and_finished_runs_load(path, order):
-    variables = resumable.load(FORMAT_1 / path).variables
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=lambda folder: folder.name)
+def test_released_snapshots_and_finished_runs_load(folder, path, order):
+    variables = resumable.load(folder / path).variables
     assert (variables["order"], variables["total"]) == (order, order[-1])
 
 
 def test_there_is_a_fixture_for_each_framework():
     assert {path.name for path in FORMAT_1.iterdir()} >= {"python", "torch", "tensorflow"}
+    assert {path.name for path in FORMAT_2.iterdir()} >= {"python", "torch", "tensorflow", "jax", "torch-keras"}
+
+
+def test_the_fixtures_of_the_present_format_fill_every_field_of_its_records():
+    filled = set()
+
+    def visit(value):
+        if isinstance(value, msgspec.Struct):
+            filled.update((type(value).__name__, name) for name in records.set_fields(value))
+        for item in msgspec.structs.astuple(value) if isinstance(value, msgspec.Struct) else value:
+            if isinstance(item, msgspec.Struct | list | tuple | dict):
+                visit(list(item.values()) if isinstance(item, dict) else item)
+
+    for path in FORMAT_2.rglob("manifest.json"):
+        visit(resumable.load(path.parent).ranks)
+    kinds = [it for it in vars(records).values() if isinstance(it, type) and it.__module__ == records.__name__]
+    unfilled = {(kind.__name__, name) for kind in kinds for name in kind.__struct_fields__} - filled
+    assert {f"{kind}.{name}" for kind, name in unfilled} == {
+        "RankRecord.format",  # these two are of runs that began in format 1
+        "RankRecord.is_itemized",
+        "RankRecord.memos",  # a tracker's, which a resume would need its store for
+    }
 
 
 #: All that format 1 can write about one process.

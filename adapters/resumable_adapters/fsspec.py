@@ -125,10 +125,13 @@ class Bucket:
     def writer(self) -> str | None:
         """Names the job that is writing, if any. A killed job leaves its name, so a stale status counts as none."""
         holder = self._holder()
-        return holder if holder is not None and self._seconds_idle() < _SILENCE else None
+        try:
+            return holder if holder is not None and self._seconds_idle() < _SILENCE else None
+        except FileNotFoundError:  # the job has ended just now
+            return None
 
     def _seconds_idle(self) -> float:
-        files = [name for name in (HOLDER, "status.json") if name in self.list("")]
+        files = [HOLDER, *{"status.json"}.intersection(self.list(""))]
         return time.time() - max(float(self._fs.modified(self._path(name)).timestamp()) for name in files)
 
 

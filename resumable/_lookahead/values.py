@@ -187,7 +187,7 @@ def item(option: Option, key: Value | None) -> Value | None:
     if isinstance(option, Known) and type(owner) in (list, tuple, dict):
         if count_leaves(owner) > LARGE_ITEMS or is_bulky(owner):  # a scan leaves it unread, with all that is in it
             return None
-        if type(owner) is dict and key is not None and name in owner:
+        if type(owner) is dict and name is not None and name in owner:
             return known(owner[name])
         members = owner.values() if type(owner) is dict and key is not None else owner
         return frozenset(map(Known, members)) if 0 < len(owner) <= _FEW else None

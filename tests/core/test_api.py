@@ -1,67 +1,69 @@
-"""The public names and their signatures. Programs depend on these for good: add, but never change."""
+"""The public surface. Programs depend on it for good, so no line of `public_surface.txt` may be changed or removed.
 
+The one exception is a new optional parameter at the end of a signature. To add a name, add its line.
+"""
+
+import enum
 import inspect
 import subprocess
 import sys
+from importlib.metadata import distribution
+from pathlib import Path
 
 import resumable
 import resumable.adapter
 import resumable.testing
 from resumable._tools.cli import _parser
 
+#: Of these classes, only the members that the reference lists are public.
+DOCUMENTED = {
+    "Store": "__init__ names snapshots read delete",
+    "Checkpoint": "progress state variables restore rebuild name created",
+}
+
 
 def parameters(function):
+    """Without annotations, which may be widened, and without defaults that differ from process to process."""
     signature = inspect.signature(function)
-    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    bare = [it.replace(annotation=it.empty) for it in signature.parameters.values()]
+    bare = [it.replace(default=...) if callable(it.default) and it.default is not it.empty else it for it in bare]
     return str(signature.replace(parameters=bare, return_annotation=signature.empty))
 
 
-def members(cls):
-    return " ".join(sorted(name for name in {*vars(cls), *getattr(cls, "__annotations__", ())} if name[0] != "_"))
+def lines_of(name, value):
+    if not isinstance(value, type):
+        is_ours = inspect.isfunction(value) and value.__module__.startswith("resumable")
+        yield name + (parameters(value) if is_ours else f" = {value!r}" if isinstance(value, enum.Enum | bool) else "")
+        return
+    ours = [base for base in value.__mro__ if base.__module__.startswith("resumable")]
+    bases = [base.__name__ for base in value.__mro__[1:] if base in ours or issubclass(base, BaseException)]
+    yield f"class {name}: {' '.join(base for base in bases if base[0] != '_')}".rstrip(": ")
+    members = {it for base in ours for it in (*vars(base), *vars(base).get("__annotations__", ()))}
+    members = DOCUMENTED[name].split() if name in DOCUMENTED else members
+    special = {"__init__", "__enter__", "__iter__", "__len__", "__fspath__"}
+    for member in sorted(it for it in members if it[0] != "_" or it in special):
+        found = getattr(value, member, None)
+        yield from [f"{name}.{member}"] if isinstance(found, type) else lines_of(f"{name}.{member}", found)
 
 
-def test_names():
-    assert " ".join(resumable.__all__) == (
-        "Adapter Bar Checkpoint InexactWarning LogFile Loop Progress ResumeError Run SaveError Stateful Stopped "
-        "Store checkpointed current cycle load loop show"
-    )
-    assert " ".join(resumable.testing.__all__) == "AdapterConformance Report drill"
-    assert all(hasattr(resumable, name) for name in resumable.__all__)
-    assert all(hasattr(resumable.adapter, name) for name in resumable.adapter.__all__)
-    assert members(resumable.Run) == "id progress replaying resumed save snapshot"
-    assert members(resumable.Loop) == (
-        "elapsed eta index metrics name progress set_description set_postfix show step total write"
-    )
-    assert members(resumable.Progress) == "desc elapsed eta index label metrics name step text to_dict total"
+def surface():
+    for module in (resumable, resumable.adapter, resumable.testing):
+        for name in module.__all__:
+            value, prefix = getattr(module, name), module.__name__.partition(".")[2]
+            is_repeated = prefix and getattr(resumable, name, None) is value
+            yield from [f"{prefix}.{name}"] if is_repeated else lines_of(f"{prefix}.{name}".lstrip("."), value)
+    parser = _parser()
+    for name, command in {"": parser, **parser._subparsers._group_actions[0].choices}.items():
+        places = [it.dest + "?" * (it.nargs == "?") for it in command._actions if name and not it.option_strings]
+        yield " ".join(["$ resumable", name, *places]).strip()
+        yield from (f"$ resumable {name} {flag}".replace("  ", " ") for flag in command._option_string_actions)
+    points = distribution("resumable-training").entry_points
+    yield from (f"[{it.group}] {it.name}" for it in points if it.group != "resumable.adapters")
 
 
-def test_signatures():
-    assert parameters(resumable.Run).partition(", signals=")[0] == (
-        "(directory, state=None, *, discover=True, ignore=(), every='10min', keep=3, bar='auto', start_from=None, "
-        "allow_inexact=False, background=True, max_time=None"
-    )
-    assert parameters(resumable.loop) == (
-        "(iterable, name=None, *, save_every=None, stop_at=None, total=None, desc=None, **bar_options)"
-    )
-    assert parameters(resumable.show) == "(text=None, **metrics)"
-    assert parameters(resumable.checkpointed) == "(directory, **options)"
-    assert parameters(resumable.Checkpoint.restore) == "(self, objects=None, /, **named)"
-    assert parameters(resumable.testing.drill).startswith("(command, *, steps=None, everywhere=False, cwd=None, say=")
-
-
-def test_commands():
-    commands = _parser()._subparsers._group_actions[0].choices
-    flags = {name: " ".join(sorted(set(it._option_string_actions) - {"-h", "--help"})) for name, it in commands.items()}
-    assert flags == {
-        "drill": "--everywhere --json --steps",
-        "status": "--json --watch",
-        "show": "--json",
-        "verify": "--json",
-        "diff": "--json",
-        "export": "--force --json",
-        "copy": "--json",
-        "rollback": "--json",
-    }
+def test_the_surface_is_the_pinned_one():
+    pinned = Path(__file__).with_name("public_surface.txt").read_text().splitlines()
+    assert sorted(surface()) == sorted(pinned)
 
 
 def test_importing_and_running_load_no_framework_and_no_bar_library():

@@ -148,3 +148,7 @@ def test_this_pythons_instructions_keep_the_stack_in_bounds(module):
             running = interpreter.Interpreter(reads._World(), code, {}, dict.fromkeys(code.co_varnames, values.UNKNOWN))
             running.run()
             assert max(len(state.stack) for state in running._states.values()) <= code.co_stacksize + 2, code
+
+
+def test_a_key_that_is_not_known_may_be_any_even_if_none_is_one():
+    assert values.item(values.Known({None: "a", "x": "b"}), values.UNKNOWN) == {values.Known("a"), values.Known("b")}

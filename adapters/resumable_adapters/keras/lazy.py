@@ -53,6 +53,11 @@ def creation_order(variable: Any) -> int | None:
     return order
 
 
+def is_below(path: str, holder: str) -> bool:
+    """Whether `path` is that of `holder`, or of something in it. The root's path is empty."""
+    return not holder or f"{path}.".startswith(f"{holder}.")
+
+
 def waiting_in(target: Any) -> dict[str, Waiting]:
     return _restored[id(target)].waiting if id(target) in _restored else {}
 
@@ -97,7 +102,7 @@ def take(shape_of: Callable[[], Any]) -> tuple[str, Waiting] | None:
     taken = None
     for structure, waiting in structures:
         if (prefix := structure.paths.get(id(maker))) is not None:
-            below = [path for path in waiting if not prefix or path == prefix or path.startswith(f"{prefix}.")]
+            below = [path for path in waiting if is_below(path, prefix)]
             if path := min(below, key=lambda path: waiting[path].order, default=None):
                 if taken is None:  # check before the pop, since Keras may swallow the error and try again
                     _check_shape(f"{type(maker).__name__} {path}", waiting[path], shape_of())
@@ -160,7 +165,8 @@ def _create_the_rest(owner: Owner, waiting: dict[str, Waiting]) -> None:
     unused = tuple(path for path, it in structure.holders.items() if structure.is_optimizer(it) or _is_compiled(path))
     for path, saved in waiting.items():
         parent, _, name = path.rpartition(".")
-        if not owner.create(structure.holders.get(parent), name, saved) and not path.startswith(unused):
+        is_unused = any(is_below(path, holder) for holder in unused)
+        if not owner.create(structure.holders.get(parent), name, saved) and not is_unused:
             missing.append(path)
     if missing:
         kind = type(owner.target).__name__

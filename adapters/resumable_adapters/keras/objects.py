@@ -168,7 +168,7 @@ class VariablesHandler(Handler):
         holder = self._structure.holders.get(path)
         if holder is None or self.is_private(holder, attribute):
             return
-        is_unbuilt = any(waiting.startswith(path) for waiting in lazy.waiting_in(self.target))
+        is_unbuilt = any(lazy.is_below(waiting, path) for waiting in lazy.waiting_in(self.target))
         # What building sets, such as `is_built`, must be left for it to set.
         if is_unbuilt and (type(value) is bool or vars(holder).get(attribute) is None):
             lazy.hold_back(holder, attribute, value)
