@@ -10,6 +10,7 @@ from resumable._arrays import LiveArray
 from resumable._entry_points import load_plugin, registered
 from resumable._errors import ResumeError
 from resumable._protocols import Adapter
+from resumable._user_code import is_namesake
 
 #: These are given by name, because their modules import this one.
 _BUILT_IN = ("resumable._state.python:PythonAdapter", "resumable._state.standard:StandardAdapter")
@@ -22,9 +23,8 @@ def adapters() -> tuple[Adapter, ...]:
 
 @cache
 def _adapters(*names: str) -> tuple[Adapter, ...]:
-    classes = dict.fromkeys(
-        [*(load_plugin("adapters", it) for it in sorted(names)), *map(pkgutil.resolve_name, _BUILT_IN)]
-    )
+    plugins = (load_plugin("adapters", name) for name in sorted(names) if not is_namesake(name))
+    classes = dict.fromkeys([*plugins, *map(pkgutil.resolve_name, _BUILT_IN)])
     return tuple(map(_instance, classes))
 
 

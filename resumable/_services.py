@@ -19,6 +19,7 @@ from resumable._imports import watching_imports
 from resumable._protocols import Service
 from resumable._storage.identity import Notes, new_id
 from resumable._storage.tensor_files import checksum
+from resumable._user_code import is_namesake
 
 
 def _program() -> str:
@@ -76,6 +77,8 @@ class Services(Observer):
             yield
 
     def _activate(self, name: str) -> None:
+        if is_namesake(name, "services"):
+            return
         self._launch = self._launch or _Launch(self._context)
         self._active[name] = load_plugin("services", name)(self._launch)
         self._stack.enter_context(self._active[name].running())

@@ -35,11 +35,26 @@ def _is_from_a_wheel(package: str) -> bool:
     return isinstance(place, str) and package in _wheel_packages(os.path.dirname(place))
 
 
+def is_namesake(name: str, group: str = "adapters") -> bool:
+    """Whether a module only has the name of a library that we have a plug-in for, as a user's `datasets.py` does.
+
+    Such a library is either installed, or is run from its source tree and has a version.
+    """
+    names = getattr(sys.modules.get(name.partition(".")[0]), "__dict__", None)
+    if names is None or "__version__" in names or not registered(group)[name].module.startswith(_OURS):
+        return False
+    return not isinstance(file := names.get("__file__"), str) or not _is_installed(file)
+
+
+def _has_adapter(package: str) -> bool:
+    return package in registered("adapters") and not is_namesake(package)
+
+
 def is_user_module(name: str | None) -> bool:
     package = str(name).partition(".")[0]
     if package == "__main__" or package in user_packages:
         return True
-    if package in _OURS or package in registered("adapters"):  # a framework may be run from its source tree
+    if package in _OURS or _has_adapter(package):  # a framework may be run from its source tree
         return False
     module = sys.modules.get(str(name))
     if module is None:  # run by `exec` or `runpy`
@@ -51,5 +66,5 @@ def is_user_module(name: str | None) -> bool:
 def adopt(module: str) -> None:
     """Count the package of `module` as the user's, even though it is installed."""
     package = module.partition(".")[0]
-    if package not in (*_OURS, *registered("adapters"), *sys.stdlib_module_names) and not is_user_module(module):
+    if package not in (*_OURS, *sys.stdlib_module_names) and not _has_adapter(package) and not is_user_module(module):
         user_packages.add(package)

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from resumable.adapter import Adapter, Handler, Role, set_tail_aside
+from resumable.adapter import Adapter, Handler, Role, notify, set_tail_aside, warn
 
 
 class EventLog(Handler):
@@ -38,6 +38,7 @@ class EventLog(Handler):
         return {
             "sizes": {name: path.stat().st_size for name, path in sorted(self._files(folders).items())},
             "folders": folders,
+            "directory": self.directory(),
         }
 
     def brief(self) -> dict[str, Any]:
@@ -47,6 +48,8 @@ class EventLog(Handler):
         folders = [*state["folders"], *self.subfolders()]
         vars(self.target)["_resumable_folders"] = folders  # their writers are made again only when next used
         self.close()
+        if not {name for name, size in state["sizes"].items() if size} <= self._files(folders).keys():
+            self._tell_of_missing_files(state.get("directory"))
         for name, path in self._files(folders).items():
             size = state["sizes"].get(name, 0)
             try:
@@ -61,6 +64,16 @@ class EventLog(Handler):
                 continue
             if not size:
                 path.unlink(missing_ok=True)
+
+    def _tell_of_missing_files(self, earlier: str | None) -> None:
+        if earlier == self.directory():
+            warn(
+                f"the event files that {earlier} had at the save are gone, so TensorBoard will lack the steps until "
+                "then. If the script empties that folder as it starts, remove that code.",
+                page="trackers",
+            )
+        else:
+            notify(f"TensorBoard's steps until the save are not in {self.directory()}", page="time-stamp")
 
     def concerns(self) -> list[str]:
         if "://" not in self.directory():

@@ -19,6 +19,7 @@ from resumable._state.graph import Scan, is_ignored
 from resumable._state.nodes import Kind, Node
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.load import copy_whole
+from resumable._storage.retry import PAUSES, retrying
 from resumable._storage.store import START_FROM, Store
 
 _NAMES = "only.json"
@@ -31,7 +32,7 @@ def keep_a_copy(context: Context) -> None:
     store, options = context.store, context.options
     if store.names():
         return
-    for file in sorted(store.volume.list(START_FROM), key=lambda file: file != _NAMES):
+    for file in sorted(_files(store), key=lambda file: file != _NAMES):
         store.volume.remove(f"{START_FROM}/{file}")
     if options.only and options.start_from is not None:
         copy_whole(options.start_from, f"{store}/{START_FROM}")
@@ -46,7 +47,7 @@ def keep_a_copy(context: Context) -> None:
 def take_objects(context: Context, resumed: Checkpoint | None) -> None:
     """Loads the objects that `only` named from the run's copy of that checkpoint, as the first loop begins."""
     store = context.store
-    if not store.volume.list(START_FROM):
+    if not _files(store):
         if needed := resumed and resumed.ranks[0].started_with:
             raise ResumeError(
                 f"the saved run began with {', '.join(needed)} from another one, and its folder {START_FROM}/ is "
@@ -69,6 +70,10 @@ def take_objects(context: Context, resumed: Checkpoint | None) -> None:
         _put(*places[name], value)
     if not context.is_resumed and context.ranks.rank == 0:
         notify(f"starting at step 0, with {', '.join(names)} from {context.options.start_from}")
+
+
+def _files(store: Store) -> list[str]:
+    return retrying(lambda: store.volume.list(START_FROM), PAUSES[:2])
 
 
 def _rebuilt(checkpoint: Checkpoint, name: str, like: object) -> object:

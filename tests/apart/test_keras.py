@@ -80,9 +80,18 @@ def unbuilt_on_batch(run, loop):
     return on_batch(run, loop, is_built=False)
 
 
+class Falling(keras.optimizers.schedules.LearningRateSchedule):
+    """It has no `get_config`."""
+
+    def __call__(self, step):
+        return 0.1 / keras.ops.cast(step + 1, "float32")
+
+
 def compiled_on_batch(run, loop):
     model = network()
-    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(momentum=0.9, use_ema=True)), "mse")
+    model.compile(
+        keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(Falling(), momentum=0.9, use_ema=True)), "mse"
+    )
     with run:
         for x in loop(batches(3), "train"):
             tick()

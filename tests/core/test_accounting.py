@@ -226,14 +226,17 @@ def test_what_cannot_be_read_is_no_alarm_once_the_code_is_done_with_it():
     assert train() == 2
 
 
-@pytest.mark.parametrize("folder", ["site-packages", "project"])
-def test_it_does_not_matter_who_wrote_a_class_or_whether_it_is_callable(tmp_path, folder):
+@pytest.mark.parametrize(
+    ("folder", "module"),
+    [("site-packages", "stopping"), *(("project", it) for it in ("progress", "datasets", "wandb"))],
+)
+def test_it_does_not_matter_who_wrote_a_class_or_whether_it_is_callable(tmp_path, folder, module):
+    """Nor whether the user's module has the name of a library."""
     (tmp_path / folder).mkdir()
-    (tmp_path / folder / "progress.py" if folder == "project" else tmp_path / folder / "stopping.py").write_text(
+    (tmp_path / folder / f"{module}.py").write_text(
         "class Patience:\n    def __init__(self): self.waited, self.trace = 0, print\n"
         "    def __call__(self): self.waited += 1; return self.waited"
     )
-    module = next((tmp_path / folder).iterdir()).stem
     set_up = f"sys.path.insert(0, {str(tmp_path / folder)!r}); import {module}; patience = {module}.Patience()"
     assert_exact(tmp_path, write_script(tmp_path / "script", set_up, "readings.append(patience())"), stride=7)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import resumable
 import resumable.adapter
+import resumable.auto
 import resumable.testing
 from resumable._tools.cli import _parser
 
@@ -47,7 +48,7 @@ def lines_of(name, value):
 
 
 def surface():
-    for module in (resumable, resumable.adapter, resumable.testing):
+    for module in (resumable, resumable.adapter, resumable.auto, resumable.testing):
         for name in module.__all__:
             value, prefix = getattr(module, name), module.__name__.partition(".")[2]
             is_repeated = prefix and getattr(resumable, name, None) is value

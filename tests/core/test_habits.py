@@ -1,6 +1,7 @@
 """Things as people really type them."""
 
 import json
+import re
 import signal
 import warnings
 from pathlib import Path
@@ -135,7 +136,7 @@ def test_show_gives_a_scalars_value_and_the_size_of_each_part(capsys):
     count_to("run")
     assert main(["show", "run"]) == 0
     text = capsys.readouterr().out
-    assert "loss = 2.0 (float32)  (4 B)" in text and "global generators: 5." in text and "in all: 5." in text
+    assert "loss = 2.0 (float32)  (4 B)" in text and re.search(r"generators: [\d.]+ kB\nin all: [\d.]+ kB", text)
 
 
 def test_version(capsys):

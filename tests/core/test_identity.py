@@ -120,7 +120,10 @@ def test_damaged_notes_do_not_stop_the_run(diary, caplog):
 
 
 def test_no_library_is_imported_unless_the_program_has(tmp_path):
-    names = sorted({*registered("adapters"), *registered("services"), "hydra", "optuna", "gymnasium", "peft"})
+    """The parent of these children has imported tqdm. `test_api.py` covers that one."""
+    names = sorted(
+        {*registered("adapters"), *registered("services"), "hydra", "optuna", "gymnasium", "peft"} - {"tqdm"}
+    )
     script = "import sys, resumable\nwith resumable.Run('run'):\n    for _ in resumable.loop(range(3)): pass\n"
     (tmp_path / "script.py").write_text(f"{script}print('imported:', [it for it in {names} if it in sys.modules])")
     assert "imported: []" in Child([tmp_path / "script.py"], tmp_path).wait().output

@@ -1,16 +1,20 @@
 """What PyTorch's objects, and its loaders, are to code that is replayed."""
 
 import itertools
+import shutil
 import textwrap
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import tqdm.auto
 from torch import nn
 from torch.utils.data import DataLoader, Sampler, TensorDataset, WeightedRandomSampler
 
 import resumable
+import resumable.auto
 from harness import TRAINERS, Crash, assert_exact
 from replaying import assert_exact_at_every_step, attempt, tick
 from resumable import InexactWarning, Run, loop
@@ -200,3 +204,34 @@ def test_a_model_keeps_its_name_in_a_save_that_falls_in_a_function_with_an_alias
     store = resumable.Store("run")
     paths = [[it.path for it in store.read(name).ranks[0].now.nodes if it.state] for name in store.names()]
     assert paths == [["nets['ema']"]] * 3
+
+
+def test_the_stand_in_for_tqdm_auto_shuffles_as_that_does():
+    def trainer(run, loop):
+        is_wrapped = isinstance(run, resumable.Run)
+        bar = partial(resumable.auto.tqdm, save_every=1) if is_wrapped else partial(tqdm.auto.tqdm, disable=True)
+        loader, seen = torch.utils.data.DataLoader(range(3), shuffle=True), []
+        with run:
+            for _ in loop(range(2), "epoch"):
+                for row in bar(loader):
+                    tick()
+                    seen.append(int(row))
+        return seen, torch.rand(1).item()
+
+    assert_exact_at_every_step(trainer)
+
+
+def test_event_files_that_the_script_has_deleted_are_warned_of():
+    from tensorboardX import SummaryWriter
+
+    def trainer(run, loop):
+        shutil.rmtree("events", ignore_errors=True)
+        with SummaryWriter("events") as writer, run:
+            for step in loop(range(3)):
+                tick()
+                writer.add_scalar("step", step, step)
+
+    with pytest.raises(Crash):
+        attempt(trainer, "run", 2)
+    with pytest.warns(resumable.InexactWarning, match="event files that events had at the save are gone"):
+        attempt(trainer, "run")

@@ -11,6 +11,7 @@ CASES = TRAINERS / "tf_cases.py"
         pytest.param("usual", 2, id="reshuffling"),
         ("usual numpy peek", 5),
         ("v1", 7),
+        ("parallel deterministic", 7),
         ("repeat", 5),
         ("cache", 7),
         ("unknown", 7),

@@ -28,6 +28,7 @@ def pipeline(kind):
     rows, generator = tf.data.Dataset.range(6), tf.random.Generator.from_seed(1)
     return generator, {
         "usual": lambda: rows.shuffle(6).map(lambda row: row * 2, num_parallel_calls=2).batch(3).prefetch(2),
+        "parallel": lambda: rows.map(lambda row: tf.random.uniform([]), num_parallel_calls=2).batch(3),
         "v1": lambda: tf.compat.v1.data.Dataset.range(6).shuffle(6, seed=1).batch(3),
         "repeat": lambda: rows.shuffle(6).repeat(2).batch(6),
         "cache": lambda: rows.shuffle(6).cache().shuffle(3).batch(3),
@@ -38,6 +39,8 @@ def pipeline(kind):
 
 
 def data_order():
+    if "deterministic" in OPTIONS:
+        tf.config.experimental.enable_op_determinism()
     (generator, data), seen = pipeline(OPTIONS[0]), []
     with resumable.Run("run", {"generator": generator}, bar="none"):
         for _ in loop(range(5), "epoch"):

@@ -179,7 +179,11 @@ class VariablesHandler(Handler):
         if not keras_is(self.target, "Optimizer"):
             return {}
         optimizer = getattr(self.target, "inner_optimizer", self.target)
-        return {key: value for key, value in optimizer.get_config().items() if isinstance(value, bool | int | float)}
+        # Not `get_config`, which fails for a schedule that has none.
+        found = {key: it for key, it in vars(optimizer).items() if key[0] != "_" and key not in _KERAS_OWN}
+        if keras_is(optimizer._learning_rate, "Variable"):
+            found["learning_rate"] = float(optimizer._learning_rate.numpy())
+        return {key: value for key, value in found.items() if isinstance(value, bool | int | float)}
 
 
 def weights_mark(handlers: list[VariablesHandler]) -> Hashable | None:

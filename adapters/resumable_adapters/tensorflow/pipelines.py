@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops.dataset_ops import DatasetV1Adapter
+from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from resumable_adapters.tensorflow.randomness import LEGACY, op_types
 
@@ -68,7 +69,8 @@ def _visit_function(step: Any, kind: str, function: Any, pipeline: Pipeline) -> 
             "it runs Python (py_function or from_generator) in a background thread, so it is exact only if that "
             "code draws no random number and keeps no state. Use tf.random.stateless_* ops for randomness."
         )
-    if kind.startswith("Parallel") and (random_ops or writes):
+    # Under `enable_op_determinism`, TensorFlow runs such a map in order.
+    if kind.startswith("Parallel") and (random_ops or writes) and not is_op_determinism_enabled():
         what = LEGACY[random_ops[0]][1] if random_ops else "a stateful generator"
         pipeline.concerns.append(
             f"{what} in a parallel map gives other results in every run. Drop num_parallel_calls, or use "
