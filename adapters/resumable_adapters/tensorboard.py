@@ -48,7 +48,8 @@ class EventLog(Handler):
         folders = [*state["folders"], *self.subfolders()]
         vars(self.target)["_resumable_folders"] = folders  # their writers are made again only when next used
         self.close()
-        if not {name for name, size in state["sizes"].items() if size} <= self._files(folders).keys():
+        sizes = {name: path.stat().st_size for name, path in self._files(folders).items() if name in state["sizes"]}
+        if any(sizes.get(name, 0) < size for name, size in state["sizes"].items()):
             self._tell_of_missing_files(state.get("directory"))
         for name, path in self._files(folders).items():
             size = state["sizes"].get(name, 0)
