@@ -129,4 +129,4 @@ def notify(message: str, *, page: str | None = None) -> None:
         print(f"resumable: {message}", file=sys.stderr, flush=True)
     elif logger.level <= logging.INFO:
         # Not `logger.info`: the root logger's default level would hide that the run has resumed.
-        logger.handle(logger.makeRecord(logger.name, logging.INFO, __file__, 0, message, (), None))
+        logger.handle(logger.makeRecord(logger.name, logging.INFO, "resumable", 0, message, (), None))

@@ -9,6 +9,7 @@ from resumable._plugins import live_array
 from resumable._process import files_being_written, started_at
 from resumable._protocols import Adapter, Guard, Handler, Launch, Role, Service, Skip, Source, Team, Use
 from resumable._signals import blocked, catching, stop_signals
+from resumable._state.clock import has_launch_stamp
 from resumable._state.files import put_back, read_content, set_tail_aside
 from resumable._state.generators import generators_in
 from resumable._state.python import StatefulHandler
@@ -45,6 +46,7 @@ __all__ = [
     "empty_bytes",
     "files_being_written",
     "generators_in",
+    "has_launch_stamp",
     "is_looping",
     "is_user_module",
     "live_array",

@@ -1,9 +1,18 @@
+import gc
+
 import pytest
 from hypothesis import Phase, settings
 
 from resumable._engine.directory import forget_earlier_runs
 
 pytest.register_assert_rewrite("harness", "replaying")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _with_a_small_heap():
+    """A worker has imported several frameworks. Each full collection would walk all their objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

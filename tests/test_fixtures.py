@@ -63,9 +63,10 @@ def test_a_run_that_began_in_format_1_keeps_the_names_of_its_records_through_a_s
     assert results(output) == results(run_script(fixture, tmp_path / "plain", unwrapped=True))
 
 
-def test_what_a_released_save_lost_is_warned_of_on_resume(tmp_path):
-    output = resume(FORMAT_1 / "python-lost", tmp_path / "resumed")
-    assert re.search(r"InexactWarning: .*\bcount\b", output), output
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=lambda folder: folder.name)
+def test_what_a_released_save_lost_is_warned_of_on_resume(tmp_path, folder):
+    output = resume(folder / "python-lost", tmp_path / "resumed")
+    assert re.search(r"InexactWarning: .*\bcount\b", output) and "lost: nothing" not in output, output
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from resumable.adapter import Adapter, Handler, Role, notify, set_tail_aside, warn
+from resumable.adapter import Adapter, Handler, Role, has_launch_stamp, notify, set_tail_aside, warn
 
 
 class EventLog(Handler):
@@ -77,6 +77,14 @@ class EventLog(Handler):
             notify(f"TensorBoard's steps until the save are not in {self.directory()}", page="time-stamp")
 
     def concerns(self) -> list[str]:
+        if "_resumable_is_told" not in vars(self.target) and has_launch_stamp(self.directory()):
+            vars(self.target)["_resumable_is_told"] = True
+            # It is a writer's default, and no result depends on it. So this is no warning.
+            notify(
+                f"TensorBoard's folder {self.directory()} is named after this launch. A resume will write to another, "
+                "and the steps since the last save will be in both.",
+                page="time-stamp",
+            )
         if "://" not in self.directory():
             return []
         return ["its event files are not on a disk, so steps after the last save will be in them twice."]

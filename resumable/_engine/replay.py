@@ -226,6 +226,7 @@ class Replay:
                 f"the world size was {len(self.checkpoint.ranks)} at the save; going on inexactly", page="size-changed"
             )
         for reason in self._record.lost:
+            self._saver.note_earlier_losses()
             self._program.tell(Concern(reason, f"not restored: {reason}", None, "not-restored"))
 
     def arrive(self, scan: Scan, chain: list[Level]) -> None:

@@ -66,6 +66,11 @@ class Saver:
         self.writer = Writer(self._store, self._options.keep, self._on_done, context.wake_up)
         self._late_modules = LateModules()
         self._has_reported = False
+        self._if_nothing_is_lost = "nothing"
+
+    def note_earlier_losses(self) -> None:
+        """Right after a resume they look unchanged, so the first report would not list them."""
+        self._if_nothing_is_lost = "what was not restored"
 
     def _on_done(self, save: Save) -> None:
         context = self._context
@@ -185,7 +190,7 @@ class Saver:
             loops = ", ".join(level.loop.spec.label for level in chain)
             notify(f"a save to {self._store} will hold about {report.size_text(size)}: {names}")
             lost = report.listed([concern.cause.partition(": ")[0] for concern in concerns])
-            notify(f"save points in: {loops}; lost: {lost or 'nothing'}")
+            notify(f"save points in: {loops}; lost: {lost or self._if_nothing_is_lost}")
         for concern in concerns:
             program.tell(concern)
         return [concern.message for concern in account.lost()]

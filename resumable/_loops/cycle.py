@@ -144,5 +144,7 @@ def cycle(iterable: Iterable[T]) -> Iterator[T]:
     >>> x, y = next(batches)               # doctest: +SKIP
     """
     if isinstance(iterable, Iterator):
-        raise WrongType("cycle() needs data that can be iterated again, such as a loader, not an iterator")
+        raise WrongType(
+            "cycle() needs data that can be iterated again, such as a loader, not an iterator", page="live-iterator"
+        )
     return Cycle(iterable)

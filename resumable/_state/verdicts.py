@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from resumable._errors import Unstorable
+from resumable._protocols import Role
 from resumable._state import slots
 from resumable._state.capture import Captured, Loss
 from resumable._state.graph import Scan
@@ -107,10 +108,9 @@ class Account:
             reasons = subject.concerns() if subject and (node in self._readable or node.handler) else []
             if node in self._readable and _is_keyed_by_id(node, self._scan):
                 reasons = ["it is keyed by id(), which differs in every process. Key it by the object or its name."]
+            page = "data-order" if node.handler and node.handler.role is Role.DATA else "will-differ"
             for reason in reasons:
-                yield Concern(
-                    f"{_INDICES.sub('', node.path)}: {reason}", f"{node.path}: {reason}", _line(node), "will-differ"
-                )
+                yield Concern(f"{_INDICES.sub('', node.path)}: {reason}", f"{node.path}: {reason}", _line(node), page)
         for thread, value in self._scan.reach.held_by_threads():
             shared = self._scan.node(value)
             if shared is not None and shared.handler is None and self.verdict(shared) is Verdict.SAVED:

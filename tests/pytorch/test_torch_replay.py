@@ -235,3 +235,13 @@ def test_event_files_that_the_script_has_deleted_are_warned_of():
         attempt(trainer, "run", 2)
     with pytest.warns(resumable.InexactWarning, match="event files that events had at the save are gone"):
         attempt(trainer, "run")
+
+
+def test_an_event_folder_with_a_time_stamp_is_told_of_once_before_any_save(caplog):
+    from tensorboardX import SummaryWriter
+
+    with SummaryWriter() as writer, Run("run", bar=False):
+        for step in loop(range(3)):
+            writer.add_scalar("step", step, step)
+            assert ("is named after this launch" in caplog.text) == bool(step)
+    assert caplog.text.count("is named after this launch") == 1
