@@ -189,7 +189,7 @@ class Saver:
             size, names = report.contents(scan, now)
             loops = ", ".join(level.loop.spec.label for level in chain)
             notify(f"a save to {self._store} will hold about {report.size_text(size)}: {names}")
-            lost = report.listed([concern.cause.partition(": ")[0] for concern in concerns])
+            lost = report.listed(list(dict.fromkeys(concern.cause.partition(": ")[0] for concern in concerns)))
             notify(f"save points in: {loops}; lost: {lost or self._if_nothing_is_lost}")
         for concern in concerns:
             program.tell(concern)

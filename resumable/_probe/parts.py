@@ -117,6 +117,10 @@ def _public_parts(value: Any) -> Parts | None:
         return [(".values", value.to_numpy())]
     if _is_a(value, "tensorflow", "BaseResourceVariable"):
         return [(".numpy()", value.numpy()), (".handle", object())]
+    if _is_a(value, "tqdm", "tqdm") and not is_user_module(type(value).__module__):  # the rest follows the clock
+        return [(".n", vars(value).get("n")), (".handle", object())]
+    if _is_a(value, "progress", "Infinite") and not is_user_module(type(value).__module__):
+        return [(".index", vars(value).get("index")), (".handle", object())]
     if issubclass(type(value), PurePath):
         return [(".parts", value.parts)]
     return None

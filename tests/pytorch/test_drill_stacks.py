@@ -66,3 +66,12 @@ def test_an_example_with_snapshots_and_event_files_is_exact(tmp_path):
     report = forked_drill(tmp_path, EXAMPLES / "clock_trainer.py", "--epochs", 3, "--batches", 3, imports="torch+")
     assert report.verdict == "exact", str(report)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_what_cpp_writes_into_the_commands_own_folder_is_removed_and_a_kept_bar_is_no_difference(tmp_path):
+    setup = (
+        "import io, tqdm\nos.makedirs('out', exist_ok=True)\nopen('out/settings', 'w').close()\n"
+        "assert os.listdir('out') == ['settings']\nbar = tqdm.tqdm(total=6, mininterval=0, file=io.StringIO())"
+    )
+    report = drilled(tmp_path, setup, "bar.update()", "torch.save(torch.tensor(bar.n), 'out/model.pt')")
+    assert report.verdict == "exact" and "bar" not in str(report), str(report)

@@ -128,7 +128,9 @@ class Values:
         """The variables that were not restored, the likeliest cause first."""
         still_wrong = {place.root for place in wrong}
         lost = [place for place in self._lost(killed) + self._missing(killed, still_wrong) if place not in self._caches]
-        lost = [place for place in lost if not killed.save.leaves[place].is_bookkeeping] or lost
+        # A library's flags are blamed only if nothing else can be, and if they have had an effect on some variable.
+        flags = [place for place in lost if wrong or place in self._bookkeeping]
+        lost = [place for place in lost if not killed.save.leaves[place].is_bookkeeping] or flags
         by_root = _by_root(sorted(lost, key=lambda place: place.root not in still_wrong))
         causes: dict[object, str] = {}
         for root, places in by_root.items():

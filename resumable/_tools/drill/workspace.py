@@ -21,8 +21,8 @@ Stamps = dict[str, list[int]]
 class Workspace:
     """It changes only files that are known to be the command's: an editor or another job may be at work here too.
 
-    A file is the command's if the journal has it, if it is new and the command held it open, or if two trials
-    wrote the same binary data to it.
+    A file is the command's if the journal has it, if it is new and the command held it open or made its folder,
+    or if two trials wrote the same binary data to it.
     """
 
     def __init__(self, cwd: str, scratch: str) -> None:
@@ -36,7 +36,7 @@ class Workspace:
         self._names_before = dict(self._journal.surveyed_folders)
         self._copies = self._copy_newest()
         self._digests: dict[str, str] = {}
-        self._repeated: set[str] = set()
+        self._unannounced: set[str] = set()  # the command's, though written from C
         self._made_in_set_up: set[str] = set()
 
     def _copy_newest(self) -> dict[str, str]:
@@ -64,15 +64,17 @@ class Workspace:
         self._made_in_set_up = {path for path in now if now[path] == at_start.get(path)}
         entries = self._journal.entries()
         for path in changed:
-            if path not in entries and (digest := file_digest(path)):
+            if any(entries.get(str(folder), "?")[0] == "nothing" for folder in Path(path).parents):
+                self._unannounced.add(path)
+            elif path not in entries and (digest := file_digest(path)):
                 if self._digests.get(path) == digest and is_binary(path):  # an editor may save a text twice
-                    self._repeated.add(path)
+                    self._unannounced.add(path)
                 self._digests[path] = digest
         return sorted(changed, key=lambda path: (now[path][1], path))
 
     def _originals(self) -> dict[str, tuple[str, str]]:
         """What was at each of the command's paths before the drill, and where its copy is."""
-        found = dict.fromkeys(self._repeated, ("large", "")) | self._journal.entries()
+        found = dict.fromkeys(self._unannounced, ("large", "")) | self._journal.entries()
         for path in {*found, *self.held}:
             if path in found and path in self._copies:
                 found[path] = "file", self._copies[path]
