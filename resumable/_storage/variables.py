@@ -33,6 +33,8 @@ class Variables:
     def __init__(self, records: dict[str, Record]) -> None:
         self._records = records
         self._values: dict[str, Any] = {}
+        #: By path, the attributes that `find` has found inside objects that the loops made.
+        self._inner: dict[str, Any] = {}
         self._reader = _Reader(resolve=self._resolve, on_host=True)
         self._unpacker = Unpacker(Decoder(resolve=self._resolve, on_host=True), {}, self._reader.decode)
         for record in records.values():
@@ -59,6 +61,8 @@ class Variables:
         return self._values[name]
 
     def _at(self, path: str) -> Any:
+        if path in self._inner:
+            return self._inner[path]
         return self._reader.decode(self._changed[path]) if path in self._changed else _FromSetUp(path)
 
     def _below(self, path: str) -> list[str]:
@@ -68,12 +72,18 @@ class Variables:
         """The path of a variable or an attribute. `params` also finds `self.params`, if nothing else ends that way."""
         starts = {path[:end] for path in self._changed for end in range(len(path) + 1) if path[end : end + 1] in ".["}
         matches = [name] if name in starts else [it for it in starts if it.endswith((f".{name}", f":{name}"))]
+        owner, _, attribute = name.rpartition(".")
+        if not matches and owner and (path := self.find(owner)):
+            holder = self._at(path)
+            if isinstance(holder, dict) and attribute in holder:
+                matches = [f"{path}.{attribute}"]
+                self._inner[matches[0]] = holder[attribute]
         return matches[0] if len(matches) == 1 else None
 
     def arrays(self, path: str) -> dict[str, Array]:
         """The arrays in a variable that the loops have changed, by their keys joined with dots."""
         found: dict[str, Array] = {}
-        for place in [path] if path in self._changed else self._below(path):
+        for place in [path] if path in self._changed or path in self._inner else self._below(path):
             steps = place.removeprefix(path).replace("[", ".").translate(str.maketrans("", "", "]'"))
             found |= dict(_leaves(self._at(place), steps, set()))
         return {key.lstrip(".") or path: array for key, array in found.items()}

@@ -474,6 +474,8 @@ def test_a_pytree_is_rebuilt_and_exported_outside_a_run():
     with pytest.raises(resumable.ResumeError, match="variable of that name"):
         checkpoint.rebuild("weights", state)
     assert main(["export", "run", "state", "state.safetensors"]) == 0
+    assert main(["export", "run", "state.params", "params.safetensors"]) == 0
+    assert "Dense_0.kernel" in load_file("params.safetensors")
     assert (load_file("state.safetensors")["params.Dense_0.kernel"] == state.params["Dense_0"]["kernel"]).all()
 
 
