@@ -7,7 +7,8 @@ if TYPE_CHECKING:
     from resumable._errors import InexactWarning, ResumeError, SaveError, Stopped
     from resumable._logs import LogFile
     from resumable._loops.cycle import cycle
-    from resumable._loops.drop_in import tqdm, trange
+    from resumable._loops.drop_in import tqdm as tqdm
+    from resumable._loops.drop_in import trange as trange
     from resumable._loops.loop import Loop, loop, show
     from resumable._progress import Progress
     from resumable._protocols import Adapter, Bar, Stateful
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from resumable._storage.load import load
     from resumable._storage.store import Store
 
+# Without `tqdm` and `trange`: `from resumable import *` must not replace the real ones in a script.
 __all__ = [
     "Adapter",
     "Bar",
@@ -36,8 +38,6 @@ __all__ = [
     "load",
     "loop",
     "show",
-    "tqdm",
-    "trange",
 ]
 
 _HOMES = {
@@ -65,4 +65,4 @@ if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any 
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return __all__
+        return " ".join(_HOMES.values()).split()

@@ -122,6 +122,10 @@ class Loop(Generic[T]):
     def disable(self) -> bool:
         return bool(self._spec.bar_options.get("disable"))
 
+    @disable.setter
+    def disable(self, disable: bool) -> None:
+        self._spec.bar_options["disable"] = disable
+
     @property
     def format_dict(self) -> dict[str, Any]:
         elapsed, done = self.elapsed, self.n - self._spec.initial

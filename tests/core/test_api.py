@@ -49,7 +49,7 @@ def lines_of(name, value):
 
 def surface():
     for module in (resumable, resumable.adapter, resumable.auto, resumable.testing):
-        for name in module.__all__:
+        for name in dir(module) if module is resumable else module.__all__:
             value, prefix = getattr(module, name), module.__name__.partition(".")[2]
             is_repeated = prefix and getattr(resumable, name, None) is value
             yield from [f"{prefix}.{name}"] if is_repeated else lines_of(f"{prefix}.{name}".lstrip("."), value)
@@ -65,6 +65,12 @@ def surface():
 def test_the_surface_is_the_pinned_one():
     pinned = Path(__file__).with_name("public_surface.txt").read_text().splitlines()
     assert sorted(surface()) == sorted(pinned)
+
+
+def test_a_star_import_leaves_a_scripts_own_tqdm_alone():
+    names = {"tqdm": "the script's"}
+    exec("from resumable import *", names)
+    assert names["tqdm"] == "the script's" and set(dir(resumable)) - set(names) == {"trange"}
 
 
 def test_importing_and_running_load_no_framework_and_no_bar_library():
