@@ -35,7 +35,8 @@ def _changed_read(scan: Scan, tracker: Tracker, waiting: list[Node]) -> str | No
         places += [(node, key) for key in node.slots if is_own and (key[0] != "attr" or key[1] in names)]
         held = list(node.links.values()) if node.kind in (Kind.HARMLESS, Kind.REDUCED) else []
         for holder, key in places:
-            if key in holder.slots and key in tracker.changed.get(tracker.name(holder, scan) or "", ()):
+            is_changed = key in holder.slots and key in tracker.changed.get(tracker.name(holder, scan) or "", ())
+            if is_changed and not _is_a_librarys_function(holder.value):
                 return str(key[1]) if key[0] == "cell" else slots.join(holder.path, key)
             held.append(holder.slots.get(key))
         for child in scan.children(held):
@@ -43,3 +44,8 @@ def _changed_read(scan: Scan, tracker: Tracker, waiting: list[Node]) -> str | No
                 seen.add(child)
                 waiting.append(child)
     return None
+
+
+def _is_a_librarys_function(value: object) -> bool:
+    """Tracing it may change its own cells, as when one of Optax's schedules turns a count into a float."""
+    return type(value) is types.FunctionType and not is_user_module(value.__globals__.get("__name__"))

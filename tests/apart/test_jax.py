@@ -445,6 +445,19 @@ def test_a_compiled_function_that_reads_a_changing_variable_is_warned_of():
     assert after().tolist() == [1, 1]
 
 
+def test_a_schedule_that_its_first_trace_changes_is_no_alarm():
+    def trainer(run, loop):
+        schedule, total = optax.cosine_decay_schedule(0.1, 20), jnp.zeros(2)
+        step = jax.jit(lambda total, count: total + schedule(count))
+        with run:
+            for count in loop(range(3)):
+                tick()
+                total = step(total, count)
+        return described(total)
+
+    assert_exact_through_crashes(trainer)
+
+
 def test_weights_that_turn_to_nan_are_noticed():
     params = first_params()
     with pytest.warns(RuntimeWarning, match="params"), resumable.Run("run", bar="none", background=False):

@@ -1,6 +1,7 @@
 """Run by `test_apart.py`, once on JAX and once on PyTorch. On TensorFlow, Keras is tested with that framework."""
 
 import random
+from functools import partial
 
 import keras
 import numpy as np
@@ -110,6 +111,20 @@ def fit_in_each_epoch(run, loop):
     return described(model.variables, losses)
 
 
+def metric_that_builds_itself(run, loop, is_built=True):
+    score, results = keras.metrics.F1Score(), []
+    if is_built:
+        score.update_state(np.eye(3), np.eye(3))
+    with run:
+        for _ in loop(range(2), "epoch"):
+            score.reset_state()
+            for x in loop(batches(), "train"):
+                tick()
+                score.update_state(np.eye(3, dtype="float32"), x[:3])
+            results.append(score.result())
+    return described(results, score.variables)
+
+
 def stateless(run, loop):
     model, optimizer = network(), keras.optimizers.Adam(0.1)
     optimizer.build(model.trainable_variables)
@@ -192,6 +207,7 @@ def keras_inside_torch(run, loop):
         unbuilt_on_batch,
         compiled_on_batch,
         fit_in_each_epoch,
+        metric_that_builds_itself,
         pytest.param(stateless, marks=on_jax),
         pytest.param(accumulating_with_torch, marks=on_torch),
         pytest.param(own_optimizer_on_torch, marks=on_torch),
@@ -201,6 +217,11 @@ def keras_inside_torch(run, loop):
 )
 def test_a_trainer_resumes_exactly(trainer):
     assert_exact_through_crashes(trainer)
+
+
+def test_a_metric_that_is_first_built_in_the_loops_is_warned_of_before_a_kill():
+    with pytest.warns(resumable.InexactWarning, match="score: It makes its variables at its first update"):
+        attempt(partial(metric_that_builds_itself, is_built=False), "run")
 
 
 def test_an_unbuilt_model_of_another_width_is_refused():

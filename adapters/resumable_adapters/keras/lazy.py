@@ -9,12 +9,18 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from resumable import ResumeError
 from resumable.adapter import calling_objects, is_looping, warn
 from resumable_adapters.keras.structure import Structure, keras_is
 from resumable_adapters.patch import around
+
+BUILD_IT = (
+    "It makes its variables at its first update, and after a resume it has no result until then. "
+    "Update it once before the loops, and reset it."
+)
 
 
 @dataclass
@@ -81,6 +87,24 @@ def expect(owner: Owner, waiting: dict[str, Waiting], replace: bool) -> None:
     _held_back[:] = [held for held in _held_back if id(held[0]) not in inside]
     _restored[id(owner.target)] = _Restored(owner, waiting if replace else waiting_in(owner.target) | waiting)
     _counts["created"] = max([_counts["created"], *(it.order for it in waiting.values())])
+    for path, holder in owner.structure().holders.items() if waiting else ():
+        if keras_is(holder, "Metric") and any(is_below(it, path) for it in waiting):
+            _patches.enter_context(around(holder, "reset_state", partial(_reset_waiting, owner.target, path)))
+            _patches.enter_context(around(holder, "result", partial(_warn_if_unbuilt, owner.target, path)))
+
+
+def _warn_if_unbuilt(target: Any, metric: str, result: Callable[[], Any]) -> Any:
+    if any(is_below(path, metric) for path in waiting_in(target)):
+        warn(f"a metric of {type(target).__name__} was read too early. {BUILD_IT}", page="made-in-loops")
+    return result()
+
+
+def _reset_waiting(target: Any, metric: str, reset: Callable[[], Any]) -> Any:
+    """A metric may be reset before it has made its variables. They must then start at zero, not at the saved sums."""
+    for path, waiting in waiting_in(target).items():
+        if is_below(path, metric):
+            waiting.values = list(map(sys.modules["keras"].ops.zeros_like, waiting.values))
+    return reset()
 
 
 def _build_without_drawing(build: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,8 @@ from resumable_adapters.keras.structure import Structure, attributes_of, keras_i
 
 _KERAS_OWN = frozenset(
     """built call_signature_parameters name input_spec supports_jit activity_regularizer autocast compiled loss
-    steps_per_execution history stop_training train_function test_function predict_function compiled_metrics""".split()
+    steps_per_execution history stop_training train_function test_function predict_function compiled_metrics
+    reset_state result""".split()
 )
 
 
@@ -174,6 +175,10 @@ class VariablesHandler(Handler):
             lazy.hold_back(holder, attribute, value)
         else:
             vars(holder)[attribute] = value
+
+    def concerns(self) -> list[str]:
+        variables = self._structure.variables.values() if keras_is(self.target, "Metric") else ()
+        return [lazy.BUILD_IT] if any(lazy.creation_order(variable) is not None for variable in variables) else []
 
     def settings(self) -> dict[str, Any]:
         if not keras_is(self.target, "Optimizer"):
