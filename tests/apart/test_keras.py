@@ -112,6 +112,7 @@ def fit_in_each_epoch(run, loop):
 
 
 def metric_that_builds_itself(run, loop, is_built=True):
+    keras.utils.set_random_seed(0)
     score, results = keras.metrics.F1Score(), []
     if is_built:
         score.update_state(np.eye(3), np.eye(3))
