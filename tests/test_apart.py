@@ -40,7 +40,8 @@ def test_jax_on_several_hosts_is_refused_before_anything_is_written(tmp_path):
         "import sys, jax, resumable; jax.distributed.initialize('127.0.0.1:4321', 2, int(sys.argv[1]));"
         "resumable.Run('run').__enter__()"
     )
-    both = ["sh", "-c", '"$0" -c "$1" 0 & "$0" -c "$1" 1; wait', sys.executable, host]
-    done = subprocess.run([*ISOLATED, *both], capture_output=True, text=True, timeout=120)
-    assert done.stderr.count("ResumeError: this is one of 2 JAX processes") == 2, done.stderr
+    both = ["sh", "-c", '"$0" -c "$1" 0 2> 0.txt & "$0" -c "$1" 1 2> 1.txt; wait', sys.executable, host]
+    subprocess.run([*ISOLATED, *both], check=True, timeout=120)
+    for output in ((tmp_path / f"{rank}.txt").read_text() for rank in range(2)):
+        assert "ResumeError: this is one of 2 JAX processes" in output, output
     assert not (tmp_path / "run").exists()
