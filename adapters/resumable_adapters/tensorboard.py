@@ -1,5 +1,6 @@
 """TensorBoard's event files, cut back to a save so that each step is in them once."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -48,13 +49,12 @@ class EventLog(Handler):
         folders = [*state["folders"], *self.subfolders()]
         vars(self.target)["_resumable_folders"] = folders  # their writers are made again only when next used
         self.close()
-        sizes = {name: path.stat().st_size for name, path in self._files(folders).items() if name in state["sizes"]}
-        if any(sizes.get(name, 0) < size for name, size in state["sizes"].items()):
-            self._tell_of_missing_files(state.get("directory"))
+        found: dict[str, int] = {}
         for name, path in self._files(folders).items():
             size = state["sizes"].get(name, 0)
             try:
                 with path.open("rb+") as file:
+                    found[name] = file.seek(0, os.SEEK_END)
                     file.seek(size)
                     tail = file.read()
                     if tail and (size or not _is_only_a_header(tail)):  # under a name that TensorBoard does not read
@@ -65,6 +65,8 @@ class EventLog(Handler):
                 continue
             if not size:
                 path.unlink(missing_ok=True)
+        if any(found.get(name, 0) < size for name, size in state["sizes"].items()):
+            self._tell_of_missing_files(state.get("directory"))
 
     def _tell_of_missing_files(self, earlier: str | None) -> None:
         if earlier == self.directory():

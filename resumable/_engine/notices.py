@@ -9,6 +9,7 @@ from resumable._engine.save_points import Obstacle
 from resumable._errors import ResumeError, notify
 from resumable._loops.sources import carries_state
 from resumable._state.tracker import hold
+from resumable._state.verdicts import Concern
 
 _PUT_OUTERMOST = "put loop() outermost, as in `for a, b in resumable.loop(zip(first, second)):`"
 #: These obstacles get no notice: the user already knows of them, or is told of them for another loop.
@@ -49,16 +50,14 @@ class Notices:
     def of_training(self, level: Level) -> None:
         """A pass has been seen to train. Speak up if it does so where nothing saves."""
         loop, top = level.loop, self._context.top
-        which = f"the loop {loop.spec.label!r} ({loop.driver.where}) trains"
+        trains = f" ({loop.driver.where}) trains"
         if not loop.driver.is_for and not self._moves_with_a_saving_loop(level):
-            self._program.warn_once(
-                f"{which} but has no save points, since {Obstacle.NO_FOR.value}: {_PUT_OUTERMOST}.",
-                page="no-save-points",
-            )
+            rest = f"{trains} but has no save points, since {Obstacle.NO_FOR.value}: {_PUT_OUTERMOST}."
+            self._warn_once(level, rest, "no-save-points")
         elif level.obstacle is Obstacle.SECOND_TOP_LEVEL and top is not None:
             raise ResumeError(
-                f"{which} after the run's top-level loop {top.loop.spec.label!r} has ended. Wrap the loop around both, "
-                "or give each phase its own Run.",
+                f"the loop {loop.spec.label!r}{trains} after the run's top-level loop {top.loop.spec.label!r} has "
+                "ended. Wrap the loop around both, or give each phase its own Run.",
                 page="second-loop",
             )
 
@@ -70,24 +69,25 @@ class Notices:
 
     def of_source(self, level: Level) -> None:
         """As a pass begins, warns if its source will not resume exactly."""
-        program, loop = self._program, level.loop
-        name, iterable = loop.spec.label, loop.spec.iterable
+        loop, iterable = level.loop, level.loop.spec.iterable
         for reason in loop.source.concerns():
-            program.warn_once(f"the loop {name!r}: {reason}", page="data-order")
-        is_hidden = level.parent is not None and id(iterable) not in program.in_reach
+            self._warn_once(level, f": {reason}", "data-order")
+        is_hidden = level.parent is not None and id(iterable) not in self._program.in_reach
         is_reused = loop.key in self._sources and self._sources[loop.key]() is iterable
         if is_hidden and is_reused and carries_state(iterable):
-            program.warn_once(
-                f"the data of the loop {name!r} keeps state from pass to pass, but is out of discovery's reach. "
-                "Name it in state=.",
-                page="data-order",
-            )
+            rest = ": its data keeps state from pass to pass, but is out of discovery's reach. Name it in state=."
+            self._warn_once(level, rest, "data-order")
         if type(iterable).__weakrefoffset__:
             self._sources[loop.key] = hold(iterable)
 
     def of_replay_problem(self, top: Level, problem: str) -> None:
-        self._program.warn_once(
-            f"the loop {top.loop.spec.label!r}: {problem}. A resume replays that source, and may not bring it to "
-            "the same place. Loop over a range and fetch in the body, or give the source a state_dict.",
-            page="data-order",
+        rest = (
+            f": {problem}. A resume replays that source, and may not bring it to the same place. Loop over a range "
+            "and fetch in the body, or give the source a state_dict."
         )
+        self._warn_once(top, rest, "data-order")
+
+    def _warn_once(self, level: Level, rest: str, page: str) -> None:
+        """Warns once for each loop. Its label does not tell loops apart, as it may hold the epoch's number."""
+        loop = level.loop
+        self._program.tell(Concern(f"the loop {loop.key}{rest}", f"the loop {loop.spec.label!r}{rest}", None, page))

@@ -16,10 +16,10 @@ from resumable._errors import Damaged, ResumeError, notify
 from resumable._plugins import ask
 from resumable._state import slots
 from resumable._state.graph import Scan, is_ignored
-from resumable._state.nodes import Kind, Node
+from resumable._state.nodes import Node
+from resumable._state.restore import write_place
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.load import copy_whole
-from resumable._storage.retry import PAUSES, retrying
 from resumable._storage.store import START_FROM, Store
 
 _NAMES = "only.json"
@@ -32,22 +32,25 @@ def keep_a_copy(context: Context) -> None:
     store, options = context.store, context.options
     if store.names():
         return
-    for file in sorted(_files(store), key=lambda file: file != _NAMES):
+    for file in sorted(store.listing(START_FROM), key=lambda file: file != _NAMES):
         store.volume.remove(f"{START_FROM}/{file}")
-    if options.only and options.start_from is not None:
-        copy_whole(options.start_from, f"{store}/{START_FROM}")
-        store.put(f"{START_FROM}/{_NAMES}", json.dumps(options.only).encode())
-    elif options.start_from is not None:  # a fork of a run that began that way needs the same objects
-        source = Store(f"{re.sub(_CHECKPOINT, '', str(Store(options.start_from)))}/{START_FROM}")
-        if _NAMES in source.volume.list(""):
-            copy_whole(str(source), f"{store}/{START_FROM}")
-            store.put(f"{START_FROM}/{_NAMES}", source.file("", _NAMES, _MOST_BYTES).tobytes())
+    if options.start_from is None:
+        return
+    if options.only:
+        source, names = options.start_from, json.dumps(options.only).encode()
+    else:  # a fork of a run that began that way needs the same objects
+        earlier = Store(f"{re.sub(_CHECKPOINT, '', str(Store(options.start_from)))}/{START_FROM}")
+        if _NAMES not in earlier.listing(""):
+            return
+        source, names = str(earlier), earlier.file("", _NAMES, _MOST_BYTES).tobytes()
+    copy_whole(source, f"{store}/{START_FROM}")
+    store.put(f"{START_FROM}/{_NAMES}", names)
 
 
 def take_objects(context: Context, resumed: Checkpoint | None) -> None:
     """Loads the objects that `only` named from the run's copy of that checkpoint, as the first loop begins."""
     store = context.store
-    if not _files(store):
+    if not store.listing(START_FROM):
         if needed := resumed and resumed.ranks[0].started_with:
             raise ResumeError(
                 f"the saved run began with {', '.join(needed)} from another one, and its folder {START_FROM}/ is "
@@ -67,13 +70,10 @@ def take_objects(context: Context, resumed: Checkpoint | None) -> None:
     rebuilt = {name: _rebuilt(checkpoint, name, value) for name, value in values.items() if name not in objects}
     checkpoint.restore(objects)
     for name, value in rebuilt.items():
-        _put(*places[name], value)
+        holder, key = places[name]
+        write_place(holder.value, holder.handler, key, value)
     if not context.is_resumed and context.ranks.rank == 0:
         notify(f"starting at step 0, with {', '.join(names)} from {context.options.start_from}")
-
-
-def _files(store: Store) -> list[str]:
-    return retrying(lambda: store.volume.list(START_FROM), PAUSES[:2])
 
 
 def _rebuilt(checkpoint: Checkpoint, name: str, like: object) -> object:
@@ -92,12 +92,3 @@ def _find(scan: Scan, name: str) -> tuple[Node, slots.Key]:
         f"only= names {name!r}, but the program has no such object as its first loop begins. Make it before that loop.",
         page="start-from",
     )
-
-
-def _put(holder: Node, key: slots.Key, value: object) -> None:
-    if holder.kind is Kind.SCOPE:
-        holder.value.write(key[1], value)
-    elif holder.handler is not None:
-        holder.handler.set_attribute(key[1], value)
-    else:
-        slots.write(holder.value, key, value)

@@ -8,6 +8,7 @@ import time
 from pathlib import PurePath
 from typing import Any
 
+from resumable._paths import local_path
 from resumable._process import started_at
 
 _DAY = 86_400
@@ -49,7 +50,7 @@ def is_stamped_output(value: Any) -> bool:
 
 def has_launch_stamp(location: str) -> bool:
     """Whether a folder in the path has a time stamp from this process's lifetime that the command line did not give."""
-    path = location if "://" in location else os.path.abspath(os.path.expanduser(location))
+    path = location if "://" in location else os.path.normpath(local_path(location))
     now = time.time()
     since = max(started_at() - 1, now - _DAY)
     minutes = [clock(at) for at in (*range(int(since), int(now), 60), now) for clock in (time.localtime, time.gmtime)]

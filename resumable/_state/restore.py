@@ -25,6 +25,7 @@ from resumable._state.members import member_number
 from resumable._state.nodes import Kind
 from resumable._state.python import StatefulHandler
 from resumable._state.records import SCOPE, Place, Record, SavedState, Tree
+from resumable._state.scopes import Scope
 from resumable._state.tracker import Tracker
 from resumable._state.tree import Decoder, listed
 from resumable._state.unpacking import Unpacker
@@ -410,12 +411,17 @@ class Restore:
             held = self._scan.node(node.slots.get(key)) if node and type(key[1]) in slots.SCALARS else None
             if held is not None and held.wrapper is not None and held is self._scan.node(item):
                 continue  # the same object, perhaps wrapped otherwise than at the save
-            if record.type == SCOPE:
-                value.write(key[1], item)
-            elif handler is not None:
-                handler.set_attribute(key[1], item)
-            else:
-                slots.write(value, key, item)
+            write_place(value, handler, key, item)
+
+
+def write_place(holder: Any, handler: Handler | None, key: slots.Key, item: Any) -> None:
+    """Writes a variable of a scope, an attribute of an object that has a handler, or a plain place."""
+    if isinstance(holder, Scope):
+        holder.write(key[1], item)
+    elif handler is not None:
+        handler.set_attribute(key[1], item)
+    else:
+        slots.write(holder, key, item)
 
 
 def _is_composite(slot: tuple[Place, Tree]) -> bool:

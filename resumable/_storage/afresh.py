@@ -4,7 +4,7 @@ from itertools import count
 
 from resumable._storage.identity import ID, NOTES
 from resumable._storage.status import STATUS
-from resumable._storage.store import INCOMPLETE, LOG_ORIGINS, NUMBERED, SET_ASIDE, SNAPSHOTS, START_FROM, Store
+from resumable._storage.store import INCOMPLETE, LOG_ORIGINS, SET_ASIDE, SNAPSHOTS, START_FROM, Store
 
 _PREFIX = "run-"
 _MOST_BYTES = 16 << 20
@@ -13,15 +13,15 @@ _MOST_BYTES = 16 << 20
 def set_run_aside(store: Store) -> str | None:
     """Returns the new folder, or None if there was no checkpoint, snapshot or log. Other people's files stay."""
     volume = store.volume
-    series = [f"{parent}/{name}" for parent in (SNAPSHOTS, LOG_ORIGINS) for name in volume.list(parent)]
-    folders = [f"{SET_ASIDE}/{name}" for name in volume.list(SET_ASIDE) if not name.startswith(_PREFIX)]
+    series = [f"{parent}/{name}" for parent in (SNAPSHOTS, LOG_ORIGINS) for name in store.listing(parent)]
+    folders = [f"{SET_ASIDE}/{name}" for name in store.listing(SET_ASIDE) if not name.startswith(_PREFIX)]
     for parent in [*series, ""]:  # oldest first, so that a kill leaves a run that can go on
-        folders += [f"{parent}/{name}".lstrip("/") for name in sorted(volume.list(parent)) if NUMBERED.fullmatch(name)]
-    folders += [START_FROM] if volume.list(START_FROM) else []
-    target = next(name for number in count(1) if not volume.list(name := f"{SET_ASIDE}/{_PREFIX}{number}"))
+        folders += store.folders(parent)
+    folders += [START_FROM] if store.listing(START_FROM) else []
+    target = next(name for number in count(1) if not store.listing(name := f"{SET_ASIDE}/{_PREFIX}{number}"))
     for folder in folders:
         volume.move(folder, f"{target}/{folder}")
-    for file in set(volume.list("")) & {ID, NOTES, STATUS, INCOMPLETE}:
+    for file in set(store.listing("")) & {ID, NOTES, STATUS, INCOMPLETE}:
         if folders:
             store.put(f"{target}/{file}", store.file("", file, _MOST_BYTES).tobytes())
         volume.remove(file)

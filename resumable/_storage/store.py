@@ -32,7 +32,7 @@ START_FROM = "start-from"
 INCOMPLETE = "incomplete"
 
 _MARKER_TEXT = b"This is no checkpoint. Leave it to the run, as other checkpoints may need its files.\n"
-NUMBERED = re.compile(r"ckpt-(\d{8,18})")
+_NUMBERED = re.compile(r"ckpt-(\d{8,18})")
 
 
 def snapshot_series(name: str) -> str:
@@ -68,24 +68,25 @@ class Store:
     def __str__(self) -> str:
         return self.volume.location
 
-    def _list(self, folder: str) -> list[str]:
+    def listing(self, folder: str) -> list[str]:
         return retrying(lambda: self.volume.list(folder), PAUSES[:2])
 
-    def _folders(self, series: str) -> list[str]:
-        names = sorted(filter(NUMBERED.fullmatch, self._list(series)), key=_number)
+    def folders(self, series: str) -> list[str]:
+        """The numbered folders of a series, oldest first, whether or not they are checkpoints."""
+        names = sorted(filter(_NUMBERED.fullmatch, self.listing(series)), key=_number)
         return [f"{series}/{name}".lstrip("/") for name in names]
 
     def _is_leftover(self, name: str) -> bool:
-        files = self._list(name)
+        files = self.listing(name)
         return MANIFEST not in files and (INCOMPLETE in files or not any(map(_is_data, files)))
 
     def names(self, series: str = "") -> list[str]:
         """The checkpoints of a series, oldest first. Damaged ones are among them."""
-        return [name for name in self._folders(series) if not self._is_leftover(name)]
+        return [name for name in self.folders(series) if not self._is_leftover(name)]
 
     def snapshots(self) -> list[str]:
         """The newest checkpoint of each snapshot."""
-        found = (self.names(f"{SNAPSHOTS}/{name}") for name in sorted(self._list(SNAPSHOTS)))
+        found = (self.names(f"{SNAPSHOTS}/{name}") for name in sorted(self.listing(SNAPSHOTS)))
         return [names[-1] for names in found if names]
 
     def file(self, name: str, file: str, most_bytes: float) -> Bytes:
@@ -98,7 +99,7 @@ class Store:
         return format.read_manifest(self.file(name, MANIFEST, 2 * format.MAX_MANIFEST_BYTES))
 
     def summary(self, name: str) -> Summary:
-        if name not in self._summaries and MANIFEST in self._list(name):
+        if name not in self._summaries and MANIFEST in self.listing(name):
             with suppress(Damaged):  # a damaged checkpoint gets the default summary; reading it reports the damage
                 manifest = self.manifest(name)
                 is_exact = not any(rank.record.lost for rank in manifest.ranks)
@@ -107,8 +108,8 @@ class Store:
 
     def refuse_if_emptied(self) -> None:
         """Raises `Damaged` if only empty checkpoint folders are left, and no killed writer's marker explains them."""
-        emptied = [name for name in self._folders("") if not self._list(name)]
-        if emptied and not self.names() and INCOMPLETE not in self._list(""):
+        emptied = [name for name in self.folders("") if not self.listing(name)]
+        if emptied and not self.names() and INCOMPLETE not in self.listing(""):
             raise Damaged(
                 f"{self} has had checkpoints, but their files are gone ({', '.join(emptied)}), as after a purge of "
                 "scratch space. Put back a copy, or move the directory away to start afresh."
@@ -116,7 +117,7 @@ class Store:
 
     def paths(self, name: str, manifest: format.Manifest) -> dict[str, str]:
         """Where each file of a checkpoint lies."""
-        own = set(self._list(name)) if manifest.elsewhere else set()
+        own = set(self.listing(name)) if manifest.elsewhere else set()
         away = {file: path for file, path in manifest.elsewhere.items() if file not in own}
         return {file: away.get(file, f"{name}/{file}".lstrip("/")) for file in manifest.files}
 
@@ -177,7 +178,7 @@ class Store:
             self.volume.claim.renew()
         if not series and not self.names():  # the first folder is briefly empty, and must not look purged
             self.put(INCOMPLETE, b"")
-        folders = self._folders(series)
+        folders = self.folders(series)
         name = f"{series}/ckpt-{_number(folders[-1]) + 1 if folders else 1:08d}".lstrip("/")
         self.put(f"{name}/{INCOMPLETE}", _MARKER_TEXT)
         return name
@@ -202,7 +203,7 @@ class Store:
         folder, _, file = path.rpartition("/")
         if isinstance(self.volume, Disk):
             TensorFile(file, self.file(folder, file, seal.size), seal)
-        elif file not in self._list(folder):
+        elif file not in self.listing(folder):
             raise Damaged(f"{file} is missing")
 
     def reread(self, path: str, seal: Seal) -> dict[str, int]:
@@ -235,12 +236,12 @@ class Store:
             self.volume.remove(marker)
 
     def _all_series(self) -> list[str]:
-        return ["", *(f"{SNAPSHOTS}/{name}" for name in self._list(SNAPSHOTS))]
+        return ["", *(f"{SNAPSHOTS}/{name}" for name in self.listing(SNAPSHOTS))]
 
     def _needed_from(self, name: str) -> set[str]:
         """The files in a folder that other checkpoints need."""
-        others = [folder for series in self._all_series() for folder in self._folders(series)]
-        others += [f"{SET_ASIDE}/{folder}" for folder in self._list(SET_ASIDE)]
+        others = [folder for series in self._all_series() for folder in self.folders(series)]
+        others += [f"{SET_ASIDE}/{folder}" for folder in self.listing(SET_ASIDE)]
         paths = (path.rpartition("/") for other in others for path in self.summary(other).elsewhere)
         return {file for folder, _, file in paths if folder == name}
 
@@ -253,7 +254,7 @@ class Store:
         self._delete(name)
 
     def _delete(self, name: str) -> None:
-        files = self._list(name)
+        files = self.listing(name)
         ours: Iterable[str] = filter(_is_data, files) if INCOMPLETE in files else ()
         lenders = {path.rpartition("/")[0] for path in self.summary(name).elsewhere}
         if MANIFEST in files:
@@ -264,10 +265,10 @@ class Store:
 
     def _clear(self, name: str, ours: set[str]) -> None:
         """Remove these files, unless they are needed. Any others are set aside."""
-        needed, strangers = self._needed_from(name), set(self._list(name)) - ours - {INCOMPLETE}
+        needed, strangers = self._needed_from(name), set(self.listing(name)) - ours - {INCOMPLETE}
         if needed and (mistakable := sorted(filter(_is_data, strangers))):  # later they would pass for ours
             ours |= self._copy_out(name, mistakable, self._free_name(name, f"{len(mistakable)}-other-files"))
-        if MANIFEST in ours or (ours and INCOMPLETE not in self._list(name)):
+        if MANIFEST in ours or (ours and INCOMPLETE not in self.listing(name)):
             self.put(f"{name}/{INCOMPLETE}", _MARKER_TEXT if needed else b"")  # an empty marker fits on a full disk
         self._summaries.pop(name, None)
         for file in sorted(ours - needed, key=lambda file: file != MANIFEST):
@@ -289,20 +290,20 @@ class Store:
 
     def clear_leftovers(self, series: Iterable[str] = ()) -> None:
         """Remove what a killed writer left, by default in the run's own series and the snapshots'."""
-        if not series and INCOMPLETE in self._list("") and self.names():
+        if not series and INCOMPLETE in self.listing("") and self.names():
             self.volume.remove(INCOMPLETE)
-        for name in (folder for it in series or self._all_series() for folder in self._folders(it)):
+        for name in (folder for it in series or self._all_series() for folder in self.folders(it)):
             if self._is_leftover(name):
                 self._delete(name)
                 continue
-            for file in {INCOMPLETE, f"{TEMPORARY}-{INCOMPLETE}"}.intersection(self._list(name)):
+            for file in {INCOMPLETE, f"{TEMPORARY}-{INCOMPLETE}"}.intersection(self.listing(name)):
                 self.volume.remove(f"{name}/{file}")
 
     def set_aside(self, name: str, reason: str) -> str:
         """Move a checkpoint out of its series, and say where to."""
         target = self._free_name(name, reason)
         if self._needed_from(name):
-            files = sorted(set(self._list(name)) - {INCOMPLETE}, key=lambda file: file == MANIFEST)
+            files = sorted(set(self.listing(name)) - {INCOMPLETE}, key=lambda file: file == MANIFEST)
             self._clear(name, self._copy_out(name, files, target))
         else:
             self.volume.move(name, target)
@@ -310,14 +311,14 @@ class Store:
         return target
 
     def _free_name(self, name: str, reason: str) -> str:
-        stem, taken = f"{name.replace('/', '-')}-{reason}", self._list(SET_ASIDE)
+        stem, taken = f"{name.replace('/', '-')}-{reason}", self.listing(SET_ASIDE)
         free = next(n for n in [stem, *(f"{stem}-{k}" for k in range(2, len(taken) + 3))] if n not in taken)
         return f"{SET_ASIDE}/{free}"
 
     def _copy_out(self, name: str, files: list[str], target: str) -> set[str]:
         """Copies files from a checkpoint's folder to `target`. Returns those copied; folders and links are skipped."""
         copied = set()
-        for file in (file for file in files if not self._list(f"{name}/{file}")):
+        for file in (file for file in files if not self.listing(f"{name}/{file}")):
             with suppress(Damaged):  # a link stays where it is
                 self.put(f"{target}/{file}", self.file(name, file, math.inf).data)
                 copied.add(file)

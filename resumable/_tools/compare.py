@@ -56,7 +56,8 @@ def _number(scalar: Array) -> Any:
 
 def shown(tree: Any) -> str:
     if isinstance(tree, Array):
-        return f"{_number(tree)} ({tree.dtype})" if tree.shape == () and _number(tree) is not None else str(tree)
+        number = _number(tree) if tree.shape == () else None
+        return str(tree) if number is None else f"{number} ({tree.dtype})"
     if isinstance(tree, dict):
         return f"a {next(iter(tree))}"
     return f"a list of {len(tree)}" if isinstance(tree, list) else f"{tree!r:.60}"

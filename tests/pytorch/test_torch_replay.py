@@ -245,3 +245,13 @@ def test_an_event_folder_with_a_time_stamp_is_told_of_once_before_any_save(caplo
             writer.add_scalar("step", step, step)
             assert ("is named after this launch" in caplog.text) == bool(step)
     assert caplog.text.count("is named after this launch") == 1
+
+
+def test_a_warning_about_the_data_comes_once_though_the_label_changes_in_each_epoch():
+    loader = DataLoader(list(range(4)), num_workers=1, in_order=False)
+    with pytest.warns(InexactWarning) as caught, Run("run", bar=False):
+        for epoch in loop(range(3)):
+            for _ in resumable.tqdm(loader, desc=f"epoch {epoch}"):
+                pass
+    labels = [str(it.message).split("'")[1] for it in caught if str(it.message).startswith("the loop '")]
+    assert labels == ["epoch 0"]
