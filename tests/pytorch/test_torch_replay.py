@@ -247,11 +247,10 @@ def test_an_event_folder_with_a_time_stamp_is_told_of_once_before_any_save(caplo
     assert caplog.text.count("is named after this launch") == 1
 
 
-def test_a_warning_about_the_data_comes_once_though_the_label_changes_in_each_epoch():
-    loader = DataLoader(list(range(4)), num_workers=1, in_order=False)
-    with pytest.warns(InexactWarning) as caught, Run("run", bar=False):
-        for epoch in loop(range(3)):
-            for _ in resumable.tqdm(loader, desc=f"epoch {epoch}"):
+def test_data_out_of_reach_is_warned_of_once_though_the_label_changes_in_each_epoch(monkeypatch):
+    monkeypatch.setattr(Crash, "data", DataLoader(range(4), shuffle=True, generator=torch.Generator()), raising=False)
+    with pytest.warns(InexactWarning, match="keeps state from pass to pass") as caught, Run("run", bar=False):
+        for epoch in loop(range(4)):
+            for _ in resumable.tqdm(Crash.data, desc=f"epoch {epoch}"):
                 pass
-    labels = [str(it.message).split("'")[1] for it in caught if str(it.message).startswith("the loop '")]
-    assert labels == ["epoch 0"]
+    assert [str(it.message).partition(":")[0] for it in caught] == ["the loop 'epoch 1'"]
