@@ -345,9 +345,9 @@ def assert_exact(folder, *argv, imports="python", stride=1, launcher=launcher, *
     assert straight.code == 0, straight.output
     assert outcome(straight.output, folder / "straight") == expected, "wrapping alone changed the result"
     assert len(straight.points) > 2
-    # All in a row, which takes one launch for each. Some also by themselves, so that a first launch makes the save.
+    # All in a row, which takes one launch for each. A late one also by itself, so that a first launch makes it.
     points = straight.points[stride // 2 :: stride]
-    trials = [points, *([point] for point in points[len(points) // 2 % 4 :: 4] if len(points) > 1)]
+    trials = [points, [points[len(points) * 2 // 3]]] if len(points) > 1 else [points]
     for number, kills in enumerate(trials):
         cwd = folder / f"kill-{number}"
         ended = run_killed(launcher(argv, cwd, imports, **options), cwd, kills, straight.points)

@@ -247,10 +247,10 @@ def test_an_event_folder_with_a_time_stamp_is_told_of_once_before_any_save(caplo
     assert caplog.text.count("is named after this launch") == 1
 
 
-def test_data_out_of_reach_is_warned_of_once_though_the_label_changes_in_each_epoch(monkeypatch):
-    monkeypatch.setattr(Crash, "data", DataLoader(range(4), shuffle=True, generator=torch.Generator()), raising=False)
-    with pytest.warns(InexactWarning, match="keeps state from pass to pass") as caught, Run("run", bar=False):
+def test_data_out_of_reach_is_warned_of_once_though_the_label_changes_in_each_epoch():
+    hidden = itertools.repeat(DataLoader(range(4), shuffle=True, generator=torch.Generator()))
+    with pytest.warns(InexactWarning, match="from pass to pass") as caught, Run("run", bar=False, ignore="hidden"):
         for epoch in loop(range(4)):
-            for _ in resumable.tqdm(Crash.data, desc=f"epoch {epoch}"):
+            for _ in resumable.tqdm(next(hidden), desc=f"epoch {epoch}"):
                 pass
     assert [str(it.message).partition(":")[0] for it in caught] == ["the loop 'epoch 1'"]

@@ -179,7 +179,7 @@ def objects_as_keys_and_in_a_long_chain():
 
     def step(n):
         visits[Square(n % 4)] = visits.pop(Square(n % 4), 0) + 1
-        for _ in range(150):
+        for _ in range(1100 if n == 3 else 2):  # deeper than Python lets a function recurse
             held["tip"].children[Square(n)] = held["tip"] = TreeNode(held["tip"])
         depth, node = 0, held["tip"]
         while node := node.parent:
