@@ -312,8 +312,10 @@ def assert_exact_without_the_probe(launch, cwd, items, points, expected):
     """As a user's job goes: a save beside training and a SIGKILL, a rerun and a SIGTERM, then a rerun to the end."""
     unique = [place for place, item in enumerate(items) if items.count(item) == 1]
     places = [place for place in unique if place - 1 in unique and _is_later_save_point(items[place], points)]
-    saved, stopped = places[len(places) // 3], places[len(places) * 3 // 4]
-    assert saved < stopped, "the trainer has too few save points"
+    assert len(places) > 1, "the trainer has too few save points"
+    # Late, so that a first launch saves what the loops have had time to change.
+    late = min(len(places) * 3 // 5, len(places) - 2)
+    saved, stopped = places[late], places[max(late + 1, len(places) * 4 // 5)]
     # Up to two steps later, so that training goes on beside the save and there is work to lose.
     killed = [items[place] for place in unique if place <= saved + 2 and items[place][0] == items[saved][0]][-1]
     logs = [cwd / f"items-{number}.jsonl" for number in range(3)]
@@ -345,9 +347,9 @@ def assert_exact(folder, *argv, imports="python", stride=1, launcher=launcher, *
     assert straight.code == 0, straight.output
     assert outcome(straight.output, folder / "straight") == expected, "wrapping alone changed the result"
     assert len(straight.points) > 2
-    # All in a row, which takes one launch for each. A late one also by itself, so that a first launch makes it.
+    # All in a row, which takes one launch for each. A first launch must make a late save too: below, or here for ranks.
     points = straight.points[stride // 2 :: stride]
-    trials = [points, [points[len(points) * 2 // 3]]] if len(points) > 1 else [points]
+    trials = [points] if is_one_process or len(points) == 1 else [points, [points[len(points) * 2 // 3]]]
     for number, kills in enumerate(trials):
         cwd = folder / f"kill-{number}"
         ended = run_killed(launcher(argv, cwd, imports, **options), cwd, kills, straight.points)

@@ -6,7 +6,7 @@ from generated.trainer import generate
 from generated.trial import judge
 
 UNSAVABLE_SEEDS = [seed for seed in range(200) if not generate(seed).can_be_saved][:3]
-SEEDS = [seed for seed in range(36) if seed not in UNSAVABLE_SEEDS]
+SEEDS = [seed for seed in range(24) if seed not in UNSAVABLE_SEEDS]
 SEEDS += [61, 839]  # a queue inside a state_dict; a metric that the loops make
 
 

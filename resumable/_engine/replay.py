@@ -237,7 +237,9 @@ class Replay:
         self._saver.settle(scan, restore.apply())
         self._program.tracker.made.clear()
         self._program.histories, self._save, self._set_up = dict(self._history), None, None
-        self._program.refresh()
+        restored = self._program.scan()
+        if not self._saver.writer.inspector.known:  # the checkpoint's weights were finite
+            self._program.health.note_healthy(restored)
         weights = self._program.weights_stamp()  # the restore has touched them, but that was no training
         for level in chain:
             level.loop.meter.start()

@@ -1,6 +1,6 @@
 """The weights among what a scan has found: whether they have changed, and which must stay finite."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from resumable._arrays import LiveArray
@@ -35,13 +35,21 @@ class Health:
     """Decides whether NaN or infinity is a bad sign in each weight. It is not if the weight, say a mask, began so."""
 
     def __init__(self, set_up: Scan | None = None, tracker: Tracker | None = None) -> None:
-        found = _weight_arrays(set_up) if set_up else []
         self._tracker = tracker or Tracker()
-        self._by_name = {
-            name: it.non_finite() if it.mutable or it.is_transient else frozenset() for name, it, *_ in found
-        }
-        lasting = (it for it in found if self._by_name[it.name] and not it.array.is_transient)
-        self._by_identity = {it.array.identity: self._by_name[it.name] for it in lasting}
+        self._by_name: dict[str, frozenset[str]] = {}
+        self._by_identity: dict[Hashable, frozenset[str]] = {}
+        self._take_as_usual(_weight_arrays(set_up) if set_up else [])
+
+    def note_healthy(self, restored: Scan) -> None:
+        """After a resume from a finite checkpoint. What `np.empty` left in a buffer differs from launch to launch."""
+        guesses = (it for it in _weight_arrays(restored) if it.is_guess and it.array.mutable)
+        self._take_as_usual(it for it in guesses if it.name in self._by_name)
+
+    def _take_as_usual(self, weights: Iterable["_Weight"]) -> None:
+        for name, array, *_ in weights:
+            self._by_name[name] = usual = array.non_finite() if array.mutable or array.is_transient else frozenset()
+            if not array.is_transient and (usual or array.identity in self._by_identity):
+                self._by_identity[array.identity] = usual
 
     def alarms(self, scan: Scan) -> Alarms:
         found: dict[Hashable, frozenset[str]] = {node.path: _NAN for node in _holders(scan)}

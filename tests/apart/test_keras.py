@@ -88,6 +88,20 @@ class Falling(keras.optimizers.schedules.LearningRateSchedule):
         return 0.1 / keras.ops.cast(step + 1, "float32")
 
 
+def reading_the_optimizer_between_epochs(run, loop):
+    model, seen = network(), []
+    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()), "mse")
+    with run:
+        for _ in loop(range(2), "epoch"):
+            for x in loop(batches(1), "train"):
+                tick()
+                model.train_on_batch(x, ONES)
+            for _ in loop(range(2), "valid"):
+                tick()
+            seen.append(described(model.optimizer.variables))
+    return seen
+
+
 def compiled_on_batch(run, loop):
     model = network()
     model.compile(
@@ -207,6 +221,7 @@ def keras_inside_torch(run, loop):
         on_batch,
         unbuilt_on_batch,
         compiled_on_batch,
+        reading_the_optimizer_between_epochs,
         fit_in_each_epoch,
         metric_that_builds_itself,
         pytest.param(stateless, marks=on_jax),

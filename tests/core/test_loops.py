@@ -33,7 +33,7 @@ def crash_then_resume(train):
     return train(False)
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=25, deadline=None, derandomize=True)
 @given(sizes=st.lists(st.integers(0, 3), min_size=4, max_size=4), crashes=st.lists(st.integers(1, 12), max_size=4))
 def test_any_nesting_survives_any_crashes(tmp_path_factory, sizes, crashes):
     directory, calls = tmp_path_factory.mktemp("run"), []

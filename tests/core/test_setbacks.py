@@ -165,6 +165,22 @@ def test_the_last_finite_checkpoint_stays_and_can_be_gone_back_to(capsys, bad, b
     assert train(steps=4) == (6, [2, 3])
 
 
+def test_what_set_up_left_in_a_buffer_is_no_alarm_after_a_resume(recwarn):
+    def fill(left_in_memory, crash_at=None):
+        forget_earlier_runs()
+        buffer = np.full(9, left_in_memory)  # as from `np.empty`
+        with Run("run", background=False):
+            for step in loop(range(4), save_every=1):
+                if step == crash_at:
+                    raise Crash
+                buffer[step] = step
+
+    with pytest.raises(Crash):
+        fill(np.nan, crash_at=2)
+    fill(0.0)
+    assert not recwarn.list and not any(Store("run").manifest(name).non_finite for name in Store("run").names())
+
+
 def test_there_may_be_no_good_checkpoint_to_go_back_to(capsys):
     with pytest.warns(RuntimeWarning, match="has no finite checkpoint"):
         train(lambda step: np.nan, keep=1)

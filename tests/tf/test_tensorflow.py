@@ -137,3 +137,21 @@ def test_no_patch_is_left_behind():
     before = patched()
     one_pass(rows)
     assert patched() == before
+
+
+def test_a_scripts_own_checkpoint_that_lacks_a_variable_after_a_resume_is_warned_of():
+    def train(crash):
+        weight, optimizer = tf.Variable(1.0), tf.compat.v1.train.MomentumOptimizer(0.1, 0.9)
+        manager = tf.train.CheckpointManager(tf.train.Checkpoint(weight=weight, optimizer=optimizer), "own", 1)
+        with Run("run", background=False):
+            for step in loop(range(2), save_every=1):
+                if step == 0:
+                    optimizer.apply_gradients([(tf.constant(1.0), weight)])
+                elif crash:
+                    raise Crash
+                manager.save()
+
+    with pytest.raises(Crash):
+        train(crash=True)
+    with pytest.warns(InexactWarning, match="your own checkpoint lacks MomentumOptimizer.slots.momentum.0"):
+        train(crash=False)

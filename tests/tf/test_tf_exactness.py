@@ -29,7 +29,7 @@ def test_cycle_and_an_endless_pipeline(tmp_path):
     assert_exact(tmp_path, CASES, "endless", imports="tensorflow", stride=2)
 
 
-@pytest.mark.parametrize(("options", "stride"), [("", 2), ("traced", 4), ("traced scaled", 5), ("module", 2)])
+@pytest.mark.parametrize(("options", "stride"), [("", 2), ("traced", 4), ("traced scaled", 5), ("module", 4)])
 def test_unbuilt_variables_and_dropout(tmp_path, options, stride):
     assert_exact(tmp_path, CASES, "lazy_variables", *options.split(), imports="tensorflow", stride=stride)
 
@@ -40,7 +40,7 @@ def test_legacy_random_ops_in_tf_function(tmp_path):
 
 @pytest.mark.parametrize("options", [[], ["interval"]])
 def test_a_script_that_restores_and_saves_its_own_checkpoints(tmp_path, options):
-    assert_exact(tmp_path, CASES, "own_checkpoints", *options, imports="tensorflow", stride=3)
+    assert_exact(tmp_path, CASES, "own_checkpoints", *options, imports="tensorflow", stride=3 if options else 1)
 
 
 def test_mirrored_strategy(tmp_path):

@@ -3,6 +3,7 @@
 import hashlib
 import random
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -64,7 +65,7 @@ def endless():
 def own_checkpoints():
     """The optimizer's slots do not exist yet at the script's own restore, so TensorFlow defers theirs."""
     model, optimizer = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)]), keras.optimizers.Adam(0.1)
-    own, saved = tf.train.Checkpoint(model=model, optimizer=optimizer), []
+    own, saved, held = tf.train.Checkpoint(model=model, optimizer=optimizer), [], []
     by_steps = {"step_counter": optimizer.iterations.value, "checkpoint_interval": 3} if "interval" in OPTIONS else {}
     manager = tf.train.CheckpointManager(own, "own", max_to_keep=2, **by_steps)
     own.restore(manager.latest_checkpoint)
@@ -75,7 +76,12 @@ def own_checkpoints():
                     loss = tf.reduce_sum((model(tf.ones([1, 2])) - 5) ** 2)
                 optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
             saved.append(manager.save())
-    report(model.get_weights(), own.save_counter, saved, manager.checkpoints)
+            held.append(saved[-1] and [hashlib.sha256(it.read_bytes()).hexdigest() for it in files_of(saved[-1])])
+    report(model.get_weights(), own.save_counter, saved, manager.checkpoints, held)
+
+
+def files_of(checkpoint):
+    return sorted(Path().glob(f"{checkpoint}.*"))
 
 
 class LazyDense(tf.Module):

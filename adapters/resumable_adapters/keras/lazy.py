@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 from resumable import ResumeError
 from resumable.adapter import calling_objects, is_looping, warn
+from resumable_adapters.keras import optimizers
 from resumable_adapters.keras.structure import Structure, keras_is
 from resumable_adapters.patch import around
 
@@ -66,6 +67,11 @@ def is_below(path: str, holder: str) -> bool:
 
 def waiting_in(target: Any) -> dict[str, Waiting]:
     return _restored[id(target)].waiting if id(target) in _restored else {}
+
+
+def lacking_in(target: Any) -> list[str]:
+    """The paths of the variables that an object still waits for, apart from the sums of compiled metrics."""
+    return [path for path in waiting_in(target) if not any(map(_is_compiled, path.split(".")))]
 
 
 def _count_waiting() -> int:
@@ -169,7 +175,7 @@ def watching(creation: AbstractContextManager[None]) -> Iterator[None]:
     """`creation` is the back end's patch, which calls `take` and `note_creation`."""
     _counts["watchers"] += 1
     try:
-        with creation, _patches:
+        with creation, optimizers.watching(), _patches:
             yield
         for owner, waiting in _restored.values():
             _create_the_rest(owner, waiting)

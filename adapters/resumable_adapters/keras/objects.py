@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from resumable.adapter import Handler, Mismatch, Role, is_user_module
-from resumable_adapters.keras import lazy, weights_file
+from resumable_adapters.keras import lazy, optimizers, weights_file
 from resumable_adapters.keras.structure import Structure, attributes_of, keras_is
 
 _KERAS_OWN = frozenset(
@@ -82,6 +82,7 @@ class VariablesHandler(Handler):
         state["frozen"] = [path for path, it in layers if keras_is(it, "Layer") and not it.trainable]
         if not only_scalars:
             state["built"] = {path: it.get_build_config() for path, it in layers if keras_is(it, "Model") and it.built}
+            state |= optimizers.state(self._structure)
         if not only_scalars and "" in state["built"]:
             state["weights_file"] = weights_file.layout(self.target, self._structure)
         return state | {"is_whole": not only_scalars}
@@ -120,6 +121,16 @@ class VariablesHandler(Handler):
         lazy.expect(self, waiting, replace=state["is_whole"])
         if state["is_whole"]:
             self._build({path: config for path, config in state["built"].items() if config})
+        if lazy.is_watching():  # else this is outside a run, where slots that do not exist yet are dropped
+            optimizers.load(self.structure(), state)
+
+    def settle(self) -> None:
+        for optimizer, variables in optimizers.buildable(self._structure):
+            with self.building():
+                self.build_optimizer(optimizer, variables)
+
+    def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
+        optimizer.build(variables)
 
     @contextmanager
     def building(self) -> Iterator[None]:

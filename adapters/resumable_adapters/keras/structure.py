@@ -36,6 +36,7 @@ class Structure:
 
     def __init__(self, root: Any) -> None:
         self.variables: dict[str, Any] = {}
+        self.wrappers: dict[str, Any] = {}  # each variable as the program holds it
         self.holders: dict[str, Any] = {}
         self.paths: dict[int, str] = {}
         self._add("value" if self.is_variable(root) else "", root, 0)
@@ -83,7 +84,7 @@ class Structure:
                 for name, child in self._children(value):
                     self._add(f"{path}.{name}".lstrip("."), child, 0)
             elif (variable := self._variable(value)) is not None:
-                self.variables[path] = variable
+                self.variables[path], self.wrappers[path] = variable, value
         elif (
             depth < _MOST_NESTED
             and isinstance(value, Mapping | Sequence)

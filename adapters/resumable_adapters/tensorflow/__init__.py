@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from resumable.adapter import Adapter, Array, Handler, LiveArray, Source, Team
-from resumable_adapters.tensorflow import creation, data, objects, randomness, summaries, team, tensors
+from resumable_adapters.tensorflow import checkpoints, creation, data, objects, randomness, summaries, team, tensors
 
 #: Where a checkpoint may name classes and functions.
 _NAMEABLE = tuple(
@@ -63,5 +63,5 @@ class TensorFlowAdapter(Adapter):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with creation.watching(), randomness.watching(), data.watching():
+        with creation.watching(), randomness.watching(), data.watching(), checkpoints.watching():
             yield

@@ -1,6 +1,7 @@
 """A script's own `tf.train.Checkpoint` and its manager, which go on beside the run."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
@@ -8,7 +9,9 @@ from tensorflow.python.checkpoint.checkpoint import CheckpointLoadStatus, Initia
 from tensorflow.python.trackable.base import Trackable
 from tensorflow.python.trackable.data_structures import TrackableDataStructure
 
-from resumable.adapter import Handler, Role
+from resumable.adapter import Handler, Role, warn
+from resumable_adapters.keras import lazy
+from resumable_adapters.patch import around
 
 #: What `restore` returns.
 STATUSES = (CheckpointLoadStatus, InitializationOnlyStatus)
@@ -28,6 +31,21 @@ def forget_deferred_restores(holders: Iterable[Any]) -> None:
             if isinstance(inner, TrackableDataStructure) and id(inner) not in seen:
                 seen.add(id(inner))
                 waiting.append(inner)
+
+
+def _warn_of_missing_variables(write: Callable[..., Any], checkpoint: Any, *args: Any, **options: Any) -> Any:
+    held = tf.train.TrackableView(checkpoint).descendants() if lazy.is_waiting() else ()
+    if missing := next((f"{type(it).__name__}.{path}" for it in held for path in lazy.lacking_in(it)), None):
+        warn(
+            f"your own checkpoint lacks {missing}, which the script has not made again since the resume. "
+            "Create it before the loops.",
+            page="made-in-loops",
+        )
+    return write(checkpoint, *args, **options)
+
+
+def watching() -> AbstractContextManager[None]:
+    return around(tf.train.Checkpoint, "_write", _warn_of_missing_variables)  # every way to save goes through it
 
 
 class _CheckpointHandler(Handler):

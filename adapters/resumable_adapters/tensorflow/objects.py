@@ -1,7 +1,7 @@
 """Modules, variables and generators, and Keras's objects when TensorFlow is their back end."""
 
 from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,10 @@ class OnTensorFlow(objects.VariablesHandler):
         randomness.keep_last_draw(lazy.is_waiting())
         with randomness.preserved(), super().building():
             yield
+
+    def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
+        with nullcontext() if tf.distribute.has_strategy() else optimizer._distribution_strategy.scope():
+            optimizer.build(variables)
 
     def create(self, holder: Any, name: str, waiting: lazy.Waiting) -> bool:
         is_plain = isinstance(holder, tf.Module) and name.isidentifier() and not name.startswith("__")
