@@ -88,18 +88,31 @@ class Falling(keras.optimizers.schedules.LearningRateSchedule):
         return 0.1 / keras.ops.cast(step + 1, "float32")
 
 
-def reading_the_optimizer_between_epochs(run, loop):
+def using_the_optimizer_between_steps(run, loop, make=lambda: keras.optimizers.AdamW(0.1, weight_decay=0.5)):
     model, seen = network(), []
-    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()), "mse")
+    model.compile(make(), "mse")
     with run:
-        for _ in loop(range(2), "epoch"):
+        for epoch in loop(range(2), "epoch"):
+            if epoch == 0:
+                model.optimizer.exclude_from_weight_decay(var_names=["kernel"])
             for x in loop(batches(1), "train"):
                 tick()
                 model.train_on_batch(x, ONES)
+            seen.append(described(model.optimizer.variables))
             for _ in loop(range(2), "valid"):
                 tick()
-            seen.append(described(model.optimizer.variables))
+            seen.append(described(model.optimizer.variables, model.variables))
     return seen
+
+
+def several_optimizers_in_one(run, loop):
+    def make():
+        by_name = keras.optimizers.OptimizerMap(keras.optimizers.Adam(0.1), {".*bias": keras.optimizers.RMSprop()})
+        return keras.optimizers.MultiOptimizer(by_name)
+
+    if not hasattr(keras.optimizers, "MultiOptimizer"):
+        pytest.skip("needs a later Keras")
+    return using_the_optimizer_between_steps(run, loop, make)
 
 
 def compiled_on_batch(run, loop):
@@ -221,7 +234,8 @@ def keras_inside_torch(run, loop):
         on_batch,
         unbuilt_on_batch,
         compiled_on_batch,
-        reading_the_optimizer_between_epochs,
+        using_the_optimizer_between_steps,
+        pytest.param(several_optimizers_in_one, marks=on_torch),
         fit_in_each_epoch,
         metric_that_builds_itself,
         pytest.param(stateless, marks=on_jax),

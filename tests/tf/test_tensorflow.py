@@ -8,6 +8,7 @@ from tensorflow.python.ops import gen_random_ops
 
 import resumable
 from harness import Crash
+from replaying import assert_exact_through_crashes, tick
 from resumable import InexactWarning, ResumeError, Run, loop
 from resumable.testing import AdapterConformance
 
@@ -155,3 +156,39 @@ def test_a_scripts_own_checkpoint_that_lacks_a_variable_after_a_resume_is_warned
         train(crash=True)
     with pytest.warns(InexactWarning, match="your own checkpoint lacks MomentumOptimizer.slots.momentum.0"):
         train(crash=False)
+
+
+def test_keras_can_save_a_model_whose_metrics_are_not_built_again_yet():
+    def trainer(run, loop):
+        keras.utils.set_random_seed(0)
+        model, ones = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)]), np.ones((1, 1))
+        model.compile("adam", "mse", metrics=["mae"], run_eagerly=True)
+        with run:
+            for step in loop(range(2)):
+                tick()
+                if step == 0:
+                    model.train_on_batch(ones, ones)
+                keras.utils.clear_session(free_memory=False)  # as in a new process, where Keras makes an optimizer here
+                model.save("model.keras")
+        return [it.numpy().tolist() for it in keras.models.load_model("model.keras").optimizer.variables]
+
+    assert_exact_through_crashes(trainer)
+
+
+def test_an_optimizer_is_not_built_for_a_model_that_was_loaded_from_a_snapshot_of_its_own():
+    def trainer(run, loop):
+        keras.utils.set_random_seed(0)
+        online, target, optimizer = keras.layers.Dense(1), keras.layers.Dense(1), keras.optimizers.Adam()
+        target(tf.ones([1, 1]))
+        with run as entered:
+            for _ in loop(range(2)):
+                tick()
+                with tf.GradientTape() as tape:
+                    loss = online(tf.ones([1, 1]))
+                optimizer.apply(tape.gradient(loss, online.weights), online.weights)
+                if entered:
+                    entered.snapshot("best")
+                    resumable.load("crashing/snapshots/best").restore(online=target)
+        return [it.numpy().tolist() for it in online.weights]
+
+    assert_exact_through_crashes(trainer)

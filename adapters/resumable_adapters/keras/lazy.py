@@ -128,7 +128,9 @@ def take(shape_of: Callable[[], Any]) -> tuple[str, Waiting] | None:
     """Returns a name and the saved value for the variable that is being created, if one is waiting for it."""
     callers = list(calling_objects()) if is_waiting() else []
     structures = [(owner.structure(), waiting) for owner, waiting in _restored.values() if callers]
-    maker = next((it for it in callers if any(id(it) in structure.paths for structure, _ in structures)), None)
+    # An unknown optimizer counts as a maker too, since Keras makes one to throw away as it saves a model.
+    known = (it for it in callers if keras_is(it, "Optimizer") or any(id(it) in found.paths for found, _ in structures))
+    maker = next(known, None)
     taken = None
     for structure, waiting in structures:
         if (prefix := structure.paths.get(id(maker))) is not None:

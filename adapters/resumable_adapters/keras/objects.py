@@ -82,10 +82,9 @@ class VariablesHandler(Handler):
         state["frozen"] = [path for path, it in layers if keras_is(it, "Layer") and not it.trainable]
         if not only_scalars:
             state["built"] = {path: it.get_build_config() for path, it in layers if keras_is(it, "Model") and it.built}
-            state |= optimizers.state(self._structure)
         if not only_scalars and "" in state["built"]:
             state["weights_file"] = weights_file.layout(self.target, self._structure)
-        return state | {"is_whole": not only_scalars}
+        return state | optimizers.state(self._structure) | {"is_whole": not only_scalars}
 
     def state(self) -> dict[str, Any]:
         return self._state(only_scalars=False)
@@ -121,16 +120,6 @@ class VariablesHandler(Handler):
         lazy.expect(self, waiting, replace=state["is_whole"])
         if state["is_whole"]:
             self._build({path: config for path, config in state["built"].items() if config})
-        if lazy.is_watching():  # else this is outside a run, where slots that do not exist yet are dropped
-            optimizers.load(self.structure(), state)
-
-    def settle(self) -> None:
-        for optimizer, variables in optimizers.buildable(self._structure):
-            with self.building():
-                self.build_optimizer(optimizer, variables)
-
-    def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
-        optimizer.build(variables)
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -154,6 +143,16 @@ class VariablesHandler(Handler):
         for path, holder in self._structure.holders.items():  # outer ones first: a layer sets its children's
             if keras_is(holder, "Layer") and holder.trainable == (path in state["frozen"]):
                 holder.trainable = path not in state["frozen"]
+        optimizers.load(self.structure(), state)
+        self.settle()  # a compiled model's optimizer must be there for replayed code, but a replay settles no model
+
+    def settle(self) -> None:
+        for optimizer, variables in optimizers.buildable(self.structure()):
+            with self.building():
+                self.build_optimizer(optimizer, variables)
+
+    def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
+        optimizer.build(variables)
 
     def is_private(self, holder: Any, name: str) -> bool:
         return name.startswith("_")

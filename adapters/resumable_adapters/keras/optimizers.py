@@ -8,18 +8,24 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import chain, count
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from resumable.adapter import is_looping
+from resumable import Checkpoint
+from resumable.adapter import calling_objects, is_looping
 from resumable_adapters.keras.structure import Structure, backend, keras_is
 from resumable_adapters.patch import around
+
+
+class _Trained(NamedTuple):
+    numbers: list[int]  # of an optimizer's variables, in order
+    without_decay: list[int]  # places in that order. They can be named only before the build
+
 
 #: Both by the variable's `id`, since TensorFlow's cannot be hashed.
 _numbers: dict[int, int] = {}
 _variables: WeakValueDictionary[int, Any] = WeakValueDictionary()
-#: For each optimizer, the numbers of the variables that it trains, in order.
-_trained: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
+_trained: WeakKeyDictionary[Any, _Trained] = WeakKeyDictionary()
 
 
 def _number_of(variable: Any) -> int | None:
@@ -30,22 +36,27 @@ def _give_number(variable: Any, number: int) -> None:
     _numbers[id(variable)], _variables[id(variable)] = number, variable
 
 
-def _note_variables(build: Callable[..., None], optimizer: Any, *args: Any, **options: Any) -> None:
-    build(optimizer, *args, **options)
-    if not is_looping() and optimizer not in _trained:
+def _build(build: Callable[..., None], optimizer: Any, variables: Any) -> None:
+    saved = _trained.get(optimizer, _Trained([], []))
+    if saved.without_decay and not optimizer.built:
+        optimizer.exclude_from_weight_decay([it for place, it in enumerate(variables) if place in saved.without_decay])
+    build(optimizer, variables)
+    if not is_looping() and not saved.numbers:
         return
-    unused = count(max(chain(_numbers.values(), *_trained.values()), default=0) + 1)
-    numbers = chain(_trained.get(optimizer, ()), unused)  # a resumed run keeps the numbers that were saved
-    for variable, number in zip(optimizer._trainable_variables, numbers):
+    highest = max(chain(_numbers.values(), *(it.numbers for it in _trained.values())), default=0)
+    for variable, number in zip(variables, chain(saved.numbers, count(highest + 1))):
         if _number_of(variable) is None:
             _give_number(variable, number)
-    _trained[optimizer] = [_numbers[id(variable)] for variable in optimizer._trainable_variables]
+    _trained[optimizer] = _Trained(
+        [_numbers[id(variable)] for variable in variables],
+        [place for place, variable in enumerate(variables) if not optimizer._use_weight_decay(variable)],
+    )
 
 
 @contextmanager
 def watching() -> Iterator[None]:
     try:
-        with around(sys.modules["keras"].Optimizer, "build", _note_variables) if backend() else nullcontext():
+        with around(sys.modules["keras"].Optimizer, "build", _build) if backend() else nullcontext():
             yield
     finally:
         for table in (_numbers, _variables, _trained):
@@ -62,16 +73,18 @@ def state(structure: Structure) -> dict[str, Any]:
     optimizers = ((path, it) for path, it in structure.holders.items() if keras_is(it, "Optimizer"))
     numbers = {path: [_number_of(it) for it in _forms(structure, path)] for path in structure.variables if _numbers}
     found = {
-        "trains": {path: _trained[it] for path, it in optimizers if it in _trained},
+        "trains": {path: list(_trained[it]) for path, it in optimizers if it in _trained},
         "numbers": {path: pair for path, pair in numbers.items() if any(pair)},
     }
     return {key: value for key, value in found.items() if value}
 
 
 def load(structure: Structure, saved: dict[str, Any]) -> None:
-    for path, numbers in saved.get("trains", {}).items():
+    if any(isinstance(caller, Checkpoint) for caller in calling_objects()):
+        return  # the script is loading a save itself, perhaps into another model
+    for path, trained in saved.get("trains", {}).items():
         if keras_is(structure.holders.get(path), "Optimizer"):
-            _trained[structure.holders[path]] = numbers
+            _trained[structure.holders[path]] = _Trained(*trained)
     for path, pair in saved.get("numbers", {}).items():
         for variable, number in zip(_forms(structure, path), pair) if path in structure.variables else ():
             if number is not None:
@@ -82,9 +95,6 @@ def buildable(structure: Structure) -> Iterator[tuple[Any, list[Any]]]:
     """The optimizers that can be built now, outer ones first, with their variables. The rest wait for a step."""
     for optimizer in structure.holders.values():
         if keras_is(optimizer, "Optimizer") and optimizer in _trained and not optimizer.built:
-            by_number: dict[int, list[Any]] = {number: [] for number in _trained[optimizer]}
-            for key, variable in _variables.items():
-                by_number.get(_numbers[key], []).append(variable)
-            # A model may be unbuilt too. Or two may have the same numbers, since one was loaded from the other's save.
-            if all(len(found) == 1 for found in by_number.values()):
-                yield optimizer, [by_number[number][0] for number in _trained[optimizer]]
+            by_number = {_numbers[key]: variable for key, variable in _variables.items()}
+            if all(number in by_number for number in _trained[optimizer].numbers):  # else a model is unbuilt too
+                yield optimizer, [by_number[number] for number in _trained[optimizer].numbers]

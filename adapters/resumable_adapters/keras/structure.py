@@ -60,6 +60,8 @@ class Structure:
     def _children(self, holder: Any) -> Iterator[tuple[str, Any]]:
         if keras_is(holder, "Optimizer"):
             yield "inner_optimizer", getattr(holder, "inner_optimizer", None)
+            if hasattr(getattr(holder, "_optimizer_map", None), "values"):  # else a function picks them, at the build
+                yield "optimizers", holder.optimizers
             yield "variables", list(holder._variables)
             return
         is_graph = keras_is(holder, "Sequential", "Function")  # its other containers are keyed by name
