@@ -22,6 +22,7 @@ from resumable._state.graph import Scan
 from resumable._state.harmless import is_data
 from resumable._state.nodes import Kind, Node
 from resumable._state.python import StatefulHandler
+from resumable._state.rebuilt import rebuilt_places
 from resumable._state.records import SCOPE, Place, Record, SavedState
 from resumable._state.scopes import HELD
 from resumable._state.slots import Key
@@ -119,6 +120,7 @@ class _Capture:
                     self._add(node)
             while self._waiting:
                 self._add(self._waiting.popleft())
+            self._mark_rebuilt()
         finally:
             del self._encoder, self._state_encoder  # they refer back here; the cycle would keep tensors alive
         self._drop_incomplete()
@@ -433,6 +435,12 @@ class _Capture:
         holder = node.value.name if node.kind is Kind.SCOPE else node.value  # a scope would keep its frame alive
         self._losses.append(Loss.of(holder, error, place))
         self._incomplete.append(node)
+
+    def _mark_rebuilt(self) -> None:
+        loaded = (node for node, record in self._records.items() if record.state)
+        for node, keys in rebuilt_places(self._scan, loaded, set(self._incomplete)).items():
+            if node in self._records:
+                self._records[node].rebuilt = [self._place(node, key) for key in keys]
 
     def _drop_incomplete(self) -> None:
         """Drops new objects that could not be saved whole, so that a restore does not replace working ones by them."""

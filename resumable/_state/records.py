@@ -54,6 +54,8 @@ class Record(Struct):
 
     #: It is large, so the save's value is restored before the replay, unless the replayed code reads it.
     early: bool = False
+    #: Set if it leads to what only a `load_state_dict` brings back. Its content and these places then stay as loaded.
+    rebuilt: list[Place] | None = None
 
 
 class SavedState(Struct):

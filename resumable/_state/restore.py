@@ -316,7 +316,7 @@ class Restore:
             return
         if record.cls is not None:
             self._set_class(value, record.cls)
-        if record.from_save is None:
+        if record.from_save is None and not (self._is_loaded and record.rebuilt is not None):
             self._fill_content(value, record)
         self._remove_places(value, record, handler)
         self._fill_slots(value, record, handler)
@@ -396,10 +396,11 @@ class Restore:
         node = self._scan.node(value) if record.type != SCOPE else next(n for n in self._scan.nodes if n.value is value)
         # Plain values first: what refers back to this object may need them, to hash it.
         ordered = record.slots if handler or isinstance(value, dict) else sorted(record.slots, key=_is_composite)
+        rebuilt = set(self._keys(record.rebuilt)) if self._is_loaded and record.rebuilt else ()
         for (how, encoded), tree in ordered:
             try:
                 key = (how, self._decode_key(encoded))
-                if self._is_ignored(record, key):
+                if self._is_ignored(record, key) or (key in rebuilt and (handler is None or handler.covers(key[1]))):
                     continue
                 if handler is not None and not self._is_loaded and handler.runs(key[1]):
                     raise _Absent(record.name)

@@ -1,5 +1,6 @@
 """Brings the record of an older format to the present one."""
 
+import re
 from typing import Any
 
 from resumable._state.tree import Decoder
@@ -13,6 +14,18 @@ def migrate(record: dict[str, Any], version: int) -> dict[str, Any]:
     """
     if version > 1:
         return record
+    _mark_rebuilt(record["now"])
+    for loop in record.get("loops", ()):
+        for state in filter(None, (loop.get("start"), *(state for _, state in loop.get("finished", ())))):
+            _mark_rebuilt(state)
     trees = {key: Decoder().decode(record[key]) for key in ("history", "settings") if key in record}
     notes = record.get("notes", {})
     return record | trees | {"format": version, "is_itemized": True, "ending": notes if "settings" in notes else None}
+
+
+def _mark_rebuilt(state: dict[str, Any]) -> None:
+    """Format 1 has no `rebuilt`. But what the loops made, and the save lost, shows as a name that has no node."""
+    names = {node["name"] for node in state["nodes"]}
+    for node in (it for it in state["nodes"] if it.get("state")):
+        references = ((place, tree.get("ref", "")) for place, tree in node.get("slots", ()) if isinstance(tree, dict))
+        node["rebuilt"] = [place for place, name in references if re.search(r"<\d+>$", name) and name not in names]
