@@ -22,7 +22,7 @@ from resumable._state.graph import Scan
 from resumable._state.harmless import is_data
 from resumable._state.nodes import Kind, Node
 from resumable._state.python import StatefulHandler
-from resumable._state.rebuilt import rebuilt_places
+from resumable._state.rebuilt import Rebuilders
 from resumable._state.records import SCOPE, Place, Record, SavedState
 from resumable._state.scopes import HELD
 from resumable._state.slots import Key
@@ -120,10 +120,10 @@ class _Capture:
                     self._add(node)
             while self._waiting:
                 self._add(self._waiting.popleft())
-            self._mark_rebuilt()
+            rebuilt = self._mark_rebuilders()
         finally:
             del self._encoder, self._state_encoder  # they refer back here; the cycle would keep tensors alive
-        self._drop_incomplete()
+        self._drop_incomplete(rebuilt)
         for node in tracker.moved_in_memory(scan) if scan.is_full else ():
             reason = f"{node.path} no longer shares its memory with the same arrays as when the loops began"
             remedy = "Give it memory of its own, and write to it in place"
@@ -436,13 +436,17 @@ class _Capture:
         self._losses.append(Loss.of(holder, error, place))
         self._incomplete.append(node)
 
-    def _mark_rebuilt(self) -> None:
-        loaded = (node for node, record in self._records.items() if record.state)
-        for node, keys in rebuilt_places(self._scan, loaded, set(self._incomplete)).items():
-            if node in self._records:
-                self._records[node].rebuilt = [self._place(node, key) for key in keys]
+    def _mark_rebuilders(self) -> set[Node]:
+        """Returns the rebuilders that only another holds, whose load completes them even if they are new."""
+        loaded = {it for it, record in self._records.items() if record.state and type(it.handler) is StatefulHandler}
+        lost = {node for node in self._incomplete if node not in loaded}
+        found = Rebuilders(self._scan, loaded, lost, self._tracker.is_old)
+        for node in (found.private | found.turns.keys()) & self._records.keys():
+            self._records[node].turn = found.turns.get(node)
+            self._records[node].shared = [self._place(node, key) for key in found.shared_places(node)]
+        return found.private & found.turns.keys()
 
-    def _drop_incomplete(self) -> None:
+    def _drop_incomplete(self, kept: set[Node]) -> None:
         """Drops new objects that could not be saved whole, so that a restore does not replace working ones by them."""
         for node in [it for it in self._names if it.kind is Kind.HARMLESS and it not in self._records]:
             holders = (it for it in self._referrers[node] if not isinstance(it.value, reading.CONTAINERS))
@@ -450,7 +454,7 @@ class _Capture:
                 self._lose(node, _made_in_the_loops(node))
         dropped = set()
         for node in self._incomplete:
-            if node in dropped or node not in self._names:
+            if node in dropped or node in kept or node not in self._names:
                 continue
             dropped.add(node)
             if not isinstance(node.value, reading.CONTAINERS) or node not in self._records:

@@ -1,37 +1,82 @@
-"""Finds the places that an object's `load_state_dict` has the last word on.
+"""Finds the objects whose `load_state_dict` must have the last word, and what it has the last word on.
 
-Attributes are written again after that call, in case it has replaced shared values by copies. But if one leads to
-something that cannot be saved, such as a live generator, then only what the call has built is right.
+As a rule attributes win, since a `state_dict` may forget one. But a *rebuilder* holds something that cannot be saved,
+such as a live generator, and only its own load makes that again. The load may also rewind a helper, or leave work for
+the next step. Saved attributes would undo that.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from resumable._state.graph import Scan
-from resumable._state.nodes import Node
+from resumable._state.nodes import Kind, Node
+from resumable._state.scopes import HELD
 from resumable._state.slots import Key
 from resumable._state.tree import is_atom
 
 
-def rebuilt_places(scan: Scan, loaded: Iterable[Node], lost: Collection[Node]) -> dict[Node, list[Key]]:
-    """By holder, the places on the way from a `loaded` object to a `lost` value. A table has an entry without any."""
-    holders: dict[Node, list[tuple[Node, Key | None]]] = defaultdict(list)
-    waiting = list(loaded) if lost else []
+def _closure(first: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    found = set(first)
+    waiting = list(found)
     for node in waiting:
-        places = [it for it in node.slots.items() if node.handler is None or node.handler.covers(it[0][1])]
-        links = [(None, it) for it in node.links.values() if not isinstance(it, type)]
-        for key, value in (*places, *links):
-            for child in () if is_atom(value) else scan.children([value]):
-                if child.handler is None:  # an object with a handler looks after itself
-                    waiting += [] if child in holders else [child]
-                    holders[child].append((node, key))
-
-    found: dict[Node, list[Key]] = {}
-    waiting = [node for node in holders if node in lost]
-    for node in waiting:
-        for holder, key in holders[node]:
-            waiting += [] if holder in found else [holder]
-            found.setdefault(holder, []).extend([key] if key else [])
+        fresh = set(onward(node)) - found
+        found |= fresh
+        waiting += fresh
     return found
+
+
+class Rebuilders:
+    """`loaded` are the objects with a saved `state_dict`, and `lost` the values that could not be saved."""
+
+    def __init__(
+        self, scan: Scan, loaded: Collection[Node], lost: Collection[Node], is_old: Callable[[object], bool]
+    ) -> None:
+        self._scan, self._loaded = scan, loaded
+        # A handle from set-up code, such as a connection, is simply there again.
+        moving = {it for it in lost if it.kind is not Kind.OPAQUE or not is_old(it.value) or _is_iterator(it)}
+        rebuilders = self._find(moving, is_old) if moving and loaded else set()
+        reach = {node: _closure([node], self._covered) for node in rebuilders}
+        #: By rebuilder, its turn to be loaded. One that holds another comes later.
+        self.turns = {node: len(found) for node, found in reach.items()}
+        self._public = self._find_public(reach) if reach else set()
+        #: What nothing but a rebuilder leads to.
+        self.private = {node for found in reach.values() for node in found} - self._public
+
+    def shared_places(self, node: Node) -> list[Key]:
+        """The places that hold what others hold too. A load may have put a copy there."""
+        return [key for key, value in node.slots.items() if not self._public.isdisjoint(self._scan.children([value]))]
+
+    def _children(self, node: Node, takes: Callable[[Key], bool]) -> Iterator[Node]:
+        values = [value for key, value in node.slots.items() if not is_atom(value) and takes(key)]
+        return self._scan.children([*values, *(it for it in node.links.values() if not isinstance(it, type))])
+
+    def _covered(self, node: Node) -> Iterator[Node]:
+        return self._children(node, lambda key: node.handler is None or node.handler.covers(key[1]))
+
+    def _find(self, lost: set[Node], is_old: Callable[[object], bool]) -> set[Node]:
+        holders = defaultdict(list)
+        for node in _closure(self._loaded, self._covered):
+            for child in self._covered(node):
+                holders[child].append(node)
+        # A rebuilder from set-up code can be loaded by itself. A newer one depends on its holder's load.
+        found = _closure(lost, lambda node: () if node in self._loaded and is_old(node.value) else holders[node])
+        return found.intersection(self._loaded) - lost
+
+    def _find_public(self, reach: dict[Node, set[Node]]) -> set[Node]:
+        def is_open(node: Node, key: Key) -> bool:
+            if node.kind is Kind.SCOPE:
+                return not self._scan.reach.is_idle(node.value, key[1])
+            return not (node in reach and node.handler and node.handler.covers(key[1]))
+
+        roots = [node for node in self._scan.nodes if node.kind is Kind.SCOPE and node.value.name != HELD]
+        owners: dict[Node, Node] = {}
+        for rebuilder in sorted(reach, key=self.turns.__getitem__, reverse=True):
+            # What two separate rebuilders share is neither's.
+            roots += [it for it in reach[rebuilder] if rebuilder not in reach[owners.setdefault(it, rebuilder)]]
+        return _closure(roots, lambda node: self._children(node, lambda key: is_open(node, key)))
+
+
+def _is_iterator(node: Node) -> bool:
+    return hasattr(type(node.value), "__next__")

@@ -54,8 +54,10 @@ class Record(Struct):
 
     #: It is large, so the save's value is restored before the replay, unless the replayed code reads it.
     early: bool = False
-    #: Set if it leads to what only a `load_state_dict` brings back. Its content and these places then stay as loaded.
-    rebuilt: list[Place] | None = None
+
+    # See `rebuilt.py`.
+    turn: Count | None = None  # it is a rebuilder, loaded after all else in this order
+    shared: list[Place] | None = None  # it is one, or private to one: only these places are written after the load
 
 
 class SavedState(Struct):

@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from msgspec.structs import replace
+
 from resumable._arrays import Array
 from resumable._errors import MALFORMED, ResumeError
 from resumable._plugins import adapter_named, ask
@@ -18,7 +20,7 @@ from resumable._state import sets, slots
 from resumable._state.bars import move_bars
 from resumable._state.capture import WRAPPED, random_state
 from resumable._state.catalog import Catalog
-from resumable._state.fit import check_object, check_scope, counterpart
+from resumable._state.fit import check_object, check_rebuilt, check_scope, counterpart
 from resumable._state.functions import make_function
 from resumable._state.graph import Scan, is_ignored
 from resumable._state.members import member_number
@@ -83,7 +85,7 @@ class Restore:
         self._incomplete: set[str] = set()  # the records that refer to something that was absent
         self._unfilled: deque[str] = deque()
         self._depth = 0
-        self._is_loaded = False
+        self._is_loaded = self._is_rebuilt = False
 
     def restructure(self) -> None:
         """Make what the loops made, and put everything in its place. No object is given its state yet."""
@@ -110,7 +112,7 @@ class Restore:
         self.restructure()
         objects = self._objects(only_old=False)
         for record, handler in objects:
-            if handler.role < Role.GENERATOR:
+            if handler.role < Role.GENERATOR and not _is_rebuilder(record, handler):
                 self._load(record, handler)
         self._is_loaded = True
         # Someone else's `load_state_dict` may have changed anything. Else only what had to wait is left to do.
@@ -118,14 +120,22 @@ class Restore:
         self._filled = (
             set() if is_disturbed else {name for name in self._filled - self._incomplete if self._is_bulky(name)}
         )
-        self.restructure()
-        for record, handler in objects:  # last, since loading and copying may draw numbers
-            if handler.role >= Role.GENERATOR:
+        self._write_back(objects)
+        if rebuilders := [(record, handler) for record, handler in objects if _is_rebuilder(record, handler)]:
+            for record, handler in sorted(rebuilders, key=lambda entry: entry[0].turn or 0):
                 self._load(record, handler)
+            self._is_rebuilt, self._filled = True, set()
+            self._write_back([(record, handler) for record, handler in objects if record.shared is None])
         move_bars(self._scan, self._bars)
         if self._random is not None:
             set_random_state(self._random)
         return [handler for _, handler in objects]
+
+    def _write_back(self, objects: list[tuple[Record, Handler]]) -> None:
+        self.restructure()
+        for record, handler in objects:  # last, since loading and copying may draw numbers
+            if handler.role >= Role.GENERATOR:
+                self._load(record, handler)
 
     def _is_bulky(self, name: str) -> bool:
         record = self._records[name]
@@ -138,6 +148,8 @@ class Restore:
         if not record.old and not handler.is_complete:
             check_object(record.path, handler, record.state, self._tracker.catalog)
         load_object(handler, record.state, self._tracker.catalog)
+        if _is_rebuilder(record, handler):
+            check_rebuilt(record, handler, self._tracker.catalog)
 
     def _objects(self, only_old: bool) -> list[tuple[Record, Handler]]:
         found = []
@@ -314,9 +326,13 @@ class Restore:
         handler = self._handler(record.name, value)
         if handler is not None and not handler.is_complete and not self._is_loaded:
             return
+        if self._is_rebuilt and record.shared is not None:
+            shared = [slot for slot in record.slots if slot[0] in record.shared]
+            self._fill_slots(value, replace(record, slots=shared), handler)
+            return
         if record.cls is not None:
             self._set_class(value, record.cls)
-        if record.from_save is None and not (self._is_loaded and record.rebuilt is not None):
+        if record.from_save is None:
             self._fill_content(value, record)
         self._remove_places(value, record, handler)
         self._fill_slots(value, record, handler)
@@ -396,11 +412,10 @@ class Restore:
         node = self._scan.node(value) if record.type != SCOPE else next(n for n in self._scan.nodes if n.value is value)
         # Plain values first: what refers back to this object may need them, to hash it.
         ordered = record.slots if handler or isinstance(value, dict) else sorted(record.slots, key=_is_composite)
-        rebuilt = set(self._keys(record.rebuilt)) if self._is_loaded and record.rebuilt else ()
         for (how, encoded), tree in ordered:
             try:
                 key = (how, self._decode_key(encoded))
-                if self._is_ignored(record, key) or (key in rebuilt and (handler is None or handler.covers(key[1]))):
+                if self._is_ignored(record, key):
                     continue
                 if handler is not None and not self._is_loaded and handler.runs(key[1]):
                     raise _Absent(record.name)
@@ -423,6 +438,10 @@ def write_place(holder: Any, handler: Handler | None, key: slots.Key, item: Any)
         handler.set_attribute(key[1], item)
     else:
         slots.write(holder, key, item)
+
+
+def _is_rebuilder(record: Record, handler: Handler) -> bool:
+    return record.turn is not None and type(handler) is StatefulHandler
 
 
 def _is_composite(slot: tuple[Place, Tree]) -> bool:

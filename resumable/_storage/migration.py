@@ -14,18 +14,20 @@ def migrate(record: dict[str, Any], version: int) -> dict[str, Any]:
     """
     if version > 1:
         return record
-    _mark_rebuilt(record["now"])
+    _mark_rebuilders(record["now"])
     for loop in record.get("loops", ()):
         for state in filter(None, (loop.get("start"), *(state for _, state in loop.get("finished", ())))):
-            _mark_rebuilt(state)
+            _mark_rebuilders(state)
     trees = {key: Decoder().decode(record[key]) for key in ("history", "settings") if key in record}
     notes = record.get("notes", {})
     return record | trees | {"format": version, "is_itemized": True, "ending": notes if "settings" in notes else None}
 
 
-def _mark_rebuilt(state: dict[str, Any]) -> None:
-    """Format 1 has no `rebuilt`. But what the loops made, and the save lost, shows as a name that has no node."""
+def _mark_rebuilders(state: dict[str, Any]) -> None:
+    """Format 1 names no rebuilders. But what the loops made, and the save lost, shows as a name that has no node."""
     names = {node["name"] for node in state["nodes"]}
     for node in (it for it in state["nodes"] if it.get("state")):
-        references = ((place, tree.get("ref", "")) for place, tree in node.get("slots", ()) if isinstance(tree, dict))
-        node["rebuilt"] = [place for place, name in references if re.search(r"<\d+>$", name) and name not in names]
+        references = [(place, tree.get("ref", "")) for place, tree in node.get("slots", ()) if isinstance(tree, dict)]
+        lost = [place for place, name in references if re.search(r"<\d+>$", name) and name not in names]
+        if lost:
+            node["turn"], node["shared"] = 1, [place for place, _ in node["slots"] if place not in lost]

@@ -1,11 +1,14 @@
 """What cannot be saved is rebuilt by its holder's `load_state_dict`, and no stale one may take its place."""
 
 import hashlib
+import random
 from types import SimpleNamespace
 
 import pytest
 
-from replaying import assert_exact_at_every_step, assert_exact_through_crashes, tick
+from harness import Crash
+from replaying import assert_exact_at_every_step, assert_exact_through_crashes, attempt, tick
+from resumable import InexactWarning
 
 
 class Digest:
@@ -99,10 +102,74 @@ class Stream:
         self.taken, self.items = len(state), (item for item in range(len(state), 99))
 
 
+class LeavesWorkPending(Stream):
+    def update(self):
+        if self.items is None:
+            self.items, self.skip = (item for item in range(self.skip, 99)), 0
+        return super().update()
+
+    def load_state_dict(self, state):
+        self.taken, self.skip, self.items = len(state), len(state), None
+
+
+class RewindsAHelper(Stream):
+    def __init__(self):
+        self.rng = random.Random()
+        super().__init__()
+
+    def shuffled(self, skip):
+        yield from self.rng.sample(range(99), 99)[skip:]
+
+    def load_state_dict(self, state):
+        self.rng.seed(0)
+        self.taken, self.items = len(state), self.shuffled(len(state))
+
+
+class MakesItsParts(Stream):
+    def update(self):
+        return self.parts[0].update()
+
+    def state_dict(self):
+        return self.parts[0].state_dict()
+
+    def load_state_dict(self, state):
+        self.parts = [LeavesWorkPending()]
+        self.parts[0].load_state_dict(state)
+
+
+class LoadsItsParts(MakesItsParts):
+    def __init__(self):
+        self.parts = [Stream()]
+
+    def update(self):
+        self.parts.append(Stream())
+        return [part.update() for part in self.parts]
+
+    def state_dict(self):
+        return [part.state_dict() for part in self.parts]
+
+    def load_state_dict(self, states):
+        for part, state in zip(self.parts, states):
+            part.load_state_dict(state if isinstance(state, bytes) else b"")
+
+
 @pytest.mark.parametrize("is_reset", [False, True], ids=["kept", "reset in each epoch"])
 @pytest.mark.parametrize(
     "kind",
-    [Digest, InANewObject, InTheSameObject, InNewContainers, InALongList, InASubclassOfDict, RenewedAtEachStep, Stream],
+    [
+        Digest,
+        InANewObject,
+        InTheSameObject,
+        InNewContainers,
+        InALongList,
+        InASubclassOfDict,
+        RenewedAtEachStep,
+        Stream,
+        LeavesWorkPending,
+        RewindsAHelper,
+        MakesItsParts,
+        LoadsItsParts,
+    ],
 )
 def test_what_load_state_dict_rebuilds_stays(kind, is_reset):
     def trainer(run, loop):
@@ -118,3 +185,73 @@ def test_what_load_state_dict_rebuilds_stays(kind, is_reset):
 
     assert_exact_at_every_step(trainer)
     assert_exact_through_crashes(trainer)
+
+
+def test_what_the_loop_shares_with_a_rebuilder_comes_back_as_saved():
+    class Sharing(Stream):
+        def __init__(self, rng, history):
+            self.rng, self.history, self.taken, self.items = rng, history, 0, (item for item in range(99))
+
+        def state_dict(self):
+            return super().state_dict(), self.history
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state[0])
+            self.history = list(state[1])
+            self.rng.random()
+
+    def trainer(run, loop):
+        rng, history = random.Random(0), []
+        holder = Sharing(rng, history)
+        with run:
+            for _ in loop(range(4)):
+                tick()
+                history.append((holder.update(), rng.random(), len(holder.history)))
+        return history
+
+    assert_exact_through_crashes(trainer)
+
+
+class CountsFromTheNextStep:
+    """As a hand-written resume often does."""
+
+    def __init__(self):
+        self.step, self.stream = 0, Stream()
+
+    def update(self):
+        self.step += 1
+        return self.step, self.stream.update()
+
+    def state_dict(self):
+        return self.step, self.stream.state_dict()
+
+    def load_state_dict(self, state):
+        self.step = state[0] + 1
+        self.stream.load_state_dict(state[1])
+
+
+def four_updates_of(kind):
+    def trainer(run, loop):
+        holder, readings = kind(), []
+        with run:
+            for _ in loop(range(4)):
+                tick()
+                readings.append(holder.update())
+        return readings
+
+    return trainer
+
+
+def test_the_attributes_of_an_object_around_a_rebuilder_still_win():
+    assert_exact_through_crashes(four_updates_of(CountsFromTheNextStep))
+
+
+def test_a_rebuilder_whose_load_changes_the_state_is_warned_of():
+    class Skipping(Stream):
+        def load_state_dict(self, state):
+            super().load_state_dict(state + state)
+
+    with pytest.raises(Crash):
+        attempt(four_updates_of(Skipping), "run", crash_at=2)
+    with pytest.warns(InexactWarning, match="holder holds something .* differs from the saved one"):
+        attempt(four_updates_of(Skipping), "run")
