@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,6 +70,11 @@ class Node:
         name = type(self.value).__name__
         return f"{self.path} is {'an' if name[0] in 'AEIOUaeiou' else 'a'} {name}"
 
+    @property
+    def is_iterator(self) -> bool:
+        """Whether it is an iterator that neither a handler nor its attributes account for."""
+        return hasattr(type(self.value), "__next__") and self.handler is None and self.kind is not Kind.SLOTS
+
     def has_lost(self, key: Key) -> bool:
         """Whether a place is no more. A scope's slots also lack the variables that are merely dead."""
         if self.kind is Kind.SCOPE:
@@ -81,3 +87,15 @@ class Node:
         while (parent := found[-1].parent) is not None:
             found.append(parent)
         return found[::-1]
+
+
+def reachable(first: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """The `first` nodes, and all that `onward` leads to from them."""
+    found = set(first)
+    waiting = list(found)
+    for node in waiting:
+        for child in onward(node):
+            if child not in found:
+                found.add(child)
+                waiting.append(child)
+    return found

@@ -8,36 +8,26 @@ the next step. Saved attributes would undo that.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from resumable._state.graph import Scan
-from resumable._state.nodes import Kind, Node
+from resumable._state.nodes import Kind, Node, reachable
 from resumable._state.scopes import HELD
 from resumable._state.slots import Key
 from resumable._state.tree import is_atom
 
 
-def _closure(first: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    found = set(first)
-    waiting = list(found)
-    for node in waiting:
-        fresh = set(onward(node)) - found
-        found |= fresh
-        waiting += fresh
-    return found
-
-
 class Rebuilders:
-    """`loaded` are the objects with a saved `state_dict`, and `lost` the values that could not be saved."""
+    """`loaded` are the objects with a saved `state_dict`, and `lost` the other values that could not be saved."""
 
     def __init__(
         self, scan: Scan, loaded: Collection[Node], lost: Collection[Node], is_old: Callable[[object], bool]
     ) -> None:
         self._scan, self._loaded = scan, loaded
         # A handle from set-up code, such as a connection, is simply there again.
-        moving = {it for it in lost if it.kind is not Kind.OPAQUE or not is_old(it.value) or _is_iterator(it)}
+        moving = {it for it in lost if it.kind is not Kind.OPAQUE or not is_old(it.value) or it.is_iterator}
         rebuilders = self._find(moving, is_old) if moving and loaded else set()
-        reach = {node: _closure([node], self._covered) for node in rebuilders}
+        reach = {node: reachable([node], self._covered) for node in rebuilders}
         #: By rebuilder, its turn to be loaded. One that holds another comes later.
         self.turns = {node: len(found) for node, found in reach.items()}
         self._public = self._find_public(reach) if reach else set()
@@ -57,12 +47,12 @@ class Rebuilders:
 
     def _find(self, lost: set[Node], is_old: Callable[[object], bool]) -> set[Node]:
         holders = defaultdict(list)
-        for node in _closure(self._loaded, self._covered):
+        for node in reachable(self._loaded, self._covered):
             for child in self._covered(node):
                 holders[child].append(node)
         # A rebuilder from set-up code can be loaded by itself. A newer one depends on its holder's load.
-        found = _closure(lost, lambda node: () if node in self._loaded and is_old(node.value) else holders[node])
-        return found.intersection(self._loaded) - lost
+        found = reachable(lost, lambda node: () if node in self._loaded and is_old(node.value) else holders[node])
+        return found.intersection(self._loaded)
 
     def _find_public(self, reach: dict[Node, set[Node]]) -> set[Node]:
         def is_open(node: Node, key: Key) -> bool:
@@ -75,8 +65,4 @@ class Rebuilders:
         for rebuilder in sorted(reach, key=self.turns.__getitem__, reverse=True):
             # What two separate rebuilders share is neither's.
             roots += [it for it in reach[rebuilder] if rebuilder not in reach[owners.setdefault(it, rebuilder)]]
-        return _closure(roots, lambda node: self._children(node, lambda key: is_open(node, key)))
-
-
-def _is_iterator(node: Node) -> bool:
-    return hasattr(type(node.value), "__next__")
+        return reachable(roots, lambda node: self._children(node, lambda key: is_open(node, key)))

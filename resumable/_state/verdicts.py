@@ -15,7 +15,7 @@ from resumable._protocols import Role
 from resumable._state import slots
 from resumable._state.capture import Captured, Loss
 from resumable._state.graph import Scan
-from resumable._state.nodes import Kind, Node
+from resumable._state.nodes import Kind, Node, reachable
 from resumable._state.scopes import HELD, Line
 from resumable._state.traced import stale_reads
 from resumable._state.tracker import Tracker
@@ -87,7 +87,7 @@ class Account:
     def _explain(self, node: Node) -> Concern:
         loss = self._losses[node]
         reason, remedy, page, culprit = loss.reason, loss.remedy or _WRAP, loss.page, node
-        iterator = next((it for it in node.lineage() if _is_iterator(it)), None)
+        iterator = next((it for it in node.lineage() if it.is_iterator), None)
         if iterator is not None and node.kind in (Kind.OPAQUE, Kind.SEALED):
             culprit, reason = iterator, f"{iterator.path} is a live iterator, whose position cannot be saved"
             page = "live-iterator"
@@ -125,15 +125,12 @@ class Account:
 def _readable(scan: Scan, replayed: Collection[int], captured: Captured) -> set[Node]:
     """The nodes that the program can still read, except through what a replay, a handler or `ignore` takes care of."""
     quiet = {*replayed, *map(id, scan.ignored.values())}
-    waiting = [node for node in scan.nodes if node.kind is Kind.SCOPE and node.value.name != HELD]
-    found = set(waiting)
-    for node in waiting:
+
+    def onward(node: Node) -> Iterator[Node]:
         held = [it for key, it in node.slots.items() if not (is_atom(it) or _is_quiet(scan, node, key, captured))]
-        for child in scan.children([*held, *node.links.values()]):
-            if child not in found and id(child.value) not in quiet:
-                found.add(child)
-                waiting.append(child)
-    return found
+        return (child for child in scan.children([*held, *node.links.values()]) if id(child.value) not in quiet)
+
+    return reachable((node for node in scan.nodes if node.kind is Kind.SCOPE and node.value.name != HELD), onward)
 
 
 def _is_quiet(scan: Scan, node: Node, place: slots.Key, captured: Captured) -> bool:
@@ -146,10 +143,6 @@ def _line(node: Node) -> Line | None:
     """Where the variable that leads to the node is set."""
     scope, *rest = node.lineage()
     return scope.value.line(rest[0].place[1]) if rest and rest[0].place and scope.kind is Kind.SCOPE else None
-
-
-def _is_iterator(node: Node) -> bool:
-    return hasattr(type(node.value), "__next__") and node.handler is None and node.kind is not Kind.SLOTS
 
 
 def _is_keyed_by_id(node: Node, scan: Scan) -> bool:
