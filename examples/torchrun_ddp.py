@@ -36,5 +36,6 @@ with resumable.Run("runs/ddp", every="1min"):  # added
             total += loss.item()
 
 print(f"result: rank {dist.get_rank()}, loss {total / len(loader)!r}, weights {digest(model)}\n", end="", flush=True)
-dist.barrier()  # or gloo may hang as it shuts down
+dist.barrier()
+del model  # PyTorch can deadlock at exit if a DDP model outlives its gloo group
 dist.destroy_process_group()

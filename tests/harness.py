@@ -157,6 +157,9 @@ class Child:
     def wait(self, clean_up=True):
         try:
             self.code = _ask(self._imports, wait=self.pid)
+        except BaseException:  # a time-out, whose report should show how far the script got
+            print(self.output)
+            raise
         finally:
             with suppress(ProcessLookupError):
                 if clean_up:
