@@ -105,14 +105,51 @@ def using_the_optimizer_between_steps(run, loop, make=lambda: keras.optimizers.A
     return seen
 
 
-def several_optimizers_in_one(run, loop):
-    def make():
-        by_name = keras.optimizers.OptimizerMap(keras.optimizers.Adam(0.1), {".*bias": keras.optimizers.RMSprop()})
-        return keras.optimizers.MultiOptimizer(by_name)
+def by_name():
+    return keras.optimizers.OptimizerMap(keras.optimizers.Adam(0.1), {".*bias": keras.optimizers.RMSprop()})
 
+
+def several_optimizers_in_one(run, loop, make_selector=by_name):
     if not hasattr(keras.optimizers, "MultiOptimizer"):
         pytest.skip("needs a later Keras")
-    return using_the_optimizer_between_steps(run, loop, make)
+    return using_the_optimizer_between_steps(run, loop, lambda: keras.optimizers.MultiOptimizer(make_selector()))
+
+
+def optimizers_that_a_function_picks(run, loop):
+    def by_rank():
+        choices = [keras.optimizers.Adam(0.1), keras.optimizers.RMSprop()]
+        return lambda variable: choices[len(variable.shape) - 1]
+
+    return several_optimizers_in_one(run, loop, by_rank)
+
+
+def two_outputs(**options):
+    keras.utils.set_random_seed(0)
+    x = keras.Input([3])
+    model = keras.Model(x, [keras.layers.Dense(1, name=name)(x) for name in "ab"])
+    model.compile("sgd", ["mse", "mae"], run_eagerly=True, **options)
+    return model
+
+
+def summing_each_outputs_loss(run, loop):
+    model, logs = two_outputs(), []
+    with run:
+        for _ in loop(range(2), "epoch"):
+            model.reset_metrics()
+            for x in loop(batches(), "train"):
+                tick()
+                model.compute_loss(x, [ONES, -ONES], model(x))
+                logs.append(model.get_metrics_result())
+    return described(logs)
+
+
+def two_outputs_on_batch(run, loop):
+    model, logs = two_outputs(metrics=["mae", "mse"]), []
+    with run:
+        for x in loop(batches(3), "train"):
+            tick()
+            logs.append(model.train_on_batch(x, [ONES, -ONES]))
+    return described(model.variables, logs)
 
 
 def compiled_on_batch(run, loop):
@@ -236,6 +273,9 @@ def keras_inside_torch(run, loop):
         compiled_on_batch,
         using_the_optimizer_between_steps,
         pytest.param(several_optimizers_in_one, marks=on_torch),
+        pytest.param(optimizers_that_a_function_picks, marks=on_torch),
+        pytest.param(summing_each_outputs_loss, marks=on_torch),
+        two_outputs_on_batch,
         fit_in_each_epoch,
         metric_that_builds_itself,
         pytest.param(stateless, marks=on_jax),
@@ -252,6 +292,31 @@ def test_a_trainer_resumes_exactly(trainer):
 def test_a_metric_that_is_first_built_in_the_loops_is_warned_of_before_a_kill():
     with pytest.warns(resumable.InexactWarning, match="score: It makes its variables at its first update"):
         attempt(partial(metric_that_builds_itself, is_built=False), "run")
+
+
+@on_torch
+def test_optimizers_that_the_first_step_makes_are_warned_of_before_a_kill():
+    trainer = partial(several_optimizers_in_one, make_selector=lambda: lambda variable: keras.optimizers.Adam())
+    with pytest.warns(resumable.InexactWarning, match="Adam that was made inside the loops"), pytest.raises(Crash):
+        attempt(trainer, "run", 2)
+    with pytest.warns(resumable.InexactWarning, match="not restored|made inside the loops"):
+        attempt(trainer, "run")
+
+
+@on_torch
+def test_reading_each_outputs_loss_before_a_resumed_step_is_warned_of():
+    def trainer(run, loop):
+        model = two_outputs()
+        with run:
+            for x in loop(batches()):
+                tick()
+                model.get_metrics_result()
+                model.train_on_batch(x, [ONES, ONES])
+
+    with pytest.raises(Crash):
+        attempt(trainer, "run", 1)
+    with pytest.warns(resumable.InexactWarning, match="read too early"):
+        attempt(trainer, "run")
 
 
 def test_an_unbuilt_model_of_another_width_is_refused():

@@ -93,10 +93,16 @@ def expect(owner: Owner, waiting: dict[str, Waiting], replace: bool) -> None:
     _held_back[:] = [held for held in _held_back if id(held[0]) not in inside]
     _restored[id(owner.target)] = _Restored(owner, waiting if replace else waiting_in(owner.target) | waiting)
     _counts["created"] = max([_counts["created"], *(it.order for it in waiting.values())])
-    for path, holder in owner.structure().holders.items() if waiting else ():
-        if keras_is(holder, "Metric") and any(is_below(it, path) for it in waiting):
-            _patches.enter_context(around(holder, "reset_state", partial(_reset_waiting, owner.target, path)))
-            _patches.enter_context(around(holder, "result", partial(_warn_if_unbuilt, owner.target, path)))
+    holders = owner.structure().holders if waiting else {}
+    for path, holder in holders.items():
+        if keras_is(holder, "Metric", "CompileLoss") and any(is_below(it, path) for it in waiting):
+            model = holders[path.rpartition(".")[0]] if keras_is(holder, "CompileLoss") else None
+            # A metric for each output's loss comes with the first step. Until then, the total's stands for them.
+            metric = holder if model is None else model._loss_tracker
+            _patches.enter_context(around(metric, "reset_state", partial(_reset_waiting, owner.target, path)))
+            # Keras reads the total as it builds compiled metrics. Those give the same warning.
+            if model is None or model._compile_metrics is None:
+                _patches.enter_context(around(metric, "result", partial(_warn_if_unbuilt, owner.target, path)))
 
 
 def _warn_if_unbuilt(target: Any, metric: str, result: Callable[[], Any]) -> Any:

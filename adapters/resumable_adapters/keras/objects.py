@@ -103,7 +103,8 @@ class VariablesHandler(Handler):
             ):
                 raise Mismatch(path, was, describe(live[path].shape, live[path].dtype))
         for path in live.keys() - state["state_dict"].keys() if state["is_whole"] else ():
-            raise Mismatch(path, "nothing", describe(live[path].shape, live[path].dtype))
+            if "compile_loss" not in path.split("."):  # format 1 has no sums for the loss of each output
+                raise Mismatch(path, "nothing", describe(live[path].shape, live[path].dtype))
 
     def preview(self, state: dict[str, Any]) -> None:
         if self.role <= Role.OPTIMIZER:
@@ -167,6 +168,7 @@ class VariablesHandler(Handler):
                 # From Keras's own classes take only floats, which a schedule may change, such as a dropout rate.
                 if is_own and (not self._has_holder(value) if is_users else type(value) is float):
                     found[f"{path}.{name}".lstrip(".")] = value
+            found |= {f"{path}.{name}".lstrip("."): it for name, it in optimizers.parts(holder).items()}
         return found
 
     def _has_holder(self, value: Any) -> bool:

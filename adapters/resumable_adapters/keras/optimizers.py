@@ -63,6 +63,17 @@ def watching() -> Iterator[None]:
             table.clear()
 
 
+def parts(holder: Any) -> dict[str, Any]:
+    """What leads to the optimizers inside a `MultiOptimizer`. They are objects of their own, since its build adds some.
+
+    The names are private, so nothing is written to them.
+    """
+    if not keras_is(holder, "MultiOptimizer"):
+        return {}
+    inner = {f"_inner_optimizers[{place}]": it for place, it in enumerate(holder.optimizers)}
+    return {"_optimizer_map": holder._optimizer_map} | inner
+
+
 def _forms(structure: Structure, path: str) -> tuple[Any, Any]:
     """An optimizer may have been given Keras's variable, or the back end's inside it."""
     return structure.wrappers[path], structure.variables[path]

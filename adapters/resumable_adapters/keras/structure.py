@@ -11,7 +11,7 @@ from typing import Any, cast
 #: Keras's own lists, for whatever has no attribute of its own.
 _LISTS = ("_trainable_variables", "_non_trainable_variables", "_variables", "_seed_generators", "_metrics")
 _NOT_STRUCTURE = ("_functional", "_tracker", "_save_counter", "_layers", *_LISTS)
-_HOLDERS = ("Layer", "Metric", "Optimizer", "Variable", "SeedGenerator")
+_HOLDERS = ("Layer", "Metric", "Optimizer", "Variable", "SeedGenerator", "CompileLoss")
 _MOST_ITEMS, _MOST_NESTED = 10_000, 4  # of a container that is searched for variables
 
 
@@ -60,8 +60,6 @@ class Structure:
     def _children(self, holder: Any) -> Iterator[tuple[str, Any]]:
         if keras_is(holder, "Optimizer"):
             yield "inner_optimizer", getattr(holder, "inner_optimizer", None)
-            if hasattr(getattr(holder, "_optimizer_map", None), "values"):  # else a function picks them, at the build
-                yield "optimizers", holder.optimizers
             yield "variables", list(holder._variables)
             return
         is_graph = keras_is(holder, "Sequential", "Function")  # its other containers are keyed by name
