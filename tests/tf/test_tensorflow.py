@@ -192,3 +192,22 @@ def test_an_optimizer_is_not_built_for_a_model_that_was_loaded_from_a_snapshot_o
         return [it.numpy().tolist() for it in online.weights]
 
     assert_exact_through_crashes(trainer)
+
+
+def test_a_model_of_keras_2_is_warned_of_and_keeps_every_layer():
+    # TensorFlow's own copy of it, since `tf_keras` cannot be installed beside `tensorflow-cpu`.
+    from tensorflow.python.keras.engine.sequential import Sequential
+    from tensorflow.python.keras.layers.core import Dense
+
+    def trainer(run, loop):
+        model = Sequential([Dense(1, kernel_initializer="ones") for _ in range(3)])
+        model.build([1, 1])
+        with run:
+            for _ in loop(range(3)):
+                tick()
+                for variable in model.variables:
+                    variable.assign_add(tf.ones_like(variable))
+        return [it.numpy().tolist() for it in model.variables]
+
+    with pytest.warns(InexactWarning, match="Keras 2, which is not supported"):
+        assert_exact_through_crashes(trainer)

@@ -16,6 +16,8 @@ _KERAS_OWN = frozenset(
     steps_per_execution history stop_training train_function test_function predict_function compiled_metrics
     reset_state result""".split()
 )
+#: Steps of the paths that release 1.0 did not follow. Its checkpoints lack the variables below them.
+_NOT_IN_FORMAT_1 = frozenset({"compile_loss", "keras_2_layers"})
 
 
 def describe(shape: Any, dtype: Any) -> str:
@@ -103,7 +105,7 @@ class VariablesHandler(Handler):
             ):
                 raise Mismatch(path, was, describe(live[path].shape, live[path].dtype))
         for path in live.keys() - state["state_dict"].keys() if state["is_whole"] else ():
-            if "compile_loss" not in path.split("."):  # format 1 has no sums for the loss of each output
+            if _NOT_IN_FORMAT_1.isdisjoint(path.split(".")):
                 raise Mismatch(path, "nothing", describe(live[path].shape, live[path].dtype))
 
     def preview(self, state: dict[str, Any]) -> None:

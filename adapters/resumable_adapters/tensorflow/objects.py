@@ -10,7 +10,12 @@ import tensorflow as tf
 from resumable.adapter import Handler, Role
 from resumable_adapters.keras import lazy, objects
 from resumable_adapters.tensorflow import checkpoints, creation, data, randomness, tensors
-from resumable_adapters.tensorflow.structure import TensorFlowStructure, replicas
+from resumable_adapters.tensorflow.structure import TensorFlowStructure, keras_2_layers, replicas
+
+_KERAS_2 = (
+    "It is of Keras 2, which is not supported. Its variables are saved, but other state may not be, and an optimizer "
+    "must be built before the loops. Use Keras 3, or check this script with `resumable drill`."
+)
 
 
 def handler(value: Any) -> Handler | None:
@@ -72,6 +77,10 @@ class OnTensorFlow(objects.VariablesHandler):
         if is_plain:
             setattr(holder, name, tf.Variable(waiting.values[0], trainable=waiting.is_trainable))
         return is_plain
+
+    def concerns(self) -> list[str]:
+        is_old = any(keras_2_layers(it) is not None for it in self._structure.holders.values())
+        return super().concerns() + [_KERAS_2] * is_old
 
     def is_private(self, holder: Any, name: str) -> bool:
         return name.startswith(("__", "_self_", "_name", "_scope_name") if isinstance(holder, tf.Module) else "_")

@@ -44,6 +44,12 @@ class TensorFlowStructure(Structure):
             yield "state", holder.state
         else:
             yield from ((name, value) for name, value in vars(holder).items() if not name.startswith("_self_"))
+            yield "keras_2_layers", keras_2_layers(holder)
+
+
+def keras_2_layers(holder: Any) -> Any:
+    """What a layer of Keras 2 holds, which is a `tf.Module` but may have no attribute for it. None for any other."""
+    return vars(holder).get("_self_tracked_trackables")
 
 
 def replicas(variable: Any) -> list[Any]:
