@@ -23,7 +23,7 @@ def tick():
     Steps.ticks += 1
 
 
-def attempt(trainer, directory, crash_at=None):
+def attempt(trainer, directory, crash_at=None, ignore=()):
     """Its result and its text files. Unwrapped, without a directory."""
     forget_earlier_runs()
     random.seed(0)
@@ -36,27 +36,27 @@ def attempt(trainer, directory, crash_at=None):
     if directory is None:
         result = trainer(nullcontext(), lambda items, *name: items)
     else:
-        run = Run(directory, bar="none", background=False, ignore="Steps")
+        run = Run(directory, bar="none", background=False, ignore=["Steps", *ignore])
         result = trainer(run, lambda items, *name: loop(items, *name, save_every=1))
     return result, {path.name: path.read_text() for path in Path().glob("*.txt")}
 
 
-def assert_exact_at_every_step(trainer, is_coarse=False, stride=1):
+def assert_exact_at_every_step(trainer, is_coarse=False, stride=1, ignore=()):
     """No finished step is done again, unless the loop `is_coarse`: then some are."""
     expected, total, redone = attempt(trainer, None), Steps.ticks, 0
     for step in range(1, total, stride):
         with pytest.raises(Crash):
-            attempt(trainer, f"run-{step}", step)
-        assert attempt(trainer, f"run-{step}") == expected, step
+            attempt(trainer, f"run-{step}", step, ignore)
+        assert attempt(trainer, f"run-{step}", ignore=ignore) == expected, step
         redone += Steps.ticks - (total - step)
     assert bool(redone) == is_coarse
 
 
-def assert_exact_through_crashes(trainer):
+def assert_exact_through_crashes(trainer, ignore=()):
     """Quicker: one run that crashes again and again, each time after one new step."""
     expected, total = attempt(trainer, None), Steps.ticks
     for _ in range(1, total):
         with pytest.raises(Crash):
-            attempt(trainer, "crashing", 1)
-    assert attempt(trainer, "crashing") == expected
+            attempt(trainer, "crashing", 1, ignore)
+    assert attempt(trainer, "crashing", ignore=ignore) == expected
     assert Steps.ticks == 1

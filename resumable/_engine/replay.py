@@ -236,6 +236,7 @@ class Replay:
         restore = self._program.restore(scan, self._record.now)
         self._saver.settle(scan, restore.apply())
         self._program.tracker.made.clear()
+        self._program.tracker.first_positions.clear()
         self._program.histories, self._save, self._set_up = dict(self._history), None, None
         restored = self._program.scan()
         if not self._saver.writer.inspector.known:  # the checkpoint's weights were finite

@@ -374,9 +374,11 @@ class _Capture:
         raise _made_in_the_loops(node)
 
     def _add_slots(self, record: Record, node: Node, known: Known | None, wanted: Collection[Key | None]) -> None:
-        repairs = self._scan.is_full and record.old and _is_exposed(node)
+        loader = _exposed_to(node) if self._scan.is_full and record.old else None
+        # Only these can be rebuilders, so only here will no value go back whose live generator is stale.
+        keeps_state = type(loader) is StatefulHandler
         for key, value in node.slots.items():
-            if key not in wanted and not (repairs and self._is_shared(value)):
+            if key not in wanted and not (loader and self._needs_its_place(value, keeps_state)):
                 continue
             if known is not None and known.level and self._tracker.is_handed_down(known, key, value):
                 continue
@@ -388,8 +390,8 @@ class _Capture:
                     raise
                 self._lose(node, error, key)
 
-    def _is_shared(self, value: Any, depth: int = 0) -> bool:
-        """Whether something else holds this value too, or a thing inside it."""
+    def _needs_its_place(self, value: Any, keeps_state: bool, depth: int = 0) -> bool:
+        """Whether this value, or a thing inside it, has a second holder; or, if it `keeps_state`, any saved state."""
         for node in self._scan.children([value]):
             is_code = isinstance(node.value, type | types.FunctionType)
             if node.kind is Kind.TABLE or (node.kind is Kind.PART and depth):  # a table's members are not counted
@@ -398,7 +400,10 @@ class _Capture:
                 continue
             if node.holders > 1 or (node.kind is Kind.ARRAY and node in self._sharing_memory):
                 return True
-            if depth < _SHARING_DEPTH and any(self._is_shared(it, depth + 1) for it in node.slots.values()):
+            if keeps_state and (node.handler or self._tracker.changed.get(self._tracker.name(node, self._scan) or "")):
+                return True
+            inside = node.slots.values() if depth < _SHARING_DEPTH else ()
+            if any(self._needs_its_place(it, keeps_state, depth + 1) for it in inside):
                 return True
         return False
 
@@ -440,7 +445,7 @@ class _Capture:
         """Returns the rebuilders that only another holds, whose load completes them even if they are new."""
         loaded = {it for it, record in self._records.items() if record.state and type(it.handler) is StatefulHandler}
         lost = {node for node in self._incomplete if node not in loaded}
-        found = Rebuilders(self._scan, loaded, lost, self._tracker.is_old)
+        found = Rebuilders(self._scan, loaded, lost, self._tracker)
         for node in (found.private | found.turns.keys()) & self._records.keys():
             self._records[node].turn = found.turns.get(node)
             self._records[node].shared = [self._place(node, key) for key in found.shared_places(node)]
@@ -479,12 +484,12 @@ def _is_held(node: Node) -> bool:
     return node.kind is Kind.SCOPE and node.value.name == HELD
 
 
-def _is_exposed(node: Node) -> bool:
-    """Whether a `load_state_dict` may replace the node's values by copies, which other holders would not share."""
+def _exposed_to(node: Node) -> StatefulHandler | None:
+    """The handler whose `load_state_dict` may replace the node's values, by copies or by fresh ones."""
     holder: Node | None = node
     while holder is not None and holder.handler is None:
         holder = holder.parent if holder.place is not None else None
-    return holder is not None and isinstance(holder.handler, StatefulHandler)
+    return holder.handler if holder is not None and isinstance(holder.handler, StatefulHandler) else None
 
 
 def _plain_copy(container: Any) -> Any:

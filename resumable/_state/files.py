@@ -102,7 +102,7 @@ class OutputFile(Handler):
         self.target.seek(state["position"])
 
 
-class _InputFile(Handler):
+class InputFile(Handler):
     role = Role.DATA
 
     def state(self) -> dict[str, Any]:
@@ -127,4 +127,4 @@ def is_on_disk(file: Any) -> bool:
 def handler(value: Any) -> Handler | None:
     if type(value) not in _KINDS or value.closed or is_standard_stream(value) or not is_on_disk(value):
         return None
-    return OutputFile(value) if value.writable() else _InputFile(value)
+    return OutputFile(value) if value.writable() else InputFile(value)

@@ -1,4 +1,4 @@
-"""Refuses a program that a checkpoint does not fit, before anything is changed. Checks a rebuilder's load too."""
+"""Refuses a program that a checkpoint does not fit, before anything is changed."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from resumable._arrays import Array
-from resumable._errors import Mismatch, ResumeError, warn
+from resumable._errors import Mismatch, ResumeError
 from resumable._protocols import Handler, Role
 from resumable._state import digests, slots
 from resumable._state.catalog import Catalog
@@ -16,7 +16,7 @@ from resumable._state.nodes import Kind, Node
 from resumable._state.records import SCOPE, RankRecord, Record, Tree
 from resumable._state.scopes import Scope
 from resumable._state.tracker import Tracker
-from resumable._state.tree import Decoder, Encoder, tree_digest
+from resumable._state.tree import Decoder
 
 
 def counterpart(tracker: Tracker, record: Record) -> Any:
@@ -42,21 +42,6 @@ def check_object(name: str, handler: Handler, tree: Tree, catalog: Catalog | Non
             handler.check(decoder.decode(tree))
     except Mismatch as mismatch:
         raise _refusal(f"{name}.{mismatch.where}".rstrip("."), str(mismatch), name) from None
-
-
-def check_rebuilt(record: Record, handler: Handler, catalog: Catalog) -> None:
-    """No saved attribute corrects a rebuilder's load, so it must give back the state that it was given."""
-    try:
-        if tree_digest(Encoder(catalog=catalog).encode(handler.state())) == tree_digest(record.state):
-            return
-        fault = "differs from the saved one"
-    except Exception as error:
-        fault = f"raises {error!r:.200}"
-    warn(
-        f"{record.path} holds something that only its load_state_dict brings back, but after that call its state_dict "
-        f"{fault}. Make the two methods mirror each other.",
-        page="cannot-save",
-    )
 
 
 def check_scope(scope: Scope | None, record: Record, ignore: Collection[str]) -> None:

@@ -4,7 +4,7 @@ import random
 from collections.abc import Hashable
 from functools import lru_cache
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
@@ -55,6 +55,10 @@ class StatefulHandler(Handler):
         loads, saves = _names_in(cls, "load_state_dict"), _names_in(cls, "state_dict")
         loads_whatever_is_saved = not loads.isdisjoint(("__dict__", "setattr", "vars"))
         return name in loads or (loads_whatever_is_saved and not saves.isdisjoint((name, "__dict__", "vars")))
+
+    def carries(self, name: str) -> bool:
+        """Whether both `state_dict` and `load_state_dict` mention this attribute."""
+        return self.covers(name) and name in _names_in(cast(Hashable, type(self.target)), "state_dict")
 
     def layout(self) -> Hashable | None:
         return None if self.is_complete else "opaque"

@@ -20,9 +20,10 @@ from resumable._state import sets, slots
 from resumable._state.bars import move_bars
 from resumable._state.capture import WRAPPED, random_state
 from resumable._state.catalog import Catalog
-from resumable._state.fit import check_object, check_rebuilt, check_scope, counterpart
+from resumable._state.fit import check_object, check_scope, counterpart
 from resumable._state.functions import make_function
 from resumable._state.graph import Scan, is_ignored
+from resumable._state.last_loads import LastLoads, note_first_positions
 from resumable._state.members import member_number
 from resumable._state.nodes import Kind
 from resumable._state.python import StatefulHandler
@@ -31,6 +32,7 @@ from resumable._state.scopes import Scope
 from resumable._state.tracker import Tracker
 from resumable._state.tree import Decoder, listed
 from resumable._state.unpacking import Unpacker
+from resumable._user_code import is_user_module
 
 _REFILLABLE = (list, dict, set, deque, bytearray)
 #: A thing is filled as soon as it is made, so that it can be hashed as a key. Past this depth it waits its turn.
@@ -71,6 +73,10 @@ class Restore:
     ) -> None:
         self._tracker, self._scan, self._random, self._ignore, self._save = tracker, scan, saved.random, ignore, save
         self._records = {record.name: record for record in saved.nodes if not is_ignored(record.path, ignore)}
+        for later in save._records.values() if save else ():  # only a save looks closely enough to find all rebuilders
+            if later.old and later.shared is not None and (record := self._records.get(later.name)):
+                self._records[later.name] = replace(record, turn=later.turn, shared=later.shared)
+        note_first_positions(self._records.values(), tracker, scan)
         self._bars = saved.bars
         self._scopes = {node.value.name: node.value for node in scan.nodes if node.kind is Kind.SCOPE}
         # Weakly: a cycle would keep the replaced tensors alive.
@@ -111,9 +117,11 @@ class Restore:
         """Restore everything. The handlers returned are yet to `settle`."""
         self.restructure()
         objects = self._objects(only_old=False)
-        for record, handler in objects:
-            if handler.role < Role.GENERATOR and not _is_rebuilder(record, handler):
-                self._load(record, handler)
+        first = [entry for entry in objects if entry[1].role < Role.GENERATOR and not _is_rebuilder(*entry)]
+        for record, handler in first:
+            self._load(record, handler)
+        if any(_is_users(handler) for _, handler in first):
+            self._reload_weights(objects)
         self._is_loaded = True
         # Someone else's `load_state_dict` may have changed anything. Else only what had to wait is left to do.
         is_disturbed = any(type(handler) is StatefulHandler for _, handler in objects)
@@ -121,15 +129,34 @@ class Restore:
             set() if is_disturbed else {name for name in self._filled - self._incomplete if self._is_bulky(name)}
         )
         self._write_back(objects)
-        if rebuilders := [(record, handler) for record, handler in objects if _is_rebuilder(record, handler)]:
-            for record, handler in sorted(rebuilders, key=lambda entry: entry[0].turn or 0):
-                self._load(record, handler)
-            self._is_rebuilt, self._filled = True, set()
-            self._write_back([(record, handler) for record, handler in objects if record.shared is None])
+        if any(_is_rebuilder(*entry) for entry in objects):
+            self._rebuild(objects)
         move_bars(self._scan, self._bars)
         if self._random is not None:
             set_random_state(self._random)
         return [handler for _, handler in objects]
+
+    def _rebuild(self, objects: list[tuple[Record, Handler]]) -> None:
+        """Loads the rebuilders, and then puts back what is not theirs alone."""
+        restored = {id(value): self._records[name] for name, value in self._values.items() if name in self._records}
+        rebuilders = [entry for entry in objects if _is_rebuilder(*entry)]
+        loads = LastLoads(rebuilders, restored, self._tracker, self._scan, self._ignore)
+        loads.run(self._load)
+        self._is_rebuilt, self._filled = True, set()
+        shared = [(record, handler) for record, handler in objects if record.shared is None]
+        self._reload_weights(shared)
+        self._write_back(shared)
+        loads.check()
+
+    def _reload_weights(self, objects: list[tuple[Record, Handler]]) -> None:
+        """A trainer's own load may have cleared gradients, called `train()`, or loaded rounded weights."""
+        for record, handler in objects:
+            if handler.role <= Role.OPTIMIZER:
+                self._load(record, handler)
+        # Parts of an object's state may be other objects now.
+        self._values = {
+            name: it for name, it in self._values.items() if not getattr(self._records.get(name), "part", None)
+        }
 
     def _write_back(self, objects: list[tuple[Record, Handler]]) -> None:
         self.restructure()
@@ -148,8 +175,6 @@ class Restore:
         if not record.old and not handler.is_complete:
             check_object(record.path, handler, record.state, self._tracker.catalog)
         load_object(handler, record.state, self._tracker.catalog)
-        if _is_rebuilder(record, handler):
-            check_rebuilt(record, handler, self._tracker.catalog)
 
     def _objects(self, only_old: bool) -> list[tuple[Record, Handler]]:
         found = []
@@ -442,6 +467,10 @@ def write_place(holder: Any, handler: Handler | None, key: slots.Key, item: Any)
 
 def _is_rebuilder(record: Record, handler: Handler) -> bool:
     return record.turn is not None and type(handler) is StatefulHandler
+
+
+def _is_users(handler: Handler) -> bool:
+    return type(handler) is StatefulHandler and is_user_module(type(handler.target).__module__)
 
 
 def _is_composite(slot: tuple[Place, Tree]) -> bool:

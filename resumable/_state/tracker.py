@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from resumable._protocols import Handler
 from resumable._state import digests
 from resumable._state.catalog import Catalog
 from resumable._state.graph import Past, Scan
@@ -95,6 +96,8 @@ class Tracker(Past):
         self.changed: dict[str, set[Key | None]] = {}
         #: By identity, objects whose class a checkpoint has chosen. Kept until the resume has arrived.
         self.made: dict[int, Any] = {}
+        #: By identity, the handler and the set-up state of what a rebuilder may skip through. See `last_loads.py`.
+        self.first_positions: dict[int, tuple[Handler, dict[str, Any]]] = {}
 
     def known(self, node: Node) -> Known | None:
         if node.kind is Kind.SCOPE:

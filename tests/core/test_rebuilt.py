@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections import deque
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -125,6 +127,71 @@ class RewindsAHelper(Stream):
         self.taken, self.items = len(state), self.shuffled(len(state))
 
 
+class SkipsThroughItsGenerator(Stream):
+    """Its load is right for an object that has just been made, as in a hand-written resume."""
+
+    def __init__(self):
+        self.rng = random.Random(0)
+        super().__init__()
+
+    def endless(self):
+        while True:
+            yield from self.rng.sample(range(99), 4)
+
+    def load_state_dict(self, state):
+        self.taken, self.items = len(state), self.endless()
+        for _ in state:
+            next(self.items)
+
+
+class SkipsThroughItsFile(SkipsThroughItsGenerator):
+    def __init__(self):
+        Path("numbers").write_text("\n".join(map(str, range(99))))
+        self.file = open("numbers")
+        super().__init__()
+
+    def __del__(self):
+        self.file.close()
+
+    def endless(self):
+        while True:
+            yield self.file.readline()
+
+
+class MovesItsCursor(Stream):
+    def __init__(self):
+        self.taken, self.cursor, self.items = 0, 0, self.endless()
+
+    def endless(self):
+        while True:
+            self.cursor += 3
+            yield self.cursor
+
+    def load_state_dict(self, state):
+        self.taken = len(state)
+        for _ in state:
+            next(self.items)
+
+
+class CatchesUp(Stream):
+    def __init__(self):
+        self.taken, self.items = 0, (item for item in range(99))
+
+    def load_state_dict(self, state):
+        while self.taken < len(state):
+            self.update()
+
+
+class ForgetsWithoutRebuilding(Stream):
+    def update(self):
+        self.taken += 1
+        self.window.append(self.taken)
+        return sum(self.window)
+
+    def load_state_dict(self, state):
+        self.taken, self.window = len(state), deque(maxlen=3)
+
+
 class MakesItsParts(Stream):
     def update(self):
         return self.parts[0].update()
@@ -166,7 +233,7 @@ class LoadsItsParts(MakesItsParts):
         RenewedAtEachStep,
         Stream,
         LeavesWorkPending,
-        RewindsAHelper,
+        ForgetsWithoutRebuilding,
         MakesItsParts,
         LoadsItsParts,
     ],
@@ -183,8 +250,68 @@ def test_what_load_state_dict_rebuilds_stays(kind, is_reset):
                     readings.append(holder.update())
         return readings
 
-    assert_exact_at_every_step(trainer)
-    assert_exact_through_crashes(trainer)
+    # A part that the loops made has no set-up value, which would show that `skip` holds only pending work.
+    ignore = ["holder.parts[0].skip"] if kind is MakesItsParts and is_reset else []
+    assert_exact_at_every_step(trainer, ignore=ignore)
+    assert_exact_through_crashes(trainer, ignore)
+
+
+def nine_updates_of(kind):
+    def trainer(run, loop):
+        holder, readings = kind(), []
+        with run:
+            for _ in loop(range(3), "epoch"):
+                for _ in loop(range(3), "train"):
+                    tick()
+                    readings.append(holder.update())
+        return readings
+
+    return trainer
+
+
+@pytest.mark.parametrize("kind", [SkipsThroughItsGenerator, SkipsThroughItsFile, MovesItsCursor, CatchesUp])
+def test_a_load_that_skips_forward_does_so_once(kind):
+    assert_exact_at_every_step(nine_updates_of(kind))
+    assert_exact_through_crashes(nine_updates_of(kind))
+
+
+class DropsItsBuffer(Stream):
+    def update(self):
+        self.buffer = self.buffer or [super().update()] * 2
+        return self.buffer.pop()
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.buffer = []
+
+
+@pytest.mark.parametrize(("kind", "name"), [(DropsItsBuffer, "buffer"), (RewindsAHelper, "rng")])
+def test_a_saved_value_that_the_load_changes_is_named(kind, name):
+    with pytest.raises(Crash):
+        attempt(four_updates_of(kind), "run", crash_at=3)
+    with pytest.warns(InexactWarning, match=rf"ignore=\['holder.{name}'\]"):
+        attempt(four_updates_of(kind), "run")
+
+
+def test_a_load_that_rewinds_on_purpose_is_exact_once_that_is_ignored():
+    assert_exact_through_crashes(nine_updates_of(RewindsAHelper), ignore=["holder.rng"])
+
+
+def test_what_a_trainers_own_loop_uses_comes_back_though_its_load_resets_it():
+    class Trainer(Stream):
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            self.total, self.totals = 0, []
+
+        def fit(self, run, loop):
+            with run:
+                for _ in loop(range(4)):
+                    tick()
+                    self.total += self.update()
+                    self.totals.append(self.total)
+            return self.totals
+
+    assert_exact_through_crashes(lambda run, loop: Trainer().fit(run, loop))
 
 
 def test_what_the_loop_shares_with_a_rebuilder_comes_back_as_saved():

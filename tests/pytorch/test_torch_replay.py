@@ -254,3 +254,37 @@ def test_data_out_of_reach_is_warned_of_once_though_the_label_changes_in_each_ep
             for _ in resumable.tqdm(next(hidden), desc=f"epoch {epoch}"):
                 pass
     assert [str(it.message).partition(":")[0] for it in caught] == ["the loop 'epoch 1'"]
+
+
+@pytest.mark.parametrize("is_rebuilder", [False, True])
+def test_a_trainers_own_load_does_not_overwrite_its_model_or_gradients(is_rebuilder):
+    class Trainer:
+        def __init__(self):
+            self.model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Dropout())
+            self.optimizer, self.items = torch.optim.Adam(self.model.parameters()), None
+
+        def state_dict(self):
+            return {name: it.half() for name, it in self.model.state_dict().items()}
+
+        def load_state_dict(self, state):
+            self.model.load_state_dict(state)
+            self.model.train()
+            self.optimizer.zero_grad()
+            self.items = None
+
+        def step(self, number):
+            self.items = (it for it in "ab") if is_rebuilder else None
+            self.model(torch.ones(2)).sum().backward()
+            if number % 2:
+                self.optimizer.step()
+                self.model.eval()
+
+    def train(run, loop):
+        trainer = Trainer()
+        with run:
+            for number in loop(range(4)):
+                tick()
+                trainer.step(number)
+        return [it.tolist() for it in trainer.model.parameters()]
+
+    assert_exact_at_every_step(train)
