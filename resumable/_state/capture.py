@@ -20,7 +20,7 @@ from resumable._state.bars import read_bars
 from resumable._state.functions import Recipes
 from resumable._state.graph import Scan
 from resumable._state.harmless import is_data
-from resumable._state.nodes import Kind, Node
+from resumable._state.nodes import Kind, Node, reachable
 from resumable._state.python import StatefulHandler
 from resumable._state.rebuilt import Rebuilders
 from resumable._state.records import SCOPE, Place, Record, SavedState
@@ -376,8 +376,9 @@ class _Capture:
     def _add_slots(self, record: Record, node: Node, known: Known | None, wanted: Collection[Key | None]) -> None:
         loader = _exposed_to(node) if self._scan.is_full and record.old else None
         # Only these can be rebuilders, so only here will no value go back whose live generator is stale.
-        keeps_state = type(loader) is StatefulHandler
+        is_plain = type(loader) is StatefulHandler
         for key, value in node.slots.items():
+            keeps_state = is_plain and key not in wanted and not self._holds_handle(value)
             if key not in wanted and not (loader and self._needs_its_place(value, keeps_state)):
                 continue
             if known is not None and known.level and self._tracker.is_handed_down(known, key, value):
@@ -390,11 +391,20 @@ class _Capture:
                     raise
                 self._lose(node, error, key)
 
+    def _holds_handle(self, value: Any) -> bool:
+        """Whether it leads to a thing such as a thread pool, which a load may close as it replaces the value."""
+        held = reachable(
+            self._scan.children([value]), lambda it: () if it.handler else self._scan.children(it.slots.values())
+        )
+        return any(node.kind in (Kind.HARMLESS, Kind.OPAQUE) for node in held)
+
     def _needs_its_place(self, value: Any, keeps_state: bool, depth: int = 0) -> bool:
         """Whether this value, or a thing inside it, has a second holder; or, if it `keeps_state`, any saved state."""
         for node in self._scan.children([value]):
             is_code = isinstance(node.value, type | types.FunctionType)
-            if node.kind is Kind.TABLE or (node.kind is Kind.PART and depth):  # a table's members are not counted
+            if node.kind is Kind.TABLE or (
+                node.kind is Kind.PART and (depth or keeps_state)
+            ):  # their holders are not counted
                 return True
             if is_code or node.kind not in (Kind.OBJECT, Kind.SLOTS, *digests.HASHED):
                 continue

@@ -16,7 +16,7 @@ from resumable._protocols import Handler, Role
 from resumable._state import slots
 from resumable._state.files import InputFile
 from resumable._state.graph import Scan, is_ignored
-from resumable._state.python import StatefulHandler
+from resumable._state.python import StatefulHandler, carried_attributes
 from resumable._state.records import Record
 from resumable._state.tracker import Tracker, same
 from resumable._state.tree import Encoder, is_atom, tree_digest
@@ -61,6 +61,8 @@ class LastLoads:
     ) -> None:
         self._rebuilders = sorted(rebuilders, key=lambda entry: entry[0].turn or 0)
         self._records, self._tracker, self._scan, self._ignore = records, tracker, scan, ignore
+        #: Models and optimizers need no check, since they are loaded again.
+        self._weights: list[tuple[_Private, Record, Any]] = []
         seen: set[str] = set()
         found = (
             it for record, handler in rebuilders for it in self._find(record, _Private("", handler.target, ()), seen)
@@ -80,13 +82,26 @@ class LastLoads:
                 if not (self._tracker.is_old(value) or (is_atom(value) and same(set_up.get(key, _MISSING), value))):
                     yield found
             elif inner.shared is not None and inner.name not in seen:
-                is_whole = inner.whole is not None or inner.table is not None or _own_handler(value) is not None
+                handler = _own_handler(value)
+                has_weights = handler is not None and handler.role <= Role.OPTIMIZER and inner.state is not None
+                self._weights += [(found, inner, value)] if has_weights else []
+                is_whole = not has_weights and (inner.whole, inner.table, handler) != (None, None, None)
                 yield from [found] if is_whole else self._find(inner, found, seen)
 
     def _digest(self, value: Any) -> str | None:
-        handler = _own_handler(value)
+        handler, seen = _own_handler(value), dict[int, tuple[int, Any]]()
+
+        def reference(item: Any) -> Any:
+            """Each object is read once, however many hold it."""
+            if id(item) in seen:
+                return {"ref": seen[id(item)][0]}
+            if not (is_atom(item) or isinstance(item, tuple | type)):
+                seen[id(item)] = len(seen), item
+            return None
+
+        encoder = Encoder(reference=reference, catalog=self._tracker.catalog)
         try:
-            return tree_digest(Encoder(catalog=self._tracker.catalog).encode(handler.state() if handler else value))
+            return tree_digest(encoder.encode(handler.state() if handler else value))
         except Unstorable:  # as is what the load is there to rebuild
             return None
 
@@ -98,9 +113,14 @@ class LastLoads:
         for record, handler in self._rebuilders:
             node = self._scan.node(handler.target)
             for (_, name), before in node.slots.items() if node else ():
-                if is_atom(before) and isinstance(handler, StatefulHandler) and handler.carries(name):
+                if is_atom(before) and name in carried_attributes(type(handler.target)):
                     handler.set_attribute(name, before)
             load(record, handler)
+
+    def new_weights(self) -> list[tuple[Record, Handler]]:
+        """The models and optimizers that the loads have made anew, each with the record of the one it replaces."""
+        now = ((record, old, private.read()) for private, record, old in self._weights)
+        return [(record, ask("handler", new)) for record, old, new in now if new is not old and type(new) is type(old)]
 
     def check(self) -> None:
         if [record for record, handler in self._rebuilders if not self._mirrors(record, handler)]:

@@ -4,13 +4,13 @@ import random
 from collections.abc import Hashable
 from functools import lru_cache
 from types import FunctionType
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from resumable._arrays import Array, LiveArray, Rows
-from resumable._bytecode import all_names
+from resumable._bytecode import all_names, operands
 from resumable._protocols import Adapter, Handler
 from resumable._state import files, randomness, slots
 from resumable._state.ndarrays import ArrayRows, NumpyArray, ScalarRows, as_descr, as_numpy, dtype_of
@@ -21,17 +21,23 @@ _NOT_MATHEMATICS = ("load", "save", "from", "genfrom", "memmap", "apply", "vecto
 
 
 @lru_cache(maxsize=1024)
-def _names_in(cls: type, first: str) -> frozenset[str]:
+def _names_in(cls: type, first: str, only_assigned: bool = False) -> frozenset[str]:
     """What a method mentions, itself or through the methods that it calls."""
-    names, waiting = {first}, [first]
+    names, assigned, waiting = {first}, set[str](), [first]
     for name in waiting:
         for base in cls.__mro__:
             method = vars(base).get(name)
             while type(method) is FunctionType:
                 waiting += all_names(method.__code__) - names
                 names.update(waiting)
+                assigned |= operands(method.__code__, "STORE_ATTR")
                 method = vars(method).get("__wrapped__")
-    return frozenset(names)
+    return frozenset(assigned if only_assigned else names)
+
+
+def carried_attributes(cls: Any) -> frozenset[str]:
+    """Those that `state_dict` mentions and `load_state_dict` assigns."""
+    return _names_in(cls, "state_dict") & _names_in(cls, "load_state_dict", only_assigned=True)
 
 
 class StatefulHandler(Handler):
@@ -55,10 +61,6 @@ class StatefulHandler(Handler):
         loads, saves = _names_in(cls, "load_state_dict"), _names_in(cls, "state_dict")
         loads_whatever_is_saved = not loads.isdisjoint(("__dict__", "setattr", "vars"))
         return name in loads or (loads_whatever_is_saved and not saves.isdisjoint((name, "__dict__", "vars")))
-
-    def carries(self, name: str) -> bool:
-        """Whether both `state_dict` and `load_state_dict` mention this attribute."""
-        return self.covers(name) and name in _names_in(cast(Hashable, type(self.target)), "state_dict")
 
     def layout(self) -> Hashable | None:
         return None if self.is_complete else "opaque"

@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 
 from resumable._bytecode import all_names
-from resumable._protocols import Role
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node, reachable
 from resumable._state.scopes import HELD
@@ -27,12 +26,11 @@ class Rebuilders:
         self._scan, self._loaded, self._tracker = scan, loaded, tracker
         # A handle from set-up code, such as a connection, is simply there again.
         moving = {it for it in lost if it.kind is not Kind.OPAQUE or not tracker.is_old(it.value) or it.is_iterator}
-        leading = self._leading_to(moving) if moving and loaded else set()
-        rebuilders = leading.intersection(loaded)
+        rebuilders = self._leading_to(moving).intersection(loaded) if moving and loaded else set()
         reach = {node: reachable([node], self._covered) for node in rebuilders}
         #: By rebuilder, its turn to be loaded. One that holds another comes later.
         self.turns = {node: len(found) for node, found in reach.items()}
-        self._public = self._find_public(reach, leading) if reach else set()
+        self._public = self._find_public(reach) if reach else set()
         #: What nothing but a rebuilder leads to.
         self.private = {node for found in reach.values() for node in found} - self._public
 
@@ -46,7 +44,7 @@ class Rebuilders:
         return [key for key, value in node.slots.items() if is_shared(key, value)]
 
     def _is_loads(self, rebuilder: Node, key: Key) -> bool:
-        """Whether an attribute is the load's to set. If the loops are in its own method, what that uses is theirs."""
+        """Whether a plain value is the load's to set. If the loops are in its own method, those it uses are theirs."""
         value, known = rebuilder.slots[key], self._tracker.known(rebuilder)
         # But a flag, or a value that the loops put back, may be how the load leaves work for them.
         is_signal = type(value) is bool or same(((known and known.places) or {}).get(key, self), value)
@@ -70,16 +68,13 @@ class Rebuilders:
         # A rebuilder from set-up code can be loaded by itself. A newer one depends on its holder's load.
         return reachable(lost, lambda node: () if node in self._loaded and is_old(node.value) else holders[node])
 
-    def _find_public(self, reach: dict[Node, set[Node]], leading: set[Node]) -> set[Node]:
+    def _find_public(self, reach: dict[Node, set[Node]]) -> set[Node]:
         def is_open(node: Node, key: Key) -> bool:
             if node.kind is Kind.SCOPE:
                 return not self._scan.reach.is_idle(node.value, key[1])
-            if node not in reach or node.handler is None or not node.handler.covers(key[1]):
-                return True
-            return leading.isdisjoint(self._scan.children([node.slots[key]])) and not self._is_loads(node, key)
+            return not (node in reach and node.handler and node.handler.covers(key[1]))
 
         roots = [node for node in self._scan.nodes if node.kind is Kind.SCOPE and node.value.name != HELD]
-        roots += [node for node, handler in self._scan.objects() if handler.role <= Role.OPTIMIZER]  # none is rewound
         owners: dict[Node, Node] = {}
         for rebuilder in sorted(reach, key=self.turns.__getitem__, reverse=True):
             # What two separate rebuilders share is neither's.

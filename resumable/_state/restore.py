@@ -25,7 +25,7 @@ from resumable._state.functions import make_function
 from resumable._state.graph import Scan, is_ignored
 from resumable._state.last_loads import LastLoads, note_first_positions
 from resumable._state.members import member_number
-from resumable._state.nodes import Kind
+from resumable._state.nodes import Kind, reachable
 from resumable._state.python import StatefulHandler
 from resumable._state.records import SCOPE, Place, Record, SavedState, Tree
 from resumable._state.scopes import Scope
@@ -120,8 +120,7 @@ class Restore:
         first = [entry for entry in objects if entry[1].role < Role.GENERATOR and not _is_rebuilder(*entry)]
         for record, handler in first:
             self._load(record, handler)
-        if any(_is_users(handler) for _, handler in first):
-            self._reload_weights(objects)
+        self._reload_weights(objects, after=[handler for _, handler in first if _is_users(handler)])
         self._is_loaded = True
         # Someone else's `load_state_dict` may have changed anything. Else only what had to wait is left to do.
         is_disturbed = any(type(handler) is StatefulHandler for _, handler in objects)
@@ -130,33 +129,36 @@ class Restore:
         )
         self._write_back(objects)
         if any(_is_rebuilder(*entry) for entry in objects):
-            self._rebuild(objects)
+            objects += self._rebuild(objects)
         move_bars(self._scan, self._bars)
         if self._random is not None:
             set_random_state(self._random)
         return [handler for _, handler in objects]
 
-    def _rebuild(self, objects: list[tuple[Record, Handler]]) -> None:
-        """Loads the rebuilders, and then puts back what is not theirs alone."""
+    def _rebuild(self, objects: list[tuple[Record, Handler]]) -> list[tuple[Record, Handler]]:
+        """Loads the rebuilders, and puts back what is not theirs alone. Returns the models and optimizers they made."""
         restored = {id(value): self._records[name] for name, value in self._values.items() if name in self._records}
         rebuilders = [entry for entry in objects if _is_rebuilder(*entry)]
         loads = LastLoads(rebuilders, restored, self._tracker, self._scan, self._ignore)
         loads.run(self._load)
         self._is_rebuilt, self._filled = True, set()
-        shared = [(record, handler) for record, handler in objects if record.shared is None]
-        self._reload_weights(shared)
-        self._write_back(shared)
+        self._reload_weights(objects, after=[handler for _, handler in rebuilders])
+        for record, handler in (made := loads.new_weights()):
+            self._load(record, handler)
+        self._write_back([(record, handler) for record, handler in objects if record.shared is None])
         loads.check()
+        return made
 
-    def _reload_weights(self, objects: list[tuple[Record, Handler]]) -> None:
+    def _reload_weights(self, objects: list[tuple[Record, Handler]], after: list[Handler]) -> None:
         """A trainer's own load may have cleared gradients, called `train()`, or loaded rounded weights."""
-        for record, handler in objects:
-            if handler.role <= Role.OPTIMIZER:
+        holders = filter(None, (self._scan.node(handler.target) for handler in after))
+        held = reachable(holders, lambda node: self._scan.children(node.slots.values()))
+        for record, handler in objects if held else ():
+            if handler.role <= Role.OPTIMIZER and self._scan.node(handler.target) in held:
                 self._load(record, handler)
-        # Parts of an object's state may be other objects now.
-        self._values = {
-            name: it for name, it in self._values.items() if not getattr(self._records.get(name), "part", None)
-        }
+        for record in self._records.values() if held else ():
+            if record.part is not None:  # it may be another object now
+                self._values.pop(record.name, None)
 
     def _write_back(self, objects: list[tuple[Record, Handler]]) -> None:
         self.restructure()

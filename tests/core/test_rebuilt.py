@@ -3,6 +3,7 @@
 import hashlib
 import random
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -192,6 +193,43 @@ class ForgetsWithoutRebuilding(Stream):
         self.taken, self.window = len(state), deque(maxlen=3)
 
 
+class ReadsItsEpoch(Stream):
+    """Its state has the epoch, which its load uses but does not set."""
+
+    def __init__(self):
+        self.epoch = 0
+        super().__init__()
+
+    def update(self):
+        if self.taken == 2:
+            self.epoch += 1
+            self.load_state_dict((0, self.epoch))
+        return super().update()
+
+    def state_dict(self):
+        return self.taken, self.epoch
+
+    def load_state_dict(self, state):
+        self.taken = state[0] if state else 0
+        self.items = (item for item in range(10 * self.epoch + self.taken, 99))
+
+
+class ClosesItsHelper:
+    def __init__(self):
+        self.helper = SimpleNamespace(taken=0, pool=ThreadPoolExecutor(1))
+
+    def update(self):
+        self.helper.taken += 1
+        return self.helper.pool.submit(abs, self.helper.taken).result()
+
+    def state_dict(self):
+        return self.helper.taken
+
+    def load_state_dict(self, taken):
+        self.helper.pool.shutdown()
+        self.helper = SimpleNamespace(taken=taken, pool=ThreadPoolExecutor(1))
+
+
 class MakesItsParts(Stream):
     def update(self):
         return self.parts[0].update()
@@ -275,6 +313,11 @@ def test_a_load_that_skips_forward_does_so_once(kind):
     assert_exact_through_crashes(nine_updates_of(kind))
 
 
+@pytest.mark.parametrize("kind", [ReadsItsEpoch, ClosesItsHelper])
+def test_a_load_finds_what_it_reads_and_keeps_what_it_opens(kind):
+    assert_exact_at_every_step(four_updates_of(kind))
+
+
 class DropsItsBuffer(Stream):
     def update(self):
         self.buffer = self.buffer or [super().update()] * 2
@@ -301,15 +344,16 @@ def test_what_a_trainers_own_loop_uses_comes_back_though_its_load_resets_it():
     class Trainer(Stream):
         def load_state_dict(self, state):
             super().load_state_dict(state)
-            self.total, self.totals = 0, []
+            self.total = 0
 
         def fit(self, run, loop):
+            totals = []
             with run:
                 for _ in loop(range(4)):
                     tick()
                     self.total += self.update()
-                    self.totals.append(self.total)
-            return self.totals
+                    totals.append(self.total)
+            return totals
 
     assert_exact_through_crashes(lambda run, loop: Trainer().fit(run, loop))
 

@@ -288,3 +288,67 @@ def test_a_trainers_own_load_does_not_overwrite_its_model_or_gradients(is_rebuil
         return [it.tolist() for it in trainer.model.parameters()]
 
     assert_exact_at_every_step(train)
+
+
+def assert_exact_in_two_epochs(make):
+    """`make` returns an object with a `step`."""
+
+    def train(run, loop):
+        stepper, losses = make(), []
+        with run:
+            for _ in loop(range(2), "epoch"):
+                for _ in loop(range(3), "train"):
+                    tick()
+                    losses.append(stepper.step())
+        return losses
+
+    assert_exact_at_every_step(train)
+
+
+@pytest.mark.parametrize("base", [object, torch.optim.Optimizer])
+def test_a_wrapper_goes_on_sharing_its_optimizers_state(base):
+    class Damping(base):
+        def __init__(self):
+            self.weight = torch.nn.Parameter(torch.ones(1))
+            self.inner = torch.optim.Adam([self.weight], 0.1)
+            self.param_groups, self.state = self.inner.param_groups, self.inner.state
+
+        def step(self):
+            self.weight.grad = self.weight.detach().clone()
+            self.inner.step()
+            self.state[self.weight]["exp_avg"].mul_(0.5)
+            return self.weight.item()
+
+        def state_dict(self):
+            return self.inner.state_dict()
+
+        def load_state_dict(self, state):
+            self.inner.load_state_dict(state)
+            self.param_groups, self.state = self.inner.param_groups, self.inner.state
+
+    assert_exact_in_two_epochs(Damping)
+
+
+def test_an_optimizer_that_a_rebuilders_load_makes_anew_stays_with_its_scheduler():
+    class Trainer:
+        def __init__(self):
+            self.model = torch.nn.Linear(1, 1)
+            self.load_state_dict({"taken": 0})
+
+        def step(self):
+            self.taken += 1
+            self.model(next(self.items)).sum().backward()
+            self.optimizer.step()
+            self.scheduler.step()
+            return self.model.weight.item()
+
+        def state_dict(self):
+            return {"taken": self.taken, "scheduler": self.scheduler.state_dict()}
+
+        def load_state_dict(self, state):
+            self.taken, self.items = state["taken"], (torch.ones(1) * it for it in range(state["taken"], 9))
+            self.optimizer = torch.optim.Adam(self.model.parameters(), 0.1)
+            self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.5)
+            self.scheduler.load_state_dict(state.get("scheduler", {}))
+
+    assert_exact_in_two_epochs(Trainer)

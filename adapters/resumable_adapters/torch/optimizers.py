@@ -52,6 +52,7 @@ class OptimizerHandler(StatefulHandler):
         self.borrows = cls.load_state_dict is Optimizer.load_state_dict and cls.state_dict is Optimizer.state_dict
         self.is_complete = self._local is optimizer
         self._held: Any = None  # the optimizer's own `state`, from `load` until `settle`
+        self._found = vars(self._local).get("state")  # a wrapper that is loaded first may replace it
 
     def _layout(self) -> list[int]:
         return [len(group["params"]) for group in self.target.param_groups]
@@ -107,6 +108,8 @@ class OptimizerHandler(StatefulHandler):
                     self.target.state, self.target.param_groups = held, groups
             if "raw" in state:
                 self._load_state(state["raw"])
+        elif self.borrows:
+            self._held = self._own_state()
         for group, saved in zip(self.target.param_groups, state["groups"]):
             for key, value in saved.items():
                 if isinstance(value, torch.Tensor) and isinstance(group.get(key), torch.Tensor):
@@ -118,7 +121,7 @@ class OptimizerHandler(StatefulHandler):
 
     def _load_state(self, saved: dict[Any, Any]) -> None:
         """Loads the state in place, down to each tensor, since the program may hold any of them."""
-        self._held = held = self._own_state()
+        self._held = held = self._own_state() if self._found is None else self._found
         mine, place = set(map(id, _parameters(self._local))), 0
         for gone in [key for key in held if isinstance(key, torch.Tensor) and id(key) not in mine]:
             del held[gone]
