@@ -27,9 +27,16 @@ FRAMEWORK_TESTS = [
     *(f"pytorch/test_{it}.py" for it in "exactness torch torch_replay torch_storage worker_signals".split()),
     *("distributed", "gpu", "tf", "test_fixtures.py"),
 ]
-#: The first need further libraries, whose own bounds would decide the versions. The second holds the draws of one
-#: build's dropout, which other builds do not repeat.
-LEFT_OUT = "not sources_with_their_own_state_dict and not format-1-torch"
+LEFT_OUT = [
+    # These need further libraries, whose own bounds would decide the versions.
+    "sources_with_their_own_state_dict",
+    "format-2-jax",
+    # These hold the draws of one build's dropout, which other builds do not repeat.
+    "format-1-torch",
+    "format-2-torch]",
+    # Keras itself cannot save a model under NumPy 1.
+    "keras_can_save_a_model",
+]
 #: The frameworks have floors of their own, above the core's.
 BOUNDS = {
     "oldest-core": ("lowest-direct", BARS, CORE_TOOLS, CORE_TESTS),
@@ -65,7 +72,7 @@ if __name__ == "__main__":
             python, versions[bound] = install(bound, (args.folder or Path(scratch)).absolute() / bound)
             pytest = [python, "-m", "pytest", "-q", "-n", "2", "--dist", "worksteal", "-p", "no:cacheprovider"]
             env = os.environ | ({"JAX_NUM_CPU_DEVICES": "4", "KERAS_BACKEND": "jax"} if "jax" in bound else {})
-            command = [*pytest, "-k", LEFT_OUT, *BOUNDS[bound][-1]]
+            command = [*pytest, "-k", f"not ({' or '.join(LEFT_OUT)})", *BOUNDS[bound][-1]]
             codes[bound] = subprocess.run(command, cwd=ROOT / "tests", env=env).returncode
     rows = [[name, *(found.get(name, "") for found in versions.values())] for name in SHOWN.split()]
     table(["package", *versions], [*rows, ["the tests", *("failed" if it else "passed" for it in codes.values())]])

@@ -83,6 +83,8 @@ def keeping_gradients_local(is_local):
 
 
 manner = {"background": "blocking" not in options, "max_time": os.environ.get("MAX_TIME")}
+if "briefly_full_disk" in options:
+    manner["ignore"] = "failures"  # the writer's thread counts them, and a scan that catches it doing so warns
 with resumable.Run("run", every=every, keep=99, allow_inexact="INEXACT" in os.environ, **manner):
     if "tracked" in options:
         import wandb
