@@ -23,6 +23,21 @@ def tick():
     Steps.ticks += 1
 
 
+def epochs_of(kind, epochs=3):
+    """A trainer that makes a `kind`, and collects what its `update` returns at each of three steps in an epoch."""
+
+    def trainer(run, loop):
+        holder, readings = kind(), []
+        with run:
+            for _ in loop(range(epochs), "epoch"):
+                for _ in loop(range(3), "train"):
+                    tick()
+                    readings.append(holder.update())
+        return readings
+
+    return trainer
+
+
 def attempt(trainer, directory, crash_at=None, ignore=()):
     """Its result and its text files. Unwrapped, without a directory."""
     forget_earlier_runs()

@@ -18,7 +18,7 @@ from resumable._state.files import InputFile
 from resumable._state.graph import Scan, is_ignored
 from resumable._state.python import StatefulHandler, carried_attributes
 from resumable._state.records import Record
-from resumable._state.tracker import Tracker, same
+from resumable._state.tracker import Tracker
 from resumable._state.tree import Encoder, is_atom, tree_digest
 
 _MISSING = "\0missing"
@@ -29,8 +29,10 @@ def note_first_positions(records: Collection[Record], tracker: Tracker, scan: Sc
     for record in records:
         known = tracker.find(record.name) if record.old and record.shared is not None else None
         handler = node.handler if known and (node := scan.node(known.value())) else None
-        if handler and (handler.role is Role.GENERATOR or isinstance(handler, InputFile)):
-            tracker.first_positions.setdefault(id(handler.target), (handler, handler.state()))
+        if handler is None or id(handler.target) in tracker.first_positions:
+            continue
+        if handler.role is Role.GENERATOR or isinstance(handler, InputFile):
+            tracker.first_positions[id(handler.target)] = handler, handler.state()
 
 
 @dataclass
@@ -72,14 +74,14 @@ class LastLoads:
     def _find(self, record: Record, holder: _Private, seen: set[str]) -> Iterator[_Private]:
         seen.add(record.name)
         places = [place for place, _ in record.slots if place not in (record.shared or ())]
-        set_up = (known.places if (known := self._tracker.find(record.name)) else None) or {}
+        known = self._tracker.find(record.name)
         for key, value in slots.read_any(holder.read()).items():
             found = _Private(slots.join(record.path, key), holder.rebuilder, (*holder.way, key))
             if key not in places or is_ignored(found.path, self._ignore):
                 continue
             if (inner := self._records.get(id(value))) is None:
                 # Nothing is lost if it is as set up. A load that leaves work pending changes such a value.
-                if not (self._tracker.is_old(value) or (is_atom(value) and same(set_up.get(key, _MISSING), value))):
+                if not (self._tracker.is_old(value) or (is_atom(value) and known and known.had(key, value))):
                     yield found
             elif inner.shared is not None and inner.name not in seen:
                 handler = _own_handler(value)

@@ -15,7 +15,7 @@ from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node, reachable
 from resumable._state.scopes import HELD
 from resumable._state.slots import Key
-from resumable._state.tracker import Tracker, same
+from resumable._state.tracker import Tracker
 from resumable._state.tree import is_atom
 
 
@@ -26,7 +26,7 @@ class Rebuilders:
         self._scan, self._loaded, self._tracker = scan, loaded, tracker
         # A handle from set-up code, such as a connection, is simply there again.
         moving = {it for it in lost if it.kind is not Kind.OPAQUE or not tracker.is_old(it.value) or it.is_iterator}
-        rebuilders = self._leading_to(moving).intersection(loaded) if moving and loaded else set()
+        rebuilders = self._find(moving) if moving and loaded else set()
         reach = {node: reachable([node], self._covered) for node in rebuilders}
         #: By rebuilder, its turn to be loaded. One that holds another comes later.
         self.turns = {node: len(found) for node, found in reach.items()}
@@ -47,7 +47,7 @@ class Rebuilders:
         """Whether a plain value is the load's to set. If the loops are in its own method, those it uses are theirs."""
         value, known = rebuilder.slots[key], self._tracker.known(rebuilder)
         # But a flag, or a value that the loops put back, may be how the load leaves work for them.
-        is_signal = type(value) is bool or same(((known and known.places) or {}).get(key, self), value)
+        is_signal = type(value) is bool or (known is not None and known.had(key, value))
         classes = tuple(f"{cls.__qualname__}." for cls in type(rebuilder.value).__mro__)
         methods = (code for code, _ in self._scan.reach.running if code.co_qualname.startswith(classes))
         is_loops = not is_signal and any(key[1] in all_names(code) for code in methods)
@@ -60,13 +60,14 @@ class Rebuilders:
     def _covered(self, node: Node) -> Iterator[Node]:
         return self._children(node, lambda key: node.handler is None or node.handler.covers(key[1]))
 
-    def _leading_to(self, lost: set[Node]) -> set[Node]:
+    def _find(self, lost: set[Node]) -> set[Node]:
         holders, is_old = defaultdict(list), self._tracker.is_old
         for node in reachable(self._loaded, self._covered):
             for child in self._covered(node):
                 holders[child].append(node)
         # A rebuilder from set-up code can be loaded by itself. A newer one depends on its holder's load.
-        return reachable(lost, lambda node: () if node in self._loaded and is_old(node.value) else holders[node])
+        found = reachable(lost, lambda node: () if node in self._loaded and is_old(node.value) else holders[node])
+        return found.intersection(self._loaded)
 
     def _find_public(self, reach: dict[Node, set[Node]]) -> set[Node]:
         def is_open(node: Node, key: Key) -> bool:

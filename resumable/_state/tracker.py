@@ -56,6 +56,10 @@ class Known:
     cost: int = 0
     is_inert: bool = False
 
+    def had(self, key: Key, value: Any) -> bool:
+        """Whether a place held this plain value."""
+        return same((self.places or {}).get(key, self), value)
+
 
 def hold(value: Any) -> Callable[[], Any]:
     """A weak reference if the type allows: tracking must not keep a tensor alive."""
@@ -294,7 +298,7 @@ class Tracker(Past):
 
     def is_handed_down(self, known: Known, key: Key, value: Any) -> bool:
         """Whether a place made inside the loops only repeats a setting, so that the rerun's value should win."""
-        if type(value) not in (str, int, float, bool) or not same((known.places or {}).get(key, self), value):
+        if type(value) not in (str, int, float, bool) or not known.had(key, value):
             return False
         return value in self._texts if type(value) is str else (key[1], value) in self._settings
 

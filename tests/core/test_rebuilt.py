@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness import Crash
-from replaying import assert_exact_at_every_step, assert_exact_through_crashes, attempt, tick
+from replaying import assert_exact_at_every_step, assert_exact_through_crashes, attempt, epochs_of, tick
 from resumable import InexactWarning
 
 
@@ -294,23 +294,10 @@ def test_what_load_state_dict_rebuilds_stays(kind, is_reset):
     assert_exact_through_crashes(trainer, ignore)
 
 
-def nine_updates_of(kind):
-    def trainer(run, loop):
-        holder, readings = kind(), []
-        with run:
-            for _ in loop(range(3), "epoch"):
-                for _ in loop(range(3), "train"):
-                    tick()
-                    readings.append(holder.update())
-        return readings
-
-    return trainer
-
-
 @pytest.mark.parametrize("kind", [SkipsThroughItsGenerator, SkipsThroughItsFile, MovesItsCursor, CatchesUp])
 def test_a_load_that_skips_forward_does_so_once(kind):
-    assert_exact_at_every_step(nine_updates_of(kind))
-    assert_exact_through_crashes(nine_updates_of(kind))
+    assert_exact_at_every_step(epochs_of(kind))
+    assert_exact_through_crashes(epochs_of(kind))
 
 
 @pytest.mark.parametrize("kind", [ReadsItsEpoch, ClosesItsHelper])
@@ -337,7 +324,7 @@ def test_a_saved_value_that_the_load_changes_is_named(kind, name):
 
 
 def test_a_load_that_rewinds_on_purpose_is_exact_once_that_is_ignored():
-    assert_exact_through_crashes(nine_updates_of(RewindsAHelper), ignore=["holder.rng"])
+    assert_exact_through_crashes(epochs_of(RewindsAHelper), ignore=["holder.rng"])
 
 
 def test_what_a_trainers_own_loop_uses_comes_back_though_its_load_resets_it():

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Sampler, TensorDataset, WeightedRandomS
 import resumable
 import resumable.auto
 from harness import TRAINERS, Crash, assert_exact
-from replaying import assert_exact_at_every_step, attempt, tick
+from replaying import assert_exact_at_every_step, attempt, epochs_of, tick
 from resumable import InexactWarning, Run, loop
 
 
@@ -290,21 +290,6 @@ def test_a_trainers_own_load_does_not_overwrite_its_model_or_gradients(is_rebuil
     assert_exact_at_every_step(train)
 
 
-def assert_exact_in_two_epochs(make):
-    """`make` returns an object with a `step`."""
-
-    def train(run, loop):
-        stepper, losses = make(), []
-        with run:
-            for _ in loop(range(2), "epoch"):
-                for _ in loop(range(3), "train"):
-                    tick()
-                    losses.append(stepper.step())
-        return losses
-
-    assert_exact_at_every_step(train)
-
-
 @pytest.mark.parametrize("base", [object, torch.optim.Optimizer])
 def test_a_wrapper_goes_on_sharing_its_optimizers_state(base):
     class Damping(base):
@@ -313,7 +298,7 @@ def test_a_wrapper_goes_on_sharing_its_optimizers_state(base):
             self.inner = torch.optim.Adam([self.weight], 0.1)
             self.param_groups, self.state = self.inner.param_groups, self.inner.state
 
-        def step(self):
+        def update(self):
             self.weight.grad = self.weight.detach().clone()
             self.inner.step()
             self.state[self.weight]["exp_avg"].mul_(0.5)
@@ -326,7 +311,7 @@ def test_a_wrapper_goes_on_sharing_its_optimizers_state(base):
             self.inner.load_state_dict(state)
             self.param_groups, self.state = self.inner.param_groups, self.inner.state
 
-    assert_exact_in_two_epochs(Damping)
+    assert_exact_at_every_step(epochs_of(Damping, epochs=2))
 
 
 def test_an_optimizer_that_a_rebuilders_load_makes_anew_stays_with_its_scheduler():
@@ -335,7 +320,7 @@ def test_an_optimizer_that_a_rebuilders_load_makes_anew_stays_with_its_scheduler
             self.model = torch.nn.Linear(1, 1)
             self.load_state_dict({"taken": 0})
 
-        def step(self):
+        def update(self):
             self.taken += 1
             self.model(next(self.items)).sum().backward()
             self.optimizer.step()
@@ -351,4 +336,4 @@ def test_an_optimizer_that_a_rebuilders_load_makes_anew_stays_with_its_scheduler
             self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.5)
             self.scheduler.load_state_dict(state.get("scheduler", {}))
 
-    assert_exact_in_two_epochs(Trainer)
+    assert_exact_at_every_step(epochs_of(Trainer, epochs=2))
