@@ -15,7 +15,7 @@ from resumable._loops.loop import Loop, iterable_of
 from resumable._state.graph import Scan
 from resumable._state.harmless import is_harmless
 from resumable._state.nodes import Kind, Node
-from resumable._state.reading import LARGE_ITEMS
+from resumable._state.thresholds import LARGE_ITEMS
 from resumable._state.tree import is_atom
 from resumable._state.views import clusters
 from resumable._user_code import is_user_module

@@ -15,7 +15,8 @@ from typing import Any
 from resumable._plugins import ask
 from resumable._protocols import Use
 from resumable._state.bulk import is_bulky
-from resumable._state.reading import LARGE_ITEMS, count_leaves
+from resumable._state.reading import count_leaves
+from resumable._state.thresholds import LARGE_ITEMS
 from resumable._user_code import is_user_module
 
 #: A container with more items is not looked into, but read.

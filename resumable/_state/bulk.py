@@ -13,15 +13,17 @@ from typing import Any
 
 from resumable._plugins import ask
 from resumable._state import slots
-from resumable._state.reading import LARGE_ITEMS
+from resumable._state.thresholds import (
+    BULK_DEPTH,
+    BULK_LEAST_ITEMS,
+    BULK_MOST_CONTAINERS,
+    BULK_MOST_LOOKED_AT,
+    LARGE_ITEMS,
+)
 from resumable._state.tree import is_atom
 from resumable._user_code import is_user_module
 
-LEAST_ITEMS = 16
-#: Plain data is bulky above this many containers. Objects and arrays may be a model's, so `LARGE_ITEMS` is their limit.
-_MOST_CONTAINERS = 64
 _MAPPINGS = (dict, OrderedDict, defaultdict)
-_MOST_LOOKED_AT, _DEPTH = 400, 8
 
 
 class _NotData(Exception):
@@ -33,7 +35,7 @@ def is_bulky(container: Any, ignore: Collection[str] = ()) -> bool:
 
     One that holds a name in `ignore` is not bulky, since the members of a table have no paths to match.
     """
-    if type(container) not in (*_MAPPINGS, list, deque) or not LEAST_ITEMS <= len(container) <= LARGE_ITEMS:
+    if type(container) not in (*_MAPPINGS, list, deque) or not BULK_LEAST_ITEMS <= len(container) <= LARGE_ITEMS:
         return False
     items = _items(container)
     if is_atom(items[0]) or not _are_alike(items):
@@ -43,7 +45,7 @@ def is_bulky(container: Any, ignore: Collection[str] = ()) -> bool:
         census.add(container, 1, 0)
     except _NotData:
         return False
-    return census.things > (_MOST_CONTAINERS if census.is_plain else LARGE_ITEMS)
+    return census.things > (BULK_MOST_CONTAINERS if census.is_plain else LARGE_ITEMS)
 
 
 def _items(container: Any) -> list[Any]:
@@ -75,12 +77,12 @@ class _Census:
         if is_atom(value) or id(value) in self._seen:
             return
         self._seen.add(id(value))
-        if depth > _DEPTH or len(self._seen) > _MOST_LOOKED_AT:
+        if depth > BULK_DEPTH or len(self._seen) > BULK_MOST_LOOKED_AT:
             raise _NotData
         self.things += weight
         held = self._held(value)
-        looked_at = _few(held) if len(held) >= LEAST_ITEMS and len(set(map(type, held))) == 1 else held
-        for item in looked_at[:_MOST_LOOKED_AT]:
+        looked_at = _few(held) if len(held) >= BULK_LEAST_ITEMS and len(set(map(type, held))) == 1 else held
+        for item in looked_at[:BULK_MOST_LOOKED_AT]:
             self.add(item, weight * len(held) / len(looked_at), depth + 1)
 
     def _held(self, value: Any) -> list[Any]:

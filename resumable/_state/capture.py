@@ -26,6 +26,7 @@ from resumable._state.rebuilt import Rebuilders
 from resumable._state.records import SCOPE, Place, Record, SavedState
 from resumable._state.scopes import HELD
 from resumable._state.slots import Key
+from resumable._state.thresholds import LARGE_BYTES
 from resumable._state.tracker import ORDER, Known, Tracker, hold
 from resumable._state.tree import Encoder, freeze
 from resumable._state.views import clusters, find_views
@@ -145,7 +146,7 @@ class _Capture:
     def _keep(self, array: LiveArray) -> Array:
         if self._scan.is_full:
             return array
-        if array.nbytes <= reading.LARGE_BYTES:
+        if array.nbytes <= LARGE_BYTES:
             return array.copy()
         if self._node not in self._read and array.storage not in self._storages_read and not array.is_transient:
             return array

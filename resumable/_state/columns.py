@@ -13,9 +13,8 @@ from resumable._plugins import ask
 from resumable._state import slots
 from resumable._state.batches import all_same, interleave, labels, narrow, places_by_label, take
 from resumable._state.rows import Stack, like_arrays
+from resumable._state.thresholds import PACKED_LEAST_ROWS, PACKED_ROW_BYTES
 
-MIN_ROWS = 64
-_MAX_ROW_BYTES = 1 << 16
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64}
 
 Encode = Callable[[Any], Any]
@@ -23,7 +22,7 @@ Encode = Callable[[Any], Any]
 
 def pack(values: list[Any], encode: Encode, keep: Callable[[LiveArray], Array]) -> list[Any] | None:
     """Packs `values` as `[kind of packing, data...]`. Returns None if they are too few or too different."""
-    if len(values) < MIN_ROWS:
+    if len(values) < PACKED_LEAST_ROWS:
         return None
     if not all_same(type, values):
         tags = labels(map(type, values))
@@ -33,7 +32,7 @@ def pack(values: list[Any], encode: Encode, keep: Callable[[LiveArray], Array]) 
         tags = labels(map(shape, values))
     else:
         return _alike(values, encode, keep)
-    if tags.max() >= len(values) // MIN_ROWS:
+    if tags.max() >= len(values) // PACKED_LEAST_ROWS:
         return None
     return ["mixed", encode(narrow(tags)), [encode(take(values, places)) for places in places_by_label(tags)]]
 
@@ -62,11 +61,11 @@ def _alike(values: list[Any], encode: Encode, keep: Callable[[LiveArray], Array]
     if cls is dict and first:
         return ["records", list(first), [encode(list(map(itemgetter(key), values))) for key in first]]
     if cls in (tuple, list) or (isinstance(first, tuple) and hasattr(cls, "_fields") and not slots.attributes(first)):
-        if 0 < len(first) < MIN_ROWS:
+        if 0 < len(first) < PACKED_LEAST_ROWS:
             return ["rows", encode(first), [encode(list(column)) for column in zip(*values)]]
         return None
     array = ask("array", first)
-    if array is None or not 0 < array.nbytes <= _MAX_ROW_BYTES:
+    if array is None or not 0 < array.nbytes <= PACKED_ROW_BYTES:
         return None
     (_, row), *others = like_arrays(values, array)
     return None if others or row is None else ["arrays", keep(Stack(values, row))]

@@ -21,12 +21,12 @@ from resumable._state.reading import Defers
 from resumable._state.scopes import GIVEN, Reach, Scope, Variable
 from resumable._state.slots import Key
 from resumable._state.tables import Table
-from resumable._state.tree import IMMUTABLE, MAX_DEPTH, is_atom
+from resumable._state.thresholds import LONGEST_PATH, MAX_DEPTH
+from resumable._state.tree import IMMUTABLE, is_atom
 from resumable._user_code import is_user_module
 
 #: A path, the value there, and the node and the place that hold it.
 _Visit = tuple[str, Any, Node | None, Key | None]
-_LONGEST_PATH = 400
 
 
 def is_ignored(path: str, names: Collection[str]) -> bool:
@@ -159,7 +159,7 @@ class Scan:
             for position, item in enumerate(value):
                 self._visit(f"{path}[{position}]", item, parent, place, depth + 1)
             return
-        if len(path) > _LONGEST_PATH:  # or the paths along a chain of objects would take quadratic room
+        if len(path) > LONGEST_PATH:
             path = f"{path[:60]}...{xxhash.xxh3_64_hexdigest(ascii(path).encode())}"
         if node is None:
             node = self._add(Node(path, value, parent=parent, place=place))

@@ -22,12 +22,9 @@ from resumable._state import slots
 from resumable._state.catalog import address
 from resumable._state.harmless import is_harmless
 from resumable._state.nodes import Kind, Node
-from resumable._state.tree import MAX_DEPTH, is_atom, is_atom_type
+from resumable._state.thresholds import COUNTED_DEPTH, LARGE_BYTES, LARGE_ITEMS, MAX_DEPTH
+from resumable._state.tree import is_atom, is_atom_type
 from resumable._user_code import is_user_module
-
-#: Above these sizes a value is read only at a save, and not at the start of every epoch.
-LARGE_BYTES = 1 << 16
-LARGE_ITEMS = 1000
 
 CONTAINERS = (dict, list, deque, set, frozenset, tuple, bytearray)
 #: What lives outside the process, or runs beside it. No attribute can bring such a thing back.
@@ -106,7 +103,7 @@ def _csv_file(writer: Any) -> Any:
 def count_leaves(container: Any, depth: int = 0) -> int:
     """An estimate of the leaves in a container, from its first item."""
     first = _first(container)
-    alike = depth < 3 and issubclass(type(first), CONTAINERS) and not isinstance(container, dict)
+    alike = depth < COUNTED_DEPTH and issubclass(type(first), CONTAINERS) and not isinstance(container, dict)
     return len(container) * (max(count_leaves(first, depth + 1), 1) if alike else 1)
 
 

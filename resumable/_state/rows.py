@@ -10,9 +10,8 @@ import numpy as np
 from resumable._arrays import Array, Bytes, LiveArray, Rows, reused_bytes
 from resumable._plugins import adapter_named, ask
 from resumable._state.batches import Integers, labels, places_by_label
+from resumable._state.thresholds import TABLE_ROW_BYTES
 
-#: A larger array is stored by itself, so that it need not be written again when its neighbours change.
-MAX_ROW_BYTES = 256 << 10
 _CHUNK = 1 << 16  # bytes that are joined at a time, which stay in the cache
 
 
@@ -84,4 +83,4 @@ def like_arrays(values: list[Any], sample: LiveArray) -> list[Like]:
 
 def _can_be_row(array: LiveArray) -> bool:
     is_special = array.attributes() or array.structure() or array.subclass or array.outlives_process or array.concerns()
-    return not is_special and (array.nbytes <= MAX_ROW_BYTES or not array.mutable)
+    return not is_special and (array.nbytes <= TABLE_ROW_BYTES or not array.mutable)

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from resumable._state.batches import identities, take
-from resumable._state.bulk import LEAST_ITEMS
 from resumable._state.graph import Scan
+from resumable._state.thresholds import BULK_LEAST_ITEMS
 from resumable._state.tree import is_atom, is_atom_type
 
 _DEPTH = 8
@@ -71,7 +71,7 @@ def _referents(values: list[Any]) -> list[Any]:
 
 def _may_be_a_source(value: Any) -> bool:
     if type(value) is tuple:
-        return len(value) >= LEAST_ITEMS or _is_tuple_of_them(value)
+        return len(value) >= BULK_LEAST_ITEMS or _is_tuple_of_them(value)
     return type(value) in (list, deque) or isinstance(value, Iterator)
 
 

@@ -32,14 +32,12 @@ from resumable._state.batches import (
 from resumable._state.members import Members, find_sorted
 from resumable._state.nodes import Kind, Node
 from resumable._state.rows import Stack, like_arrays, rows_of
-from resumable._state.tree import MAX_DEPTH, Encoder, is_atom_type
+from resumable._state.thresholds import MAX_DEPTH, TABLE_MOST_FIELDS, TABLE_SAMPLED
+from resumable._state.tree import Encoder, is_atom_type
 from resumable._user_code import is_user_module
 
 _MAPPINGS = (dict, OrderedDict, defaultdict)
 _SEQUENCES = (list, deque)
-#: Containers that all have the same length, up to this one, are taken for records, and each field gets a column.
-_MOST_FIELDS = 32
-_SAMPLED = 256
 
 
 class _Values(NamedTuple):
@@ -146,7 +144,7 @@ class Table:
         if form == "constant":
             return _by_identity(values)
         if form == "text":
-            sample = values[:: len(values) // _SAMPLED + 1]
+            sample = values[:: len(values) // TABLE_SAMPLED + 1]
             is_varied = len(set(sample)) > len(sample) * 0.9
             return ["values", _Values(values)] if is_varied else _indexed(values, labels(values))
         if form == "loose":
@@ -274,7 +272,7 @@ def _under(rows: list[Any], first: LiveArray, arrays: list[LiveArray]) -> list[i
 def _width(lengths: Integers) -> int:
     """The number of fields, if these are the lengths of records. Else 0."""
     width = int(lengths[0]) if len(lengths) > 1 else 0
-    return width if width <= _MOST_FIELDS and (lengths == width).all() else 0
+    return width if width <= TABLE_MOST_FIELDS and (lengths == width).all() else 0
 
 
 def _indexed(values: list[Any], places: Integers) -> list[Any]:

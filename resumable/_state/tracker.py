@@ -19,8 +19,9 @@ from resumable._state.members import member_name
 from resumable._state.nodes import Kind, Node
 from resumable._state.reading import is_inline
 from resumable._state.slots import Key
+from resumable._state.thresholds import MAX_DEPTH
 from resumable._state.transient import forms
-from resumable._state.tree import IMMUTABLE, MAX_DEPTH, is_atom
+from resumable._state.tree import IMMUTABLE, is_atom
 from resumable._state.views import clusters
 
 _STEP = re.compile(r"(?=[.\[])")

@@ -14,11 +14,10 @@ from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
 from resumable._state.scopes import HELD, Scope
 from resumable._state.slots import Key
-from resumable._state.tree import MAX_DEPTH
+from resumable._state.thresholds import FORM_MOST_KEYS, MAX_DEPTH
 
 #: Of each variable, this many arrays are looked at. A look may copy one from its device, so small ones are preferred.
 _WATCHED, _SMALL_BYTES = 12, 1 << 20
-_MOST_NAMED = 6
 
 
 def forms(scan: Scan) -> dict[Node, str]:
@@ -34,7 +33,7 @@ def forms(scan: Scan) -> dict[Node, str]:
 
 def _form(node: Node) -> str:
     items = sorted(repr(name) for how, name in node.slots if how == "item")
-    if not isinstance(node.value, dict) or len(items) > _MOST_NAMED:
+    if not isinstance(node.value, dict) or len(items) > FORM_MOST_KEYS:
         return f"a {node.type_name}" + f" of {len(items)}" * bool(items)
     return f"a {node.type_name} of {', '.join(items)}"
 

@@ -27,11 +27,9 @@ from resumable._errors import ResumeError, Unstorable
 from resumable._plugins import adapter_named, adapters, ask
 from resumable._state import columns, slots
 from resumable._state.catalog import Catalog, address
+from resumable._state.thresholds import MAX_DEPTH, MOST_NAMED_PAIRS, PACKED_LEAST_ROWS
 
-MAX_DEPTH = 64
 MAX_PIECES_BYTES = 4 << 30
-#: A longer mapping is a table rather than a `state_dict`: it is packed, and its arrays lose their names.
-_MAX_NAMED_PAIRS = 100_000
 
 _Pair = tuple[type, Callable[[Any], Any], Callable[[Any], Any]]
 _ATOMS: dict[str, _Pair] = {
@@ -177,7 +175,7 @@ class Encoder:
 
     def _items(self, items: Iterable[Any], path: str, depth: int) -> Any:
         values = list(items)
-        if len(values) >= columns.MIN_ROWS and not self._has_named(values):
+        if len(values) >= PACKED_LEAST_ROWS and not self._has_named(values):
             packed = columns.pack(values, lambda column: self.content(column, path, depth), self.keep)
             if packed is not None:
                 return {"columns": packed}
@@ -192,7 +190,7 @@ class Encoder:
     def _pairs(self, mapping: Any, path: str, depth: int) -> Any:
         pairs = slots.pairs(mapping)
         keys, values = [key for key, _ in pairs], [item for _, item in pairs]
-        if len(keys) > _MAX_NAMED_PAIRS:
+        if len(keys) > MOST_NAMED_PAIRS:
             return [self._items(keys, path, depth), self._items(values, path, depth)]
         encoded = [self.encode(item, _child(path, key), depth) for key, item in pairs]
         return [[self.encode(key, path, depth) for key in keys], encoded]

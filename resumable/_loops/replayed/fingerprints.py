@@ -10,12 +10,9 @@ import xxhash
 from resumable._loops.sources import END
 from resumable._plugins import ask
 from resumable._state import slots
-from resumable._state.reading import LARGE_BYTES
+from resumable._state.thresholds import ITEM_DEPTH, ITEM_MOST_ITEMS, ITEM_MOST_PARTS, ITEM_SMALL_BYTES, LARGE_BYTES
 from resumable._state.tree import is_atom
 from resumable._user_code import is_user_module
-
-_DEPTH, _ITEMS, _PARTS = 6, 1000, 20_000
-_SMALL_BYTES = 4096
 
 
 class _Hash:
@@ -24,7 +21,7 @@ class _Hash:
     def __init__(self, quick: bool = False, opens_objects: bool = True, most_bytes: float = math.inf) -> None:
         self._most_bytes = most_bytes
         self._hasher, self._is_quick, self._opens_objects = xxhash.xxh3_64(), quick, opens_objects
-        self._parts_left = _PARTS if opens_objects else -1
+        self._parts_left = ITEM_MOST_PARTS if opens_objects else -1
 
     def of(self, value: Any) -> str:
         self._add(value, 0)
@@ -36,13 +33,13 @@ class _Hash:
             self._hasher.update(ascii(hex(value) if type(value) is int else value).encode())
         elif (array := ask("array", value)) is not None:
             self._add_array(array)
-        elif isinstance(value, Mapping | list | tuple) and depth < _DEPTH:
-            for part in islice(value.values() if isinstance(value, Mapping) else value, _ITEMS):
+        elif isinstance(value, Mapping | list | tuple) and depth < ITEM_DEPTH:
+            for part in islice(value.values() if isinstance(value, Mapping) else value, ITEM_MOST_ITEMS):
                 if self._parts_left > 0 or not self._opens_objects:
                     self._add(part, depth + 1)
         else:
             self._hasher.update(type(value).__name__.encode())
-            for part in self._data_in(value) if self._opens_objects and depth < _DEPTH else ():
+            for part in self._data_in(value) if self._opens_objects and depth < ITEM_DEPTH else ():
                 self._add(part, depth + 1)
 
     def _add_array(self, array: Any) -> None:
@@ -51,7 +48,9 @@ class _Hash:
         elif not self._is_quick:
             self._hasher.update(array.digest().encode())
         elif array.is_on_host:
-            self._hasher.update(array.bytes().data if array.nbytes <= _SMALL_BYTES else ascii(array.sample()).encode())
+            self._hasher.update(
+                array.bytes().data if array.nbytes <= ITEM_SMALL_BYTES else ascii(array.sample()).encode()
+            )
 
     def _data_in(self, value: Any) -> list[Any]:
         """Returns an object's plain values and arrays. A library object's text is left out: it may hold an address."""
@@ -81,7 +80,7 @@ def next_item(item: Any, iterable: Any) -> str:
     if item is END:
         return "end"
     is_at_hand = type(iterable) in (list, tuple) or ask("array", iterable) is not None
-    others = iterable[:: len(iterable) // _ITEMS + 1] if type(iterable) in (list, tuple) else iterable
+    others = iterable[:: len(iterable) // ITEM_MOST_ITEMS + 1] if type(iterable) in (list, tuple) else iterable
     return f"{fingerprint(item)} {fingerprint(others, quick=True) if is_at_hand else ''}"
 
 
