@@ -64,7 +64,7 @@ class WrongPlace(_Explained, RuntimeError):
 
 
 class InexactWarning(UserWarning):
-    """The run goes on, but a resume will not match the unbroken run bit for bit."""
+    """The run goes on, but a resume would not match the unbroken run in every way."""
 
 
 class Stopped(SystemExit):

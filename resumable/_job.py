@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from resumable._consent import CONSENT_VARIABLE, Ledger, keeping
 from resumable._engine.context import Context, Phase
 from resumable._engine.engine import Engine
 from resumable._engine.observers import Observer, StatusFile
@@ -19,7 +20,7 @@ from resumable._entry_points import load_plugin
 from resumable._errors import Abandoned, ResumeError, Stopped, notify, stopped
 from resumable._logs import watching_appends
 from resumable._loops.open_loops import local, running
-from resumable._options import DRILL_VARIABLE, EXIT_FILE_VARIABLE, Options, backend
+from resumable._options import DRILL_VARIABLE, EXIT_FILE_VARIABLE, Options, backend, switched_on
 from resumable._plugins import adapters, ask
 from resumable._progress import describe
 from resumable._services import Services
@@ -57,7 +58,9 @@ class Job:
         store = Store(self._probe.directory if self._probe else options.directory)
         observers: list[Observer] = [self._probe or StatusFile(store)]
         self.location = str(store)
-        self._context = Context(options, store, Program(options, _reach(options)), observers, Setbacks(str(store)))
+        ledger = Ledger(switched_on(CONSENT_VARIABLE) or options.allow_inexact)
+        program = Program(options, _reach(options), ledger)
+        self._context = Context(options, store, program, observers, Setbacks(str(store)))
         team = ask("team")
         self._rank = team.rank if team else 0
         bar = backend(options.bar)
@@ -81,7 +84,7 @@ class Job:
     @contextmanager
     def running(self) -> Iterator[None]:
         options, loops = self._context.options, self.engine.loops
-        with self._stack:
+        with keeping(self._context.program.ledger), self._stack:
             if self._probe:
                 self._stack.enter_context(self._probe.running())
             if self._rank == 0:
@@ -96,6 +99,7 @@ class Job:
             self._stack.enter_context(catching(options.signals, self._signals.on_signal))
             if options.discover:
                 self._stack.enter_context(watching_appends(self._on_append))
+                self._stack.enter_context(self._context.program.surroundings.watching())
             self._stack.callback(setattr, local, "loops", local.loops)
             loops.unshown, local.loops = local.loops.unshown, loops
             running.append(loops)

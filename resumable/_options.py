@@ -7,6 +7,7 @@ import os
 import re
 import signal
 from collections.abc import Callable, Iterable, Mapping
+from configparser import ConfigParser
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -81,6 +82,14 @@ def flag(option: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise BadOption(f"{option}={value!r} must be True or False")
     return value
+
+
+def switched_on(variable: str) -> bool:
+    """Whether an environment variable says yes."""
+    text = os.environ.get(variable, "").strip().lower() or "0"
+    if text not in ConfigParser.BOOLEAN_STATES:
+        raise BadOption(f"{variable}={os.environ[variable]!r} is neither yes nor no; set it to 1 or 0")
+    return ConfigParser.BOOLEAN_STATES[text]
 
 
 def location(option: str, value: Any) -> str:

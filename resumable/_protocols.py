@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, IntEnum
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
     from resumable._arrays import Array, LiveArray, Rows
@@ -208,6 +208,13 @@ class Source:
         return []
 
 
+class Switch(NamedTuple):
+    """A setting of the whole process. `read` is called at every scan, and gives a plain value or a tuple of them."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+
 class Team(Protocol):
     """The processes of one job, and a key-value store that they share. Each key is written once."""
 
@@ -308,6 +315,10 @@ class Adapter:
 
     def set_random_state(self, state: Any) -> None:
         """Restores the global generators from what `random_state` returned."""
+
+    def switches(self) -> dict[str, Switch]:
+        """The framework's global settings, by the name under which a user knows each. A changed one is saved."""
+        return {}
 
     def source(self, iterable: Any) -> Source | None:
         """A way to resume a pass over one of the framework's data sources."""

@@ -48,7 +48,7 @@ class Run:
         keep: how many checkpoints to keep, besides snapshots.
         bar: `"auto"`, `"tqdm"`, `"progress"`, `"rich"`, `"log"`, `"none"`, a bar's class, or a backend.
         start_from: another run's checkpoint to fork from, used only while `directory` has none.
-        allow_inexact: after a changed batch size, data length or world size, restart the interrupted pass.
+        allow_inexact: go on where a resume would be refused because it cannot be exact.
         background: write while training goes on. With False, go on only once the checkpoint is durable.
         max_time: save and raise `Stopped` after this long.
         signals: save and raise `Stopped` on any of these.

@@ -1,13 +1,14 @@
 """What an adapter is built from. See docs/extending.md."""
 
 from resumable._arrays import Array, Lent, LiveArray, Rows, Span, empty_bytes
+from resumable._consent import allows_inexact, refuse_inexact, warn_of_loss
 from resumable._errors import Mismatch, Unstorable, notify, warn
 from resumable._frames import calling_objects
-from resumable._loops.open_loops import allows_inexact, is_looping, skip_items
+from resumable._loops.open_loops import is_looping, skip_items
 from resumable._loops.sources import StatefulSource, source_for
 from resumable._plugins import live_array
 from resumable._process import files_being_written, started_at
-from resumable._protocols import Adapter, Guard, Handler, Launch, Role, Service, Skip, Source, Team, Use
+from resumable._protocols import Adapter, Guard, Handler, Launch, Role, Service, Skip, Source, Switch, Team, Use
 from resumable._signals import blocked, catching, stop_signals
 from resumable._state.clock import has_launch_stamp
 from resumable._state.files import put_back, read_content, set_tail_aside
@@ -35,6 +36,7 @@ __all__ = [
     "Span",
     "StatefulHandler",
     "StatefulSource",
+    "Switch",
     "Team",
     "Unstorable",
     "Use",
@@ -54,6 +56,7 @@ __all__ = [
     "preserving_generators",
     "put_back",
     "read_content",
+    "refuse_inexact",
     "set_tail_aside",
     "skip_items",
     "source_for",
@@ -61,4 +64,5 @@ __all__ = [
     "stop_signals",
     "this_process",
     "warn",
+    "warn_of_loss",
 ]

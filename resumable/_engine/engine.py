@@ -49,7 +49,7 @@ class Engine:
     def __init__(self, context: Context, bar: Backend, join_ranks: Callable[[], Ranks]) -> None:
         self._context, self._program, self._levels = context, context.program, context.levels
         self._join_ranks: Callable[[], Ranks] | None = join_ranks  # None once the first loop has called it
-        self.loops = OpenLoops(self, bar, context.options.allow_inexact)
+        self.loops = OpenLoops(self, bar)
         self.saver = Saver(context)
         self.directory = Directory(context, self.saver)
         self._notices = Notices(context)

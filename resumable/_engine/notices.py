@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from resumable._consent import warn_of_loss
 from resumable._engine.context import Context
 from resumable._engine.levels import Level
 from resumable._engine.save_points import Obstacle
@@ -20,6 +21,7 @@ class Notices:
     def __init__(self, context: Context) -> None:
         self._context, self._program = context, context.program
         self._told: set[tuple[str, Obstacle]] = set()
+        self._lost: set[tuple[str, str]] = set()
         self._sources: dict[str, Callable[[], Any]] = {}
 
     def of_obstacle(self, level: Level, detail: str = "") -> None:
@@ -53,7 +55,8 @@ class Notices:
         trains = f" ({loop.driver.where}) trains"
         if not loop.driver.is_for and not self._moves_with_a_saving_loop(level):
             rest = f"{trains} but has no save points, since {Obstacle.NO_FOR.value}: {_PUT_OUTERMOST}."
-            self._warn_once(level, rest, "no-save-points")
+            cause, message = f"the loop {loop.key}{rest}", f"the loop {loop.spec.label!r}{rest}"
+            self._program.tell(Concern(cause, message, None, "no-save-points", touches_results=False))
         elif level.obstacle is Obstacle.SECOND_TOP_LEVEL and top is not None:
             raise ResumeError(
                 f"the loop {loop.spec.label!r}{trains} after the run's top-level loop {top.loop.spec.label!r} has "
@@ -71,23 +74,24 @@ class Notices:
         """As a pass begins, warns if its source will not resume exactly."""
         loop, iterable = level.loop, level.loop.spec.iterable
         for reason in loop.source.concerns():
-            self._warn_once(level, f": {reason}", "data-order")
+            self._lose_order(level, reason)
         is_hidden = level.parent is not None and id(iterable) not in self._program.in_reach
         is_reused = loop.key in self._sources and self._sources[loop.key]() is iterable
         if is_hidden and is_reused and carries_state(iterable):
-            rest = ": its data keeps state from pass to pass, but is out of discovery's reach. Name it in state=."
-            self._warn_once(level, rest, "data-order")
+            reason = "its data keeps state from pass to pass, but is out of discovery's reach. Name it in state=."
+            self._lose_order(level, reason)
         if type(iterable).__weakrefoffset__:
             self._sources[loop.key] = hold(iterable)
 
     def of_replay_problem(self, top: Level, problem: str) -> None:
-        rest = (
-            f": {problem}. A resume replays that source, and may not bring it to the same place. Loop over a range "
+        reason = (
+            f"{problem}. A resume replays that source, and may not bring it to the same place. Loop over a range "
             "and fetch in the body, or give the source a state_dict."
         )
-        self._warn_once(top, rest, "data-order")
+        self._lose_order(top, reason)
 
-    def _warn_once(self, level: Level, rest: str, page: str) -> None:
-        """Warns once for each loop. Its label does not tell loops apart, as it may hold the epoch's number."""
-        loop = level.loop
-        self._program.tell(Concern(f"the loop {loop.key}{rest}", f"the loop {loop.spec.label!r}{rest}", None, page))
+    def _lose_order(self, level: Level, reason: str) -> None:
+        """Once for each loop. Its label does not tell loops apart, as it may hold the epoch's number."""
+        if (level.loop.key, reason) not in self._lost:
+            self._lost.add((level.loop.key, reason))
+            warn_of_loss(f"the loop {level.loop.spec.label!r}: {reason}", page="data-order")

@@ -25,8 +25,8 @@ from resumable._state.nodes import Kind, Node
 from resumable._state.selections import holds_unnamed_members
 
 
-class PastIsLost(Exception):
-    """A save has found that the way to its save point could not be replayed."""
+class PutOff(Exception):
+    """A save has found that a resume from this save point would not be exact, and waits for a later one."""
 
 
 class Pasts:
@@ -88,6 +88,8 @@ class Pasts:
 
     def _capture(self, level: Level, found: Reads, skip: set[int] | None = None) -> Captured | None:
         scan, read = self._scan(found)
+        if self._program.wait_for_futures(read):
+            scan, read = self._scan(found)
         pasts = level.start.captures() if level.start else []
         spent = sum(it.nbytes for it in {it for past in pasts for it in past.copies.values()})
         if spent + self._size(scan, read) > MAX_PAST_BYTES:
@@ -126,18 +128,18 @@ class Pasts:
 
 
 def verify(chain: list[Level], program: Program, scan: Scan) -> None:
-    """Raises `PastIsLost`, and turns off the inner save points, if a full scan shows that a replay would go wrong."""
+    """Raises `PutOff`, and turns off the inner save points, if a full scan shows that a replay would go wrong."""
     for level in chain[:-1]:
         assert level.start is not None
         trusted = {name for captured in level.start.captures() for name in captured.trusted}
         if any(None in program.tracker.changed.get(name, ()) for name in trusted):
             level.inner_obstacle = Obstacle.CHANGED_LATE
             chain[-1].lose_save_points(Obstacle.CHANGED_LATE, inside=level)
-            raise PastIsLost
+            raise PutOff
     for level in chain[1:]:
         if holds_unnamed_members(level.loop.spec.iterable, scan):
             chain[-1].lose_save_points(Obstacle.SELECTION, inside=level.parent)
-            raise PastIsLost
+            raise PutOff
 
 
 def _needs_copy(array: LiveArray) -> bool:

@@ -6,20 +6,24 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
+from resumable._consent import Ledger
 from resumable._errors import ResumeError, warn
 from resumable._logs import log_paths
 from resumable._loops.passes import Pass
 from resumable._options import Options
 from resumable._plugins import adapters
+from resumable._state import in_flight
 from resumable._state.capture import Captured, Copies, capture, random_state
 from resumable._state.generators import Generators
 from resumable._state.graph import Scan
+from resumable._state.ignoring import Ignored
 from resumable._state.nodes import Node
 from resumable._state.reading import Defers
 from resumable._state.records import LoopHistory, Opening, SavedState, Settings
 from resumable._state.restore import Restore
 from resumable._state.scopes import GIVEN, HELD, Reach, Scope
 from resumable._state.settings import Retrace, read_settings, refuse_reuse
+from resumable._state.surroundings import Surroundings
 from resumable._state.tracker import Tracker
 from resumable._state.transient import Replacements
 from resumable._state.verdicts import Concern
@@ -27,10 +31,12 @@ from resumable._state.weights import Health, Weights
 
 
 class Program:
-    def __init__(self, options: Options, reach: Callable[[], Reach]) -> None:
+    def __init__(self, options: Options, reach: Callable[[], Reach], ledger: Ledger) -> None:
+        self.ledger, self.ignore = ledger, Ignored(options.ignore)
         self._options, self._reach = options, reach
         self._warned: set[str] = set()
         self.tracker = Tracker()
+        self.surroundings = Surroundings()
         #: These four come from the latest scan, and are used where a new scan would cost too much.
         self.weights = Weights()
         self.generators = Generators(Scan([]))
@@ -55,15 +61,21 @@ class Program:
 
         Without `defers`, a `full` scan reads every large value, and any other reads none.
         """
-        options, reach = self._options, self._reach()
+        reach = self._reach()
         if extra := {str(place): value for place, value in enumerate(held)}:
             reach.scopes.append(Scope(HELD, HELD, extra))
         given = [self._given()]
+        if self._options.discover:
+            given.append(self.surroundings)
         past = None if as_at_set_up else self.tracker
-        scan = Scan(given, reach, options.ignore, past, defers or (lambda node: not full), full, self.is_itemized)
+        scan = Scan(given, reach, self.ignore, past, defers or (lambda node: not full), full, self.is_itemized)
         self.weights, self.generators = Weights(scan), Generators(scan)
         self.in_reach, self.logs = {id(node.value) for node in scan.nodes}, log_paths(scan)
         return scan
+
+    def wait_for_futures(self, nodes: Iterable[Node]) -> bool:
+        """Returns whether it had to, so that a new scan is needed. A rerun submits those with names again."""
+        return in_flight.wait_for(node.value for node in nodes if self.tracker.known(node) is None)
 
     def weights_stamp(self) -> Hashable | None:
         """Changes when the weights do, in place or by being replaced. None if none are known."""
@@ -120,7 +132,7 @@ class Program:
         return capture(self.tracker, scan, skip, read, earlier)
 
     def restore(self, scan: Scan, saved: SavedState, save: Restore | None = None) -> Restore:
-        return Restore(self.tracker, scan, saved, self._options.ignore, save)
+        return Restore(self.tracker, scan, saved, self.ignore, save)
 
     def steps(self, open_loops: Iterable[Pass] = ()) -> dict[str, int]:
         """The items that each loop has done."""
@@ -138,9 +150,11 @@ class Program:
             refuse_reuse(self._options.directory, changes)
 
     def warn_once(self, message: str, *, page: str) -> None:
-        self.tell(Concern(message, message, None, page))
+        """For what changes no result, so that a resume needs no consent."""
+        self.tell(Concern(message, message, None, page, touches_results=False))
 
     def tell(self, concern: Concern) -> None:
         if self._warned.isdisjoint((concern.cause, concern.message)):
             self._warned.add(concern.cause)
-            warn(concern.message, concern.line, page=concern.page)
+            consequence = f" {self.ledger.consequence()}" if concern.touches_results else ""
+            warn(concern.message + consequence, concern.line, page=concern.page)

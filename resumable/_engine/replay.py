@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from resumable._consent import refuse_inexact, way_back
 from resumable._engine.context import Context
 from resumable._engine.levels import Level
 from resumable._engine.saver import Saver
@@ -20,16 +21,16 @@ from resumable._progress import describe
 from resumable._protocols import Role, Skip
 from resumable._state import slots
 from resumable._state.fit import check_program
-from resumable._state.graph import Scan, is_ignored
+from resumable._state.graph import Scan
 from resumable._state.records import Ending, Opening, SavedState
 from resumable._state.restore import Restore, set_random_state
 from resumable._state.settings import SHAPE, VALUE, Difference, compare_settings, refuse_reuse, retrace
 from resumable._state.tree import thaw
-from resumable._state.verdicts import Concern
 from resumable._storage.checkpoint import Checkpoint
 
 _MOST_TOLD = 20
-_GO_ON = "Undo the change, or pass allow_inexact=True to restart the interrupted pass with the saved state."
+_SAME_SIZE = "Undo the change, or consent to a restart of the interrupted pass with the saved state."
+_SAME_DATA = "Seed whatever builds or splits the data, and do not change it between launches."
 
 
 class Replay:
@@ -38,15 +39,13 @@ class Replay:
     def __init__(self, checkpoint: Checkpoint, context: Context, saver: Saver, ending: Ending | None) -> None:
         self.checkpoint, self._options, self._program, self._saver = checkpoint, context.options, context.program, saver
         self._rank, size = context.ranks.rank, context.ranks.size
-        self._ending, self._observers = ending, context.observers
+        self._ending, self._observers, self._store = ending, context.observers, context.store
         self._set_up: Scan | None = None  # keeps alive what the save refers to and the replay drops
         self._differences: list[Difference] = []
         self._is_resized = size != len(checkpoint.ranks)
-        if self._is_resized and not self._options.allow_inexact:
-            raise ResumeError(
-                f"the checkpoint's world size is {len(checkpoint.ranks)}, and now it is {size}. {_GO_ON}",
-                page="size-changed",
-            )
+        if self._is_resized:
+            cause = f"the checkpoint's world size is {len(checkpoint.ranks)}, and now it is {size}"
+            refuse_inexact(cause, _SAME_SIZE, page="size-changed")
         self._record = checkpoint.resharded(self._rank) if self._is_resized else checkpoint.ranks[self._rank]
         self._program.is_itemized = self._record.is_itemized
         self._saved_loops = self._record.loops
@@ -83,11 +82,12 @@ class Replay:
 
     def check(self, scan: Scan) -> None:
         """Refuses a program that does not fit the checkpoint. It runs at the top-level loop, before any restore."""
+        self._refuse_losses()
         program, now, saved = self._program, self._record.now, self._record.settings
         restored = {it.path for it in now.nodes if it.whole is not None or it.table is not None}
         restored |= {slots.join(it.path, place) for it in now.nodes for place, _ in it.slots}
         found = compare_settings(saved, program.settings, restored)
-        self._differences = [change for change in found if not is_ignored(change.path, self._options.ignore)]
+        self._differences = [change for change in found if not program.ignore.matches(change.path)]
         fed = tuple(f"{loop.data}." for loop in self._history.values() if loop.data is not None)
         for change in self._differences:
             if change.kind == SHAPE and change.path.startswith(fed):
@@ -95,7 +95,7 @@ class Replay:
             if change.saved_wins:
                 program.settings[change.path] = saved[change.path]
         self.follow_devices(0)
-        check_program(self._record, program.tracker, scan, self._options.ignore)
+        check_program(self._record, program.tracker, scan, program.ignore)
         if self._ending is not None:
             program.retrace = retrace(self._options.directory, self._differences, self._ending.steps)
         program.histories, self._set_up = dict(self._history), scan
@@ -106,11 +106,7 @@ class Replay:
             self._program.note_devices(depth, saved)
 
     def _refuse_change(self, what: str, saved: Any, found: Any) -> None:
-        if not self._options.allow_inexact:
-            raise ResumeError(f"{what} was {saved} at the save, and now it is {found}. {_GO_ON}", page="size-changed")
-        self._program.warn_once(
-            f"{what} was {saved} at the save, and now it is {found}; going on inexactly", page="size-changed"
-        )
+        refuse_inexact(f"{what} was {saved} at the save, and now it is {found}", _SAME_SIZE, page="size-changed")
 
     def reopen(self, level: Level, skip: Skip) -> bool:
         """Bring a pass to its saved item. False if it had to start over, which ends the replay there."""
@@ -140,7 +136,7 @@ class Replay:
             level.tape = Tape(source, saved.tape)
             current.iterator = level.tape.reopen(saved.index, thaw(saved.position), skip)
             if level.tape.has_other_items and not self._is_resized:
-                self._warn_of_other_data(
+                self._refuse_other_data(
                     f"the first {saved.index} items of the loop {current.spec.label!r} are not those"
                 )
         if is_range and current.spec.total is None:
@@ -211,23 +207,32 @@ class Replay:
         is_over = is_finished or current.is_at_limit
         if is_over:
             refuse_reuse(self._options.directory, self._differences)
+        self._refuse_other_inputs()
         if self._rank == 0:
             where = describe(self.checkpoint.progress)
             notify(f"the run is finished ({where}); restoring its end" if is_finished else f"resuming at {where}")
-        told = [change for change in self._differences if not (is_over and change.kind == VALUE)]
+        told = [change for change in self._differences if not (change.is_data or (is_over and change.kind == VALUE))]
         for change in sorted(told, key=lambda it: it.kind == VALUE)[:_MOST_TOLD] if self._rank == 0 else ():
-            is_inexact = (change.saved_wins and change.kind != VALUE) or change.is_data
-            if is_inexact:
-                warn(str(change), page="data-changed" if change.is_data else "setting-changed")
+            if change.saved_wins and change.kind != VALUE:
+                warn(str(change), page="setting-changed")
             else:
                 notify(str(change))
-        if self._is_resized:
-            warn(
-                f"the world size was {len(self.checkpoint.ranks)} at the save; going on inexactly", page="size-changed"
-            )
-        for reason in self._record.lost:
-            self._saver.note_earlier_losses()
-            self._program.tell(Concern(reason, f"not restored: {reason}", None, "not-restored"))
+
+    def _refuse_other_inputs(self) -> None:
+        for change in [it for it in self._differences if it.is_data][:_MOST_TOLD]:
+            refuse_inexact(change.plainly(), _SAME_DATA, page="data-changed")
+
+    def _refuse_losses(self) -> None:
+        """Every rank looks at all ranks' losses, so that they refuse together."""
+        found = {lost.message: lost for rank in self.checkpoint.ranks for lost in rank.lost}
+        losses = [lost for lost in found.values() if not self._program.ignore.covers(lost.path)]
+        if not losses:
+            return
+        self._saver.note_earlier_losses()
+        said = " ".join(lost.message for lost in losses[:_MOST_TOLD]).removesuffix(".")
+        cause = f"{self.checkpoint.name} lacks something that an exact resume needs. Its run said: {said}"
+        exact = [name for name in self._store.names() if self._store.summary(name).is_exact]
+        refuse_inexact(cause, way_back(str(self._store), exact), page="not-restored")
 
     def arrive(self, scan: Scan, chain: list[Level]) -> None:
         """Restore everything, which undoes whatever the replayed code did."""
@@ -260,14 +265,10 @@ class Replay:
             and not self._is_resized
             and not matches(expected, item, current.spec.iterable)
         ):
-            self._warn_of_other_data(f"item {current.index + 1} of the loop {current.spec.label!r} is not the one")
+            self._refuse_other_data(f"item {current.index + 1} of the loop {current.spec.label!r} is not the one")
 
-    def _warn_of_other_data(self, what: str) -> None:
-        warn(
-            f"{what} that the saved run had: the data differs. Seed whatever builds or splits it, and do not change it "
-            "between runs.",
-            page="data-changed",
-        )
+    def _refuse_other_data(self, what: str) -> None:
+        refuse_inexact(f"{what} that the saved run had: the data differs", _SAME_DATA, page="data-changed")
 
 
 def _apply(restore: Restore) -> None:

@@ -1,7 +1,7 @@
 """Decides whether a pass has save points as it opens.
 
 `forecast.py` and `pasts.py` supply the `lost_past`. A pass can also lose its save points later, through
-`Level.lose_save_points`, for the reasons `SOURCE`, `SELECTION` and `CHANGED_LATE`.
+`Level.lose_save_points`, for the reasons `SOURCE`, `SELECTION`, `CHANGED_LATE` and `UNSAVABLE`.
 """
 
 from __future__ import annotations
@@ -41,6 +41,7 @@ class Obstacle(enum.Enum):
         "indices instead"
     )
     SOURCE = "a replay would not bring its data to the same place"
+    UNSAVABLE = "a save inside it would not be exact (allow_inexact=True saves there all the same)"
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from resumable._consent import Lost
 from resumable._engine.context import Context
 from resumable._engine.levels import Level, owned_by
-from resumable._engine.pasts import verify
+from resumable._engine.pasts import PutOff, verify
 from resumable._engine.ranks import Place
+from resumable._engine.waiting import Waiting
 from resumable._errors import SaveError, Unstorable, notify
 from resumable._logs import open_logs
 from resumable._plugins import ask
@@ -24,7 +26,7 @@ from resumable._state.nodes import Node
 from resumable._state.records import Ending, LoopRecord, RankRecord, Record, SavedState
 from resumable._state.tracker import Tracker
 from resumable._state.tree import freeze
-from resumable._state.verdicts import Account, LateModules, stale_traces
+from resumable._state.verdicts import Account, Concern, LateModules, stale_traces
 from resumable._storage import retention
 from resumable._storage.draft import Draft
 from resumable._storage.save import Save
@@ -64,6 +66,7 @@ class Saver:
         self._context = context
         self._options, self._store, self._program = context.options, context.store, context.program
         self.writer = Writer(self._store, self._options.keep, self._on_done, context.wake_up)
+        self.waiting = Waiting(self._program.ledger)
         self._late_modules = LateModules()
         self._has_reported = False
         self._if_nothing_is_lost = "nothing"
@@ -103,8 +106,8 @@ class Saver:
     def checkpoint(self, chain: list[Level], place: Place, manner: Manner) -> Iterator[Save | None]:
         """Save at the innermost of `chain`. The block fetches the next item, for the checkpoint to name.
 
-        It is given None if a save that was not required could not begin. Raises `PastIsLost`, with nothing saved, if
-        it turns out that the way here could not be replayed.
+        It is given None if a save that was not required could not begin. Raises `PutOff`, with nothing saved, if
+        a resume from here would not be exact, and one from a later save point may be.
         """
         if (save := self._prepare(chain, place, manner)) is None:
             yield None
@@ -134,14 +137,17 @@ class Saver:
         program, innermost = self._program, chain[-1]
         earlier = _earlier_captures(chain)
         guards = self._guards() if background else []
-        scan = program.scan(full=True, held=[value for captured in earlier for _, value in captured.held])
+        held = [value for captured in earlier for _, value in captured.held]
+        scan = program.scan(full=True, held=held)
+        if program.wait_for_futures(scan.nodes):
+            scan = program.scan(full=True, held=held)
         last = replace(innermost.record(), exhausted=innermost.loop.is_exhausted)
         now = self._capture(scan, owned_by(chain))
         verify(chain, program, scan)
         for record, value in (pair for captured in earlier for pair in captured.held):
             record.from_save = now.names.get(id(value), "")
-        for record, held in (pair for captured in earlier for pair in captured.passing):
-            record.from_save = now.names.get(id(held()))
+        for record, passing in (pair for captured in earlier for pair in captured.passing):
+            record.from_save = now.names.get(id(passing()))
         saved = RankRecord(
             now.saved,
             [*map(_outer_loop, chain[:-1]), last],
@@ -161,6 +167,8 @@ class Saver:
         """Find out what a save would hold and lose here, and tell the user. Nothing is copied or written."""
         chain[-1].loop.source.position()  # this call makes the source update its `owned`
         scan = self._program.scan(full=True, defers=self._program.tracker.is_costly_input)
+        if self._program.wait_for_futures(scan.nodes):
+            scan = self._program.scan(full=True, defers=self._program.tracker.is_costly_input)
         now = self._capture(scan, owned_by(chain))
         verify(chain, self._program, scan)
         self._tell(scan, now, chain)
@@ -176,24 +184,36 @@ class Saver:
         self._program.replacements.watch(scan, only_containers=True)  # the first step may have put arrays in them
         return self._program.capture(scan, skip)
 
-    def _tell(self, scan: Scan, now: Captured, chain: list[Level]) -> list[str]:
-        """Warns of all that would make a resume inexact. Returns a message for each value that cannot be saved."""
-        program = self._program
-        fed = [feeding(chain[: depth + 1]) for depth in range(len(chain))]
-        starts = [(past, fed[it.loop.depth]) for it in chain[:-1] if it.start for past in it.start.captures()]
-        account = Account(scan, now, fed[-1], starts)
-        concerns = [*account.concerns(), *self._late_modules.concerns(scan, program.tracker)]
-        concerns += stale_traces(scan, program.tracker)
+    def _tell(self, scan: Scan, now: Captured, chain: list[Level]) -> list[Lost]:
+        """Warns of all that would make a resume inexact, and returns it. Raises `PutOff` if waiting may mend it."""
+        concerns = self._concerns(scan, now, chain)
+        losses = [concern for concern in concerns if concern.touches_results]
+        if self.waiting.puts_off(chain, losses):
+            raise PutOff
         if not self._has_reported and any(level.loop.step for level in chain) and self._context.ranks.rank == 0:
             self._has_reported = True
-            size, names = report.contents(scan, now)
-            loops = ", ".join(level.loop.spec.label for level in chain)
-            notify(f"a save to {self._store} will hold about {report.size_text(size)}: {names}")
-            lost = report.listed(list(dict.fromkeys(concern.cause.partition(": ")[0] for concern in concerns)))
-            notify(f"save points in: {loops}; lost: {lost or self._if_nothing_is_lost}")
+            self._report(scan, now, chain, concerns)
         for concern in concerns:
-            program.tell(concern)
-        return [concern.message for concern in account.lost()]
+            self._program.tell(concern)
+        distinct = {loss.cause: loss for loss in losses}.values()
+        return [*self._program.ledger.lasting, *(Lost(it.message, it.path) for it in distinct)]
+
+    def _concerns(self, scan: Scan, now: Captured, chain: list[Level]) -> list[Concern]:
+        tracker = self._program.tracker
+        fed = [feeding(chain[: depth + 1]) for depth in range(len(chain))]
+        starts = [(past, fed[it.loop.depth]) for it in chain[:-1] if it.start for past in it.start.captures()]
+        account = Account(scan, tracker, now, fed[-1], starts)
+        return [*account.concerns(), *self._late_modules.concerns(scan, tracker), *stale_traces(scan, tracker)]
+
+    def _report(self, scan: Scan, now: Captured, chain: list[Level], concerns: list[Concern]) -> None:
+        size, names = report.contents(scan, now)
+        notify(f"a save to {self._store} will hold about {report.size_text(size)}: {names}")
+        loops = ", ".join(level.loop.spec.label for level in chain)
+        lost = list(dict.fromkeys(concern.cause.partition(": ")[0] for concern in concerns))
+        if self._program.ledger.lasting:
+            lost.append("what was warned of above")
+        ignored = report.ignored(scan)
+        notify(f"save points in: {loops}; {ignored}lost: {report.listed(lost) or self._if_nothing_is_lost}")
 
     def snapshot(
         self, name: str, scan: Scan, chain: list[Level], ending: Ending | None = None, tracker: Tracker | None = None

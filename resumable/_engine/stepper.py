@@ -12,7 +12,7 @@ from resumable._engine.forecast import Forecast
 from resumable._engine.history import History
 from resumable._engine.levels import Level
 from resumable._engine.notices import Notices
-from resumable._engine.pasts import PastIsLost, Pasts
+from resumable._engine.pasts import Pasts, PutOff
 from resumable._engine.ranks import FINISHED, Stop
 from resumable._engine.save_points import Obstacle
 from resumable._engine.saver import Manner, Saver
@@ -53,17 +53,22 @@ class Stepper:
                 self._forecast.note_nested_iteration(level)
             level.forget_iteration()
             self._check_source(level)
+            self._check_earlier_passes(level)
         if level.can_save and not level.loop.is_leaving:
             try:
                 return self._save_point(level)
-            except PastIsLost:
-                self._notices.of_obstacle(level)
+            except PutOff:
+                self._notices.of_obstacle(level, self._saver.waiting.reason_at(level) or "")
         if level.loop.must_leave():
             return END
         if level.has_place:  # the other ranks must not wait for a save here, or anywhere inside this item
             self._context.ranks.go_past([*level.place(), math.inf])
         self._plan(level)
         return level.loop.fetch()
+
+    def _check_earlier_passes(self, level: Level) -> None:
+        if self._saver.waiting.reason_at(level) is not None:
+            level.lose_save_points(Obstacle.UNSAVABLE)
 
     def _check_source(self, level: Level) -> None:
         """If the source could not be replayed, an inner loop loses its save points, and the top-level loop warns."""
@@ -82,13 +87,20 @@ class Stepper:
         if level.loop.index and site not in self._rehearsed and self._context.phase is not Phase.REPLAYING:
             self._rehearsed.add(site)
             if not is_saving:
-                self._saver.rehearse(level.chain())
+                self._rehearse(level)
         if is_saving:
             return self._save_and_fetch(level, stop)
         item = self._fetch(level, None, stop)
         if stop:
             raise self._stopped(stop, has_saved=False)
         return item
+
+    def _rehearse(self, level: Level) -> None:
+        try:
+            self._saver.rehearse(level.chain())
+        except PutOff:
+            if not level.can_save:
+                raise
 
     def _wants_save(self, level: Level) -> tuple[bool, Stop | None]:
         context, current = self._context, level.loop
@@ -118,7 +130,7 @@ class Stepper:
             with self._saver.checkpoint(level.chain(), level.place(), manner) as save:
                 self.schedule.restart_timer()
                 item = self._fetch(level, save, stop)
-        except PastIsLost:
+        except PutOff:
             self.schedule.request_save(is_owed=False)  # at the next save point that there is
             self.is_stopping = False
             raise

@@ -15,7 +15,8 @@ from resumable._engine.context import Context
 from resumable._errors import Damaged, ResumeError, notify
 from resumable._plugins import ask
 from resumable._state import slots
-from resumable._state.graph import Scan, is_ignored
+from resumable._state.graph import Scan
+from resumable._state.ignoring import ends_in
 from resumable._state.nodes import Node
 from resumable._state.restore import write_place
 from resumable._storage.checkpoint import Checkpoint
@@ -86,7 +87,7 @@ def _find(scan: Scan, name: str) -> tuple[Node, slots.Key]:
     """Returns the holder and key of the first value in the scan with this name. `model` also finds `self.model`."""
     for node in scan.nodes:
         for key in node.slots:
-            if type(key[1]) in slots.SCALARS and is_ignored(slots.join(node.path, key), [name]):
+            if type(key[1]) in slots.SCALARS and ends_in(slots.join(node.path, key), name):
                 return node, key
     raise ResumeError(
         f"only= names {name!r}, but the program has no such object as its first loop begins. Make it before that loop.",

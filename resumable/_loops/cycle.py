@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from resumable._consent import allows_inexact
 from resumable._errors import BadOption, Mismatch, WrongType
-from resumable._loops.open_loops import allows_inexact, skip_items
+from resumable._loops.open_loops import skip_items
 from resumable._loops.replayed.tape import Tape
 from resumable._loops.sources import END, source_for
 from resumable._protocols import Handler, Role

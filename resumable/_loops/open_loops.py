@@ -28,11 +28,8 @@ Unshown = weakref.WeakKeyDictionary[_Showable, None]
 
 
 class OpenLoops:
-    def __init__(
-        self, supervisor: Supervisor | None = None, bar: Backend | None = None, allows_inexact: bool = False
-    ) -> None:
+    def __init__(self, supervisor: Supervisor | None = None, bar: Backend | None = None) -> None:
         self._supervisor, self.backend = supervisor or BarsOnly(self), bar
-        self.allows_inexact = allows_inexact
         self.process = os.getpid()
         #: Bars that are updated by hand: those not drawn yet, oldest first, and how many are on the screen.
         self.unshown: Unshown = weakref.WeakKeyDictionary()
@@ -187,11 +184,6 @@ def active_loops() -> OpenLoops:
 def skip_items(iterator: Iterator[Any], count: int) -> None:
     """Discard `count` items, under a bar if that takes a while."""
     active_loops().skip(iterator, count)
-
-
-def allows_inexact() -> bool:
-    """Whether the run in effect was given `allow_inexact=True`."""
-    return active_loops().allows_inexact
 
 
 def is_looping() -> bool:

@@ -15,7 +15,7 @@ from resumable._arrays import Array, LiveArray
 from resumable._errors import Unstorable
 from resumable._plugins import adapters, ask
 from resumable._protocols import Role
-from resumable._state import digests, reading, sets, slots
+from resumable._state import digests, in_flight, reading, sets, slots
 from resumable._state.bars import read_bars
 from resumable._state.functions import Recipes
 from resumable._state.graph import Scan
@@ -47,6 +47,7 @@ class Loss:
     #: Set if what is lost has no node, as a tuple has none. `value` is then its holder, and this is its place there.
     place: Key | None = None
     page: str = "cannot-save"
+    is_in_flight: bool = False
 
     @classmethod
     def of(cls, value: Any, error: Unstorable, place: Key | None = None) -> Loss:
@@ -191,6 +192,10 @@ class _Capture:
         if id(node.value) in self._skip:
             return
         self._node, known = node, self._tracker.known(node)
+        if self._is_in_flight(node, known):
+            return
+        if known is not None and in_flight.is_future(node.value):
+            return  # a rerun submits it again, and its own must be left to finish
         is_old = known is not None and known.level == 0
         name = self._names.get(node) or self._tracker.name(node, self._scan) or HELD
         kind = SCOPE if node.kind is Kind.SCOPE else known.cls.__qualname__ if known and is_old else node.type_name
@@ -213,6 +218,18 @@ class _Capture:
             record.was = first.form
         if record != Record(name, path, kind, is_old):
             self._records[node] = record
+
+    def _is_in_flight(self, node: Node, known: Known | None) -> bool:
+        """Notes the loss of a thing that is busy with work that a rerun would not start again."""
+        doing = in_flight.activity(node.value) if node.kind in (Kind.HARMLESS, Kind.SLOTS) else None
+        if doing is None or (known is None and in_flight.is_semaphore(node.value)):
+            return False
+        if known is not None and (doing == known.activity or in_flight.is_future(node.value)):
+            return False
+        remedy = "Let it finish within the step"
+        self._losses.append(Loss(hold(node.value), f"{node.described} {doing}", remedy, None, "in-flight", True))
+        self._incomplete.append(node)
+        return True
 
     def _add_content(self, record: Record, node: Node, known: Known | None, is_whole: bool) -> None:
         """Records what the node holds outside its places, and how to make it unless set-up code does."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
 from typing import Any
 
 from resumable._arrays import Array
@@ -11,7 +10,8 @@ from resumable._errors import Mismatch, ResumeError
 from resumable._protocols import Handler, Role
 from resumable._state import digests, slots
 from resumable._state.catalog import Catalog
-from resumable._state.graph import Scan, is_ignored
+from resumable._state.graph import Scan
+from resumable._state.ignoring import Ignored
 from resumable._state.nodes import Kind, Node
 from resumable._state.records import SCOPE, RankRecord, Record, Tree
 from resumable._state.scopes import Scope
@@ -44,23 +44,23 @@ def check_object(name: str, handler: Handler, tree: Tree, catalog: Catalog | Non
         raise _refusal(f"{name}.{mismatch.where}".rstrip("."), str(mismatch), name) from None
 
 
-def check_scope(scope: Scope | None, record: Record, ignore: Collection[str]) -> None:
+def check_scope(scope: Scope | None, record: Record, ignore: Ignored) -> None:
     for (_, variable), _ in record.slots:
         path = slots.join(record.path, ("name", variable))
-        if not is_ignored(path, ignore) and not (scope and scope.has(variable)):
+        if not ignore.matches(path) and not (scope and scope.has(variable)):
             missing = "none of that name" if scope else f"no {record.path} around the loop"
             raise _refusal(path, f"the checkpoint has this variable, the program has {missing}", path)
 
 
-def check_program(saved: RankRecord, tracker: Tracker, scan: Scan, ignore: Collection[str]) -> None:
+def check_program(saved: RankRecord, tracker: Tracker, scan: Scan, ignore: Ignored) -> None:
     """Raises `ResumeError` unless the program fits the checkpoint. `scan` is from the start of the top-level loop."""
     scopes = {node.value.name: node.value for node in scan.nodes if node.kind is Kind.SCOPE}
     for record in saved.now.nodes:
         if record.old and record.type == SCOPE:
             check_scope(scopes.get(record.name), record, ignore)
-        elif record.old and not is_ignored(record.path, ignore):
+        elif record.old and not ignore.matches(record.path):
             _check_node(record, tracker, scan, ignore)
-        elif record.was and not _is_inside(record.path, ignore):
+        elif record.was and not ignore.covers(record.path):
             _check_replaced(record, tracker)
     first_objects = set(saved.objects)
     for node, handler in scan.objects():
@@ -68,10 +68,6 @@ def check_program(saved: RankRecord, tracker: Tracker, scan: Scan, ignore: Colle
         was_in_reach = saved.format is None or len(node.lineage()) == 2
         if was_in_reach and first_objects.isdisjoint(node.aliases) and handler.role <= Role.PLAIN and handler.state():
             raise _refusal(node.path, f"the checkpoint has nothing, the program has a {node.type_name}", node.path)
-
-
-def _is_inside(path: str, ignore: Collection[str]) -> bool:
-    return any(is_ignored(path[: step.start()], ignore) for step in re.finditer(r"[.\[]|$", path))
 
 
 def _check_replaced(record: Record, tracker: Tracker) -> None:
@@ -83,7 +79,7 @@ def _check_replaced(record: Record, tracker: Tracker) -> None:
         raise _refusal(record.path, difference, re.split(r"[.\[]", record.path)[0])
 
 
-def _check_node(record: Record, tracker: Tracker, scan: Scan, ignore: Collection[str]) -> None:
+def _check_node(record: Record, tracker: Tracker, scan: Scan, ignore: Ignored) -> None:
     path, node = record.path, scan.node(counterpart(tracker, record))
     if node is None:
         raise _refusal(path, f"the checkpoint has a {record.type}, the program has nothing", path)
@@ -98,7 +94,7 @@ def _check_node(record: Record, tracker: Tracker, scan: Scan, ignore: Collection
         raise _refusal(path, "the program sets it up with another structure than it did", path)
     for attribute in record.had:
         place = f"{path}.{attribute}"
-        if not _has(node, attribute, scan) and not is_ignored(place, ignore):
+        if not _has(node, attribute, scan) and not ignore.matches(place):
             raise _refusal(place, "the checkpoint has this attribute, the program has none", place)
 
 

@@ -6,7 +6,7 @@ import io
 import types
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import xxhash
@@ -15,6 +15,7 @@ from resumable._plugins import ask
 from resumable._protocols import Handler
 from resumable._state import reading, slots
 from resumable._state.bulk import is_bulky
+from resumable._state.ignoring import Ignored
 from resumable._state.members import Members, Numbering
 from resumable._state.nodes import Kind, Node
 from resumable._state.reading import Defers
@@ -27,10 +28,6 @@ from resumable._user_code import is_user_module
 
 #: A path, the value there, and the node and the place that hold it.
 _Visit = tuple[str, Any, Node | None, Key | None]
-
-
-def is_ignored(path: str, names: Collection[str]) -> bool:
-    return any(path == name or path.endswith((f".{name}", f":{name}", f"[{name!r}]")) for name in names)
 
 
 class Past:
@@ -58,9 +55,9 @@ class Scan:
 
     def __init__(
         self,
-        given: Iterable[Scope],
+        given: list[Scope],
         reach: Reach | None = None,
-        ignore: Collection[str] = (),
+        ignore: Ignored | None = None,
         past: Past | None = None,
         defers: Defers = lambda node: True,
         full: bool = False,
@@ -73,7 +70,7 @@ class Scan:
         self.paths: dict[str, Node] = {}
         self.ignored: dict[str, Any] = {}
         self.dead: list[str] = []
-        self._ignore, self._past, self._defers = ignore, past or Past(), defers
+        self.ignore, self._past, self._defers = ignore or Ignored(), past or Past(), defers
         self._by_id: dict[int, Node] = {}
         self._scopes: dict[Scope, Node] = {}
         self._parts: dict[int, tuple[Node, str, Any]] = {}
@@ -81,6 +78,7 @@ class Scan:
         self._in_sets: list[_Visit] = []
         self._tables: list[Node] = []
         self.members = Members(self._past.members, self._by_id, self._past.named)
+        self.ignore.pin([*given, *self.reach.scopes])
         for scope in given:
             self._scope(scope)
             self._drain()
@@ -134,7 +132,7 @@ class Scan:
 
     def _add_slot(self, node: Node, key: Key, value: Any) -> None:
         is_plain = type(value) in IMMUTABLE
-        if is_plain and not self._ignore:
+        if is_plain and not self.ignore:
             node.slots[key] = value
         elif self._admits(path := slots.join(node.path, key), value):
             node.slots[key] = value
@@ -142,10 +140,15 @@ class Scan:
                 self._waiting.append((path, value, node, key))
 
     def _admits(self, path: str, value: Any) -> bool:
-        if self._ignore and is_ignored(path, self._ignore):
+        if self.ignore and (self.ignore.matches(path) or self._is_handed_on(path, value)):
             self.ignored[path] = value
             return False
         return True
+
+    def _is_handed_on(self, path: str, value: Any) -> bool:
+        """Whether this is an ignored variable's object, which another function has under the same name."""
+        _, is_variable, name = path.rpartition(":")
+        return bool(is_variable) and not is_atom(value) and self.ignored.get(name) is value
 
     def _drain(self) -> None:
         while self._waiting:
@@ -195,9 +198,9 @@ class Scan:
         return node
 
     def _is_bulky(self, node: Node) -> bool:
-        if self._is_itemized or not is_bulky(node.value, self._ignore):
+        if self._is_itemized or not is_bulky(node.value, self.ignore.names):
             return False
-        return not any(name.startswith(f"{node.path}[") for name in self._ignore)
+        return not any(name.startswith(f"{node.path}[") for name in self.ignore.names)
 
     def _add_object(self, node: Node, handler: Handler) -> Node:
         value = node.value

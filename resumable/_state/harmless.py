@@ -8,6 +8,7 @@ import types
 from typing import Any
 
 from resumable._plugins import ask
+from resumable._state import in_flight
 from resumable._state.files import is_standard_stream
 from resumable._user_code import is_user_module
 
@@ -47,7 +48,9 @@ def is_harmless(value: Any) -> bool:
     # The user may have a module of the same name, such as `progress.py`.
     is_listed = f"{module}.".startswith(_MODULES) and not is_user_module(module)
     is_config = module == "argparse" and cls.__name__ == "Namespace"
-    return issubclass(cls, _TYPES) or (is_listed and not is_config) or bool(ask("is_harmless", value))
+    if issubclass(cls, _TYPES) or (is_listed and not is_config):
+        return True
+    return in_flight.is_machinery(value) or bool(ask("is_harmless", value))
 
 
 def is_data(value: Any) -> bool:

@@ -15,7 +15,8 @@ from resumable._plugins import ask
 from resumable._protocols import Handler, Role
 from resumable._state import slots
 from resumable._state.files import InputFile
-from resumable._state.graph import Scan, is_ignored
+from resumable._state.graph import Scan
+from resumable._state.ignoring import Ignored
 from resumable._state.python import StatefulHandler, carried_attributes
 from resumable._state.records import Record
 from resumable._state.tracker import Tracker
@@ -59,7 +60,7 @@ class LastLoads:
         records: dict[int, Record],
         tracker: Tracker,
         scan: Scan,
-        ignore: Collection[str],
+        ignore: Ignored,
     ) -> None:
         self._rebuilders = sorted(rebuilders, key=lambda entry: entry[0].turn or 0)
         self._records, self._tracker, self._scan, self._ignore = records, tracker, scan, ignore
@@ -77,7 +78,7 @@ class LastLoads:
         known = self._tracker.find(record.name)
         for key, value in slots.read_any(holder.read()).items():
             found = _Private(slots.join(record.path, key), holder.rebuilder, (*holder.way, key))
-            if key not in places or is_ignored(found.path, self._ignore):
+            if key not in places or self._ignore.matches(found.path):
                 continue
             if (inner := self._records.get(id(value))) is None:
                 # Nothing is lost if it is as set up. A load that leaves work pending changes such a value.

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from resumable._consent import Lost
+
 #: An encoded value. See `tree.py`.
 Tree = Any
 #: How a place is reached, and its encoded name, key or index. See `slots.py`.
@@ -125,7 +127,7 @@ class RankRecord(Struct):
     history: dict[str, LoopHistory] = {}
     settings: Settings = {}
     objects: list[str] = []  # the paths of the objects with handlers that the run began with
-    lost: list[str] = []
+    lost: list[Lost] = []
     ending: Ending | None = None
     next_item: str | None = None
     format: int | None = None  # the older format that this record was migrated from, if any

@@ -64,6 +64,11 @@ def _known_as(node: Node) -> str:
     return _INDEXES.sub("", path)
 
 
+def ignored(scan: Scan) -> str:
+    """What `ignore=` has matched, as a clause of the first report."""
+    return f"ignored: {listed(list(scan.ignored)) or 'nothing'}; " if scan.ignore else ""
+
+
 def listed(names: list[str]) -> str:
     rest = len(names) - _MOST_LISTED
     return ", ".join(names[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")

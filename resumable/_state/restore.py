@@ -22,7 +22,8 @@ from resumable._state.capture import WRAPPED, random_state
 from resumable._state.catalog import Catalog
 from resumable._state.fit import check_object, check_scope, counterpart
 from resumable._state.functions import make_function
-from resumable._state.graph import Scan, is_ignored
+from resumable._state.graph import Scan
+from resumable._state.ignoring import Ignored
 from resumable._state.last_loads import LastLoads, note_first_positions
 from resumable._state.members import member_number
 from resumable._state.nodes import Kind, reachable
@@ -69,10 +70,16 @@ class Restore:
     """Restores one saved state, given a scan of the program as it is now. `save` supplies what that state lacks."""
 
     def __init__(
-        self, tracker: Tracker, scan: Scan, saved: SavedState, ignore: Collection[str] = (), save: Restore | None = None
+        self,
+        tracker: Tracker,
+        scan: Scan,
+        saved: SavedState,
+        ignore: Ignored | None = None,
+        save: Restore | None = None,
     ) -> None:
+        ignore = ignore or Ignored()
         self._tracker, self._scan, self._random, self._ignore, self._save = tracker, scan, saved.random, ignore, save
-        self._records = {record.name: record for record in saved.nodes if not is_ignored(record.path, ignore)}
+        self._records = {record.name: record for record in saved.nodes if not ignore.matches(record.path)}
         for later in save._records.values() if save else ():  # only a save looks closely enough to find all rebuilders
             if later.old and later.shared is not None and (record := self._records.get(later.name)):
                 self._records[later.name] = replace(record, turn=later.turn, shared=later.shared)
@@ -275,7 +282,7 @@ class Restore:
 
     def _is_missing(self, name: str) -> bool:
         """Whether set-up code should have made it. What the loops made, and the save lost, was warned of."""
-        is_from_set_up = not _MADE_IN_LOOPS.search(name) and not is_ignored(name, self._ignore)
+        is_from_set_up = not _MADE_IN_LOOPS.search(name) and not self._ignore.matches(name)
         return is_from_set_up and self._random is not None and self._tracker.find(name) is None
 
     def _takes(self, value: Any, record: Record) -> bool:
@@ -427,7 +434,7 @@ class Restore:
 
     def _is_ignored(self, record: Record, key: slots.Key) -> bool:
         is_plain = bool(self._ignore) and type(key[1]) in slots.SCALARS
-        return is_plain and is_ignored(slots.join(record.path, key), self._ignore)
+        return is_plain and self._ignore.matches(slots.join(record.path, key))
 
     def _note_change(self, record: Record, key: slots.Key | None) -> None:
         """Marks a place as changed, so that the next save holds it even if it equals what set-up code gave it."""

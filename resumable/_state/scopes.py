@@ -28,6 +28,8 @@ class Scope:
     targets: frozenset[str] = frozenset()
     #: Set if these are the globals of a module.
     module: str | None = None
+    #: Whether its values are the user's choices, to be compared on resume.
+    holds_settings = True
 
     def __init__(self, name: str, label: str, namespace: MutableMapping[str, Any]) -> None:
         self.name, self.label, self.namespace = name, label, namespace

@@ -13,6 +13,7 @@ from typing import Any
 
 import xxhash
 
+from resumable._consent import refuse_inexact
 from resumable._errors import ResumeError, warn
 from resumable._plugins import ask
 from resumable._protocols import Role
@@ -81,7 +82,7 @@ class _Reader:
 
     def _variables(self) -> Iterator[tuple[str, Any, str]]:
         for node in self._scan.nodes:
-            for key, value in node.slots.items() if node.kind is Kind.SCOPE else ():
+            for key, value in node.slots.items() if node.kind is Kind.SCOPE and node.value.holds_settings else ():
                 scope, name = node.value, key[1]
                 is_read = not self._scan.reach.is_idle(scope, name)
                 kind = TURN if name in scope.targets else SETTING if name in scope.arguments else VALUE * is_read
@@ -166,8 +167,6 @@ class Difference:
         return f"{self.path} was {self.saved} and is {self.found}"
 
     def __str__(self) -> str:
-        if self.is_data:
-            return f"{self.plainly()}; seed whatever builds or splits it"
         winner = f"the saved {self.saved} replaces" if self.saved_wins else "the run goes on with"
         return f"{self.path} was {self.saved}; {winner} the program's {self.found}"
 
@@ -183,7 +182,7 @@ def compare_settings(saved: Settings, found: Settings, restored: set[str]) -> li
 
 
 def refuse_reuse(directory: str, changes: list[Difference]) -> None:
-    """For a finished run: raises if the changes show that another job uses its directory, and warns if they may."""
+    """For a finished run: raises if the changes show that another job uses its directory, or that one may."""
     remedy = (
         "Give each job of a sweep or a k-fold its own directory, or list a setting that does not matter in ignore=."
     )
@@ -192,8 +191,10 @@ def refuse_reuse(directory: str, changes: list[Difference]) -> None:
             f"{directory} holds a finished run with other settings ({listed}). {remedy}", page="finished-run"
         )
     if listed := _listed(change for change in changes if change.kind == VALUE):
-        warn(
-            f"{directory} holds a finished run, whose result this job gets, but {listed}. {remedy}", page="finished-run"
+        refuse_inexact(
+            f"{directory} holds a finished run, whose result this job would get, but {listed}",
+            remedy,
+            page="finished-run",
         )
 
 

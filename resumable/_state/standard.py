@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from resumable._protocols import Adapter
-from resumable._state import caches
+from resumable._state import caches, in_flight
 from resumable._state.tree import is_atom, listed
 
 #: What the pickle protocol may name. None of these calls a function that it is given, as `map` would.
@@ -108,6 +108,8 @@ class StandardAdapter(Adapter):
             return ["fresh", _FRESH_TYPES[cls]]
         if cls is threading.Condition:
             return ["condition", value.acquire.__self__]
+        if in_flight.is_semaphore(value):
+            return ["semaphore", *in_flight.permits(value)]
         if cls.__module__ == "typing" or cls in (types.GenericAlias, types.UnionType):
             return ["fresh", "annotation"]  # a new signature needs one, but nothing depends on which
         if cls is ContextVar:
@@ -153,6 +155,8 @@ class StandardAdapter(Adapter):
                 return Any if name == "annotation" else _FRESH[name]()
             case ["condition", lock] if type(lock) in _FRESH_TYPES:
                 return threading.Condition(lock)
+            case ["semaphore", int(free), int() | None as bound]:
+                return in_flight.make_semaphore(free, bound)
             case ["view", name, dict(mapping)] if name in _VIEWS.values():
                 return getattr(dict, name)(mapping)
             case ["weak", target]:

@@ -18,7 +18,7 @@ import xxhash
 from resumable._arrays import LiveArray
 from resumable._errors import Unstorable
 from resumable._plugins import ask
-from resumable._state import reading, slots
+from resumable._state import in_flight, reading, slots
 from resumable._state.batches import (
     Integers,
     all_same,
@@ -317,7 +317,7 @@ def _form_of(sample: Any) -> str:
         return "loose"
     if ask("array", sample) is not None:
         return "array"
-    if slots.plain_base(cls) not in (object, SimpleNamespace) or hasattr(cls, "__del__"):
+    if slots.plain_base(cls) not in (object, SimpleNamespace) or hasattr(cls, "__del__") or in_flight.is_future(sample):
         return "loose"
     reading.read(node := Node("", sample), lambda node: True)
     return "instance" if node.kind is Kind.SLOTS else "loose"

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 from resumable._protocols import Handler
-from resumable._state import digests
+from resumable._state import digests, in_flight
 from resumable._state.catalog import Catalog
 from resumable._state.graph import Past, Scan
 from resumable._state.members import member_name
@@ -56,6 +56,8 @@ class Known:
     #: For a large value: the cost of hashing it, in bytes of an array; and whether it links to nothing but classes.
     cost: int = 0
     is_inert: bool = False
+    #: See `in_flight.activity`.
+    activity: str | None = None
 
     def had(self, key: Key, value: Any) -> bool:
         """Whether a place held this plain value."""
@@ -172,6 +174,7 @@ class Tracker(Past):
         self._has_forms |= bool(found)
         for node, known in fresh:
             known.form = found.get(node)
+            known.activity = in_flight.activity(node.value) if node.kind is Kind.HARMLESS else None
             known.places = self._places(node, scan, set())
             if node.kind is Kind.SEALED or level == 0:
                 self._remember(node, known, scan)

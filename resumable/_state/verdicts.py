@@ -34,6 +34,14 @@ class Verdict(enum.Enum):
     LOST = "it will not come back"
 
 
+class Lasts(enum.Enum):
+    """How long a concern may be expected to hold."""
+
+    A_WHILE = enum.auto()  # work in flight
+    A_PASS = enum.auto()  # the loops made it, so it may be gone when the innermost loop ends
+    FOR_GOOD = enum.auto()
+
+
 @dataclass(frozen=True)
 class Concern:
     """A reason why a resume would not be exact. Those with one `cause` are told once."""
@@ -42,6 +50,11 @@ class Concern:
     message: str
     line: Line | None
     page: str
+    #: What the message says to pass to `ignore=`.
+    path: str = ""
+    lasts: Lasts = Lasts.FOR_GOOD
+    #: If not, as for a tracker's image, it stays a warning, and a resume needs no consent.
+    touches_results: bool = True
 
 
 class Account:
@@ -51,7 +64,12 @@ class Account:
     state that a replay starts from with the iterators that need not be saved in it. Its other losses count too.
     """
 
-    def __init__(self, scan: Scan, now: Captured, replayed: set[int], starts: list[tuple[Captured, set[int]]]) -> None:
+    def __init__(
+        self, scan: Scan, tracker: Tracker, now: Captured, replayed: set[int], starts: list[tuple[Captured, set[int]]]
+    ) -> None:
+        self._tracker = tracker
+        #: What the save itself finds in flight. What was so as an iteration began stays lost until that ends.
+        self._in_flight = [loss for loss in now.losses if loss.is_in_flight]
         self._scan, self._now, self._readable = scan, now, _readable(scan, replayed, now)
         self._losses: dict[Node, Loss] = {}
         scopes = {node.value.name: node for node in scan.nodes if node.kind is Kind.SCOPE}
@@ -98,19 +116,34 @@ class Account:
             f"{reason}. A resume will not bring it back. {remedy}; or, if no result depends on it, "
             f"pass ignore=[{path!r}]."
         )
-        return Concern(_INDICES.sub("", path), message, _line(node), page)
+        lasts = Lasts.A_WHILE if any(loss is it for it in self._in_flight) else self._lifetime(culprit)
+        return Concern(_INDICES.sub("", path), message, _line(node), page, path, lasts)
+
+    def _lifetime(self, node: Node) -> Lasts:
+        return Lasts.FOR_GOOD if self._tracker.is_old(node.value) else Lasts.A_PASS
 
     def concerns(self) -> Iterator[Concern]:
         """What is lost, and what will come back but not behave the same."""
         yield from self.lost()
         for node in self._scan.nodes:
-            subject = node.handler or (node.array if node.kind is Kind.ARRAY else None)
-            reasons = subject.concerns() if subject and (node in self._readable or node.handler) else []
-            if node in self._readable and _is_keyed_by_id(node, self._scan):
-                reasons = ["it is keyed by id(), which differs in every process. Key it by the object or its name."]
-            page = "data-order" if node.handler and node.handler.role is Role.DATA else "will-differ"
-            for reason in reasons:
-                yield Concern(f"{_INDICES.sub('', node.path)}: {reason}", f"{node.path}: {reason}", _line(node), page)
+            yield from self._own_concerns(node)
+        yield from self._shared_with_threads()
+
+    def _own_concerns(self, node: Node) -> Iterator[Concern]:
+        subject = node.handler or (node.array if node.kind is Kind.ARRAY else None)
+        reasons = subject.concerns() if subject and (node in self._readable or node.handler) else []
+        if node in self._readable and _is_keyed_by_id(node, self._scan):
+            reasons = ["it is keyed by id(), which differs in every process. Key it by the object or its name."]
+        role = node.handler.role if node.handler else None
+        page = "data-order" if role is Role.DATA else "will-differ"
+        for reason in reasons:
+            cause, message = f"{_INDICES.sub('', node.path)}: {reason}", f"{node.path}: {reason}"
+            lasts = self._lifetime(node)
+            if lasts is Lasts.A_PASS and node.kind is Kind.ARRAY:  # as is a graph that a later step will backpropagate
+                lasts = Lasts.A_WHILE
+            yield Concern(cause, message, _line(node), page, node.path, lasts, touches_results=role is not Role.LOG)
+
+    def _shared_with_threads(self) -> Iterator[Concern]:
         for thread, value in self._scan.reach.held_by_threads():
             shared = self._scan.node(value)
             if shared is not None and shared.handler is None and self.verdict(shared) is Verdict.SAVED:
@@ -119,7 +152,8 @@ class Account:
                     f"thread's work. Change it in the loop instead; or, if no result depends on it, pass "
                     f"ignore=[{shared.path!r}]."
                 )
-                yield Concern(f"{shared.path} in a thread", message, _line(shared), "shared-with-thread")
+                cause, lasts = f"{shared.path} in a thread", self._lifetime(shared)
+                yield Concern(cause, message, _line(shared), "shared-with-thread", shared.path, lasts)
 
 
 def _readable(scan: Scan, replayed: Collection[int], captured: Captured) -> set[Node]:
@@ -187,7 +221,7 @@ class LateModules:
                         f"it back. Put `import {module}` at the top of the script; or, if no result depends on it, "
                         f"pass ignore=[{path!r}]."
                     )
-                    yield Concern(path, message, None, "made-in-loops")
+                    yield Concern(path, message, None, "made-in-loops", path)
 
 
 def _digest(value: Any) -> str:

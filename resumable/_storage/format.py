@@ -19,7 +19,7 @@ from resumable._state.records import Count, RankRecord
 from resumable._storage.migration import migrate
 from resumable._storage.tensor_files import Seal, checksum
 
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 64 << 20
 

@@ -5,22 +5,37 @@ from typing import Any
 
 from resumable._state.tree import Decoder
 
+#: How formats 1 and 2 end the warning of a lost value.
+_IGNORE = re.compile(r"""pass ignore=\[('[^'\\\n]*'|"[^"\\\n]*")\]\.$""")
+
 
 def migrate(record: dict[str, Any], version: int) -> dict[str, Any]:
+    if version < 2:
+        record = _from_format_1(record)
+    if version < 3:
+        record = record | {"lost": [_lost(message) for message in record.get("lost", ())]}
+    return record
+
+
+def _lost(message: str) -> dict[str, str]:
+    """Before format 3 a loss was only its warning."""
+    found = _IGNORE.search(message)
+    return {"message": message, "path": found[1][1:-1] if found else ""}
+
+
+def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
     """Format 1 wrote the history and the settings as trees, and a snapshot's ending as free notes.
 
     Its nodes are a subset of today's. Their names may be longer paths than today's scan gives, and
     `Tracker.find` follows those.
     """
-    if version > 1:
-        return record
     _mark_rebuilders(record["now"])
     for loop in record.get("loops", ()):
         for state in filter(None, (loop.get("start"), *(state for _, state in loop.get("finished", ())))):
             _mark_rebuilders(state)
     trees = {key: Decoder().decode(record[key]) for key in ("history", "settings") if key in record}
     notes = record.get("notes", {})
-    return record | trees | {"format": version, "is_itemized": True, "ending": notes if "settings" in notes else None}
+    return record | trees | {"format": 1, "is_itemized": True, "ending": notes if "settings" in notes else None}
 
 
 def _mark_rebuilders(state: dict[str, Any]) -> None:

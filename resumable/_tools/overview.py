@@ -11,6 +11,7 @@ from typing import Any
 import wcwidth
 
 from resumable._arrays import Array
+from resumable._consent import HOW_TO_CONSENT, way_back
 from resumable._errors import Damaged, ResumeError
 from resumable._progress import Progress, describe
 from resumable._state.report import listed, size_text
@@ -60,6 +61,7 @@ def _entry(store: Store, name: str) -> dict[str, Any]:
         "progress": [loop.to_dict() for loop in manifest.progress],
         "non_finite": list(manifest.non_finite),
         "is_exact": not any(rank.record.lost for rank in manifest.ranks),
+        "lost": list(dict.fromkeys(lost.message for rank in manifest.ranks for lost in rank.record.lost)),
     }
 
 
@@ -142,7 +144,19 @@ def status_lines(status: dict[str, Any]) -> list[str]:
                 where += f"  NOT FINITE: {listed(entry['non_finite'])}" * bool(entry["non_finite"])
                 where += "  inexact" * (not entry["is_exact"])
                 lines.append(f"  {entry['name']}  {_duration(entry['age'])} ago  {size_text(entry['bytes'])}  {where}")
-    return lines
+    return lines + _refusal_lines(status)
+
+
+def _refusal_lines(status: dict[str, Any]) -> list[str]:
+    newest = dict(*status["checkpoints"][-1:])
+    if not newest.get("lost"):
+        return []
+    exact = [entry["name"] for entry in status["checkpoints"] if entry.get("is_exact")]
+    return [
+        f"A resume from {newest['name']} will be refused unless you {HOW_TO_CONSENT}:",
+        *(f"  {message}" for message in newest["lost"]),
+        way_back(status["run"], exact),
+    ]
 
 
 def _arrays_in(tree: Any) -> tuple[list[Array], int]:
