@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 SAMPLES = 64
 PAGE = 4096
+#: NumPy's own limit.
+MAX_DIMENSIONS = 64
 _MAPPED_FROM = 1 << 20
 _CACHED = 1 << 19
 #: For each float dtype: its size in bytes, and the bits of infinity. NumPy lacks bfloat16 and is slow with float16.
@@ -43,6 +45,7 @@ class Array:
     key = ""  # its name in a file
     identity: Hashable = None  # equal for views of the same memory in the same layout
     mutable = False
+    stored_hash: str | None = None  # its `content_hash`, if it was read from a file that gave one
 
     def __init__(
         self, kind: str, dtype: str, shape: tuple[int, ...], meta: dict[str, Any], data: Bytes | None = None
@@ -68,6 +71,13 @@ class Array:
 
     def digest(self) -> str:
         hasher = xxhash.xxh3_64(f"{self.dtype}{self.shape}".encode())
+        for chunk in self.chunks():
+            hasher.update(chunk.data)
+        return hasher.hexdigest()
+
+    def content_hash(self) -> str:
+        """A hash of the bytes alone. It has 128 bits, since nothing else tells one stored array from another."""
+        hasher = xxhash.xxh3_128()
         for chunk in self.chunks():
             hasher.update(chunk.data)
         return hasher.hexdigest()
@@ -168,6 +178,18 @@ class Rows:
     def sharing(self, values: list[Any], others: list[LiveArray]) -> list[int]:
         """Returns the indices of the values that share their `storage` with one of `others`."""
         raise NotImplementedError
+
+    def may_share(self, values: list[Any]) -> bool:
+        """False if each value is sure to own its memory."""
+        return True
+
+    def addresses(self, values: list[Any]) -> list[int]:
+        """Where the first element of each value lies. Only differences count. Without this, each is asked by itself."""
+        return []
+
+    def strides(self, values: list[Any]) -> Iterable[Hashable]:
+        """For each value, something that is equal if their strides are."""
+        return range(len(values))
 
     def join(self, values: list[Any]) -> Bytes:
         """The `bytes` of values that are alike, one after another."""

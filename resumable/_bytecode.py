@@ -96,6 +96,12 @@ class Flow:
         between = self.instructions[self.place(offset) : self.place(loop)]
         return [step.opname for step in between if step.opname != "EXTENDED_ARG"] == ["GET_ITER"]
 
+    def leads_to_a_for(self, offset: int) -> bool:
+        """Whether the instruction ends the expression of a `for` statement, as a call of `enumerate` may."""
+        rest = self.instructions[self.place(offset) + 1 :]
+        following = next((it for it in rest if it.opname not in ("CALL", "GET_ITER", "EXTENDED_ARG")), None)
+        return following is not None and self.is_for_statement(following.offset)
+
     def is_inside(self, offset: int, loop: int) -> bool:
         """Whether `offset` can only be reached from within the `for` at `loop`."""
         head = self.place(loop)
@@ -149,3 +155,9 @@ def loaded_variables(code: CodeType) -> frozenset[str]:
     """The local variables that `code` reads anywhere."""
     steps = (it for it in flow(code).instructions if it.opcode in _ON_VARIABLES)
     return frozenset(name for it in steps for action, name in variable_uses(it) if action == "LOAD")
+
+
+def accumulates(code: CodeType) -> bool:
+    """Whether `code` has a `+=` or a `-=`."""
+    steps = (step for inner in nested_code(code) for step in dis.get_instructions(inner))
+    return any(step.opname == "BINARY_OP" and step.argrepr in ("+=", "-=") for step in steps)

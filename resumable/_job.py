@@ -10,7 +10,7 @@ from pathlib import Path
 from resumable._consent import CONSENT_VARIABLE, Ledger, keeping
 from resumable._engine.context import Context, Phase
 from resumable._engine.engine import Engine
-from resumable._engine.observers import Observer, StatusFile
+from resumable._engine.observers import NoLoopYet, Observer, StatusFile
 from resumable._engine.program import Program
 from resumable._engine.ranks import Ranks, Solo
 from resumable._engine.saver import FINAL
@@ -25,6 +25,7 @@ from resumable._plugins import adapters, ask
 from resumable._progress import describe
 from resumable._services import Services
 from resumable._signals import catching
+from resumable._state.layouts import require_known_layouts
 from resumable._state.records import Ending
 from resumable._state.scopes import Reach
 from resumable._storage.identity import establish_id
@@ -50,6 +51,7 @@ def _note_exit_code(path: Path, code: int) -> None:
 
 class Job:
     def __init__(self, options: Options) -> None:
+        require_known_layouts()
         self._probe = None
         if os.environ.get(DRILL_VARIABLE):
             from resumable._probe.agent import Probe
@@ -66,7 +68,8 @@ class Job:
         bar = backend(options.bar)
         self.engine = Engine(self._context, load_plugin("bars", "none") if self._rank else bar, self._join_ranks)
         self._services = Services(self._context)
-        observers.append(self._services)
+        self._no_loop_yet = NoLoopYet()
+        observers += [self._services, self._no_loop_yet]
         #: Only rank 0 sets the run's id here. The other ranks read it from the directory when `Run.id` is used.
         self.id: str | None = None
         self._stack = ExitStack()
@@ -95,6 +98,8 @@ class Job:
                 self.id = establish_id(self._context.store)
                 self.engine.directory.warn_if_stamped()
                 self._stack.enter_context(self._services.running())
+            if self._rank == 0 and not self._context.is_resumed:
+                self._stack.enter_context(self._no_loop_yet.waiting())
             self._activate_adapters()
             self._stack.enter_context(catching(options.signals, self._signals.on_signal))
             if options.discover:
@@ -238,6 +243,12 @@ class Job:
                 f"stopped after the training loop, whose end is in the snapshot {FINAL!r}" if has_final else "stopped"
             )
             notify(f"{what}. A rerun does everything again from {newest[0] if newest else 'the start'}.")
+        elif self._context.top is None and not store.names():
+            notify(
+                "stopped before any `for` over a resumable.loop() had begun, so nothing was saved. A rerun starts from "
+                "the beginning.",
+                page="no-save-points",
+            )
         else:
             notify("stopped outside the training loop, with nothing new to save. Run the same command to go on.")
 

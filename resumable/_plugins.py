@@ -4,6 +4,7 @@ import pkgutil
 import sys
 import traceback
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 from resumable._arrays import LiveArray
@@ -58,14 +59,30 @@ def live_array(value: Any) -> LiveArray | None:
 
 
 def blame_version(error: AttributeError | ImportError) -> None:
-    """Raises a `ResumeError` that names the library's version, if `error` came from one of the bundled adapters."""
+    """If a bundled adapter has found something missing from its library, raises a `ResumeError` with the version.
+
+    Any other error of an adapter's is left as it is, with a note that says whose it is.
+    """
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
     homes = {name: point.module for name, point in registered("adapters").items() if sys.modules.get(name)}
     library = next((name for name, home in homes.items() if f"{modules[-1]}.".startswith(f"{home}.")), None)
-    if library is not None and modules[-1].startswith("resumable_adapters."):
-        version = getattr(sys.modules[library], "__version__", "")
-        raise ResumeError(
-            f"{library} {version} lacks something that resumable relies on ({error}). Upgrade resumable, or use a "
-            f"version of {library} that it was tested with.",
-            page="library-version",
-        ) from error
+    if library is None or not modules[-1].startswith("resumable_adapters."):
+        return
+    version = getattr(sys.modules[library], "__version__", "")
+    if _package_that_lacks(error) != library.partition(".")[0]:
+        error.add_note(f"This is a fault in resumable's adapter for {library} {version}. Please report it.")
+        return
+    raise ResumeError(
+        f"{library} {version} lacks something that resumable relies on ({error}). Upgrade resumable, or use a "
+        f"version of {library} that it was tested with.",
+        page="library-version",
+    ) from error
+
+
+def _package_that_lacks(error: AttributeError | ImportError) -> str:
+    if isinstance(error, ImportError):
+        return str(error.name).partition(".")[0]
+    owner = error.obj  # None unless an attribute was looked up and not found
+    if isinstance(owner, ModuleType):
+        return owner.__name__.partition(".")[0]
+    return str((owner if isinstance(owner, type) else type(owner)).__module__).partition(".")[0]

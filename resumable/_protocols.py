@@ -103,6 +103,13 @@ class Handler:
     def settle(self) -> None:
         """Called once every object, on every rank, has been loaded."""
 
+    def is_pending(self) -> bool:
+        """Whether some of what was loaded waits for the program to make a thing, so that `state` cannot show it yet.
+
+        Unless so, a resume is refused if `state` and `attributes` do not give back what was saved.
+        """
+        return False
+
     def attributes(self) -> dict[str, Any]:
         """Values inside the object for discovery to go on into."""
         return {}
@@ -116,6 +123,10 @@ class Handler:
     def covers(self, name: str) -> bool:
         """Whether this attribute needs no warning if it cannot be saved, as `load` or the next step remakes it."""
         return False
+
+    def may_load(self, name: str) -> bool:
+        """False if `load` is sure to leave this attribute, and all that it holds, alone."""
+        return True
 
     def runs(self, name: str) -> bool:
         """Whether `load` may call what this attribute holds. A checkpoint then sets it only afterwards."""
@@ -315,6 +326,10 @@ class Adapter:
 
     def set_random_state(self, state: Any) -> None:
         """Restores the global generators from what `random_state` returned."""
+
+    def draws_globally(self, function: Any) -> bool | None:
+        """True for a function that draws from those generators. A source is not trusted if its thread calls one."""
+        return None
 
     def switches(self) -> dict[str, Switch]:
         """The framework's global settings, by the name under which a user knows each. A changed one is saved."""

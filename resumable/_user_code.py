@@ -4,10 +4,12 @@ import os
 import re
 import sys
 from functools import cache
+from types import FunctionType, ModuleType
 
 from resumable._entry_points import registered
 
 _OURS = ("resumable", "resumable_adapters")
+_IMPORTED_AS = ("resumable", "loop", "tqdm", "trange")
 #: Installed packages that hold a run or a loop, and so count as the user's.
 user_packages: set[str] = set()
 
@@ -46,7 +48,7 @@ def is_namesake(name: str, group: str = "adapters") -> bool:
     return not isinstance(file := names.get("__file__"), str) or not _is_installed(file)
 
 
-def _has_adapter(package: str) -> bool:
+def has_adapter(package: str) -> bool:
     return package in registered("adapters") and not is_namesake(package)
 
 
@@ -54,7 +56,7 @@ def is_user_module(name: str | None) -> bool:
     package = str(name).partition(".")[0]
     if package == "__main__" or package in user_packages:
         return True
-    if package in _OURS or _has_adapter(package):  # a framework may be run from its source tree
+    if package in _OURS or has_adapter(package):  # a framework may be run from its source tree
         return False
     module = sys.modules.get(str(name))
     if module is None:  # run by `exec` or `runpy`
@@ -66,5 +68,19 @@ def is_user_module(name: str | None) -> bool:
 def adopt(module: str) -> None:
     """Count the package of `module` as the user's, even though it is installed."""
     package = module.partition(".")[0]
-    if package not in (*_OURS, *sys.stdlib_module_names) and not _has_adapter(package) and not is_user_module(module):
+    if package not in (*_OURS, *sys.stdlib_module_names) and not has_adapter(package) and not is_user_module(module):
         user_packages.add(package)
+
+
+def adopt_importers() -> None:
+    """Adopts each installed package that has imported this library, since it may hold a loop that begins later."""
+    for name, module in sys.modules.copy().items():
+        names = vars(module) if type(module) is ModuleType else {}
+        if any(_is_ours(names[it]) for it in _IMPORTED_AS if it in names):
+            adopt(name)
+
+
+def _is_ours(value: object) -> bool:
+    if type(value) is ModuleType:
+        return value.__name__ == "resumable"
+    return issubclass(type(value), type | FunctionType) and str(value.__module__).startswith("resumable.")

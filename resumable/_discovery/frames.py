@@ -11,8 +11,8 @@ from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from resumable._bytecode import all_names, operands
-from resumable._discovery.variables import global_names, imported_modules, variables
 from resumable._frames import module_of, outward, read_locals, write_local
+from resumable._liveness import global_names, imported_modules, variables
 from resumable._state.scopes import Line, Reach, Scope, Variable
 from resumable._user_code import is_user_module
 
@@ -95,11 +95,24 @@ class Globals(Scope):
                     yield Variable(self, name, self.namespace[name])
 
 
+class _OtherGlobals(Scope):
+    """The globals of a script that calls the function with the run, but for those that this function leads to."""
+
+    def __init__(self, namespace: dict[str, Any], named: set[str]) -> None:
+        module = str(namespace.get("__name__"))
+        super().__init__(module, module, namespace)
+        self._named = named
+
+    def read(self) -> dict[str, Any]:
+        return {name: value for name, value in list(self.namespace.items()) if name not in self._named}
+
+
 class CodeReach(Reach):
     """What one scan can see. It learns of more globals as the scan meets functions and modules."""
 
-    def __init__(self, frames: list[FrameType]) -> None:
+    def __init__(self, frames: list[FrameType], outer: list[FrameType]) -> None:
         super().__init__()
+        self._outer = outer
         self._globals: dict[int, Globals] = {}
         for place, frame in enumerate(frames):
             if frame.f_code.co_flags & inspect.CO_OPTIMIZED or frame.f_locals is not frame.f_globals:
@@ -145,6 +158,16 @@ class CodeReach(Reach):
                 and (name in self.names or not issubclass(type(value), FunctionType | type | ModuleType))
             )
 
+    def callers(self) -> list[Scope]:
+        found: list[Scope] = []
+        for frame in self._outer:
+            if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+                found.append(Locals(frame.f_code.co_name, frame.f_code.co_name, frame))
+            else:
+                named = self._globals[id(frame.f_globals)].named if id(frame.f_globals) in self._globals else {}
+                found.append(_OtherGlobals(frame.f_globals, set(named)))
+        return found
+
     def is_idle(self, scope: Scope, name: str) -> bool:
         return super().is_idle(scope, name) or (isinstance(scope, Globals) and name not in self.names)
 
@@ -189,4 +212,5 @@ class Stack:
                 frames.append(frame)
             if id(frame) in entered:  # the frame with the `with`, or the decorator's
                 break
-        return CodeReach(frames[::-1])
+        outer = [it for it in self._entered if it not in frames and is_user_module(module_of(it))]
+        return CodeReach(frames[::-1], outer)

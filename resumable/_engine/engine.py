@@ -27,6 +27,7 @@ from resumable._loops.passes import Pass
 from resumable._loops.replayed.tape import Tape
 from resumable._loops.sources import END
 from resumable._options import Backend
+from resumable._state.files import undone_if_refused
 from resumable._state.generators import Generators, scan_data
 from resumable._state.graph import Scan
 from resumable._state.records import Opening
@@ -103,13 +104,18 @@ class Engine:
         if self.replay:
             self._context.phase = Phase.REPLAYING
         else:
+            self._start_observers()
             self._start_working()
 
-    def _start_working(self) -> None:
-        """Tidies the directory and starts the observers, once a resume has arrived or the run proves to be new."""
-        self.directory.tidy()
+    def _start_observers(self) -> None:
         for observer in self._context.observers:
             observer.on_start([level.loop for level in self._context.saving_levels()], self._context.ranks.rank)
+
+    def _start_working(self) -> None:
+        """A refused resume must change nothing. So the directory is left alone until there is no more to check."""
+        self.directory.tidy()
+        for observer in self._context.observers:
+            observer.on_accepted()
 
     def _obstacle(self, current: Pass, is_driven: bool, is_guarded: bool = False) -> Obstacle | None:
         if current.parent is None:
@@ -139,7 +145,8 @@ class Engine:
         if level.parent is not None and not is_guarded:
             self._pasts.check_foreseen(level, level.parent)
         if self.replay and self.replay.leads_through(level):
-            return self._resume(level, self.replay)
+            with undone_if_refused():
+                return self._resume(level, self.replay)
         if current.iterator is None:
             current.iterator = current.source.open()
         level.obstacle = self._obstacle(current, current.driver.is_for, is_guarded)
@@ -192,7 +199,7 @@ class Engine:
         if not replay.reopens(current):
             raise replay.astray(f"the program began the loop {current.key!r} instead")
         if level.parent is None:
-            replay.check(self._give_save_points(level, program.baseline()))
+            replay.check(self._give_save_points(level, replay.baseline()))
         else:
             program.refresh()  # for the generators and the weights as they are now
             replay.follow_devices(current.depth)
@@ -212,14 +219,16 @@ class Engine:
             current.iterator = level.tape.open()
         level.is_just_resumed = True
         item = self._first_item(level)
-        if has_reopened and not current.is_leaving:
-            replay.compare_item(current, item)
+        replay.compare_item(current, item, is_comparable=has_reopened and not current.is_leaving)
+        if self.replay is None:
+            self._start_working()
+            level.ask_next_time()  # for the observers
         current.driver.count_from(current.index)
         return item
 
     def _arrived(self, level: Level) -> None:
         self.replay, self._context.phase = None, Phase.TRAINING
-        self._start_working()
+        self._start_observers()
         self.stepper.schedule.restart_timer()
         # The replay recorded the outer iterations anew for later saves. If that failed, the inner loops cannot save.
         for outer in level.chain()[:-1]:

@@ -84,11 +84,7 @@ class Notices:
             self._sources[loop.key] = hold(iterable)
 
     def of_replay_problem(self, top: Level, problem: str) -> None:
-        reason = (
-            f"{problem}. A resume replays that source, and may not bring it to the same place. Loop over a range "
-            "and fetch in the body, or give the source a state_dict."
-        )
-        self._lose_order(top, reason)
+        self._lose_order(top, f"{problem}. A resume reads that source again, and may not come to the same place.")
 
     def _lose_order(self, level: Level, reason: str) -> None:
         """Once for each loop. Its label does not tell loops apart, as it may hold the epoch's number."""

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
+from resumable._errors import notify
 from resumable._loops.passes import Pass
 from resumable._progress import Progress
 from resumable._storage import status
@@ -20,6 +23,9 @@ class Observer:
 
     def on_start(self, loops: Sequence[Pass], rank: int) -> None:
         """Called before the first new item. `loops` are the passes that were resumed; in a new run it is empty."""
+
+    def on_accepted(self) -> None:
+        """The run is new, or its resume has passed every check. Until then, nothing on disk may be changed."""
 
     def memos(self) -> dict[str, str]:
         """Text to keep in the checkpoint that is being made."""
@@ -61,10 +67,13 @@ class StatusFile(Observer):
     def __init__(self, store: Store) -> None:
         self._status = status.Status(store)
         self._next_post = 0.0
-        self._may_write = False
+        self._is_first_rank = self._may_write = False
 
     def on_start(self, loops: Sequence[Pass], rank: int) -> None:
-        self._may_write = rank == 0
+        self._is_first_rank = rank == 0
+
+    def on_accepted(self) -> None:
+        self._may_write, self._next_post = self._is_first_rank, 0.0
 
     def on_tick(self, loops: Sequence[Pass], now: float) -> float:
         if self._status.refusal is not None:
@@ -84,3 +93,30 @@ class StatusFile(Observer):
     def on_end(self, outcome: str, progress: list[Progress]) -> None:
         if self._may_write and progress:
             self._status.post(outcome, progress)
+
+
+class NoLoopYet(Observer):
+    """Says so if a run has gone on for a while with nothing to save at, as when its loop is not wrapped."""
+
+    SECONDS = 30.0
+
+    def __init__(self) -> None:
+        message = (
+            f"no `for` over a resumable.loop() has begun in {self.SECONDS:.0f} s. If this is set-up, all is well. "
+            "If it is training, nothing is being saved."
+        )
+        self._timer = threading.Timer(self.SECONDS, notify, [message], {"page": "no-save-points"})
+        self._timer.name, self._timer.daemon = "resumable-notice", True
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._timer.start()
+        try:
+            yield
+        finally:
+            self.on_accepted()
+
+    def on_accepted(self) -> None:
+        self._timer.cancel()
+        if self._timer.is_alive():
+            self._timer.join()

@@ -13,11 +13,13 @@ from resumable._loops.passes import Pass
 from resumable._options import Options
 from resumable._plugins import adapters
 from resumable._state import in_flight
+from resumable._state.bystanders import Bystanders
 from resumable._state.capture import Captured, Copies, capture, random_state
 from resumable._state.generators import Generators
 from resumable._state.graph import Scan
 from resumable._state.ignoring import Ignored
 from resumable._state.nodes import Node
+from resumable._state.orders import Orders, read_orders
 from resumable._state.reading import Defers
 from resumable._state.records import LoopHistory, Opening, SavedState, Settings
 from resumable._state.restore import Restore
@@ -28,6 +30,7 @@ from resumable._state.tracker import Tracker
 from resumable._state.transient import Replacements
 from resumable._state.verdicts import Concern
 from resumable._state.weights import Health, Weights
+from resumable._user_code import adopt_importers
 
 
 class Program:
@@ -36,7 +39,7 @@ class Program:
         self._options, self._reach = options, reach
         self._warned: set[str] = set()
         self.tracker = Tracker()
-        self.surroundings = Surroundings()
+        self.surroundings, self._bystanders = Surroundings(), Bystanders()
         #: These four come from the latest scan, and are used where a new scan would cost too much.
         self.weights = Weights()
         self.generators = Generators(Scan([]))
@@ -50,6 +53,7 @@ class Program:
         self.settings: Settings = {}
         self.histories: dict[str, LoopHistory] = {}
         self.is_itemized = False
+        self.orders: Orders = {}
         self.started_with: list[str] = []
         #: By depth and adapter: where the weights were as that loop last opened.
         self.devices: list[dict[str, list[str]]] = []
@@ -68,7 +72,8 @@ class Program:
         if self._options.discover:
             given.append(self.surroundings)
         past = None if as_at_set_up else self.tracker
-        scan = Scan(given, reach, self.ignore, past, defers or (lambda node: not full), full, self.is_itemized)
+        last = self._bystanders.choose if as_at_set_up and full else self._bystanders.changed
+        scan = Scan(given, reach, self.ignore, past, defers or (lambda node: not full), full, self.is_itemized, last)
         self.weights, self.generators = Weights(scan), Generators(scan)
         self.in_reach, self.logs = {id(node.value) for node in scan.nodes}, log_paths(scan)
         return scan
@@ -94,6 +99,7 @@ class Program:
 
     def baseline(self) -> tuple[Tracker, Scan]:
         """The program as set-up code has made it."""
+        adopt_importers()
         tracker, scan = Tracker(), self.scan(as_at_set_up=True, full=True)
         tracker.enter(scan, 0)
         tracker.catalog.freeze()
@@ -105,6 +111,7 @@ class Program:
             if reason := handler.refusal():
                 raise ResumeError(f"{node.path} cannot be saved: {reason}", page="unsupported")
         self.tracker, self.health = tracker, Health(scan, tracker)
+        self.orders = read_orders(scan)
         self.settings, warnings = read_settings(scan, tracker)
         for message in warnings:
             self.warn_once(message, page="time-stamp")

@@ -13,7 +13,6 @@ from resumable._state.tree import Encoder
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.reader import Needs
 from resumable._storage.store import Store
-from resumable._storage.tensor_files import content_hash
 
 
 class Recovery:
@@ -47,7 +46,7 @@ class Recovery:
         """Finds damaged arrays among the program's own. All checkpoints share frozen weights, so no older one helps."""
         found = {}
         for array in self._live_arrays():
-            if (content := content_hash(array)) in hashes:
+            if (content := array.content_hash()) in hashes:
                 found[content] = array.copy().bytes()
         if len(found) < len(hashes):
             raise damage

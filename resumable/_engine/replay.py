@@ -19,12 +19,15 @@ from resumable._loops.replayed.tape import Tape
 from resumable._loops.sources import END, prepend
 from resumable._progress import describe
 from resumable._protocols import Role, Skip
-from resumable._state import slots
+from resumable._state import report, slots
+from resumable._state.checking import differences
 from resumable._state.fit import check_program
 from resumable._state.graph import Scan
+from resumable._state.orders import put_in_order
 from resumable._state.records import Ending, Opening, SavedState
 from resumable._state.restore import Restore, set_random_state
 from resumable._state.settings import SHAPE, VALUE, Difference, compare_settings, refuse_reuse, retrace
+from resumable._state.tracker import Tracker
 from resumable._state.tree import thaw
 from resumable._storage.checkpoint import Checkpoint
 
@@ -38,6 +41,7 @@ class Replay:
 
     def __init__(self, checkpoint: Checkpoint, context: Context, saver: Saver, ending: Ending | None) -> None:
         self.checkpoint, self._options, self._program, self._saver = checkpoint, context.options, context.program, saver
+        self._ranks = context.ranks
         self._rank, size = context.ranks.rank, context.ranks.size
         self._ending, self._observers, self._store = ending, context.observers, context.store
         self._set_up: Scan | None = None  # keeps alive what the save refers to and the replay drops
@@ -52,6 +56,7 @@ class Replay:
         self._history = self._record.history
         self._innermost = len(self._saved_loops) - 1
         self._save: Restore | None = None
+        self._has_arrived = False
 
     def reopens(self, current: Pass) -> bool:
         return current.depth <= self._innermost and current.key == self._saved_loops[current.depth].key
@@ -79,6 +84,11 @@ class Replay:
             "The code above an inner loop must lead to it again: undo the change, or use a new directory.",
             page="way-back",
         )
+
+    def baseline(self) -> tuple[Tracker, Scan]:
+        """The program as set-up code has made it, with its weights in the saved order."""
+        tracker, scan = self._program.baseline()
+        return self._program.baseline() if put_in_order(scan, self._record.orders) else (tracker, scan)
 
     def check(self, scan: Scan) -> None:
         """Refuses a program that does not fit the checkpoint. It runs at the top-level loop, before any restore."""
@@ -241,9 +251,10 @@ class Replay:
         restore = self._program.restore(scan, self._record.now)
         self._saver.settle(scan, restore.apply())
         self._program.tracker.made.clear()
-        self._program.tracker.first_positions.clear()
         self._program.histories, self._save, self._set_up = dict(self._history), None, None
         restored = self._program.scan()
+        self._check_restored(restored)
+        self._has_arrived = True
         if not self._saver.writer.inspector.known:  # the checkpoint's weights were finite
             self._program.health.note_healthy(restored)
         weights = self._program.weights_stamp()  # the restore has touched them, but that was no training
@@ -253,19 +264,35 @@ class Replay:
         for observer in self._observers:
             observer.on_restore(self._record.memos)
 
-    def compare_item(self, current: Pass, item: Any) -> None:
-        saved = self._saved_loops[current.depth]
-        expected = self._record.next_item if self.is_last(current) else saved.item
+    def _check_restored(self, scan: Scan) -> None:
+        if self._is_resized:  # the shards are others now, and the user has consented to that
+            return
+        own = differences(self._program.tracker, scan, self._record.now)
+        paths = list(dict.fromkeys(path for found in self._ranks.gather(own) for path in found or ()))
+        if not paths:
+            return
+        cause = f"after the restore, {report.listed(paths)} is not as {self.checkpoint.name} has it"
+        remedy = ""
+        if owners := [it.path for it in self._record.now.nodes if it.turn is not None]:
+            remedy = (
+                f"Only its own load_state_dict restores {report.listed(owners)}, so make that mirror its state_dict. "
+                f"If it changes a value on purpose, pass ignore={paths[:_MOST_TOLD]!r}."
+            )
+        refuse_inexact(cause, remedy, page="failed-check")
+
+    def compare_item(self, current: Pass, item: Any, is_comparable: bool) -> None:
+        """Refuses an item that is not the saved run's. For the item after the save, all ranks refuse together."""
+        is_other = is_comparable and self._is_other_item(current, item)
+        if any(self._ranks.gather(is_other)) if self._has_arrived else is_other:
+            self._refuse_other_data(f"item {current.index + 1} of the loop {current.spec.label!r} is not the one")
+
+    def _is_other_item(self, current: Pass, item: Any) -> bool:
         if item is END and not self.is_last(current):
             raise self.astray(f"the loop {current.spec.label!r} had no item {current.index + 1}")
-        has_range = isinstance(current.source.iterable, range)
-        if (
-            expected is not None
-            and not has_range
-            and not self._is_resized
-            and not matches(expected, item, current.spec.iterable)
-        ):
-            self._refuse_other_data(f"item {current.index + 1} of the loop {current.spec.label!r} is not the one")
+        expected = self._record.next_item if self.is_last(current) else self._saved_loops[current.depth].item
+        if expected is None or self._is_resized or isinstance(current.source.iterable, range):
+            return False
+        return not matches(expected, item, current.spec.iterable)
 
     def _refuse_other_data(self, what: str) -> None:
         refuse_inexact(f"{what} that the saved run had: the data differs", _SAME_DATA, page="data-changed")

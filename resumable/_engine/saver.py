@@ -156,6 +156,7 @@ class Saver:
             objects=sorted(path for paths in program.tracker.aliases.values() for path in paths),
             lost=self._tell(scan, now, chain),
             is_itemized=program.is_itemized,
+            orders=program.orders,
             started_with=program.started_with,
             devices=program.devices[: len(chain)],
             memos={key: text for it in self._context.observers for key, text in it.memos().items()},

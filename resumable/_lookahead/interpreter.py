@@ -6,7 +6,7 @@ import builtins
 import dis
 import inspect
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -232,7 +232,9 @@ class Interpreter:
             value, owner, *keys = state.pop(-effect)
             self.read(value, *keys)
             for holder in objects_in(owner):
-                self.read(known(holder) if _stores_by_code(holder, step.argval) else UNKNOWN)
+                # A store into a list depends on its length.
+                is_read = _stores_by_code(holder, step.argval) or isinstance(holder, list | deque)
+                self.read(known(holder) if is_read else UNKNOWN)
                 world.store(holder, step.argval, LOOP if value == LOOP else UNKNOWN)
         elif name in ("KW_NAMES", "CALL", "CALL_KW", "CALL_FUNCTION_EX"):
             self._call(step, state)

@@ -128,8 +128,7 @@ class _CycleHandler(Handler):
 
     def concerns(self) -> list[str]:
         problem = self.target._tape.problem() if self.target._iterator is not None else None
-        remedy = "A resume replays that source, and may not bring it to the same place. Give it a state_dict."
-        return [*self.target._source.concerns(), *([f"{problem}. {remedy}"] if problem else [])]
+        return [*self.target._source.concerns(), *([f"{problem}."] if problem else [])]
 
 
 def data_of(endless: Cycle[T]) -> Iterable[T]:

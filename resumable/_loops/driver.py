@@ -13,7 +13,7 @@ from resumable._bytecode import Site, flow
 from resumable._frames import module_of, outward, read_locals
 from resumable._loops import counters
 from resumable._loops.wrappers import hands_items_on
-from resumable._user_code import adopt
+from resumable._user_code import adopt, is_user_module
 
 _LOOP_CODE = ("resumable._loops.", "resumable._engine.")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
@@ -44,6 +44,12 @@ class Driver:
         self._items: Callable[[], object] = lambda: None
         self._wrappers: list[CodeType] = []
         self._is_direct = self._is_released = False
+        # Now, since the first scan comes before the first `next`, and must already see this frame.
+        if not self.suspends and not is_user_module(module := module_of(self.frame)) and self._is_in_a_for():
+            adopt(module)
+
+    def _is_in_a_for(self) -> bool:
+        return flow(self.site.code).leads_to_a_for(self.site.offset)
 
     def attach(self, items: Iterator[Any]) -> None:
         self._items = weakref.ref(items)

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from resumable._loops.in_hand import has_something_in_hand
 from resumable._plugins import ask
 from resumable._protocols import Role, Skip, Source
 from resumable._state.generators import scan_data
@@ -99,12 +100,12 @@ class StatefulSource(Source):
         return [self.iterable] if self.position() is None else []
 
 
-#: By class, once two items have been fetched: whether its state moved from the first to the second.
+#: By class, once two items have been fetched: whether its state is all of its position.
 _keeps_position: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
 
 class _Unproven(StatefulSource, Iterator[Any]):
-    """A source with an unknown `state_dict`. It is replayed unless that state changes between its first two items."""
+    """A source with an unknown `state_dict`. It is replayed unless its first two items show that to be complete."""
 
     def open(self) -> Iterator[Any]:
         self._digests: list[str] = []
@@ -123,8 +124,10 @@ class _Unproven(StatefulSource, Iterator[Any]):
         item = next(self.opened)
         if type(self.owner) not in _keeps_position:
             self._digests.append(self._digest())
-            if len(self._digests) == 2:
-                _keeps_position[type(self.owner)] = len(set(self._digests)) == 2
+            if has_something_in_hand(self.opened, self.owner):
+                _keeps_position[type(self.owner)] = False
+            elif len(self._digests) == 2:  # a state that has not moved with the first item lags behind
+                _keeps_position[type(self.owner)] = len({self._first, *self._digests}) == 3
         return item
 
     def position(self) -> Any:

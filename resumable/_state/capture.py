@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import threading
 import types
 from collections import defaultdict, deque
@@ -22,10 +23,12 @@ from resumable._state.graph import Scan
 from resumable._state.harmless import is_data
 from resumable._state.nodes import Kind, Node, reachable
 from resumable._state.python import StatefulHandler
-from resumable._state.rebuilt import Rebuilders
-from resumable._state.records import SCOPE, Place, Record, SavedState
+from resumable._state.records import SCOPE, Place, Record, SavedState, Tree
+from resumable._state.row_views import find_row_views
 from resumable._state.scopes import HELD
+from resumable._state.self_loading import SelfLoading, position_of
 from resumable._state.slots import Key
+from resumable._state.stopwatches import Stopwatches, read_clock
 from resumable._state.thresholds import LARGE_BYTES
 from resumable._state.tracker import ORDER, Known, Tracker, hold
 from resumable._state.tree import Encoder, freeze
@@ -98,6 +101,7 @@ class _Capture:
         self._earlier = earlier
         self._names: dict[Node, str] = {}
         self._taken: set[str] = set()
+        self._referred: dict[str, Any] = {}
         self._waiting: deque[Node] = deque()
         self._records: dict[Node, Record] = {}
         self._referrers: dict[Node, list[Node]] = defaultdict(list)
@@ -122,10 +126,10 @@ class _Capture:
                     self._add(node)
             while self._waiting:
                 self._add(self._waiting.popleft())
-            rebuilt = self._mark_rebuilders()
+            loaded_by_others = self._mark_self_loading()
         finally:
             del self._encoder, self._state_encoder  # they refer back here; the cycle would keep tensors alive
-        self._drop_incomplete(rebuilt)
+        self._drop_incomplete(loaded_by_others)
         for node in tracker.moved_in_memory(scan) if scan.is_full else ():
             reason = f"{node.path} no longer shares its memory with the same arrays as when the loops began"
             remedy = "Give it memory of its own, and write to it in place"
@@ -135,9 +139,18 @@ class _Capture:
         read = {node: name for node in self._read if (name := tracker.name(node, scan)) and self._may_be_large(node)}
         trusted = {name for node, name in read.items() if node.is_deferred and tracker.is_old(node.value)}
         saved = SavedState(list(records.values()), random, sorted(read.values()), bars=read_bars(scan))
+        saved.row_views = self._row_views()
         return Captured(
             saved, self._losses, self._held, self._passing, names, self._by_attributes, trusted, self._copies
         )
+
+    def _row_views(self) -> Tree:
+        try:
+            return freeze(find_row_views(self._scan.members))
+        except Unstorable as error:
+            table = next(node for node in self._scan.nodes if node.kind is Kind.TABLE and node in self._records)
+            self._losses.append(Loss.of(table.value, error))
+            return None
 
     def _may_be_large(self, node: Node) -> bool:
         """Whether the node is large, or may be so at the save. A replay that reads it must not get the save's value."""
@@ -172,7 +185,9 @@ class _Capture:
         if is_wrapper and not self._tracker.knows_wrapper(value):
             reason = f"{node.path} was wrapped in a {type(value).__name__} inside the loops"
             self._losses.append(Loss(hold(value), reason, "Wrap it before the loops", page="made-in-loops"))
-        return {"ref": self._name(node) + WRAPPED * is_wrapper}
+        name = self._name(node) + WRAPPED * is_wrapper
+        self._referred[name] = value
+        return {"ref": name}
 
     def _name(self, node: Node) -> str:
         """A new node gets a name, and a record, when something first refers to it."""
@@ -190,6 +205,7 @@ class _Capture:
 
     def _add(self, node: Node) -> None:
         if id(node.value) in self._skip:
+            self._add_left_out(node)
             return
         self._node, known = node, self._tracker.known(node)
         if self._is_in_flight(node, known):
@@ -206,6 +222,8 @@ class _Capture:
         is_whole = None in changed or (node.forced and node.kind not in (Kind.OBJECT, Kind.PART))
         try:
             self._add_content(record, node, known, is_whole)
+            if self._scan.is_full:
+                self._tracker.proofs.require(record, node, self._tracker.catalog, self._referred)
         except Unstorable as error:
             if node.forced:
                 raise Unstorable(f"state[{node.path!r}] cannot be saved: {error.reason}", page=error.page) from error
@@ -217,6 +235,19 @@ class _Capture:
         if not is_old and self._scan.is_full and (first := self._tracker.replaced_by(path)):
             record.was = first.form
         if record != Record(name, path, kind, is_old):
+            self._records[node] = record
+
+    def _add_left_out(self, node: Node) -> None:
+        """A source is restored by its own load. This records the attributes that its load does not mention."""
+        known, handler = self._tracker.known(node), node.handler
+        if known is None or type(handler) is not StatefulHandler:
+            return
+        changed = node.slots.keys() if known.level else self._tracker.changed[known.name]
+        record = Record(known.name, node.path, node.type_name, old=not known.level)
+        self._node = node
+        self._add_slots(record, node, known, {key for key in changed if key and not handler.may_load(key[1])})
+        record.slots = [(place, tree) for place, tree in record.slots if not handler.may_load(place[1])]
+        if record.slots:
             self._records[node] = record
 
     def _is_in_flight(self, node: Node, known: Known | None) -> bool:
@@ -336,7 +367,7 @@ class _Capture:
         else:
             # An old container is filled in place, so what it takes to make one is not needed.
             is_filled = record.old and type(value) not in reading.CONTAINERS and not isinstance(value, tuple)
-            record.whole = encoder.content(_plain_copy(value) if is_filled else value, node.path)
+            record.whole = encoder.content(plain_copy(value) if is_filled else value, node.path)
             if isinstance(value, set):
                 record.layout = encoder.encode(sets.read_layout(value))
 
@@ -393,7 +424,7 @@ class _Capture:
 
     def _add_slots(self, record: Record, node: Node, known: Known | None, wanted: Collection[Key | None]) -> None:
         loader = _exposed_to(node) if self._scan.is_full and record.old else None
-        # Only these can be rebuilders, so only here will no value go back whose live generator is stale.
+        # An adapter's own load is known to keep such values in their places.
         is_plain = type(loader) is StatefulHandler
         for key, value in node.slots.items():
             keeps_state = is_plain and key not in wanted and not self._holds_handle(value)
@@ -403,11 +434,23 @@ class _Capture:
                 continue
             path = slots.join(node.path, key)
             try:
-                record.slots.append((self._place(node, key), self._encoder.encode(value, path)))
+                tree = self._clock_reading(node, key, value) or self._encoder.encode(value, path)
+                record.slots.append((self._place(node, key), tree))
             except Unstorable as error:
                 if node.forced:
                     raise
                 self._lose(node, error, key)
+
+    def _clock_reading(self, node: Node, key: Key, value: Any) -> Tree:
+        if type(value) not in (float, int, datetime.datetime):
+            return None
+        holder = node.place[1] if node.place else ""
+        clock = self._stopwatches.clock_of(f"{holder}[]" if key[0] == "item" else str(key[1]), value)
+        return clock and {"clock": self._encoder.encode([clock, value, read_clock(clock)])}
+
+    @cached_property
+    def _stopwatches(self) -> Stopwatches:
+        return Stopwatches(code for code, _ in self._scan.reach.code)
 
     def _holds_handle(self, value: Any) -> bool:
         """Whether it leads to a thing such as a thread pool, which a load may close as it replaces the value."""
@@ -469,15 +512,44 @@ class _Capture:
         self._losses.append(Loss.of(holder, error, place))
         self._incomplete.append(node)
 
-    def _mark_rebuilders(self) -> set[Node]:
-        """Returns the rebuilders that only another holds, whose load completes them even if they are new."""
+    def _mark_self_loading(self) -> set[Node]:
+        """Marks what belongs to a `load_state_dict`, and returns it. It need not be whole, as it is only compared."""
         loaded = {it for it, record in self._records.items() if record.state and type(it.handler) is StatefulHandler}
-        lost = {node for node in self._incomplete if node not in loaded}
-        found = Rebuilders(self._scan, loaded, lost, self._tracker)
-        for node in (found.private | found.turns.keys()) & self._records.keys():
-            self._records[node].turn = found.turns.get(node)
-            self._records[node].shared = [self._place(node, key) for key in found.shared_places(node)]
-        return found.private & found.turns.keys()
+        found = SelfLoading(self._scan, loaded, set(self._incomplete) - loaded, self._tracker)
+        if not found.owners:
+            return set()
+        changed = {node for node, record in self._records.items() if self._has_changed(node, record)}
+        for node in self._scan.nodes:
+            if node in found.private or node in found.owners:
+                self._add_structure(node, found)
+        for turn, owner in enumerate(found.owners):
+            self._records[owner].turn = turn
+            for key in found.forgotten_places(owner, changed) if self._tracker.is_old(owner.value) else ():
+                self._losses.append(_forgotten(owner, key))
+        return found.inside
+
+    def _has_changed(self, node: Node, record: Record) -> bool:
+        is_positioned = node.handler is not None and node.handler.role > Role.PLAIN and record.state is not None
+        return is_positioned or not record.old or bool(self._tracker.changed.get(record.name))
+
+    def _add_structure(self, node: Node, found: SelfLoading) -> None:
+        """Records all places that lead to other nodes. By those a resume finds what the load has made anew."""
+        name = self._names.get(node) or self._tracker.name(node, self._scan)
+        if name is None or id(node.value) in self._skip:
+            return
+        record = self._records.get(node) or Record(name, node.path, node.type_name, self._tracker.is_old(node.value))
+        self._node, recorded = node, [place for place, _ in record.slots]
+        for key, value in node.slots.items():
+            children = list(self._scan.children([value]))
+            is_named = all(it in self._names or self._tracker.name(it, self._scan) for it in children)
+            if children and is_named and (place := self._place(node, key)) not in recorded:
+                with suppress(Unstorable):  # as a tuple may be, which is then lost with a warning or has not changed
+                    record.slots.append((place, self._encoder.encode(value)))
+        if node in found.inside:
+            record.shared = [self._place(node, key) for key in found.shared_places(node)]
+            record.position = position_of(node.value)
+        if record.slots or record.position is not None:
+            self._records[node] = record
 
     def _drop_incomplete(self, kept: set[Node]) -> None:
         """Drops new objects that could not be saved whole, so that a restore does not replace working ones by them."""
@@ -502,6 +574,14 @@ def _made_in_the_loops(node: Node) -> Unstorable:
     return Unstorable(reason, "Make it before them, and change it in place", page="made-in-loops")
 
 
+def _forgotten(owner: Node, key: Key) -> Loss:
+    reason = (
+        f"the loops change {slots.join(owner.path, key)}, and the load_state_dict of {owner.path} leaves it out. That "
+        "object gets only its load, since it holds something that nothing else can bring back"
+    )
+    return Loss(hold(owner.value), reason, "Put it in the state_dict, and load it", key)
+
+
 def _refuse_conditions(value: Any) -> None:
     """Refuses a `Condition` in a `state_dict`: stored as a tree, a queue's conditions would no longer share a lock."""
     if type(value) is threading.Condition:
@@ -520,7 +600,7 @@ def _exposed_to(node: Node) -> StatefulHandler | None:
     return holder.handler if holder is not None and isinstance(holder.handler, StatefulHandler) else None
 
 
-def _plain_copy(container: Any) -> Any:
+def plain_copy(container: Any) -> Any:
     if isinstance(container, dict):
         return dict(slots.pairs(container))
     return set(slots.items(container)) if isinstance(container, frozenset) else slots.items(container)

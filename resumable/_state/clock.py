@@ -23,7 +23,9 @@ def is_clock_reading(value: Any) -> bool:
         return False
     if any(abs(value - time.time() * scale) < _DAY * scale for scale in (1, 10**3, 10**9)):
         return True
-    return type(value) is float and round(value, 5) != value and time.monotonic() / 2 < value <= time.monotonic()
+    # A clock that counts from boot shows ordinary numbers. So only a reading from this process's lifetime is one.
+    lifetime = time.time() - started_at() + 1
+    return type(value) is float and round(value, 5) != value and 0 <= time.monotonic() - value <= lifetime
 
 
 def _has_time_stamp(text: str) -> bool:

@@ -4,6 +4,10 @@ import io
 import os
 import stat
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -11,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from resumable._arrays import Array, Bytes, LiveArray
-from resumable._errors import SaveError, Unstorable, notify
+from resumable._errors import ResumeError, SaveError, Unstorable, notify
 from resumable._protocols import Handler, Role
 from resumable._state.tree import MAX_PIECES_BYTES, Pieces
 
@@ -20,6 +24,7 @@ MAX_BYTES = MAX_PIECES_BYTES
 #: A log is stored in pieces of this size, so that those which have not changed are not written again.
 PIECE_BYTES = 1 << 19
 _KINDS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedReader, io.BufferedRandom, io.FileIO)
+_undo: ContextVar[list[Callable[[], object]] | None] = ContextVar("resumable_undo", default=None)
 
 
 class _Piece(LiveArray):
@@ -66,17 +71,45 @@ def put_back(path: Path, saved: bytes) -> None:
     kept = len(saved) if found.startswith(saved) else 0
     if not saved.startswith(found):
         notify(f"{path} is back to the save; the rest is in {set_tail_aside(path, found[kept:], path.name).name}")
+    else:
+        _note_undo(partial(_replace_tail, path, 0, found) if path.exists() else partial(path.unlink, missing_ok=True))
     path.parent.mkdir(parents=True, exist_ok=True)
+    _replace_tail(path, kept, saved[kept:])
+
+
+def _replace_tail(path: Path, kept: int, tail: bytes) -> None:
     with path.open("ab") as file:  # change the file in place, since the program may have it open
         file.truncate(kept)
-        file.write(saved[kept:])
+        file.write(tail)
 
 
 def set_tail_aside(log: Path, tail: bytes, stem: str) -> Path:
     """Keep what is about to be cut from a log, in a new file beside it."""
     target = next(path for n in count(1) if not (path := log.with_name(f"{stem}.cut-{n}")).exists())
     target.write_bytes(tail)
+    _note_undo(target.unlink)
+    _note_undo(partial(_replace_tail, log, log.stat().st_size - len(tail), tail))
     return target
+
+
+@contextmanager
+def undone_if_refused() -> Iterator[None]:
+    """If the block ends in a `ResumeError`, the logs that it has cut or put back become what they were."""
+    steps: list[Callable[[], object]] = []
+    token = _undo.set(steps)
+    try:
+        yield
+    except ResumeError:
+        for step in reversed(steps):
+            step()
+        raise
+    finally:
+        _undo.reset(token)
+
+
+def _note_undo(step: Callable[[], object]) -> None:
+    if (steps := _undo.get()) is not None:
+        steps.append(step)
 
 
 class OutputFile(Handler):

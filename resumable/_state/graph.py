@@ -6,7 +6,7 @@ import io
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import xxhash
@@ -50,7 +50,8 @@ class Scan:
 
     A variable that cannot be read again is left out, unless its value is from before the loops: that may be
     held elsewhere too. A large value is left unread if `defers` says so. A `full` scan is one for a save.
-    An `itemized` scan counts only long containers as large, and not bulky ones, as format 1 did.
+    An `itemized` scan counts only long containers as large, and not bulky ones, as format 1 did. `last` gives one
+    more scope once all else has been found, so that nothing which the others reach is named after it.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class Scan:
         defers: Defers = lambda node: True,
         full: bool = False,
         itemized: bool = False,
+        last: Callable[[Scan], Scope] | None = None,
     ) -> None:
         self.is_full, self._is_itemized = full, itemized
         self.nodes: list[Node] = []
@@ -77,8 +79,9 @@ class Scan:
         self._waiting: deque[_Visit] = deque()
         self._in_sets: list[_Visit] = []
         self._tables: list[Node] = []
+        self._asked: set[Node] = set()
         self.members = Members(self._past.members, self._by_id, self._past.named)
-        self.ignore.pin([*given, *self.reach.scopes])
+        self._ignored_variables = self.ignore.pin([*given, *self.reach.scopes])
         for scope in given:
             self._scope(scope)
             self._drain()
@@ -88,6 +91,12 @@ class Scan:
             self._take(self.reach.follow(code, namespace))
         self._drain()
         self._finish()
+        if last is not None and self.reach.running:
+            count = len(self.nodes)
+            self._scope(last(self))
+            self._finish()
+            for node in self.nodes[count:]:
+                node.is_bystander = True
         for scope in self.reach.scopes:  # a scope needs a node even if it has no variable yet
             self._scope(scope)
 
@@ -132,6 +141,8 @@ class Scan:
 
     def _add_slot(self, node: Node, key: Key, value: Any) -> None:
         is_plain = type(value) in IMMUTABLE
+        if not is_plain and _is_dead_proxy(value):
+            value = slots.DEAD_PROXY
         if is_plain and not self.ignore:
             node.slots[key] = value
         elif self._admits(path := slots.join(node.path, key), value):
@@ -148,14 +159,14 @@ class Scan:
     def _is_handed_on(self, path: str, value: Any) -> bool:
         """Whether this is an ignored variable's object, which another function has under the same name."""
         _, is_variable, name = path.rpartition(":")
-        return bool(is_variable) and not is_atom(value) and self.ignored.get(name) is value
+        return bool(is_variable) and not is_atom(value) and self._ignored_variables.get(name) is value
 
     def _drain(self) -> None:
         while self._waiting:
             self._visit(*self._waiting.popleft())
 
     def _visit(self, path: str, value: Any, parent: Node | None, place: Key | None, depth: int = 0) -> None:
-        if is_atom(value):
+        if is_atom(value) or _is_dead_proxy(value):
             return
         node = self._by_id.get(id(value))
         if node is None and depth < MAX_DEPTH and reading.is_inline(value):
@@ -259,7 +270,7 @@ class Scan:
 
     def _finish(self) -> None:
         """Follows optimizers' parameters, tables and sets last, so that a value gets a plain path if it has one."""
-        asked: set[Node] = set()
+        asked = self._asked
         while True:
             for node, handler in [pair for pair in self.objects() if pair[0] not in asked]:
                 asked.add(node)
@@ -281,3 +292,7 @@ class Scan:
             links = {path: item for path, item in node.content.loose.items() if self._admits(path, item)}
             node.links |= links
             self._waiting.extend((path, item, node, None) for path, item in links.items())
+
+
+def _is_dead_proxy(value: Any) -> bool:
+    return type(value) in weakref.ProxyTypes and slots.proxied(value) is None

@@ -1,6 +1,7 @@
 """What no result depends on, or cannot change. It is neither saved nor warned of. Adapters add to this list."""
 
 import io
+import logging
 import os
 import random
 import threading
@@ -26,8 +27,9 @@ _MODULES = tuple(
     _pytest pytest hypothesis unittest
     """.split()
 )
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _TYPES = (
-    *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore, threading.Barrier),
+    *(*_LOCKS, threading.Condition, threading.Semaphore, threading.Barrier),
     *(BaseException, types.TracebackType, types.FrameType, types.CodeType, types.GenericAlias, types.UnionType),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType),
     *(type(os.environ), random.SystemRandom, type(NotImplemented)),
@@ -46,11 +48,20 @@ def is_harmless(value: Any) -> bool:
         return value.gi_frame is not None and str(value.gi_frame.f_globals.get("__name__")).startswith("resumable.")
     module = value.__globals__.get("__name__") if cls is types.FunctionType else cls.__module__
     # The user may have a module of the same name, such as `progress.py`.
-    is_listed = f"{module}.".startswith(_MODULES) and not is_user_module(module)
+    is_listed = is_harmless_module(module) and not is_user_module(module)
     is_config = module == "argparse" and cls.__name__ == "Namespace"
     if issubclass(cls, _TYPES) or (is_listed and not is_config):
         return True
     return in_flight.is_machinery(value) or bool(ask("is_harmless", value))
+
+
+def is_harmless_module(name: object) -> bool:
+    return f"{name}.".startswith(_MODULES)
+
+
+def is_plumbing(value: Any) -> bool:
+    """A lock or a logger, which a checkpoint can make again."""
+    return issubclass(type(value), (*_LOCKS, logging.Logger))
 
 
 def is_data(value: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 from resumable._state import slots
 from resumable._state.scopes import Scope
@@ -28,13 +29,17 @@ class Ignored:
     def __bool__(self) -> bool:
         return bool(self.names)
 
-    def pin(self, scopes: list[Scope]) -> None:
-        """Ties names to the variables of these scopes. One that needs no prefix in a path comes first."""
+    def pin(self, scopes: list[Scope]) -> dict[str, Any]:
+        """Ties names to the variables of these scopes, and returns the values of those that are named whole."""
+        values: dict[str, Any] = {}
         for name in self.names:
             variable = _STEPS.split(name, maxsplit=1)[0]
-            for scope in sorted(scopes, key=lambda scope: bool(scope.label)):
-                if name not in self._pinned and _has_variable(scope, variable):
-                    self._pinned[name] = slots.join(scope.label, ("name", name))
+            # One that needs no prefix in a path comes first.
+            for scope in sorted((it for it in scopes if _has_variable(it, variable)), key=lambda it: bool(it.label)):
+                path = slots.join(scope.label, ("name", name))
+                if self._pinned.setdefault(name, path) == path and name == variable:
+                    values.setdefault(name, {**scope.namespace, **scope.read()}.get(name))
+        return values
 
     def matches(self, path: str) -> bool:
         return any(self._matches(path, name) for name in self.names)

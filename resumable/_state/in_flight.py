@@ -39,6 +39,11 @@ def is_future(value: Any) -> bool:
     return issubclass(type(value), Future)
 
 
+def is_awaited(value: Any) -> bool:
+    """Whether another thread fills it with results, as it does a future."""
+    return is_future(value) or any(_is_a(value, "multiprocessing.pool", it) for it in ("ApplyResult", "IMapIterator"))
+
+
 def is_machinery(value: Any) -> bool:
     """A pool, or a lock between processes. While it is at rest, no result depends on it."""
     return _jobs(value) is not None or _is_a(value, "multiprocessing.synchronize", "SemLock")

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from resumable._arrays import LiveArray
 from resumable._state.batches import Integers
 from resumable._state.nodes import Node
 
@@ -81,6 +82,8 @@ class Members:
         self.old, self.nodes, self.named = old, nodes, named
         self.now = Numbering()
         self.classes: set[type] = set()
+        #: The members that are arrays which can be written to, in like groups: numbers, values, and the first's view.
+        self.arrays: list[tuple[Integers, list[Any], LiveArray]] = []
 
     @property
     def has_new(self) -> bool:

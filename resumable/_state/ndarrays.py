@@ -1,5 +1,6 @@
 """NumPy's arrays, one at a time and many at once."""
 
+import ctypes
 import mmap
 from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property, lru_cache
@@ -116,11 +117,28 @@ class ArrayRows(Rows):
         is_base = np.isin(identities(values), np.fromiter(storages, np.int64))
         return np.flatnonzero(is_base | is_view if True in is_view else is_base).tolist()
 
+    def may_share(self, values: list[Any]) -> bool:
+        return not all(map(is_, map(attrgetter("base"), values), repeat(None)))
+
+    def addresses(self, values: list[Any]) -> list[int]:
+        # `value.ctypes.data` would take ten times as long.
+        fields = map(ctypes.c_size_t.from_address, (identities(values) + object.__basicsize__).tolist())
+        return list(map(attrgetter("value"), fields))
+
+    def strides(self, values: list[Any]) -> Iterable[Hashable]:
+        return map(attrgetter("strides"), values)
+
     def join(self, values: list[Any]) -> Bytes:
         try:
             return np.frombuffer(b"".join(values), np.uint8)
         except TypeError:  # an array is not C-contiguous, or holds dates
             return np.frombuffer(b"".join(map(np.ndarray.tobytes, values)), np.uint8)
+
+
+def has_known_layout() -> bool:
+    """Whether the address of an array's data is the first field of its object, as in NumPy's `PyArrayObject`."""
+    probe = np.arange(3)[1:]
+    return identities([probe])[0] == id(probe) and ArrayRows().addresses([probe]) == [probe.ctypes.data]
 
 
 def _of_roots(values: list[Any], question: Callable[[Any], bool]) -> list[bool]:

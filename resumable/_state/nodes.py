@@ -42,6 +42,8 @@ class Node:
     forced: bool = False
     #: Only a set leads to it, so it has no path that holds in another process.
     is_unnamed: bool = False
+    #: None of the loops' code leads to it. See `bystanders.py`.
+    is_bystander: bool = False
     is_large: bool = False
     is_bulky: bool = False  # a short container that counts as large because its items hold so much
     #: Large, and so left unread by this scan.

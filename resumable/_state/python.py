@@ -10,10 +10,11 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from resumable._arrays import Array, LiveArray, Rows
-from resumable._bytecode import all_names, operands
+from resumable._bytecode import all_names
 from resumable._protocols import Adapter, Handler
 from resumable._state import files, randomness, slots
 from resumable._state.ndarrays import ArrayRows, NumpyArray, ScalarRows, as_descr, as_numpy, dtype_of
+from resumable._user_code import is_user_module
 
 _PACKAGES = ("numpy.random", "numpy.ma", "numpy.polynomial", "numpy.linalg", "numpy.fft")
 #: Functions of the `numpy` module that reach the disk or run other code.
@@ -21,27 +22,21 @@ _NOT_MATHEMATICS = ("load", "save", "from", "genfrom", "memmap", "apply", "vecto
 
 
 @lru_cache(maxsize=1024)
-def _names_in(cls: type, first: str, only_assigned: bool = False) -> frozenset[str]:
-    """What a method mentions, itself or through the methods that it calls."""
-    names, assigned, waiting = {first}, set[str](), [first]
+def _names_in(cls: type, first: str) -> frozenset[str]:
+    """What a method mentions, itself or through the methods and properties that it uses."""
+    names, waiting = {first}, [first]
     for name in waiting:
-        for base in cls.__mro__:
-            method = vars(base).get(name)
-            while type(method) is FunctionType:
-                waiting += all_names(method.__code__) - names
-                names.update(waiting)
-                assigned |= operands(method.__code__, "STORE_ATTR")
-                method = vars(method).get("__wrapped__")
-    return frozenset(assigned if only_assigned else names)
-
-
-def carried_attributes(cls: Any) -> frozenset[str]:
-    """Those that `state_dict` mentions and `load_state_dict` assigns."""
-    return _names_in(cls, "state_dict") & _names_in(cls, "load_state_dict", only_assigned=True)
+        for member in (vars(base).get(name) for base in cls.__mro__):
+            for method in (member.fget, member.fset) if isinstance(member, property) else [member]:
+                while type(method) is FunctionType:
+                    waiting += all_names(method.__code__) - names
+                    names.update(waiting)
+                    method = vars(method).get("__wrapped__")
+    return frozenset(names)
 
 
 class StatefulHandler(Handler):
-    """Handles an object with a `state_dict`. Its attributes are tracked too, since the `state_dict` may omit one."""
+    """Handles an object with a `state_dict`. It comes back by its attributes, or is loaded if those fall short."""
 
     def __init__(self, target: Any) -> None:
         super().__init__(target)
@@ -61,6 +56,10 @@ class StatefulHandler(Handler):
         loads, saves = _names_in(cls, "load_state_dict"), _names_in(cls, "state_dict")
         loads_whatever_is_saved = not loads.isdisjoint(("__dict__", "setattr", "vars"))
         return name in loads or (loads_whatever_is_saved and not saves.isdisjoint((name, "__dict__", "vars")))
+
+    def may_load(self, name: str) -> bool:
+        cls: Any = type(self.target)
+        return not _names_in(cls, "load_state_dict").isdisjoint((name, "__dict__", "vars", "getattr", "setattr"))
 
     def layout(self) -> Hashable | None:
         return None if self.is_complete else "opaque"
@@ -121,6 +120,8 @@ class PythonAdapter(Adapter):
             return ["masked", np.asarray(value), np.ma.getmaskarray(value), value.fill_value]
         if cls in (np.matrix, np.recarray):
             return [cls.__name__, np.asarray(value)]
+        if issubclass(cls, np.ndarray) and (value.dtype.hasobject or is_user_module(cls.__module__)):
+            return None if cls is np.ndarray else ["subclass", cls, np.asarray(value), slots.attributes(value)]
         return randomness.reduce(value)
 
     def rebuild(self, data: Any) -> Any:
@@ -134,13 +135,18 @@ class PythonAdapter(Adapter):
                 return np.ma.MaskedArray(values, mask, fill_value=filler)
             case ["matrix" | "recarray" as kind, np.ndarray() as values]:
                 return values.view(getattr(np, kind))
+            case ["subclass", type() as cls, np.ndarray() as values, dict(attributes)] if issubclass(cls, np.ndarray):
+                return _with_attributes(values.view(cls), attributes)
         return randomness.rebuild(data)
 
     def refill(self, value: Any, data: Any) -> bool:
         made = self.rebuild(data) if isinstance(value, np.ndarray) else None
         if made is None or (made.shape, made.dtype) != (value.shape, value.dtype) or not value.flags.writeable:
             return False
-        value[...] = made
+        if data[0] == "subclass":
+            np.asarray(_with_attributes(value, data[3]))[...] = data[2]
+        else:
+            value[...] = made
         return True
 
     def random_state(self) -> Any:
@@ -149,3 +155,9 @@ class PythonAdapter(Adapter):
     def set_random_state(self, state: Any) -> None:
         randomness.write(random, state["random"])
         randomness.write(np.random, state["numpy"])
+
+
+def _with_attributes(value: Any, attributes: dict[str, Any]) -> Any:
+    for name, item in attributes.items():
+        slots.set_attribute(value, name, item)
+    return value

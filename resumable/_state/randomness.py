@@ -15,7 +15,7 @@ _BIT_GENERATORS = {
     for cls in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
 }
 #: What the functions of `random` and `numpy.random` are methods of.
-_GLOBAL = {"random": getattr(random.random, "__self__", None), "numpy": getattr(np.random.normal, "__self__", None)}
+GLOBAL = {"random": getattr(random.random, "__self__", None), "numpy": getattr(np.random.normal, "__self__", None)}
 
 
 def _is_plain(data: Any) -> bool:
@@ -80,7 +80,7 @@ def handler(value: Any) -> Handler | None:
 
 
 def reduce(value: Any) -> list[Any] | None:
-    if name := next((name for name, generator in _GLOBAL.items() if value is generator), None):
+    if name := next((name for name, generator in GLOBAL.items() if value is generator), None):
         return ["global", name]
     if issubclass(type(value), random.Random) and type(value) not in (random.Random, random.SystemRandom):
         return [type(value), read(value), _Generator(value).attributes()]
@@ -93,7 +93,7 @@ def rebuild(data: Any) -> Any:
     if not _is_plain(state) or any(type(it) is not dict for it in attributes):
         raise ValueError("a generator's state is not plain data")
     if kind == "global":
-        return _GLOBAL[state]
+        return GLOBAL[state]
     if isinstance(state, list):
         generator: Any = random.Random.__new__(kind if isinstance(kind, type) else random.Random)
         random.Random.setstate(generator, (state[0], tuple(state[1].tolist()), state[2]))

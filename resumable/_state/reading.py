@@ -63,8 +63,9 @@ def read(node: Node, defers: Defers) -> None:
     value, cls = node.value, type(node.value)
     if is_inline(value):  # the scan makes a node of a short tuple only if it is nested too deep
         node.reason = f"which is nested more than {MAX_DEPTH} deep"
-    elif cls in weakref.ProxyTypes:  # a proxy would pass for its target in every test below
-        node.kind, node.content = Kind.REDUCED, ("python", ["weak proxy", value.__repr__.__self__])
+    elif cls in weakref.ProxyTypes or value is slots.DEAD_PROXY:  # a proxy would pass for its target below
+        target = None if value is slots.DEAD_PROXY else slots.proxied(value)
+        node.kind, node.content = Kind.REDUCED, ("python", ["weak proxy", target])
         _link(node, target=node.content[1][1])
     elif cls in CONTAINERS:
         _read_container(node, defers)

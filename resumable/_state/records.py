@@ -57,9 +57,10 @@ class Record(Struct):
     #: It is large, so the save's value is restored before the replay, unless the replayed code reads it.
     early: bool = False
 
-    # See `rebuilt.py`.
-    turn: Count | None = None  # it is a rebuilder, loaded after all else in this order
-    shared: list[Place] | None = None  # it is one, or private to one: only these places are written after the load
+    # See `self_loading.py`.
+    turn: Count | None = None  # it belongs to its load. Such objects are loaded in this order
+    shared: list[Place] | None = None  # it is one, or inside one: only these places are written, and the rest checked
+    position: str | None = None  # it is a generator inside one, which must stand here unless the load makes another
 
 
 class SavedState(Struct):
@@ -73,6 +74,8 @@ class SavedState(Struct):
     is_first: bool = False
     #: For each bar that the script updates by hand, by path: its count and its elapsed seconds.
     bars: dict[str, tuple[int | float, float]] = {}
+    #: The arrays in tables that share memory. See `row_views.py`.
+    row_views: Tree = None
 
 
 class Opening(Struct):
@@ -138,6 +141,8 @@ class RankRecord(Struct):
     memos: dict[str, str] = {}  # the state of each service, as JSON
     #: The names loaded from another run at the start. They count as set-up state, so a resume needs `start-from/` too.
     started_with: list[str] = []
+    #: By path, the weights in each list of them that set-up code made. See `orders.py`.
+    orders: dict[str, list[str]] = {}
 
 
 def set_fields(record: Struct) -> dict[str, Any]:

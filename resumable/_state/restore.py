@@ -24,16 +24,16 @@ from resumable._state.fit import check_object, check_scope, counterpart
 from resumable._state.functions import make_function
 from resumable._state.graph import Scan
 from resumable._state.ignoring import Ignored
-from resumable._state.last_loads import LastLoads, note_first_positions
+from resumable._state.matching import Matcher
 from resumable._state.members import member_number
-from resumable._state.nodes import Kind, reachable
+from resumable._state.nodes import Kind
 from resumable._state.python import StatefulHandler
 from resumable._state.records import SCOPE, Place, Record, SavedState, Tree
+from resumable._state.row_views import RowViews
 from resumable._state.scopes import Scope
 from resumable._state.tracker import Tracker
 from resumable._state.tree import Decoder, listed
 from resumable._state.unpacking import Unpacker
-from resumable._user_code import is_user_module
 
 _REFILLABLE = (list, dict, set, deque, bytearray)
 #: A thing is filled as soon as it is made, so that it can be hashed as a key. Past this depth it waits its turn.
@@ -80,11 +80,10 @@ class Restore:
         ignore = ignore or Ignored()
         self._tracker, self._scan, self._random, self._ignore, self._save = tracker, scan, saved.random, ignore, save
         self._records = {record.name: record for record in saved.nodes if not ignore.matches(record.path)}
-        for later in save._records.values() if save else ():  # only a save looks closely enough to find all rebuilders
+        for later in save._records.values() if save else ():  # only a save sees all that belongs to a load
             if later.old and later.shared is not None and (record := self._records.get(later.name)):
                 self._records[later.name] = replace(record, turn=later.turn, shared=later.shared)
-        note_first_positions(self._records.values(), tracker, scan)
-        self._bars = saved.bars
+        self._bars, self._read, self._row_views = saved.bars, saved.read, saved.row_views
         self._scopes = {node.value.name: node.value for node in scan.nodes if node.kind is Kind.SCOPE}
         # Weakly: a cycle would keep the replaced tensors alive.
         resolve = weakref.WeakMethod(self._resolve)
@@ -98,7 +97,7 @@ class Restore:
         self._incomplete: set[str] = set()  # the records that refer to something that was absent
         self._unfilled: deque[str] = deque()
         self._depth = 0
-        self._is_loaded = self._is_rebuilt = False
+        self._is_loaded = False
 
     def restructure(self) -> None:
         """Make what the loops made, and put everything in its place. No object is given its state yet."""
@@ -117,70 +116,116 @@ class Restore:
             with Decoder(self._tracker.catalog, borrow=True, for_object=True).disarmed() as decoder:
                 handler.preview(decoder.decode(record.state))
         for name, record in self._records.items():
-            if record.early and name not in read:
+            if record.early and record.shared is None and name not in read:
                 self.fetch(name)
 
     def apply(self) -> list[Handler]:
         """Restore everything. The handlers returned are yet to `settle`."""
         self.restructure()
-        objects = self._objects(only_old=False)
-        first = [entry for entry in objects if entry[1].role < Role.GENERATOR and not _is_rebuilder(*entry)]
-        for record, handler in first:
-            self._load(record, handler)
-        self._reload_weights(objects, after=[handler for _, handler in first if _is_users(handler)])
-        self._is_loaded = True
-        # Someone else's `load_state_dict` may have changed anything. Else only what had to wait is left to do.
-        is_disturbed = any(type(handler) is StatefulHandler for _, handler in objects)
-        self._filled = (
-            set() if is_disturbed else {name for name in self._filled - self._incomplete if self._is_bulky(name)}
-        )
-        self._write_back(objects)
-        if any(_is_rebuilder(*entry) for entry in objects):
-            objects += self._rebuild(objects)
+        self._write()
+        if self._call_own_loads():
+            self._write_again()
+        if self._call_fallback_loads():
+            self._write_again()
+        self._load_by_handlers(Role.LOG, Role.LOG)
+        self._restore_generators()
         move_bars(self._scan, self._bars)
-        if self._random is not None:
-            set_random_state(self._random)
-        return [handler for _, handler in objects]
+        return [handler for _, handler in self._objects(only_old=False)]
 
-    def _rebuild(self, objects: list[tuple[Record, Handler]]) -> list[tuple[Record, Handler]]:
-        """Loads the rebuilders, and puts back what is not theirs alone. Returns the models and optimizers they made."""
-        restored = {id(value): self._records[name] for name, value in self._values.items() if name in self._records}
-        rebuilders = [entry for entry in objects if _is_rebuilder(*entry)]
-        loads = LastLoads(rebuilders, restored, self._tracker, self._scan, self._ignore)
-        loads.run(self._load)
-        self._is_rebuilt, self._filled = True, set()
-        self._reload_weights(objects, after=[handler for _, handler in rebuilders])
-        for record, handler in (made := loads.new_weights()):
-            self._load(record, handler)
-        self._write_back([(record, handler) for record, handler in objects if record.shared is None])
-        loads.check()
-        return made
+    def _write(self) -> None:
+        """Writes all that needs none of the program's own code, but the logs."""
+        self._load_by_handlers(Role.WEIGHTS, Role.DATA)
+        self._is_loaded = True
+        self._filled = {name for name in self._filled - self._incomplete if self._is_bulky(name)}
+        self.restructure()
+        self._restore_generators()
 
-    def _reload_weights(self, objects: list[tuple[Record, Handler]], after: list[Handler]) -> None:
-        """A trainer's own load may have cleared gradients, called `train()`, or loaded rounded weights."""
-        holders = filter(None, (self._scan.node(handler.target) for handler in after))
-        held = reachable(holders, lambda node: self._scan.children(node.slots.values()))
-        for record, handler in objects if held else ():
-            if handler.role <= Role.OPTIMIZER and self._scan.node(handler.target) in held:
-                self._load(record, handler)
-        for record in self._records.values() if held else ():
+    def _write_again(self) -> None:
+        """A `load_state_dict` may have done anything: cleared gradients, drawn numbers, or put copies in place."""
+        self._filled = set()
+        for record in self._records.values():
             if record.part is not None:  # it may be another object now
                 self._values.pop(record.name, None)
-
-    def _write_back(self, objects: list[tuple[Record, Handler]]) -> None:
         self.restructure()
-        for record, handler in objects:  # last, since loading and copying may draw numbers
-            if handler.role >= Role.GENERATOR:
+        self._write()
+
+    def _restore_generators(self) -> None:
+        """These come last, since loading and copying may draw numbers."""
+        self._load_by_handlers(Role.GENERATOR, Role.GENERATOR)
+        if self._random is not None:
+            set_random_state(self._random)
+
+    def _load_by_handlers(self, first: Role, last: Role) -> None:
+        for record, handler in self._objects(only_old=False):
+            if first <= handler.role <= last and not _comes_back_by_attributes(handler):
                 self._load(record, handler)
+
+    def _call_own_loads(self) -> bool:
+        """Loads the objects that belong to their `load_state_dict`. Returns whether any was."""
+        has_loaded = False
+        for record in sorted(filter(_is_owner, self._records.values()), key=lambda it: it.turn or 0):
+            value = self._find(record.name)
+            handler = None if value is None else self._handler(record.name, value)
+            if handler is not None and self._is_wanted(record, value) and self._needs_its_load(record, handler):
+                self._load(record, handler)
+                self._follow(record, value, set())
+                has_loaded = True
+        return has_loaded
+
+    def _is_wanted(self, record: Record, value: Any) -> bool:
+        """A load may work only once. So a replay calls it only for data, or if its code reads the object."""
+        is_data = callable(value) or hasattr(type(value), "__iter__") or hasattr(type(value), "__getitem__")
+        return self._save is None or is_data or record.name in self._read
+
+    def _follow(self, record: Record, value: Any, seen: set[str]) -> None:
+        """Gives the names below an object to what its load has left in their places, such as a new optimizer."""
+        seen.add(record.name)
+        handler = self._handler(record.name, value)
+        places = {("attr", name): it for name, it in handler.attributes().items()} if handler else slots.read(value)[0]
+        for (how, key), tree in record.slots:
+            is_private = type(key) in slots.SCALARS and (how, key) not in (record.shared or ())
+            name = tree.get("ref") if is_private and isinstance(tree, dict) else None
+            found = places.get((how, key)) if name else None
+            if name is None or name in seen or not self._is_like(name, found):
+                continue
+            if self._values.get(name) is not found:
+                self._values[name] = found
+                self._handlers.pop(name, None)
+            if name in self._records:
+                self._follow(self._records[name], found, seen)
+
+    def _is_like(self, name: str, value: Any) -> bool:
+        if name in self._records:
+            return type(value).__qualname__ == self._records[name].type
+        return (known := self._tracker.find(name)) is not None and type(value) is known.cls
+
+    def _call_fallback_loads(self) -> bool:
+        """Loads the objects whose attributes have not brought all of their state back. Returns whether any was."""
+        has_loaded = False
+        for record, handler in self._objects(only_old=False):
+            # A file must not choose whose `load_state_dict` is called.
+            is_chosen = record.cls is not None or id(handler.target) in self._tracker.made
+            if _comes_back_by_attributes(handler) and not is_chosen and self._needs_its_load(record, handler):
+                self._load(record, handler)
+                has_loaded = True
+        return has_loaded
+
+    def _needs_its_load(self, record: Record, handler: Handler) -> bool:
+        if record.state is None:
+            return False
+        if self._save is None and (node := self._scan.node(handler.target)) is not None and node.forced:
+            return True  # `state=` names it
+        try:
+            state = handler.state()
+        except Exception:  # it cannot tell before it is loaded. The check asks again, and lets the error through
+            return True
+        return not Matcher(self._tracker.catalog).same_state(record.state, state)
 
     def _is_bulky(self, name: str) -> bool:
         record = self._records[name]
         return record.whole is not None or record.table is not None
 
     def _load(self, record: Record, handler: Handler) -> None:
-        is_named = record.cls is not None or id(handler.target) in self._tracker.made
-        if is_named and handler.is_complete and handler.role is Role.PLAIN:
-            return  # its attributes restore it fully, and a file must not choose whose `load_state_dict` is called
         if not record.old and not handler.is_complete:
             check_object(record.path, handler, record.state, self._tracker.catalog)
         load_object(handler, record.state, self._tracker.catalog)
@@ -188,7 +233,7 @@ class Restore:
     def _objects(self, only_old: bool) -> list[tuple[Record, Handler]]:
         found = []
         for name, record in self._records.items():
-            if record.state is not None and (record.old or not only_old):
+            if record.state is not None and record.shared is None and (record.old or not only_old):
                 value = counterpart(self._tracker, record) if only_old else self._find(name)
                 if value is not None and (handler := self._handler(name, value)) is not None:
                     found.append((record, handler))
@@ -240,6 +285,9 @@ class Restore:
                 raise
             if name in self._records and self._values[name] is not None and not record.old:
                 (self._fill if self._depth < _EAGER_DEPTH else self._unfilled.append)(name)
+        # What an adapter makes a value from must be whole by then, or an iterator's index is cut to its list's length.
+        if self._decoder.is_in_foreign and name in self._records and isinstance(self._values[name], _REFILLABLE):
+            self._fill(name)
         if self._values[name] is None:
             raise _Absent(name)
         return self._values[name]
@@ -256,6 +304,8 @@ class Restore:
             )
         if not record.old and type(value).__qualname__ != record.type:
             value = None
+        if record.shared is not None:  # only its owner's load may fill it or make it
+            return value
         if record.from_save is not None and self._save is not None:
             return self._save.fetch(record.from_save)
         if record.part is not None or record.view is not None:
@@ -294,7 +344,7 @@ class Restore:
         if isinstance(whole, dict) and "foreign" in whole:
             name, data = whole["foreign"]
             adapter = adapter_named(name)
-            return adapter is not None and adapter.refill(value, self._decoder.decode(data))
+            return adapter is not None and adapter.refill(value, self._decoder.foreign_data(data))
         return record.old or isinstance(value, _REFILLABLE) or (whole is None and record.table is None)
 
     def _derive(self, record: Record) -> Any:
@@ -313,9 +363,10 @@ class Restore:
     def _all_members(self) -> dict[int, Any]:
         if self._members is None:
             self._members = self._tracker.old_members()
+            views = RowViews(Decoder().decode(self._row_views), self._members)
             for record in self._records.values():
                 if record.table is not None:
-                    self._unpacker().make_members(record.table)
+                    self._unpacker().make_members(record.table, views)
         return self._members
 
     def _unpacker(self) -> Unpacker:
@@ -360,7 +411,7 @@ class Restore:
         handler = self._handler(record.name, value)
         if handler is not None and not handler.is_complete and not self._is_loaded:
             return
-        if self._is_rebuilt and record.shared is not None:
+        if record.shared is not None:
             shared = [slot for slot in record.slots if slot[0] in record.shared]
             self._fill_slots(value, replace(record, slots=shared), handler)
             return
@@ -474,12 +525,12 @@ def write_place(holder: Any, handler: Handler | None, key: slots.Key, item: Any)
         slots.write(holder, key, item)
 
 
-def _is_rebuilder(record: Record, handler: Handler) -> bool:
-    return record.turn is not None and type(handler) is StatefulHandler
+def _is_owner(record: Record) -> bool:
+    return record.turn is not None
 
 
-def _is_users(handler: Handler) -> bool:
-    return type(handler) is StatefulHandler and is_user_module(type(handler.target).__module__)
+def _comes_back_by_attributes(handler: Handler) -> bool:
+    return isinstance(handler, StatefulHandler) and handler.role is Role.PLAIN
 
 
 def _is_composite(slot: tuple[Place, Tree]) -> bool:

@@ -82,6 +82,10 @@ class Reach:
         """The globals that holding one of the user's modules brings into reach."""
         return iter(())
 
+    def callers(self) -> list[Scope]:
+        """The variables of the user's functions and modules further out than the run."""
+        return []
+
     def is_idle(self, scope: Scope, name: str) -> bool:
         """Whether none of the code in reach will read the variable."""
         return name in scope.dead or name in scope.idle

@@ -26,6 +26,22 @@ def _header(items: set[Any]) -> _Header:
     return _Header.from_address(id(items) + object.__basicsize__)
 
 
+def has_known_layout() -> bool:
+    """Checks `_Header` on a small set, whose table lies inside it. No pointer is followed until it is seen to."""
+    probe = {1, 2, 5}
+    probe.discard(2)
+    inside = object.__basicsize__ + ctypes.sizeof(_Header)
+    if set.__basicsize__ < inside + _SMALLEST * _ENTRY_BYTES:
+        return False
+    header = _header(probe)
+    table = ctypes.cast(header.table, ctypes.c_void_p).value
+    if (header.fill, header.used, header.mask, table) != (3, 2, _SMALLEST - 1, id(probe) + inside):
+        return False
+    probe.pop()
+    uses, finger = read_layout(probe)
+    return (uses.tolist(), finger) == ([_EMPTY, _VACATED, _VACATED, _EMPTY, _EMPTY, _USED, _EMPTY, _EMPTY], 2)
+
+
 def read_layout(items: set[Any]) -> list[Any]:
     """The use of each place in the hash table, and where `pop` looks next."""
     header = _header(items)

@@ -1,8 +1,11 @@
 """Reads and writes the places inside a container or an object, without running its code."""
 
+import ctypes
 import enum
+import inspect
 import struct
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -23,6 +26,8 @@ Key = tuple[str, Any]
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _BASES = (OrderedDict, defaultdict, dict, list, deque, set, tuple, float, int, str, types.SimpleNamespace, object)
+#: A scan holds this in place of a weak proxy whose object is gone, since even `isinstance` raises for that.
+DEAD_PROXY = type("DeadProxy", (), {})()
 _POINTER = struct.calcsize("P")
 
 
@@ -46,6 +51,19 @@ def plain_base(cls: type) -> Any:
     pointers += cls.__weakrefoffset__ > 0 and not base.__weakrefoffset__
     pointers += bool(base.__itemsize__ and cls.__dictoffset__)  # the dictionary of a tuple or an int comes last
     return base if cls.__basicsize__ <= base.__basicsize__ + pointers * _POINTER else None
+
+
+def bare_instance(cls: type) -> Any:
+    """An instance with no attributes, of a class that has a `plain_base`."""
+    base = plain_base(cls)
+    try:
+        return base.__new__(cls)
+    except TypeError:
+        # A metaclass in C, such as msgspec's, may allow instances only by a call, which would run the class's code.
+        if base is not object or type(cls) is type or inspect.isabstract(cls):
+            raise
+    allocate = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_ssize_t)
+    return allocate(("PyType_GenericAlloc", ctypes.pythonapi))(cls, 0)
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -233,3 +251,15 @@ def join(path: str, key: Key) -> str:
     if how == "name":
         return f"{path}:{name}" if path else str(name)
     return f"{path}.{name}" if how in ("attr", "cell") else f"{path}[{name!r}]"
+
+
+def is_proxy(value: Any) -> bool:
+    return type(value) in weakref.ProxyTypes
+
+
+def proxied(proxy: Any) -> Any:
+    """What a weak proxy stands for. None if that is gone."""
+    try:
+        return proxy.__repr__.__self__  # a proxy hands on every attribute
+    except ReferenceError:
+        return None

@@ -23,7 +23,8 @@ from typing import Any
 import numpy as np
 
 from resumable._protocols import Adapter
-from resumable._state import caches, in_flight
+from resumable._state import caches, in_flight, slots
+from resumable._state.slots import DEAD_PROXY
 from resumable._state.tree import is_atom, listed
 
 #: What the pickle protocol may name. None of these calls a function that it is given, as `map` would.
@@ -125,7 +126,11 @@ class StandardAdapter(Adapter):
         if cls is weakref.ref:
             return ["weak", value()]
         if cls in weakref.ProxyTypes:
-            return ["weak proxy", value.__repr__.__self__]  # a proxy hands on every attribute
+            return ["weak proxy", slots.proxied(value)]
+        if value is DEAD_PROXY:
+            return ["weak proxy", None]
+        if issubclass(cls, functools.partial) and cls is not functools.partial:
+            return ["partial", cls, value.func, value.args, value.keywords, dict(vars(value))]
         if cls is types.MappingProxyType:
             return ["proxy", *gc.get_referents(value)]
         if cls is re.Pattern:
@@ -150,7 +155,9 @@ class StandardAdapter(Adapter):
                 if type(method := getattr(type(owner), name).__get__(owner)) in _METHODS:
                     return method
             case ["spent"]:
-                return iter(())
+                spent = (item for item in range(0))
+                spent.close()
+                return spent
             case ["fresh", name]:
                 return Any if name == "annotation" else _FRESH[name]()
             case ["condition", lock] if type(lock) in _FRESH_TYPES:
@@ -163,7 +170,13 @@ class StandardAdapter(Adapter):
                 # The temporary set dies at once, which gives a dead reference.
                 return weakref.ref(set() if target is None else target)
             case ["weak proxy", target]:
-                return weakref.proxy(target)
+                return weakref.proxy(set() if target is None else target)
+            case ["partial", type() as cls, *state] if issubclass(cls, functools.partial) and not hasattr(
+                cls, "__del__"
+            ):
+                made = functools.partial.__new__(cls, state[0])
+                functools.partial.__setstate__(made, tuple(state))  # type: ignore[attr-defined]
+                return made
             case ["proxy", dict(mapping)]:
                 return types.MappingProxyType(mapping)
             case ["pattern", pattern, int(flags)]:

@@ -209,6 +209,8 @@ class Table:
                 places = np.delete(places, _under(take(values, places), first, self._new_arrays))
             kept[places] = numbers[places]
             members.now.hold(numbers[places], take(values, places))
+            if first.mutable and len(places) and "scalar" not in first.meta:
+                members.arrays.append((numbers[places], take(values, places), first))
             if not (first.mutable or self._is_forced):
                 places = places[~self._add_constants(numbers[places])]
             if len(places):

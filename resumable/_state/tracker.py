@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from resumable._protocols import Handler
 from resumable._state import digests, in_flight
 from resumable._state.catalog import Catalog
 from resumable._state.graph import Past, Scan
 from resumable._state.members import member_name
 from resumable._state.nodes import Kind, Node
+from resumable._state.proving import Proofs
 from resumable._state.reading import is_inline
 from resumable._state.slots import Key
 from resumable._state.thresholds import MAX_DEPTH
@@ -88,7 +88,7 @@ class Tracker(Past):
 
     def __init__(self) -> None:
         super().__init__()
-        self.catalog = Catalog()
+        self.catalog, self.proofs = Catalog(), Proofs()
         self._names: dict[str, Known] = {}
         #: For each level: the identities and names that it added, and the name at the end of each path.
         self._levels: dict[int, tuple[list[int], list[str], dict[str, str]]] = {}
@@ -103,8 +103,6 @@ class Tracker(Past):
         self.changed: dict[str, set[Key | None]] = {}
         #: By identity, objects whose class a checkpoint has chosen. Kept until the resume has arrived.
         self.made: dict[int, Any] = {}
-        #: By identity, the handler and the set-up state of what a rebuilder may skip through. See `last_loads.py`.
-        self.first_positions: dict[int, tuple[Handler, dict[str, Any]]] = {}
 
     def known(self, node: Node) -> Known | None:
         if node.kind is Kind.SCOPE:

@@ -22,11 +22,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from resumable._arrays import Array, LiveArray
+from resumable._arrays import MAX_DIMENSIONS, Array, LiveArray
 from resumable._errors import ResumeError, Unstorable
 from resumable._plugins import adapter_named, adapters, ask
 from resumable._state import columns, slots
 from resumable._state.catalog import Catalog, address
+from resumable._state.stopwatches import moved_on
 from resumable._state.thresholds import MAX_DEPTH, MOST_NAMED_PAIRS, PACKED_LEAST_ROWS
 
 MAX_PIECES_BYTES = 4 << 30
@@ -72,6 +73,12 @@ def is_atom_type(cls: type) -> bool:
 
 def is_atom(value: Any) -> bool:
     return is_atom_type(type(value))
+
+
+def atom_parts(tag: str, values: list[Any]) -> list[Any] | None:
+    """The plain data that stands for each of these atoms. None unless all are of the type with that tag."""
+    cls, take_apart, _ = _ATOMS[tag]
+    return list(map(take_apart, values)) if set(map(type, values)) == {cls} else None
 
 
 class Encoded:
@@ -130,6 +137,8 @@ class Encoder:
             factory = self.encode(value.default_factory, f"{path}.default_factory", depth)
             return {"defaultdict": [self._pairs(value, path, depth), factory]}
         if (array := ask("array", value)) is not None:
+            if len(array.shape) >= MAX_DIMENSIONS:  # one is kept free, for stacking rows and for an element's bytes
+                raise Unstorable(f"{path} has over {MAX_DIMENSIONS - 1} dimensions", "Drop those of size 1")
             kept = self.keep(array)
             kept.key = path
             return kept
@@ -224,7 +233,7 @@ class Decoder:
         for_object: bool = False,
         on_host: bool = False,
     ) -> None:
-        self._is_on_host = on_host
+        self._is_on_host, self.is_in_foreign = on_host, False
         self.catalog, self.borrow, self._is_for_object = catalog, borrow, for_object
         self.resolve, self._has_records = resolve or "<{}>".format, resolve is not None
         self._arrays: dict[Array, Any] = {}  # keeps tied arrays tied
@@ -277,6 +286,9 @@ class Decoder:
             return _ATOMS[tag][2](Decoder(borrow=True).decode(payload, depth + 1))
         if tag == "each":
             return list(map(_ATOMS[payload[0]][2], listed(Decoder(borrow=True).decode(payload[1], depth + 2))))
+        if tag == "clock":
+            clock, value, read_at = Decoder().decode(payload, depth + 1)
+            return moved_on(clock, value, read_at) if self._has_records else value
         if tag == "encoded":
             return Encoded(payload)
         if tag == "pieces":
@@ -298,9 +310,17 @@ class Decoder:
             saved = Array(saved.kind, saved.dtype, saved.shape, meta, saved.bytes())
         return adapter.make_array(saved, self.borrow)
 
+    def foreign_data(self, tree: Any, depth: int = 0) -> Any:
+        """Decodes what an adapter's `reduce` gave."""
+        was_in_foreign, self.is_in_foreign = self.is_in_foreign, True
+        try:
+            return self.decode(tree, depth)
+        finally:
+            self.is_in_foreign = was_in_foreign
+
     def _foreign(self, payload: Any, depth: int) -> Any:
         (name, tree), before = payload, self._stand_ins
-        adapter, data = adapter_named(name), self.decode(tree, depth)
+        adapter, data = adapter_named(name), self.foreign_data(tree, depth)
         # Python's own values include callables, which nothing may get from a file that is only being read.
         is_plain = self._stand_ins == before and (self.catalog is not None or name != "python")
         return adapter.rebuild(listed(data) if name == "python" else data) if adapter and is_plain else data
@@ -364,7 +384,7 @@ def _instance(cls: type, content: Any, attributes: dict[str, Any] | None) -> Any
             raise ValueError(f"{cls.__name__} is not a {type(content).__name__}")
         instance = base.__new__(cls, content)
     elif (instance := ask("blank", cls)) is None:
-        instance = base.__new__(cls)
+        instance = slots.bare_instance(cls)
         if type(content) is deque:
             deque.__init__(instance, maxlen=content.maxlen)
         elif type(content) is defaultdict:

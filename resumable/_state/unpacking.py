@@ -11,6 +11,7 @@ from resumable._plugins import ask
 from resumable._state import slots
 from resumable._state.batches import collector_paused, interleave
 from resumable._state.members import member_name
+from resumable._state.row_views import RowViews
 from resumable._state.tree import Decoder, listed
 
 
@@ -21,22 +22,24 @@ class Unpacker:
         self._decoder, self._members, self._decode_each = decoder, members, decode_each
 
     @collector_paused()
-    def make_members(self, table: Any) -> None:
+    def make_members(self, table: Any, views: RowViews | None = None) -> None:
         """Arrays get their content here. Other members are still empty, since they may refer to each other."""
         members = self._members
         for form, tree, made_from, *_ in listed(table[1]):
             numbers = self._integers(tree)
             if made_from is not None and form == "array":
-                self._make_rows(numbers, made_from)
+                self._make_rows(numbers, made_from, views)
             elif made_from is not None:
                 cls = type(self._decoder.decode(made_from))
                 for number in numbers:
                     if type(members.get(number)) is not cls:
                         members[number] = self._decoder.decode(made_from)
 
-    def _make_rows(self, numbers: list[int], stack: Array) -> None:
+    def _make_rows(self, numbers: list[int], stack: Array, views: RowViews | None) -> None:
         for number, data in zip(numbers, stack.bytes().reshape(len(numbers), stack.nbytes // len(numbers))):
             row = Array(stack.kind, stack.dtype, stack.shape[1:], stack.meta, data)
+            if views is not None and number in views:
+                self._members[number] = views.make(number, row)
             live = ask("array", self._members[number]) if number in self._members else None
             if live is None or not (live.fill(row) or (not live.mutable and live.digest() == row.digest())):
                 self._members[number] = self._decoder.array(row)

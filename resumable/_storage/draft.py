@@ -14,7 +14,6 @@ from resumable._arrays import Array
 from resumable._errors import Abandoned, Unstorable
 from resumable._state.records import RankRecord, set_fields
 from resumable._storage.format import MAX_MANIFEST_BYTES, escape
-from resumable._storage.tensor_files import content_hash
 
 #: Holds every array that is in no object's `state_dict`. No escaped object name has an `@`.
 REST = "@rest"
@@ -38,13 +37,13 @@ class Entry:
 
     @cached_property
     def hash(self) -> str:
-        return content_hash(self.array)
+        return self.array.content_hash()
 
     def as_saved(self) -> Array:
         """The array as it was at the save point. A live one is needed only if its stored copy is damaged."""
         if not self.is_live:
             return self.array
-        if content_hash(copy := self.array.copy()) != self.hash:
+        if (copy := self.array.copy()).content_hash() != self.hash:
             raise Abandoned(f"the stored copy of {self.file}.{self.key} is damaged, and training has since changed it")
         self.array, self.is_live = copy, False
         return copy

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from resumable._arrays import Array, Bytes
+from resumable._arrays import MAX_DIMENSIONS, Array, Bytes
 from resumable._errors import MALFORMED, Damaged
 from resumable._state.records import set_fields
 from resumable._storage.checkpoint import Checkpoint
@@ -33,7 +33,10 @@ def read_checkpoint(name: str, manifest: Manifest, read: Callable[[str], Bytes],
     try:
         found = _read_arrays(manifest, {entry[:2] for rank in ranks for entry in rank.arrays}, read, needs)
         for rank in ranks:
-            _bind(rank.record, [_array(found[entry[:2]], *entry[1:]) for entry in rank.arrays], 0)
+            arrays = [_array(found[entry[:2]], *entry[1:]) for entry in rank.arrays]
+            for array, (file, key, *_) in zip(arrays, rank.arrays):
+                array.stored_hash = (manifest.files[file].arrays or {}).get(key)
+            _bind(rank.record, arrays, 0)
             rank.record.next_item = rank.next_item
             if rank.record.loops and len(rank.record.loops) != len(manifest.progress):
                 raise ValueError("its loops are not those of its progress")
@@ -67,7 +70,7 @@ def _read_arrays(
 
 
 def _array(data: Bytes, key: str, kind: str, dtype: str, shape: Any, meta: Any) -> Array:
-    if len(shape) > 32 or not all(type(size) is int and 0 <= size < 2**48 for size in shape):
+    if len(shape) > MAX_DIMENSIONS or not all(type(size) is int and 0 <= size < 2**48 for size in shape):
         raise ValueError(f"{key} has no valid shape")
     count = math.prod(shape)
     if data.nbytes % count if count else data.nbytes or math.prod(filter(None, shape)) >= 2**48:

@@ -36,14 +36,6 @@ def checksum(data: bytes | Bytes) -> str:
     return xxhash.xxh3_64_hexdigest(memoryview(data))  # type: ignore[arg-type]
 
 
-def content_hash(array: Array) -> str:
-    """A hash of an array's bytes alone. It has 128 bits, since nothing else tells one stored array from another."""
-    hasher = xxhash.xxh3_128()
-    for chunk in array.chunks():
-        hasher.update(chunk.data)
-    return hasher.hexdigest()
-
-
 def _in_order(arrays: Mapping[str, Array]) -> list[tuple[str, Array]]:
     """Puts sizes divisible by higher powers of two first, which aligns each array, and most large ones to a page."""
 

@@ -171,7 +171,7 @@ def test_a_warning_comes_once_in_the_first_steps_and_its_remedy_works(tmp_path, 
 
 def verdicts_now():
     program = Exception(resumable.current()._job._context.program)  # out of discovery's sight
-    return (lambda scan: Account(scan, program.args[0].capture(scan), set(), []))(
+    return (lambda scan: Account(scan, program.args[0].tracker, program.args[0].capture(scan), set(), []))(
         program.args[0].scan(full=True)
     ).verdicts()
 

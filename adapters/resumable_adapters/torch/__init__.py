@@ -29,6 +29,7 @@ _MACHINERY = tuple(
     for name in """_dynamo _inductor _functorch _ops jit fx profiler autograd.profiler
     cuda cpu backends distributed _C._distributed_c10d""".split()
 )
+_DRAWING = "rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial poisson".split()
 _HARMLESS = (torch.Stream, torch.Event, torch.finfo, torch.iinfo, torch.jit.ScriptFunction)
 #: Where a checkpoint may name classes and functions. Nothing in these reaches the disk or starts a process.
 _NAMEABLE = tuple(
@@ -110,6 +111,9 @@ class TorchAdapter(Adapter):
 
     def set_random_state(self, state: Any) -> None:
         generators.set_global_state(state)
+
+    def draws_globally(self, function: Any) -> bool | None:
+        return any(function is getattr(torch, name) for name in _DRAWING) or None
 
     def source(self, iterable: Any) -> Source | None:
         return loaders.source(iterable)

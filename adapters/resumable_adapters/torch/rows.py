@@ -34,6 +34,12 @@ class TensorRows(Rows):
             addresses < np.maximum.accumulate(ends)[starts.searchsorted(addresses, "right") - 1]
         ).tolist()
 
+    def addresses(self, values: list[Any]) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, values))
+
+    def strides(self, values: list[Any]) -> Iterable[Hashable]:
+        return map(torch.Tensor.stride, values)
+
     def join(self, values: list[Any]) -> NDArray[np.uint8]:
         with torch.no_grad():
             return TorchArray(torch.stack(values)).bytes()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import queue
+import threading
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import cycle, islice
@@ -16,6 +17,7 @@ from resumable._plugins import ask
 from resumable._protocols import Handler, Role, Use
 from resumable._state import slots
 from resumable._state.harmless import is_harmless
+from resumable._state.in_flight import is_awaited
 from resumable._state.reading import is_outside
 from resumable._state.tree import is_atom
 from resumable._user_code import is_user_module
@@ -45,6 +47,10 @@ class Inputs:
         self.generators: list[Handler] = []
         #: Whether fetching runs any code that could draw a number or read a variable.
         self.runs_code = False
+        #: What it was found to be made of.
+        self.functions: list[FunctionType] = []
+        self.iterators: list[Any] = []
+        self.is_fed_by_a_thread = False
         self._watched: dict[tuple[int, str], _Watched] = {}
         self._names, self._assigned = set(_ENTRIES), set[str]()
         self._seen = {id(part): part for part in _parts(item)}
@@ -78,13 +84,16 @@ class Inputs:
         if is_atom(value) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
+        if issubclass(kind, Iterator):
+            self.iterators.append(value)
+        self.is_fed_by_a_thread |= issubclass(kind, queue.Queue | queue.SimpleQueue | threading.Thread)
         if kind is FunctionType:
             self._add_function(value)
         elif kind is GeneratorType:
             self._add_generator(value, label)
         elif issubclass(kind, type | ModuleType):
             self._add_holder(value, value.__module__ if issubclass(kind, type) else value.__name__)
-        elif issubclass(kind, FrameType | queue.Queue) or is_outside(value) or is_harmless(value):
+        elif issubclass(kind, FrameType | queue.Queue) or is_outside(value) or is_harmless(value) or is_awaited(value):
             self.runs_code = True
         elif (kind in _CONTAINERS or not is_user_module(kind.__module__)) and issubclass(kind, _CONTAINERS):
             self._add_container(value, label)
@@ -142,6 +151,7 @@ class Inputs:
 
     def _add_function(self, function: FunctionType) -> None:
         self.runs_code = True
+        self.functions.append(function)
         code, namespace = function.__code__, function.__globals__
         self._names |= all_names(code)
         self._assigned |= operands(code, "STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")

@@ -12,6 +12,7 @@ from resumable._loops.meter import is_time_to_look
 from resumable._loops.replayed.draws import Draws, States
 from resumable._loops.replayed.fingerprints import fingerprint
 from resumable._loops.replayed.inputs import Inputs
+from resumable._loops.replayed.racing import race_in
 from resumable._protocols import Skip, Source
 from resumable._state.tree import freeze, thaw
 
@@ -20,6 +21,7 @@ MAX_DRAWS_BYTES = 128 << 20
 _TRIAL_ITEMS, _FOLLOWING_SHARE = 256, 0.05
 #: The source's inputs are checked after items 1, 2, 4 and so on, and after others while within this time budget.
 _WATCHING_SECONDS, _WATCHING_SHARE = 0.02, 0.01
+_REMEDY = "Loop over a range and fetch in the body, or give the source a state_dict"
 
 
 class Tape(Iterator[Any]):
@@ -65,13 +67,18 @@ class Tape(Iterator[Any]):
             inputs = Inputs(self._roots(roots))
             self._draws = Draws(inputs.generators, self._written.get("draws")) if inputs.runs_code else None
             self._is_following, self._settings = inputs.runs_code, inputs
+            self._note_race(inputs)
             inputs.keep_only_settings()
+
+    def _note_race(self, inputs: Inputs) -> None:
+        self._problem = self._problem or race_in(inputs)
+        inputs.iterators.clear()  # a loader's workers end with their iterator
 
     def _roots(self, replayed: list[Any]) -> list[Any]:
         return [*replayed, self.iterator] if self._is_whole else replayed
 
     def problem(self) -> str | None:
-        """Why a replay would not get to where the pass is now."""
+        """Why a replay would not get to where the pass is now, and the remedy."""
         if self._problem is None and self._settings is not None:
             self._note_change(self._settings.changed())
         self._note_change(self._source.drift())
@@ -80,7 +87,7 @@ class Tape(Iterator[Any]):
     def _note_change(self, what: str | None) -> None:
         if what is not None and self._problem is None:
             self._problem, self._is_following = (
-                f"the loop's body changes {what}, which its source reads as it goes",
+                f"the loop's body changes {what}, which its source reads as it goes. {_REMEDY}",
                 False,
             )
 
@@ -128,7 +135,9 @@ class Tape(Iterator[Any]):
         now, is_check = time.perf_counter(), is_time_to_look(self._count)
         elapsed = now - self._began
         if draws.nbytes > MAX_DRAWS_BYTES:
-            self._problem = f"its random draws since the pass began take more than {MAX_DRAWS_BYTES >> 20} MiB"
+            self._problem = (
+                f"its random draws since the pass began take more than {MAX_DRAWS_BYTES >> 20} MiB. {_REMEDY}"
+            )
         draws.is_narrowed |= self._count >= _TRIAL_ITEMS and self._spent_following > _FOLLOWING_SHARE * elapsed
         if self._problem or (draws.is_narrowed and not draws.has_drawn):
             self._is_following = False
@@ -136,6 +145,8 @@ class Tape(Iterator[Any]):
             self._is_following, self._draws, self._settings = False, None, None
         elif is_check or self._spent_watching < _WATCHING_SECONDS + _WATCHING_SHARE * elapsed:
             self._watched = Inputs(self._roots(self._source.replayed()), item)
+            if is_check:
+                self._note_race(self._watched)
             if self._settings is None:
                 self._settings = Inputs(self._roots(self._source.replayed()), item)
                 self._settings.keep_only_settings()
