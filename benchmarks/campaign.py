@@ -12,9 +12,8 @@ from common import table
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from generated.trainer import generate
-from generated.trial import OUTCOMES, judge
+from generated.trial import FAULTS, OUTCOMES, judge
 
-FAULTS = ("alarm", "refused", "wrong")
 TARGET = 0.95
 
 
@@ -56,7 +55,7 @@ def campaign(seeds, jobs):
     share = possible.count("exact") / max(len(possible), 1)
     print(f"\n{tally['exact']} of {len(seeds)} are exact: {share:.1%} of the {len(possible)} that can be.")
     print(f"The target is {TARGET:.0%} of those, and none of: {', '.join(FAULTS)}.")
-    print(f"{len(hopeless)} hold something that cannot be saved, and {hopeless.count('warned')} of those were warned.")
+    print(f"{len(hopeless)} hold something that cannot be saved, and {hopeless.count('held')} of those were held.")
     coarse = [verdict.outcome for seed, verdict in verdicts.items() if generate(seed).is_coarse]
     print(f"{len(coarse)} have a source that cannot be replayed, and {coarse.count('redone')} of those redid steps.")
     return share >= TARGET and not any(tally[outcome] for outcome in FAULTS)

@@ -24,6 +24,8 @@ class Draft:
     global_names: set[str] = field(default_factory=set)
     other_module: list[str] = field(default_factory=list)
     definitions: list[str] = field(default_factory=list)
+    #: The classes and functions that the state is made of.
+    parts: list[str] = field(default_factory=list)
     set_up: list[str] = field(default_factory=list)
     above: list[str] = field(default_factory=list)
     each_step: list[str] = field(default_factory=list)

@@ -156,7 +156,7 @@ LOGGED = """
         record('logged', count)
 """
 #: By label: the code around a loop, and what it needs.
-WRAPPERS = {"tqdm": ("tqdm.tqdm({}, file=io.StringIO())", ""), "a generator that counts": ("logged({})", LOGGED)}
+WRAPPERS = {"tqdm": ("real_tqdm({}, file=io.StringIO())", ""), "a generator that counts": ("logged({})", LOGGED)}
 
 EXPORT = "pathlib.Path(f'$where-{epoch}.csv').write_text(repr($probe))"
 #: Code that runs again on a resume, by label.
@@ -172,7 +172,11 @@ REPLAYED = {
 def add_data(draft, rng, has_torch):
     """In place of the learner's own source."""
     choices = [it for it in DATA + TORCH_DATA * (3 * has_torch) if not (it.is_coarse and draft.is_one_loop)]
-    data, words = rng.choice(choices), WORDS[has_torch]
+    use_data(draft, rng.choice(choices), has_torch)
+
+
+def use_data(draft, data, has_torch):
+    words = WORDS[has_torch]
     draft.definitions += [fill(code, **words) for code in data.definitions]
     draft.set_up.append(data.set_up)
     draft.each_step = [code for code in draft.each_step if code != "x, y = batches[position]"] + [data.each_step]

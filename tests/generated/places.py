@@ -139,6 +139,37 @@ WITHOUT_TORCH = [
     ),
 ]
 
+#: Their loads would upset whatever they hold, or part it from its alias.
+WITH_A_LOAD = [
+    Place(
+        "copying state_dict",
+        "$name.held",
+        "$name = $Name()",
+        """
+        class $Name:
+            def state_dict(self):
+                return {'held': copy.copy(self.held)}
+
+            def load_state_dict(self, state):
+                self.held = copy.copy(state['held'])
+        """,
+    ),
+    Place(
+        "state_dict whose load draws",
+        "$name.held",
+        "$name = $Name()",
+        """
+        class $Name:
+            def state_dict(self):
+                return {'held': self.held}
+
+            def load_state_dict(self, state):
+                self.held = state['held']
+                np.random.rand()
+        """,
+    ),
+]
+
 TORCH = [
     _attribute("attribute of a module", "$Name()", "class $Name(nn.Module):\n    pass", weight=2),
     Place(
@@ -208,7 +239,9 @@ class State:
         branches = [under(f"if action == {action!r}:", code) for action, code in self._actions.items()]
         body = under("", *branches).removeprefix("\n")
         function = self._fill(self.place.function, body=body, deeper_body=under("", body).removeprefix("\n"))
-        definitions += [self._fill(self.holder.definitions), self._fill(self.place.definitions), function]
+        parts = draft.other_module if self.place.is_in_other_module else draft.parts
+        parts.append(self._fill(self.holder.definitions))
+        definitions += [self._fill(self.place.definitions), function]
         draft.set_up.insert(0, self._fill(self.place.set_up))
         if self.place.is_global:
             draft.global_names.add(self.name)

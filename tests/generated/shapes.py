@@ -19,9 +19,12 @@ PREAMBLE = """
             time.sleep(600)
 """
 _MODULES = """argparse array collections copy dataclasses enum functools heapq io itertools os queue random time types
-    pathlib tqdm zlib gymnasium torch torch_ema torchmetrics resumable helpers"""
+    pathlib zlib gymnasium torch torch_ema torchmetrics resumable helpers"""
 IMPORTS = {name: f"import {name}" for name in _MODULES.split()} | {
     "Fraction": "from fractions import Fraction",
+    "real_tqdm": "from tqdm import tqdm as real_tqdm",
+    "tqdm": "from resumable import tqdm",
+    "trange": "from resumable import trange",
     "np": "import numpy as np",
     "pd": "import pandas as pd",
     "SGDRegressor": "from sklearn.linear_model import SGDRegressor",
@@ -57,10 +60,14 @@ def module_source(*blocks):
 
 
 class Layout:
-    """The parts that every shape is made of. `options` is the code of the run's arguments."""
+    """The parts that every shape is made of. `options` is the code of the run's arguments.
 
-    def __init__(self, draft, options, save_every):
-        self.draft, self.options, self._save_every = draft, options, save_every
+    `imported_parts` is a statement that takes the place of the draft's `parts`.
+    """
+
+    def __init__(self, draft, options, save_every, spelling, imported_parts=""):
+        self.draft, self.options, self._save_every, self._spelling = draft, options, save_every, spelling
+        self._parts = [imported_parts] if imported_parts else draft.parts
         self.set_up = _join(*draft.set_up)
         self.variables = _assigned(self.set_up) - draft.global_names
         self.above = _join(*draft.above) and _join("step, value = epoch * STEPS, 1 / (epoch + 2)", *draft.above)
@@ -70,7 +77,13 @@ class Layout:
         self.ending = _join(*draft.ending, "for name in sorted(results):\n    print('result:', name, results[name])")
 
     def _train_loop(self, *body):
-        items = f"resumable.loop({self.draft.source}, 'train', save_every={self._save_every})"
+        spelling = self._spelling
+        bar = spelling.over(self.draft.source, "train", self._save_every)
+        if spelling.naming:
+            return spelling.around(bar, self._for_each("bar", *body, spelling.each_step))
+        return self._for_each(bar, *body)
+
+    def _for_each(self, items, *body):
         items = self.draft.wrapper.format(items)
         if self.draft.target:
             return under(f"for position, {self.draft.target} in enumerate({items}):", *body)
@@ -95,14 +108,13 @@ class Layout:
 
     def _second_loop(self):
         draft = self.draft
-        header = f"for position in resumable.loop(range({draft.second_steps}), 'second', save_every=1):"
+        header = f"for position in {self._spelling.over(f'range({draft.second_steps})', 'second', 1)}:"
         body = ["step, value = (epoch + 1) * STEPS - 1, 0.5", *draft.second_body, self._report(draft.steps)]
         return _join(*draft.between, under(header, *body)) if draft.second_steps else ""
 
     def epoch_loop(self, inner):
-        return under(
-            "for epoch in resumable.loop(range(EPOCHS), 'epoch'):", self.above, inner, self._second_loop(), self.below
-        )
+        header = f"for epoch in {self._spelling.over('range(EPOCHS)', 'epoch')}:"
+        return under(header, self.above, inner, self._second_loop(), self.below)
 
     def loops(self):
         return self.only_loop() if self.draft.is_one_loop else self.epoch_loop(self.inner_loop())
@@ -117,10 +129,14 @@ class Layout:
     def script(self, *blocks):
         draft = self.draft
         seeds = ["random.seed(0)", "np.random.seed(0)"]
-        if _names(_join(*draft.definitions, *draft.other_module, *blocks)) & {"torch", "nn", "DataLoader"}:
+        if _names(_join(*draft.parts, *draft.definitions, *draft.other_module, *blocks)) & {
+            "torch",
+            "nn",
+            "DataLoader",
+        }:
             seeds.append("torch.manual_seed(0)")
         preamble = fill(PREAMBLE, epochs=draft.epochs, steps=draft.steps)
-        return module_source(preamble, *draft.definitions, _join(*seeds), *blocks)
+        return module_source(preamble, *self._parts, *draft.definitions, _join(*seeds), *blocks)
 
 
 def at_module_level(layout):

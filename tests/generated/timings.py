@@ -70,4 +70,5 @@ KEEP_THE_OBJECT = [
     below_the_inner_loop,
     once,
 ]
+MANY_TIMES = [each_step, each_step, each_step_but_read_each_epoch, made_each_epoch, made_late, replaced]
 ALL = [*KEEP_THE_OBJECT, made_each_epoch, made_late, replaced, deleted, changed_back]

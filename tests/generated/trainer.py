@@ -4,7 +4,7 @@ import random
 import re
 from dataclasses import dataclass
 
-from generated import changes, holders, learners, loops, places, shapes, timings
+from generated import bars, changes, holders, homes, laps, learners, loaded, loops, places, shapes, timings
 from generated.draft import Draft
 from generated.places import State
 
@@ -38,8 +38,11 @@ def generate(seed):
     has_torch, can_be_saved = rng.random() < 0.3, rng.random() >= 0.03
     (learners.add_torch_learner if has_torch else learners.add_numpy_learner)(draft, rng)
     engine_rng = random.Random(f"loops {seed}")
+    habits_rng = random.Random(f"habits {seed}")
     if engine_rng.random() < 0.5:
         loops.add_data(draft, engine_rng, has_torch)
+    elif habits_rng.random() < 0.2:
+        loops.use_data(draft, habits_rng.choice(laps.DATA), has_torch)
     for choices in changes.FOR_TORCH if has_torch else changes.FOR_NUMPY:
         if rng.random() < (0.6 if has_torch else 0.15):
             change, (epoch, where) = rng.choice(choices), _moment(rng)
@@ -47,6 +50,7 @@ def generate(seed):
             draft.labels.append(f"{change.label} ({where} of epoch {epoch})")
     for name in NAMES[: rng.randint(1, 2) if has_torch else rng.randint(2, 4)]:
         _add_state(draft, rng, name, has_torch)
+    _add_loads_and_laps(draft, habits_rng, has_torch)
     if not can_be_saved:
         holder = rng.choice([holders.LIVE_GENERATOR, holders.LIVE_LOADER]) if has_torch else holders.LIVE_GENERATOR
         _add_state(draft, rng, "stream", has_torch, holder, timings.each_step)
@@ -56,7 +60,20 @@ def generate(seed):
     if draft.second_steps:  # so that the last save is known, whichever loop a kill falls in
         save_every, background = 1, False
     kills = _kills(rng, draft, save_every, can_be_saved)
-    return lay_out(draft, shape, save_every, kills, background, can_be_saved)
+    spelling = habits_rng.choice(bars.DROP_INS) if habits_rng.random() < 0.3 else bars.LOOP
+    home = habits_rng.choice(homes.INSTALLED) if habits_rng.random() < 0.25 else homes.in_a_script
+    return lay_out(draft, shape, save_every, kills, background, can_be_saved, spelling, home)
+
+
+def _add_loads_and_laps(draft, rng, has_torch):
+    if rng.random() < 0.35:
+        _add_state(draft, rng, "loaded", has_torch, _weighted(rng, loaded.HOLDERS))
+    if rng.random() < 0.1:
+        holder = _weighted(rng, holders.CONTAINERS + holders.ARRAYS)
+        _add_state(draft, rng, "guarded", has_torch, holder, place=rng.choice(places.WITH_A_LOAD))
+    if rng.random() < 0.3:
+        holder = _weighted(rng, laps.HOLDERS + laps.TORCH_HOLDERS * has_torch)
+        _add_state(draft, rng, "lapping", has_torch, holder, rng.choice(timings.MANY_TIMES))
 
 
 def _add_around_the_loops(draft, rng, has_torch):
@@ -70,13 +87,17 @@ def _add_around_the_loops(draft, rng, has_torch):
             loops.add_replayed_code(draft, rng, has_torch, "between")
 
 
-def lay_out(draft, shape, save_every, kills, background=True, can_be_saved=True):
+def lay_out(
+    draft, shape, save_every, kills, background=True, can_be_saved=True, spelling=bars.LOOP, home=homes.in_a_script
+):
     options = "'run', bar='none'" + ("" if background else ", background=False")
-    files = {"train.py": shape(shapes.Layout(draft, options, save_every))}
-    if "import helpers" in files["train.py"]:
-        files["helpers.py"] = shapes.module_source(*draft.other_module)
+
+    def script(imported_parts=""):
+        return shape(shapes.Layout(draft, options, save_every, spelling, imported_parts))
+
     nesting = f"{'one loop' if draft.is_one_loop else 'two loops'} {_words(shape)}"
-    return Trainer(files, [nesting, *draft.labels], save_every, kills, can_be_saved, draft.is_coarse, background)
+    idioms = [nesting, f"spelt with {spelling.label}, {_words(home)}", *draft.labels]
+    return Trainer(home(draft, script), idioms, save_every, kills, can_be_saved, draft.is_coarse, background)
 
 
 def _words(function):
@@ -92,12 +113,12 @@ def _moment(rng):
     return rng.choice([0, 1, 1, 2]), rng.choice(["above", "each_step", "below", "below"])
 
 
-def _add_state(draft, rng, name, has_torch, holder=None, timing=None):
+def _add_state(draft, rng, name, has_torch, holder=None, timing=None, place=None):
     in_reach = places.WITHOUT_TORCH + (places.TORCH * 2 if has_torch else [])
     holder = holder or _weighted(rng, holders.TORCH if has_torch and rng.random() < 0.5 else holders.WITHOUT_TORCH)
     timing = timing or rng.choice(timings.KEEP_THE_OBJECT if holder.is_made_once else timings.ALL)
     size = holder.choose_size(rng)
-    state = State(name, holder, size, _weighted(rng, in_reach))
+    state = State(name, holder, size, place or _weighted(rng, in_reach))
     label = f"{name}: {holder.label}{f' of {size}' if holder.thresholds else ''}, {state.place.label}, {_words(timing)}"
     if rng.random() < (0.15 if holder.view == "$x" else 0.6):
         state.alias = State(f"{name}_alias", holder, size, _weighted(rng, [p for p in in_reach if not p.function]))

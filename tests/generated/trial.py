@@ -7,14 +7,19 @@ from harness import Child, results, wait_for_save, wait_until
 
 #: Best first.
 OUTCOMES = {
-    "exact": "the same result and files, no warning, and no more steps redone than save_every explains",
+    "exact": "the same result and files, no false warning, and no more steps redone than save_every explains",
     "redone": "the same result, but more steps were redone",
-    "alarm": "the same result, but an InexactWarning, although everything can be saved",
-    "warned": "wrong, refused or truly unsavable, after an InexactWarning before the kill",
-    "refused": "an error, with no warning before the kill",
-    "wrong": "another result, with no warning before the kill",
+    "held": "truly unsavable: an InexactWarning before the kill, then a ResumeError or the same result",
+    "alarm": "an InexactWarning, with or without a ResumeError, although everything can be saved",
+    "refused": "a ResumeError, with no warning before the kill",
+    "crashed": "any other error, or a hang",
+    "wrong": "another result, with or without a warning",
 }
+FAULTS = ("alarm", "refused", "crashed", "wrong")
 _STEP = re.compile(r"^step (\d+)$", re.MULTILINE)
+#: The last line of a traceback: the first after its frames.
+_ERROR = re.compile(r'^  File ".*\n(?:  .*\n)*(\S.*)', re.MULTILINE)
+_REFUSAL = re.compile(r"resumable\.[\w.]*ResumeError: ")
 _WARNING = "InexactWarning"
 
 
@@ -29,34 +34,50 @@ class Verdict:
     outputs: list[str]  # of each wrapped process
 
 
-def judge(trainer, folder):
+def judge(trainer, folder, patience=240):
+    """A process that neither ends nor reaches its kill in `patience` seconds has hung."""
     script = write(trainer, folder)
     expected = unwrapped_result(trainer, script, folder / "plain")
-    outputs, code = _run_with_kills(trainer, script, folder / "killed")
+    outputs, code = _run_with_kills(trainer, script, folder / "killed", patience)
+    if code != 0:
+        return Verdict(*_judge_failure(trainer, outputs, code), outputs)
     found = _result(outputs[-1], folder / "killed")
-    warnings = [line[line.index(_WARNING) :] for output in outputs for line in output.splitlines() if _WARNING in line]
-    if code == 0 and found == expected:
-        if warnings and trainer.can_be_saved:
-            return Verdict("alarm", warnings[0], outputs)
-        if warnings:
-            return Verdict("warned", warnings[0], outputs)
-        redone = _needless_steps(trainer, outputs)
-        return Verdict("redone", f"{redone} steps too many", outputs) if redone else Verdict("exact", "", outputs)
+    if found == expected:
+        return Verdict(*_judge_success(trainer, outputs), outputs)
     if unwrapped_result(trainer, script, folder / "plain-again") != expected:
         raise BrokenTrainer("the unwrapped script does not repeat itself")
-    if _has_warned_in_time(outputs):
-        return Verdict("warned", warnings[0], outputs)
-    if code:
-        errors = [line for line in outputs[-1].splitlines() if re.match(r"[\w.]+(Error|Exception|Unstorable)\b", line)]
-        return Verdict("refused", errors[-1] if errors else f"exit code {code}", outputs)
     differing = sorted(name for name in expected | found if expected.get(name) != found.get(name))
     return Verdict("wrong", f"differs in {', '.join(differing)}", outputs)
 
 
+def _judge_success(trainer, outputs):
+    warning = _first_warning(outputs)
+    if warning and trainer.can_be_saved:
+        return "alarm", warning
+    if _has_warned_in_time(outputs):
+        return "held", warning
+    redone = _needless_steps(trainer, outputs)
+    return ("redone", f"{redone} steps too many") if redone else ("exact", "")
+
+
+def _judge_failure(trainer, outputs, code):
+    if code is None:
+        return "crashed", "it hung"
+    errors = _ERROR.findall(outputs[-1])
+    error = errors[-1] if errors else f"exit code {code}"
+    is_rerun = len(outputs) > 1
+    if not (is_rerun and _REFUSAL.match(error)):
+        return "crashed", error
+    if not _has_warned_in_time(outputs):
+        return "refused", error
+    return "alarm" if trainer.can_be_saved else "held", _first_warning(outputs)
+
+
 def write(trainer, folder):
-    (folder / "source").mkdir(parents=True)
     for name, source in trainer.files.items():
-        (folder / "source" / name).write_text(source, encoding="utf-8")
+        path = folder / "source" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(source, encoding="utf-8")
     return folder / "source" / "train.py"
 
 
@@ -72,16 +93,21 @@ def _result(output, cwd):
     return printed | {path.name: path.read_text() for path in cwd.glob("*.csv")}
 
 
-def _run_with_kills(trainer, script, cwd):
-    """The output of each process, and the exit code of the last. One that ends before its kill is the last."""
+def _run_with_kills(trainer, script, cwd, patience):
+    """The output of each process, and the exit code of the last, which is None if it hung.
+
+    One that ends before its kill is the last.
+    """
     outputs = []
     for kill in [*trainer.kills, None]:
         child = Child([script], cwd, trainer.imports, {"PAUSE_AT": str(kill)}, strict=False)
         try:
-            wait_until(lambda: child.has_ended or f"step {kill}\n" in child.output, lambda: child.output, seconds=240)
+            wait_until(lambda: child.has_ended or f"step {kill}\n" in child.output, seconds=patience)
             is_paused = not child.has_ended
             if is_paused and trainer.saves_in_background:
                 wait_for_save(cwd / "run", _last_save(trainer, kill))
+        except AssertionError:  # how both waits time out
+            return [*outputs, child.output], None
         finally:
             child.kill()
         outputs.append(child.output)
@@ -97,6 +123,11 @@ def _last_save(trainer, kill):
 def _needless_steps(trainer, outputs):
     reruns = zip(trainer.kills, outputs[1:])
     return sum(int(step) < _last_save(trainer, kill) for kill, output in reruns for step in _STEP.findall(output))
+
+
+def _first_warning(outputs):
+    lines = (line for output in outputs for line in output.splitlines() if _WARNING in line)
+    return next((line[line.index(_WARNING) :] for line in lines), "")
 
 
 def _has_warned_in_time(outputs):

@@ -51,6 +51,9 @@ class loop(Run):
 class tqdm(real.tqdm):
     monitor_interval = 0
 
+    def __init__(self, *arguments, name=None, save_every=None, **options):
+        super().__init__(*arguments, **options)
+
     def __getstate__(self):
         return {"disable": True}
 
