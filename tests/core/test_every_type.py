@@ -1,0 +1,36 @@
+"""Each of Python's types that the manual lists comes back, from any position, through two resumes."""
+
+import sys
+
+import pytest
+
+from every_type import MAKERS, Trial
+from every_type.python_types import OTHER_ITERATORS, PROMISED
+
+#: Python 3.14 no longer tells where its itertools stand.
+NAMES = [name for name in PROMISED if sys.version_info < (3, 14) or not name.startswith("itertools.")]
+
+
+@pytest.fixture(scope="module", params=MAKERS)
+def trial(request, tmp_path_factory):
+    return Trial(tmp_path_factory.mktemp("types"), "python_types", NAMES, request.param, samples=12)
+
+
+def test_a_trainer_that_holds_every_type_resumes(trial):
+    trial.assert_finished()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_comes_back(trial, name):
+    trial.assert_exact(name)
+
+
+@pytest.mark.parametrize("maker", MAKERS)
+@pytest.mark.parametrize("name", OTHER_ITERATORS)
+def test_another_iterator_comes_back_or_is_warned_of_and_refused(tmp_path, name, maker):
+    trial = Trial(tmp_path, "python_types", [name], maker, samples=1, strict=False)
+    first, *_, last = trial.launches
+    if "InexactWarning" in first.output:
+        assert last.code == 1 and "ResumeError" in last.output, last.output
+    else:
+        trial.assert_exact(name)
