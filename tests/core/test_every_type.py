@@ -1,6 +1,8 @@
 """Each of Python's types that the manual lists comes back, from any position, through two resumes."""
 
+import re
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -25,12 +27,16 @@ def test_comes_back(trial, name):
     trial.assert_exact(name)
 
 
-@pytest.mark.parametrize("maker", MAKERS)
+@pytest.fixture(scope="module", params=MAKERS)
+def other_trial(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("others")
+    return Trial(folder, "python_types", list(OTHER_ITERATORS), request.param, samples=1, strict=False)
+
+
 @pytest.mark.parametrize("name", OTHER_ITERATORS)
-def test_another_iterator_comes_back_or_is_warned_of_and_refused(tmp_path, name, maker):
-    trial = Trial(tmp_path, "python_types", [name], maker, samples=1, strict=False)
-    first, *_, last = trial.launches
-    if "InexactWarning" in first.output:
+def test_another_iterator_comes_back_or_is_warned_of_and_refused(tmp_path, other_trial, name):
+    first, *_, last = other_trial.launches
+    if re.search(rf"InexactWarning: .*held\.{name.replace('.', '_')}_0\b", first.output):
         assert last.code == 1 and "ResumeError" in last.output, last.output
     else:
-        trial.assert_exact(name)
+        replace(other_trial, folder=tmp_path, names=[name], samples=12, strict=True).assert_exact(name)
