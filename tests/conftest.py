@@ -19,6 +19,7 @@ def _with_a_small_heap():
 def _as_in_a_new_process(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("RESUMABLE_BAR", raising=False)
+    monkeypatch.delenv("RESUMABLE_ALLOW_INEXACT", raising=False)
     forget_earlier_runs()
 
 

@@ -1,6 +1,8 @@
 """Crashes a small trainer at every step within one process. A trainer is `f(run, loop)`; each step calls `tick`."""
 
+import ast
 import random
+import re
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -75,3 +77,8 @@ def assert_exact_through_crashes(trainer, ignore=()):
             attempt(trainer, "crashing", 1, ignore)
     assert attempt(trainer, "crashing", ignore=ignore) == expected
     assert Steps.ticks == 1
+
+
+def printed_ignore(message):
+    """The names that a message says to pass to `ignore=`."""
+    return ast.literal_eval(re.search(r"ignore=(\[.*?['\"]\])(?=[.,] |\.$)", str(message))[1])

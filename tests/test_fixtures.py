@@ -28,7 +28,9 @@ def run_script(fixture, cwd, **options):
 
 def resume(fixture, cwd):
     shutil.copytree(fixture, cwd)
-    return run_script(fixture, cwd, strict=fixture.name != "python-lost")
+    if fixture.name == "python-lost":
+        return run_script(fixture, cwd, strict=False, env={"RESUMABLE_ALLOW_INEXACT": "1"})
+    return run_script(fixture, cwd)
 
 
 def steps(output):
@@ -64,7 +66,10 @@ def test_a_run_that_began_in_format_1_keeps_the_names_of_its_records_through_a_s
 
 
 @pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=lambda folder: folder.name)
-def test_what_a_released_save_lost_is_warned_of_on_resume(tmp_path, folder):
+def test_what_a_released_save_lost_needs_consent(tmp_path, folder):
+    shutil.copytree(folder / "python-lost", tmp_path / "refused")
+    refused = Child([folder / "python-lost/train.py"], tmp_path / "refused").wait()
+    assert re.search(r"ResumeError: .*\bcount\b", refused.output) and not steps(refused.output), refused.output
     output = resume(folder / "python-lost", tmp_path / "resumed")
     assert re.search(r"InexactWarning: .*\bcount\b", output) and "lost: nothing" not in output, output
 
@@ -88,7 +93,7 @@ def test_there_is_a_fixture_for_each_framework():
     assert {path.name for path in FORMAT_2.iterdir()} >= {"python", "torch", "tensorflow", "jax", "torch-keras"}
 
 
-def test_the_fixtures_of_the_present_format_fill_every_field_of_its_records():
+def test_the_fixtures_of_format_2_fill_every_field_of_its_records():
     filled = set()
 
     def visit(value):
@@ -103,8 +108,10 @@ def test_the_fixtures_of_the_present_format_fill_every_field_of_its_records():
     kinds = [it for it in vars(records).values() if isinstance(it, type) and it.__module__ == records.__name__]
     unfilled = {(kind.__name__, name) for kind in kinds for name in kind.__struct_fields__} - filled
     assert {f"{kind}.{name}" for kind, name in unfilled} == {
-        "RankRecord.format",  # these two are of runs that began in format 1
-        "RankRecord.is_itemized",
+        "RankRecord.is_itemized",  # of a run that began in format 1
+        "RankRecord.orders",  # these three are new in format 3
+        "Record.position",
+        "SavedState.row_views",
         "RankRecord.memos",  # a tracker's, which a resume would need its store for
     }
 

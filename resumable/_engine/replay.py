@@ -33,7 +33,10 @@ from resumable._storage.checkpoint import Checkpoint
 
 _MOST_TOLD = 20
 _SAME_SIZE = "Undo the change, or consent to a restart of the interrupted pass with the saved state."
-_SAME_DATA = "Seed whatever builds or splits the data, and do not change it between launches."
+_SAME_DATA = (
+    "Seed whatever builds or splits the data, sort what comes from a set or a folder, and do not change it between "
+    "launches."
+)
 
 
 class Replay:
@@ -170,7 +173,8 @@ class Replay:
 
     def _set_randomness(self, opening: Opening, level: Level) -> None:
         assert level.data_generators is not None
-        self._program.generators.restore(opening.generators)
+        inside = {it.path for it in self._record.now.nodes if it.shared is not None}  # left to their owners' loads
+        self._program.generators.restore(it for it in opening.generators if it[0] not in inside)
         level.data_generators.restore(opening.data_generators)
         set_random_state(opening.random)
 
@@ -267,18 +271,12 @@ class Replay:
     def _check_restored(self, scan: Scan) -> None:
         if self._is_resized:  # the shards are others now, and the user has consented to that
             return
-        own = differences(self._program.tracker, scan, self._record.now)
+        own = differences(self._program.tracker, scan, self._record.now, is_older=self._record.format is not None)
         paths = list(dict.fromkeys(path for found in self._ranks.gather(own) for path in found or ()))
         if not paths:
             return
         cause = f"after the restore, {report.listed(paths)} is not as {self.checkpoint.name} has it"
-        remedy = ""
-        if owners := [it.path for it in self._record.now.nodes if it.turn is not None]:
-            remedy = (
-                f"Only its own load_state_dict restores {report.listed(owners)}, so make that mirror its state_dict. "
-                f"If it changes a value on purpose, pass ignore={paths[:_MOST_TOLD]!r}."
-            )
-        refuse_inexact(cause, remedy, page="failed-check")
+        refuse_inexact(cause, _mirroring(self._record.now, paths), page="failed-check")
 
     def compare_item(self, current: Pass, item: Any, is_comparable: bool) -> None:
         """Refuses an item that is not the saved run's. For the item after the save, all ranks refuse together."""
@@ -306,3 +304,13 @@ def _apply(restore: Restore) -> None:
     for handler in restore.apply():
         if handler.role is Role.OPTIMIZER:
             handler.settle()
+
+
+def _mirroring(saved: SavedState, paths: list[str]) -> str:
+    """The remedy for these differences, if they may be the doing of the program's own `load_state_dict`."""
+    owners = [it.path for it in saved.nodes if it.turn is not None]
+    if not owners:
+        return ""
+    remedy = f"Only its own load_state_dict restores {report.listed(owners)}, so make that mirror its state_dict."
+    is_misplaced = any(it.path in paths for it in saved.nodes if it.turn is not None or it.position is not None)
+    return remedy if is_misplaced else f"{remedy} If it changes a value on purpose, pass ignore={paths[:_MOST_TOLD]!r}."

@@ -118,6 +118,7 @@ class _Capture:
         tracker, scan = self._tracker, self._scan
         self._encoder = Encoder(self._keep, self._reference, tracker.catalog)
         self._state_encoder = Encoder(self._keep, _refuse_conditions, tracker.catalog)
+        self._encoder.keeps_order = True
         try:
             random = random_state()
             tracker.compare(scan)
@@ -390,6 +391,8 @@ class _Capture:
             base, offset = self._views[node]
             description = [array.kind, array.dtype, list(array.shape), array.meta]
             record.view = ({"ref": self._name(base)}, offset, array.strides(), description)
+        elif array.outlives_process and self._tracker.name(node, self._scan) is None:
+            raise _made_in_the_loops(node)  # a copy would not write to its file
         else:
             record.whole = self._encoder.content(node.value, node.path)
         if not record.old and array.subclass is not None:

@@ -13,7 +13,7 @@ from typing import Any
 from resumable._arrays import Array
 from resumable._plugins import ask
 from resumable._protocols import Handler, Role
-from resumable._state import reading, slots
+from resumable._state import randomness, reading, slots
 from resumable._state.capture import WRAPPED, plain_copy
 from resumable._state.graph import Scan
 from resumable._state.matching import Matcher
@@ -33,9 +33,9 @@ class _Unknown(Exception):
     """A key is an object that the save lost."""
 
 
-def differences(tracker: Tracker, scan: Scan, saved: SavedState) -> list[str]:
+def differences(tracker: Tracker, scan: Scan, saved: SavedState, is_older: bool = False) -> list[str]:
     """The paths at which the program is not as it was saved. `scan` is from after the restore."""
-    return list(dict.fromkeys(_Check(tracker, scan, saved).run()))
+    return list(dict.fromkeys(_Check(tracker, scan, saved).run(is_older)))
 
 
 class _Check:
@@ -49,8 +49,8 @@ class _Check:
         #: The walk is below an object that belongs to its load, which may have made new values in place of set-up's.
         self._is_inside = False
 
-    def run(self) -> Iterator[str]:
-        self._matcher = Matcher(self._tracker.catalog, self._refers)
+    def run(self, is_older: bool) -> Iterator[str]:
+        self._matcher = Matcher(self._tracker.catalog, self._refers, is_older)
         try:
             old = [record for record in self._records.values() if record.old and record.type != SCOPE]
             yield from self._walk_from([it for it in self._records.values() if it.turn is not None])
@@ -142,7 +142,10 @@ class _Check:
     def _same_state(self, record: Record, handler: Handler) -> bool:
         if handler.is_complete and handler.role is Role.PLAIN and record.turn is None:
             return True  # its attributes are the truth about it, and they are compared
-        if self._matcher.same_state(record.state, handler.state()):
+        state = handler.state()
+        if record.shared is not None and handler.role is Role.GENERATOR and "spawn" not in self._scan.reach.names:
+            state = randomness.with_seeds_of(state, Decoder().decode(record.state))
+        if self._matcher.same_state(record.state, state):
             return True
         # A state that has the time in it cannot be compared.
         return record.turn is not None and not self._matcher.same_state(freeze(handler.state()), handler.state())

@@ -15,7 +15,7 @@ from resumable._plugins import ask
 from resumable._protocols import Handler
 from resumable._state import reading, slots
 from resumable._state.bulk import is_bulky
-from resumable._state.ignoring import Ignored
+from resumable._state.ignoring import Ignored, ends_in
 from resumable._state.members import Members, Numbering
 from resumable._state.nodes import Kind, Node
 from resumable._state.reading import Defers
@@ -145,21 +145,22 @@ class Scan:
             value = slots.DEAD_PROXY
         if is_plain and not self.ignore:
             node.slots[key] = value
-        elif self._admits(path := slots.join(node.path, key), value):
+        elif self._admits(path := slots.join(node.path, key), value, key[0] == "cell"):
             node.slots[key] = value
             if not is_plain:
                 self._waiting.append((path, value, node, key))
 
-    def _admits(self, path: str, value: Any) -> bool:
-        if self.ignore and (self.ignore.matches(path) or self._is_handed_on(path, value)):
+    def _admits(self, path: str, value: Any, is_cell: bool = False) -> bool:
+        if self.ignore and (self.ignore.matches(path) or self._is_handed_on(path, value, is_cell)):
             self.ignored[path] = value
             return False
         return True
 
-    def _is_handed_on(self, path: str, value: Any) -> bool:
-        """Whether this is an ignored variable's object, which another function has under the same name."""
-        _, is_variable, name = path.rpartition(":")
-        return bool(is_variable) and not is_atom(value) and self._ignored_variables.get(name) is value
+    def _is_handed_on(self, path: str, value: Any, is_cell: bool) -> bool:
+        """Whether this is an ignored variable in a closure, or its very object elsewhere under the same name."""
+        if is_atom(value) and not is_cell:
+            return False
+        return any(value is ignored and ends_in(path, name) for name, ignored in self._ignored_variables.items())
 
     def _drain(self) -> None:
         while self._waiting:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import json
+import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from resumable._arrays import Array, LiveArray
 from resumable._errors import Unstorable
 from resumable._state import columns
 from resumable._state.catalog import Catalog
+from resumable._state.ndarrays import as_numpy
 from resumable._state.records import Tree
 from resumable._state.tree import Decoder, Encoder, atom_parts
 
@@ -30,14 +33,23 @@ class _OneLevel(Encoder):
     def __init__(self, catalog: Catalog) -> None:
         super().__init__(reference=_Live, catalog=catalog)
 
+    def _frozen(self, value: frozenset[Any], path: str, depth: int) -> Any:
+        return {"frozenset": self._items(value, path, depth)}
+
     def _items(self, items: Iterable[Any], path: str, depth: int) -> Any:
         return _LiveItems(list(items))
 
 
 class Matcher:
-    """`refers(name, value)` tells whether a value may be the one that the checkpoint calls by that name."""
+    """`refers(name, value)` tells whether a value may be the one that the checkpoint calls by that name.
 
-    def __init__(self, catalog: Catalog, refers: Callable[[str, Any], bool] = lambda name, value: False) -> None:
+    If the tree `is_older`, an earlier release wrote it, whose handlers may have given other keys than today's.
+    """
+
+    def __init__(
+        self, catalog: Catalog, refers: Callable[[str, Any], bool] = lambda name, value: False, is_older: bool = False
+    ) -> None:
+        self._is_older = is_older
         self._encoder, self._refers = _OneLevel(catalog), refers
         self._hashes: dict[Hashable, tuple[LiveArray, str]] = {}  # holds the arrays, so that no address is reused
         self._is_ordered = True
@@ -47,6 +59,10 @@ class Matcher:
             return self._refers(tree["ref"], value)
         if type(tree) is dict and "clock" in tree:  # it has moved on with the clock
             return type(value) is type(Decoder().decode(tree))
+        if type(tree) is dict and "laid out" in tree:
+            tree = {"frozenset": tree["laid out"][0]}
+        if tree == {"tuple": []} and type(value) is type(iter(())):  # how `zip_longest` has a source that has run out
+            return not operator.length_hint(value)
         if not isinstance(tree, list | dict | Array):
             return type(tree) is type(value) and repr(tree) == repr(value)
         try:
@@ -72,7 +88,9 @@ class Matcher:
         return self._same_trees(tree["columns"], columns.pack(values, _Live, lambda array: array))
 
     def same_array(self, saved: Array, live: Array) -> bool:
-        return (saved.dtype, saved.shape) == (live.dtype, live.shape) and self._hash(saved) == self._hash(live)
+        if (saved.dtype, saved.shape) != (live.dtype, live.shape):
+            return False
+        return self._hash(saved) == self._hash(live) or _same_but_for_padding(saved, live)
 
     def _hash(self, array: Array) -> str:
         if not isinstance(array, LiveArray) or array.identity is None:
@@ -102,10 +120,21 @@ class Matcher:
         if tag in ("set", "frozenset") and type(live) is _LiveItems:
             return _same_members(saved, live.values)
         if tag in _MAPPINGS and not self._is_ordered and type(saved[0]) is type(live[0]) is list:
-            saved, live = _by_key(saved), _by_key(live)
+            saved, live = self._by_key(saved, live), self._by_key(live, saved)
         if tag == "foreign" and type(live[1]) is _Live and saved[0] == live[0] == "python":
             return self.same(_from_the_start(saved[1]), _from_the_start(live[1].value))
         return self._same_trees(saved, live)
+
+    def _by_key(self, pairs: list[Any], other: list[Any]) -> list[Any]:
+        """Sorts a mapping's keys and values, if the keys are plain."""
+        keys, values = pairs
+        if len(keys) != len(values) or not all(type(key) in (str, int) for key in (*keys, *other[0])):
+            return pairs
+        compared = set(other[0] if self._is_older else keys)
+        order = sorted(
+            (place for place, key in enumerate(keys) if key in compared), key=lambda place: repr(keys[place])
+        )
+        return [[keys[place] for place in order], [values[place] for place in order]]
 
 
 def _same_members(saved: Tree, members: list[Any]) -> bool:
@@ -116,16 +145,17 @@ def _same_members(saved: Tree, members: list[Any]) -> bool:
     return len(items) == len(members) and (not is_plain or set(items) == set(members))
 
 
-def _by_key(pairs: list[Any]) -> list[Any]:
-    """Sorts a mapping's keys and values, if the keys are plain."""
-    keys, values = pairs
-    if len(keys) != len(values) or not all(type(key) in (str, int) for key in keys):
-        return pairs
-    order = sorted(range(len(keys)), key=lambda place: json.dumps(keys[place]))
-    return [[keys[place] for place in order], [values[place] for place in order]]
-
-
 def _from_the_start(data: Any) -> Any:
     """An iterator over what is left of a dictionary has no index. The one that is rebuilt from it has index 0."""
     is_at_start = type(data) is list and len(data) == 4 and data[0] == "call" and type(data[3]) is int and not data[3]
     return [*data[:3], None] if is_at_start else data
+
+
+def _same_but_for_padding(saved: Array, live: Array) -> bool:
+    """A copy need not keep the unused bytes between the fields of a record, or those of a long double."""
+    if saved.kind != "numpy" or live.kind != "numpy":
+        return False
+    first, second = as_numpy(saved), as_numpy(live)
+    if first.dtype.names is None:
+        return first.dtype.char in "gG" and np.array_equal(first, second, equal_nan=True)
+    return first.dtype == second.dtype and all(first[it].tobytes() == second[it].tobytes() for it in first.dtype.names)

@@ -73,6 +73,14 @@ class _Generator(Handler):
         return {name: it for name, it in slots.attributes(self.target).items() if name != "gauss_next"}
 
 
+def with_seeds_of(state: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """A handler's `state`, but with the other's seed sequence. Setting `bit_generator.state` leaves that out."""
+    inner, seeds = state.get("state"), other.get("state")
+    if type(inner) is dict and type(seeds) is dict and "seeds" in seeds:
+        return state | {"state": inner | {"seeds": seeds["seeds"]}}
+    return state
+
+
 def handler(value: Any) -> Handler | None:
     cls = type(value)
     is_generator = issubclass(cls, (random.Random, Generator, RandomState, BitGenerator, SeedSequence))

@@ -97,7 +97,7 @@ class Restore:
         self._incomplete: set[str] = set()  # the records that refer to something that was absent
         self._unfilled: deque[str] = deque()
         self._depth = 0
-        self._is_loaded = False
+        self._is_loaded = self._are_hooks_due = False
 
     def restructure(self) -> None:
         """Make what the loops made, and put everything in its place. No object is given its state yet."""
@@ -127,6 +127,7 @@ class Restore:
             self._write_again()
         if self._call_fallback_loads():
             self._write_again()
+        self._write_hooks()
         self._load_by_handlers(Role.LOG, Role.LOG)
         self._restore_generators()
         move_bars(self._scan, self._bars)
@@ -149,6 +150,12 @@ class Restore:
         self.restructure()
         self._write()
 
+    def _write_hooks(self) -> None:
+        """What a load may call is set only after all loads, so that a file cannot choose what they run."""
+        self._are_hooks_due = True
+        self._filled -= self._incomplete
+        self.restructure()
+
     def _restore_generators(self) -> None:
         """These come last, since loading and copying may draw numbers."""
         self._load_by_handlers(Role.GENERATOR, Role.GENERATOR)
@@ -166,7 +173,7 @@ class Restore:
         for record in sorted(filter(_is_owner, self._records.values()), key=lambda it: it.turn or 0):
             value = self._find(record.name)
             handler = None if value is None else self._handler(record.name, value)
-            if handler is not None and self._is_wanted(record, value) and self._needs_its_load(record, handler):
+            if handler is not None and record.state is not None and self._is_wanted(record, value):
                 self._load(record, handler)
                 self._follow(record, value, set())
                 has_loaded = True
@@ -211,8 +218,6 @@ class Restore:
         return has_loaded
 
     def _needs_its_load(self, record: Record, handler: Handler) -> bool:
-        if record.state is None:
-            return False
         if self._save is None and (node := self._scan.node(handler.target)) is not None and node.forced:
             return True  # `state=` names it
         try:
@@ -502,7 +507,7 @@ class Restore:
                 key = (how, self._decode_key(encoded))
                 if self._is_ignored(record, key):
                     continue
-                if handler is not None and not self._is_loaded and handler.runs(key[1]):
+                if handler is not None and not self._are_hooks_due and handler.runs(key[1]):
                     raise _Absent(record.name)
                 item = self._decoder.decode(tree)
             except _Absent:

@@ -13,6 +13,7 @@ from types import GeneratorType
 
 import xxhash
 
+from resumable._bytecode import all_names
 from resumable._frames import read_locals
 from resumable._protocols import Role
 from resumable._state import slots
@@ -48,6 +49,9 @@ class SelfLoading:
         """The attributes that the loops have changed, and that the owner's load does not so much as mention."""
         assert owner.handler is not None
         mentioned = [key for key in owner.slots if owner.handler.may_load(key[1])]
+        # A load that skips through a generator runs that generator's code too.
+        generators = [it for key in mentioned if type(it := owner.slots[key]) is GeneratorType]
+        mentioned += [key for key in owner.slots if any(key[1] in all_names(it.gi_code) for it in generators)]
         looked_after = self._inside_under(owner, mentioned)
         own = self._tracker.changed.get(self._tracker.name(owner, self._scan) or "", ())
         return [

@@ -22,8 +22,12 @@ class _Header(ctypes.Structure):
     ]
 
 
-def _header(items: set[Any]) -> _Header:
+def _header(items: set[Any] | frozenset[Any]) -> _Header:
     return _Header.from_address(id(items) + object.__basicsize__)
+
+
+def _type_field(items: set[Any]) -> ctypes.c_void_p:
+    return ctypes.c_void_p.from_address(id(items) + object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p))
 
 
 def has_known_layout() -> bool:
@@ -31,7 +35,9 @@ def has_known_layout() -> bool:
     probe = {1, 2, 5}
     probe.discard(2)
     inside = object.__basicsize__ + ctypes.sizeof(_Header)
-    if set.__basicsize__ < inside + _SMALLEST * _ENTRY_BYTES:
+    if not inside + _SMALLEST * _ENTRY_BYTES <= set.__basicsize__ == frozenset.__basicsize__:
+        return False
+    if _type_field(probe).value != id(set):
         return False
     header = _header(probe)
     table = ctypes.cast(header.table, ctypes.c_void_p).value
@@ -42,7 +48,7 @@ def has_known_layout() -> bool:
     return (uses.tolist(), finger) == ([_EMPTY, _VACATED, _VACATED, _EMPTY, _EMPTY, _USED, _EMPTY, _EMPTY], 2)
 
 
-def read_layout(items: set[Any]) -> list[Any]:
+def read_layout(items: set[Any] | frozenset[Any]) -> list[Any]:
     """The use of each place in the hash table, and where `pop` looks next."""
     header = _header(items)
     # A slice makes no call, during which another thread could resize the set.
@@ -97,3 +103,20 @@ def fill(target: set[Any], items: list[Any], uses: NDArray[np.uint8], finger: in
         set.add(target, item)
     for place in vacated:
         set.discard(target, fillers[place])
+
+
+def needs_layout(items: frozenset[Any]) -> bool:
+    """Whether a frozenset that is made from these items would not have their hash table."""
+    if not items or any(isinstance(item, str | bytes) for item in items):
+        return False
+    in_order = list(items)
+    made = frozenset(in_order)
+    return list(made) != in_order or not np.array_equal(read_layout(made)[0], read_layout(items)[0])
+
+
+def frozen(items: list[Any], uses: NDArray[np.uint8], finger: int) -> frozenset[Any]:
+    """A frozenset with this hash table. It is filled as a set, which differs in nothing but its type."""
+    made: Any = set()
+    fill(made, items, uses, finger)
+    _type_field(made).value = id(frozenset)
+    return made  # type: ignore[no-any-return]

@@ -75,6 +75,13 @@ def _is_inert(maker: Any, arguments: tuple[Any, ...]) -> bool:
     return is_plain and not (maker is iter and len(arguments) != 1)
 
 
+def _is_over(name: str, arguments: tuple[Any, ...], state: Any) -> bool:
+    """Whether this is how an iterator that has run out describes itself."""
+    if name == "islice":
+        return arguments[1:] == (0,)
+    return name in ("iter", "reversed", "chain") and state is None and not any(map(operator.length_hint, arguments))
+
+
 def _has_plain_method(value: Any, name: str) -> bool:
     if name.startswith("__") and name not in ("__next__", "__getitem__", "__contains__"):
         return False
@@ -139,7 +146,9 @@ class StandardAdapter(Adapter):
             return ["logger", value.name]
         if caches.is_users(value):
             return ["cache", value.__wrapped__, *value.cache_parameters().values(), caches.read(value)]
-        is_iterator = cls.__module__ in ("builtins", "itertools", "collections") and isinstance(value, Iterator)
+        is_iterator = cls.__module__ in ("builtins", "itertools", "collections", "array") and isinstance(
+            value, Iterator
+        )
         return _by_pickle_protocol(value) if is_iterator or cls in _CONSTRUCTORS.values() else None
 
     def rebuild(self, data: Any) -> Any:
@@ -148,6 +157,8 @@ class StandardAdapter(Adapter):
                 made = _CONSTRUCTORS[name](*arguments)
                 if state is not None:
                     made.__setstate__(state)
+                if _is_over(name, arguments, state):
+                    next(made, None)  # so that it stays at its end, and is described as the saved one was
                 return made
             case ["bound", function, owner]:
                 return types.MethodType(function, owner)

@@ -25,7 +25,7 @@ import xxhash
 from resumable._arrays import MAX_DIMENSIONS, Array, LiveArray
 from resumable._errors import ResumeError, Unstorable
 from resumable._plugins import adapter_named, adapters, ask
-from resumable._state import columns, slots
+from resumable._state import columns, sets, slots
 from resumable._state.catalog import Catalog, address
 from resumable._state.stopwatches import moved_on
 from resumable._state.thresholds import MAX_DEPTH, MOST_NAMED_PAIRS, PACKED_LEAST_ROWS
@@ -99,6 +99,9 @@ class Pieces(list[LiveArray]):
 class Encoder:
     """`keep` decides how an array is held, `reference` may name a value instead of storing it."""
 
+    #: Off for a hash, which must be the one that earlier releases gave.
+    keeps_order = False
+
     def __init__(
         self,
         keep: Callable[[LiveArray], Array] = lambda array: array,
@@ -128,6 +131,8 @@ class Encoder:
             return {"pieces": list(map(self.keep, value))}
         if cls in _ATOM_TAGS:
             return {_ATOM_TAGS[cls]: self.encode(_ATOMS[_ATOM_TAGS[cls]][1](value), path, depth)}
+        if cls is frozenset:
+            return self._frozen(value, path, depth)
         if cls in _TAGS:
             encode = self._pairs if issubclass(cls, dict) else self._items
             return {_TAGS[cls]: encode(value, path, depth)}
@@ -191,6 +196,13 @@ class Encoder:
             if (tag := _ATOM_TAGS.get(type(values[0]))) and len(set(map(type, values))) == 1:
                 return {"each": [tag, self._items(map(_ATOMS[tag][1], values), path, depth)]}
         return [self.encode(item, _child(path, place), depth) for place, item in enumerate(values)]
+
+    def _frozen(self, value: frozenset[Any], path: str, depth: int) -> Any:
+        """With its hash table, if that is needed to give its order, and if its hashes are the same in every process."""
+        items = self._items(value, path, depth)
+        if not self.keeps_order or not sets.needs_layout(value):
+            return {"frozenset": items}
+        return {"laid out": [items, *self.encode(sets.read_layout(value), path, depth)]}
 
     def _has_named(self, values: list[Any]) -> bool:
         """Packing would make copies of what `reference` has a name for."""
@@ -332,6 +344,8 @@ class Decoder:
             return _MAPPINGS[tag](_mapping(data))
         catalog = self.catalog
         match tag, data:
+            case "laid out", [items, np.ndarray() as uses, int(finger)]:
+                return sets.frozen(listed(items), uses, finger)
             case "deque", [items, limit]:
                 return deque(listed(items), limit)
             case "defaultdict", [pairs, factory]:

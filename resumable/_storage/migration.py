@@ -13,7 +13,7 @@ def migrate(record: dict[str, Any], version: int) -> dict[str, Any]:
     if version < 2:
         record = _from_format_1(record)
     if version < 3:
-        record = record | {"lost": [_lost(message) for message in record.get("lost", ())]}
+        record = record | {"format": version, "lost": [_lost(message) for message in record.get("lost", ())]}
     return record
 
 
@@ -35,7 +35,7 @@ def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
             _mark_rebuilders(state)
     trees = {key: Decoder().decode(record[key]) for key in ("history", "settings") if key in record}
     notes = record.get("notes", {})
-    return record | trees | {"format": 1, "is_itemized": True, "ending": notes if "settings" in notes else None}
+    return record | trees | {"is_itemized": True, "ending": notes if "settings" in notes else None}
 
 
 def _mark_rebuilders(state: dict[str, Any]) -> None:

@@ -164,7 +164,7 @@ def test_a_loop_over_a_large_selection_gives_up_its_save_points(caplog):
     assert "it goes over a selection from a large container" in caplog.text
 
 
-def test_a_dictionary_that_set_up_code_fills_in_another_order_keeps_each_value_with_its_key():
+def test_a_dictionary_that_set_up_code_fills_in_another_order_keeps_each_value_with_its_key(monkeypatch):
     def trainer(run, loop):
         names = random.SystemRandom().sample([f"n{number}" for number in range(1200)], 1200)  # as from a set
         users = {name: {"liked": {int(name[1:])}, "score": 0} for name in names}
@@ -176,6 +176,7 @@ def test_a_dictionary_that_set_up_code_fills_in_another_order_keeps_each_value_w
                 ordered[step]["score"] += sum(users[f"n{step}"]["liked"])
         return users
 
+    monkeypatch.setenv("RESUMABLE_ALLOW_INEXACT", "1")  # a program that goes through it would get another order
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the data in users")
         assert_exact_at_every_step(trainer)

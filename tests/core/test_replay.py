@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ import pytest
 import resumable
 from harness import Crash
 from replaying import Steps, assert_exact_at_every_step, attempt, tick
-from resumable import InexactWarning, Run, loop
+from resumable import InexactWarning, ResumeError, Run, loop
 from resumable._engine import pasts
 from resumable._loops.replayed import tape
 
@@ -382,10 +381,9 @@ def test_other_data_is_noticed_on_resume(source, other):
     for directory in "same", "other":
         with pytest.raises(Crash):
             train(directory, True)
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
-            train(directory, False)
-        assert any("the data differs" in str(it.message) for it in said) == (directory == "other")
+    train("same", False)
+    with pytest.raises(ResumeError, match="the data differs"):
+        train("other", False)
 
 
 def test_a_skipped_loop_knows_its_count_and_an_error_in_replayed_code_names_the_remedy():

@@ -73,9 +73,13 @@ def test_another_config_is_refused_whatever_it_is_called(kind):
         job(0.25)
 
 
-def test_any_other_value_that_the_loops_read_is_warned_of():
+def test_any_other_value_that_the_loops_read_needs_consent(monkeypatch):
     assert Trainer(0.5).train() == 1
-    with pytest.warns(InexactWarning, match="finished run, whose result this job gets, but self.zork was 0.5 and is 2"):
+    message = "finished run, whose result this job would get, but self.zork was 0.5 and is 2"
+    with pytest.raises(ResumeError, match=message):
+        Trainer(2).train()
+    monkeypatch.setenv("RESUMABLE_ALLOW_INEXACT", "1")
+    with pytest.warns(InexactWarning, match=message):
         assert Trainer(2).train() == 1
 
 

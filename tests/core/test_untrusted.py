@@ -273,8 +273,8 @@ def test_a_record_of_the_wrong_type_is_damage(folder):
 
 
 def test_a_newer_format_is_refused_by_name_and_left_alone(folder):
-    reseal(folder, manifest_of(folder) | {"format": 3})
-    with pytest.raises(ResumeError, match=r"has format 3.*reads up to 2.*pip install -U"):
+    reseal(folder, manifest_of(folder) | {"format": 4})
+    with pytest.raises(ResumeError, match=r"has format 4.*reads up to 3.*pip install -U"):
         make(folder.parent)
     assert folder.exists()
 

@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 import signal
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +17,11 @@ BY_THE_LOOP = "made by the loop"
 MAKERS = ["made before the loop", BY_THE_LOOP]
 #: The steps of each launch. There is a save after every third, and all but the last launch are killed.
 LAUNCHES = [range(0, 5), range(3, 8), range(6, 9)]
+
+
+def made_by(names, only_from_set_up):
+    """Each maker, with the types that come back if it has made them."""
+    return {maker: [it for it in names if maker != BY_THE_LOOP or it not in only_from_set_up] for maker in MAKERS}
 
 
 @dataclass
@@ -63,6 +69,16 @@ class Trial:
     def assert_finished(self):
         lines = self.launches[-1].output.splitlines()
         assert self.has_finished, "\n".join(line for line in lines if not line.startswith("reading "))
+
+    def assert_refused(self, name):
+        """Warned of by name before the kill, and then refused. For a trial that is not `strict`."""
+        first, *_, last = self.launches
+        assert self.has_warned_of(name), first.output
+        assert last.code == 1 and "ResumeError" in last.output, last.output
+
+    def has_warned_of(self, name):
+        key = re.sub(r"\W", "_", name)
+        return bool(re.search(rf"InexactWarning: .*held\.{key}_0\b", self.launches[0].output))
 
     def assert_exact(self, name):
         """A launch that fails does so for all types. So they are then halved, until it is known which are to blame."""

@@ -285,10 +285,8 @@ SEQUENCES = {
     "str beyond ASCII": lambda items: as_text(items, ord("à")),
     "bytes": bytes,
     "bytearray": bytearray,
-    "deque": collections.deque,
     "array": functools.partial(array.array, "h"),
     "NumPy array": np.array,
-    "sequence of one's own": Indexed,
     "dict": dict.fromkeys,
     "dict's values": lambda items: dict(enumerate(items)).values(),
     "dict's items": lambda items: dict(enumerate(items)).items(),
@@ -347,6 +345,9 @@ def _take_either(pair, rng):
 
 #: The manual does not promise that these come back.
 OTHER_ITERATORS = {
+    "iter of deque": _counted(_composed(iter, collections.deque)),
+    "reversed deque": _counted(_composed(reversed, collections.deque)),
+    "iter of an own sequence": _counted(_composed(iter, Indexed)),
     "map": _counted(lambda items: map(abs, items)),
     "filter": _counted(lambda items: filter(is_odd, items)),
     "itertools.accumulate": _counted(itertools.accumulate),
@@ -434,3 +435,5 @@ FILES = {
 
 PROMISED = OBJECTS | CONTAINERS | WHOLE | ITERATORS | GENERATORS | FILES
 CASES = PROMISED | OTHER_ITERATORS
+#: These come back only if set-up code makes them.
+ONLY_FROM_SET_UP = [*FILES, "resumable.cycle", "rebuilder"]

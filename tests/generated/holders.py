@@ -26,6 +26,8 @@ class Holder:
     thresholds: tuple[int, ...] = ()
     is_made_once: bool = False
     can_be_saved: bool = True
+    #: A resume cannot make one, only fill the one that set-up or replayed code makes.
+    must_be_made_again: bool = False
     weight: float = 1
 
     def choose_size(self, rng):

@@ -37,7 +37,9 @@ RESTARTING = """
 
 
 def _endless(label, make, definitions=""):
-    return Holder(label, make, "next($x)", "next($x)", definitions=definitions)
+    return Holder(
+        label, make, "next($x)", "next($x)", definitions=definitions, must_be_made_again="resumable.cycle" in make
+    )
 
 
 HOLDERS = [

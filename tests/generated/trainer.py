@@ -10,6 +10,7 @@ from generated.places import State
 
 NAMES = ["alpha", "beta", "gamma", "delta"]
 _HEAVY_IMPORT = re.compile(r"^(import|from) (torch|pandas|sklearn|gymnasium)", re.MULTILINE)
+UNSAVABLE = " (cannot be saved)"
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ def generate(seed):
     _add_around_the_loops(draft, engine_rng, has_torch)
     if draft.second_steps:  # so that the last save is known, whichever loop a kill falls in
         save_every, background = 1, False
+    can_be_saved = not any(label.endswith(UNSAVABLE) for label in draft.labels)
     kills = _kills(rng, draft, save_every, can_be_saved)
     spelling = habits_rng.choice(bars.DROP_INS) if habits_rng.random() < 0.3 else bars.LOOP
     home = habits_rng.choice(homes.INSTALLED) if habits_rng.random() < 0.25 else homes.in_a_script
@@ -128,7 +130,8 @@ def _add_state(draft, rng, name, has_torch, holder=None, timing=None, place=None
     draft.ending.append(state.close())
     for each in filter(None, [state, state.alias]):
         each.define(draft)
-    draft.labels.append(label + ("" if holder.can_be_saved else " (cannot be saved)"))
+    is_lost = not holder.can_be_saved or (holder.must_be_made_again and timing in (timings.made_late, timings.replaced))
+    draft.labels.append(label + UNSAVABLE * is_lost)
 
 
 def _kills(rng, draft, save_every, can_be_saved):

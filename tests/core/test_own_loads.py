@@ -1,4 +1,4 @@
-"""What cannot be saved is rebuilt by its holder's `load_state_dict`, and no stale one may take its place."""
+"""An object comes back by its attributes, or belongs to its own `load_state_dict`, and never gets both in turn."""
 
 import hashlib
 import random
@@ -9,9 +9,18 @@ from types import SimpleNamespace
 
 import pytest
 
+import resumable
 from harness import Crash
-from replaying import assert_exact_at_every_step, assert_exact_through_crashes, attempt, epochs_of, tick
-from resumable import InexactWarning
+from replaying import (
+    Steps,
+    assert_exact_at_every_step,
+    assert_exact_through_crashes,
+    attempt,
+    epochs_of,
+    printed_ignore,
+    tick,
+)
+from resumable import InexactWarning, ResumeError, Run
 
 
 class Digest:
@@ -194,7 +203,7 @@ class ForgetsWithoutRebuilding(Stream):
 
 
 class ReadsItsEpoch(Stream):
-    """Its state has the epoch, which its load uses but does not set."""
+    """Its state has the epoch, which its load uses but forgets to set."""
 
     def __init__(self):
         self.epoch = 0
@@ -264,7 +273,6 @@ class LoadsItsParts(MakesItsParts):
     [
         Digest,
         InANewObject,
-        InTheSameObject,
         InNewContainers,
         InALongList,
         InASubclassOfDict,
@@ -273,7 +281,6 @@ class LoadsItsParts(MakesItsParts):
         LeavesWorkPending,
         ForgetsWithoutRebuilding,
         MakesItsParts,
-        LoadsItsParts,
     ],
 )
 def test_what_load_state_dict_rebuilds_stays(kind, is_reset):
@@ -300,9 +307,8 @@ def test_a_load_that_skips_forward_does_so_once(kind):
     assert_exact_through_crashes(epochs_of(kind))
 
 
-@pytest.mark.parametrize("kind", [ReadsItsEpoch, ClosesItsHelper])
-def test_a_load_finds_what_it_reads_and_keeps_what_it_opens(kind):
-    assert_exact_at_every_step(four_updates_of(kind))
+def test_a_load_that_would_close_a_helper_is_not_called():
+    assert_exact_at_every_step(four_updates_of(ClosesItsHelper))
 
 
 class DropsItsBuffer(Stream):
@@ -315,37 +321,192 @@ class DropsItsBuffer(Stream):
         self.buffer = []
 
 
-@pytest.mark.parametrize(("kind", "name"), [(DropsItsBuffer, "buffer"), (RewindsAHelper, "rng")])
-def test_a_saved_value_that_the_load_changes_is_named(kind, name):
+class KeepsItsBuffer(DropsItsBuffer):
+    def state_dict(self):
+        return super().state_dict(), self.buffer
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state and state[0])
+        self.buffer = list(state[1]) if state else []
+
+
+class Skipping(Stream):
+    def load_state_dict(self, state):
+        super().load_state_dict(state + state)
+
+
+class NamesItsGeneratorInVain(CatchesUp):
+    def load_state_dict(self, state):
+        assert self.items
+        self.taken = len(state)
+
+
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [
+        (DropsItsBuffer, "holder.buffer"),
+        (RewindsAHelper, "holder.rng"),
+        (InTheSameObject, "holder.held.forgotten"),
+        (LoadsItsParts, "holder"),
+        (ReadsItsEpoch, "holder"),
+        (Skipping, "holder"),
+        (NamesItsGeneratorInVain, "holder.items"),
+    ],
+)
+def test_a_load_that_does_not_bring_back_what_was_saved_is_refused(kind, path):
     with pytest.raises(Crash):
         attempt(four_updates_of(kind), "run", crash_at=3)
-    with pytest.warns(InexactWarning, match=rf"ignore=\['holder.{name}'\]"):
+    with pytest.raises(ResumeError, match=rf"after the restore, {path}[ ,].*mirror its state_dict") as refusal:
         attempt(four_updates_of(kind), "run")
+    assert "ignore=['holder'" not in str(refusal.value)
 
 
-def test_a_load_that_rewinds_on_purpose_is_exact_once_that_is_ignored():
-    assert_exact_through_crashes(epochs_of(RewindsAHelper), ignore=["holder.rng"])
+def test_a_load_that_mirrors_its_state_is_exact():
+    assert_exact_at_every_step(four_updates_of(KeepsItsBuffer))
 
 
-def test_what_a_trainers_own_loop_uses_comes_back_though_its_load_resets_it():
-    class Trainer(Stream):
+def test_a_load_that_rewinds_on_purpose_is_exact_with_the_printed_remedy():
+    trainer = four_updates_of(RewindsAHelper)
+    with pytest.raises(Crash):
+        attempt(trainer, "run", crash_at=3)
+    with pytest.raises(ResumeError) as refusal:
+        attempt(trainer, "run")
+    ignore = printed_ignore(refusal.value)
+    resumed, steps = attempt(trainer, "run", ignore=ignore), Steps.ticks
+    assert (resumed, steps) == (attempt(trainer, None), 1)
+    assert_exact_through_crashes(epochs_of(RewindsAHelper), ignore)
+
+
+def test_what_the_load_of_such_an_object_leaves_out_is_told_before_the_kill():
+    class Forgetful(Stream):
+        total = 0
+
+        def update(self):
+            self.total += super().update()
+            return self.total
+
+    class Complete(Forgetful):
+        def state_dict(self):
+            return super().state_dict(), self.total
+
         def load_state_dict(self, state):
-            super().load_state_dict(state)
-            self.total = 0
+            taken, self.total = state or (b"", 0)
+            super().load_state_dict(taken)
 
-        def fit(self, run, loop):
-            totals = []
-            with run:
-                for _ in loop(range(4)):
-                    tick()
-                    self.total += self.update()
-                    totals.append(self.total)
-            return totals
-
-    assert_exact_through_crashes(lambda run, loop: Trainer().fit(run, loop))
+    with (
+        pytest.warns(InexactWarning, match=r"loops change holder.total.*Put it in the state_dict"),
+        pytest.raises(Crash),
+    ):
+        attempt(four_updates_of(Forgetful), "run", crash_at=3)
+    with pytest.raises(ResumeError, match=r"lacks something.*holder.total"):
+        attempt(four_updates_of(Forgetful), "run")
+    assert_exact_at_every_step(four_updates_of(Complete))
 
 
-def test_what_the_loop_shares_with_a_rebuilder_comes_back_as_saved():
+class CountsItsLoads:
+    def __init__(self):
+        self.count = 0
+
+    def update(self):
+        self.count += 1
+        return self.count
+
+    def state_dict(self):
+        return self.count
+
+    def load_state_dict(self, count):
+        self.count = count
+        with open("loads", "a") as file:
+            file.write("x")
+
+
+@pytest.mark.filterwarnings("ignore:the loops append")
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_load_is_called_only_if_state_names_the_object(is_named):
+    def train(crash):
+        holder = CountsItsLoads()
+        with Run("run", {"holder": holder} if is_named else None, background=False, ignore="crash"):
+            for step in resumable.loop(range(4), save_every=1):
+                if step == crash:
+                    raise Crash
+                holder.update()
+        return holder.count
+
+    with pytest.raises(Crash):
+        train(crash=2)
+    assert train(crash=None) == 4
+    assert [path.read_text() for path in Path().glob("loads")] == ["x"] * is_named
+
+
+def test_a_load_is_called_if_the_state_is_not_in_the_attributes():
+    class InAFile:
+        def __init__(self):
+            self.load_state_dict("")
+
+        def update(self):
+            self.load_state_dict(self.state_dict() + "x")
+            return self.state_dict()
+
+        def state_dict(self):
+            return Path("kept").read_text()
+
+        def load_state_dict(self, text):
+            Path("kept").write_text(text)
+
+    assert_exact_at_every_step(epochs_of(InAFile))
+
+
+def test_a_load_that_reopens_a_log_leaves_it_whole():
+    class Logging:
+        def __init__(self):
+            self.count, self.file = 0, open("log.txt", "w", buffering=1)
+
+        def update(self):
+            self.count += 1
+            print(self.count, file=self.file)
+
+        def state_dict(self):
+            return self.count
+
+        def load_state_dict(self, count):
+            self.file.close()
+            self.count, self.file = count, open("log.txt", "w", buffering=1)
+
+        def __del__(self):
+            self.file.close()
+
+    assert_exact_at_every_step(epochs_of(Logging))
+
+
+def test_a_state_that_is_all_shared_with_the_loop_is_still_loaded():
+    class Following(Stream):
+        def __init__(self, clock):
+            self.clock = clock
+            self.load_state_dict(0)
+
+        def update(self):
+            return next(self.items)
+
+        def state_dict(self):
+            return self.clock.step
+
+        def load_state_dict(self, step):
+            self.items = (item for item in range(step, 99))
+
+    def trainer(run, loop):
+        clock, seen = SimpleNamespace(step=0), []
+        holder = Following(clock)
+        with run:
+            for _ in loop(range(4)):
+                tick()
+                clock.step += 1
+                seen.append(holder.update())
+        return seen
+
+    assert_exact_through_crashes(trainer)
+
+
+def test_what_the_loop_shares_with_such_an_object_comes_back_as_saved():
     class Sharing(Stream):
         def __init__(self, rng, history):
             self.rng, self.history, self.taken, self.items = rng, history, 0, (item for item in range(99))
@@ -400,16 +561,5 @@ def four_updates_of(kind):
     return trainer
 
 
-def test_the_attributes_of_an_object_around_a_rebuilder_still_win():
+def test_the_attributes_of_an_object_around_such_a_one_are_the_truth():
     assert_exact_through_crashes(four_updates_of(CountsFromTheNextStep))
-
-
-def test_a_rebuilder_whose_load_changes_the_state_is_warned_of():
-    class Skipping(Stream):
-        def load_state_dict(self, state):
-            super().load_state_dict(state + state)
-
-    with pytest.raises(Crash):
-        attempt(four_updates_of(Skipping), "run", crash_at=2)
-    with pytest.warns(InexactWarning, match="holder holds something .* differs from the saved one"):
-        attempt(four_updates_of(Skipping), "run")
