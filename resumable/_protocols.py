@@ -71,6 +71,8 @@ class Handler:
     #: `attributes` and `state` together are all of the object, so one that the loops made can be built again
     #: from a bare instance. Its attributes are then set before `load` as well as after it.
     is_complete = False
+    #: Set before `load` if `state` is all that comes back, with no `attributes`. The object's own load must then run.
+    is_loaded_alone = False
 
     def __init__(self, target: Any) -> None:
         self.target = target

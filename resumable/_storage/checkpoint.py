@@ -155,6 +155,7 @@ class Checkpoint:
             loads.append((handler, self.object_tree(name)))
             check_object(name, *loads[-1])
         for handler, tree in sorted(loads, key=lambda load: load[0].role):
+            handler.is_loaded_alone = True
             load_object(handler, tree)
         for handler, _ in loads:
             handler.settle()
