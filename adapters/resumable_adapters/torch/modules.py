@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from resumable.adapter import Handler, Mismatch, Role, Use
-from resumable_adapters.torch import devices, distributed, sharding, tensors
+from resumable_adapters.torch import devices, distributed, sameness, sharding, tensors
 
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 #: A made-up attribute that holds the names in each of `_MEMBERS`, in order, and those of non-persistent buffers.
@@ -101,10 +101,17 @@ class ModuleHandler(Handler):
             "buffers": {
                 key: it for key, it in self._members("_buffers").items() if key not in entries and not is_lazy(it)
             },
-            "omitted": {key: p for key, p in self._parameters().items() if key not in entries and not is_lazy(p)},
+            "omitted": self._omitted(entries),
             "buckets": [distributed.bucket_order(module) for module in self._replicated()],
             "unreduced": sharding.unreduced(self._groups()),
         }
+
+    def _omitted(self, entries: dict[str, Any]) -> dict[str, Any]:
+        """The parameters that the program's own `state_dict` leaves out, and the members that it gives in another form."""
+        members = {key: it for key, it in self._tensors().items() if not is_lazy(it)}
+        left_out = {key: it for key, it in self._parameters().items() if key in members and key not in entries}
+        altered = {key: it for key, it in members.items() if key in entries and not sameness.is_itself(entries[key], it)}
+        return left_out | altered
 
     def _syncing(self) -> list[tuple[Any, tuple[str, ...]]]:
         """What exchanges data with other ranks, and its flags that say whether it next will."""
@@ -140,27 +147,41 @@ class ModuleHandler(Handler):
         for key, member in self._tensors().items():
             if is_lazy(member) and key in state["state_dict"]:  # its module may have its final class already
                 member.materialize(state["state_dict"][key].shape, dtype=state["state_dict"][key].dtype)
+        self._write_members(state)
+        if self.is_loaded_alone or self._differs(state["state_dict"]):
+            self._call_own_load(state["state_dict"])
+            self._write_members(state, only_omitted=True)
+
+    def _write_members(self, state: dict[str, Any], only_omitted: bool = False) -> None:
+        live = self._state_dict()[0]  # first, since it makes FSDP put its own parameters back
+        entries, omitted = {} if only_omitted else state["state_dict"], state.get("omitted", {})
+        for key, member in self._tensors().items():
+            if key in omitted:
+                _write(member, omitted[key])
+            elif key in entries and sameness.is_itself(live.get(key), member):
+                _write(member, entries[key])
+
+    def _differs(self, saved: dict[str, Any]) -> bool:
+        """Whether `state_dict` has something that the members and attributes have not brought back."""
+        live, members = self._state_dict()[0], self._tensors()
+        # Before a replay that is yet to change the structure, it has entries that were not saved.
+        others = (key for key in live if key in saved and not sameness.is_itself(live[key], members.get(key)))
+        return not all(sameness.is_same(live[key], saved[key]) for key in others)
+
+    def _call_own_load(self, saved: dict[str, Any]) -> None:
         live, keys, metadata = self._state_dict()
         entries: Any = OrderedDict()
-        members = self._tensors()
         for key, value in live.items():
-            if key not in state["state_dict"]:  # before a replay that is yet to change the structure
+            if key not in saved:
                 continue
-            saved = state["state_dict"][key]
-            if key in members:
-                tensors.reshape(members[key], saved)
             if tensors.is_split(value) or tensors.is_constant(value):
-                tensors.assign(value, saved)
+                tensors.assign(value, saved[key])
             elif isinstance(value, torch.Tensor):
-                entries[keys[key]] = saved
+                entries[keys[key]] = saved[key]
             else:  # from `get_extra_state`, which the module keeps
-                entries[keys[key]] = torch.utils._pytree.tree_map_only(torch.Tensor, devices.owned, saved)
+                entries[keys[key]] = torch.utils._pytree.tree_map_only(torch.Tensor, devices.owned, saved[key])
         entries._metadata = metadata
         self.target.load_state_dict(entries, strict=False)  # `check` has compared the keys
-        for key, saved in state.get("omitted", {}).items():  # parameters that the program's own `state_dict` leaves out
-            if key in members:
-                tensors.reshape(members[key], saved)
-                tensors.assign(members[key], saved)
 
     def _set_buffer(self, module: Module, name: str, saved: Any) -> None:
         live: Any = module._buffers.get(name)
@@ -280,6 +301,15 @@ class ModuleHandler(Handler):
     def concerns(self) -> list[str]:
         found = [reason for module in self._replicated() for reason in distributed.concerns(module)]
         return found + sharding.concerns(self._groups())
+
+
+def _write(member: torch.Tensor, saved: torch.Tensor) -> None:
+    tensors.reshape(member, saved)
+    if tensors.is_dense(member):
+        tensors.assign(member, saved)
+        return
+    with torch.no_grad():  # a sparse or quantized tensor knows how to take another's content
+        member.copy_(saved)
 
 
 def _is_set(hooks: Any) -> bool:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from resumable.adapter import Mismatch, Role, StatefulHandler, Use
-from resumable_adapters.torch import devices, tensors
+from resumable.adapter import Mismatch, Role, StatefulHandler, Use, preserving_generators
+from resumable_adapters.torch import devices, sameness, tensors
 
 _SCALARS = (bool, int, float, str, tuple)
 _rebuilt: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -41,7 +41,7 @@ def _local_optimizer(optimizer: Any) -> Any:
 
 class OptimizerHandler(StatefulHandler):
     """`load_state_dict` would round the state to its parameter's dtype, and replace the groups that a
-    program may hold. So it is used only where a subclass has something of its own to do in it."""
+    program may hold. So it is called only if a subclass's `state_dict` shows that something is still missing."""
 
     role = Role.OPTIMIZER
 
@@ -52,6 +52,7 @@ class OptimizerHandler(StatefulHandler):
         self.borrows = cls.load_state_dict is Optimizer.load_state_dict and cls.state_dict is Optimizer.state_dict
         self.is_complete = self._local is optimizer
         self._held: Any = None  # the optimizer's own `state`, from `load` until `settle`
+        self._unchecked: dict[str, Any] | None = None  # a wrapper's saved state, from `load` until `settle`
         self._found = vars(self._local).get("state")  # a wrapper that is loaded first may replace it
 
     def _layout(self) -> list[int]:
@@ -99,17 +100,20 @@ class OptimizerHandler(StatefulHandler):
     def load(self, state: dict[str, Any]) -> None:
         if "state_dict" in state and self.borrows:
             self._load_state(state["raw"] if "raw" in state else state["state_dict"]["state"])
-        elif "state_dict" in state:
-            # A rebuilt one has all its attributes, and a class that the checkpoint chose.
-            if self.target not in _rebuilt:
-                held, groups = self._local.state, self.target.param_groups
-                self.target.load_state_dict(state["state_dict"])
-                if "raw" in state and "state" in vars(self.target):
-                    self.target.state, self.target.param_groups = held, groups
-            if "raw" in state:
-                self._load_state(state["raw"])
+        elif "raw" in state:
+            self._load_state(state["raw"])
         elif self.borrows:
             self._held = self._own_state()
+        self._load_options(state)
+        # A rebuilt one has all its attributes, and a class that the checkpoint chose.
+        if "state_dict" not in state or self.borrows or self.target in _rebuilt:
+            return
+        if self._wrapped():  # those may be loaded after this one
+            self._unchecked = state
+        else:
+            self._load_the_rest(state)
+
+    def _load_options(self, state: dict[str, Any]) -> None:
         for group, saved in zip(self.target.param_groups, state["groups"]):
             for key, value in saved.items():
                 if isinstance(value, torch.Tensor) and isinstance(group.get(key), torch.Tensor):
@@ -118,6 +122,25 @@ class OptimizerHandler(StatefulHandler):
                     group[key] = devices.owned(value) if isinstance(value, torch.Tensor) else value
         if state["has_stepped"]:  # or a scheduler would warn that it was stepped first
             self.target._opt_called = True
+
+    def _wrapped(self) -> list[Optimizer]:
+        return [it for it in self.attributes().values() if isinstance(it, Optimizer)]
+
+    def _load_the_rest(self, state: dict[str, Any]) -> None:
+        """Calls a subclass's own load, unless what has been written is all that there is to its `state_dict`."""
+        is_written = "raw" in state and not self.is_loaded_alone
+        if is_written and sameness.is_same(self.target.state_dict(), state["state_dict"]):
+            return
+        groups = self.target.param_groups
+        before = [(it, dict(vars(it))) for it in (self.target, *self._wrapped())]
+        self.target.load_state_dict(state["state_dict"])
+        for optimizer, attributes in before:
+            _undo_copying(optimizer, attributes)
+        if "raw" in state:
+            if "param_groups" in vars(self.target):
+                self.target.param_groups = groups
+            self._load_state(state["raw"])
+        self._load_options(state)
 
     def _load_state(self, saved: dict[Any, Any]) -> None:
         """Loads the state in place, down to each tensor, since the program may hold any of them."""
@@ -142,6 +165,10 @@ class OptimizerHandler(StatefulHandler):
             held[key[0] if type(key) is tuple else key] = _placed(saved[key], torch.empty(0), None)
 
     def settle(self) -> None:
+        state, self._unchecked = self._unchecked, None
+        if state is not None:
+            with preserving_generators():
+                self._load_the_rest(state)
         # An object around this one may have called its `load_state_dict`, which replaces the state by a rounded copy.
         if self._held is not None and "state" in vars(self._local):
             self._local.state = self._held
@@ -211,6 +238,14 @@ class OptimizerHandler(StatefulHandler):
 
     def is_sharded(self) -> bool:
         return self._local is not self.target
+
+
+def _undo_copying(optimizer: Optimizer, before: dict[str, Any]) -> None:
+    """Puts back the state and the groups that a load has only replaced by rounded copies. The program may hold them."""
+    now = vars(optimizer)
+    for name in ("state", "param_groups"):
+        if name in before and sameness.is_same(now.get(name), before[name], rounded=True):
+            now[name] = before[name]
 
 
 def blank(cls: Any) -> Optimizer:
