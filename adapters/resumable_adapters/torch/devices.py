@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from resumable.adapter import warn
+from resumable.adapter import refuse_inexact
 
 _CPU = torch.device("cpu")
 
@@ -25,6 +25,8 @@ class _Run:
         self.is_alike = False
         #: If the kinds differ: the weights' present device, which also gets every tensor saved on an accelerator.
         self.refuge: torch.device | None = None
+        #: Whether the user has been told of such a move, having consented to it.
+        self.is_move_told = False
 
 
 _run = _Run()
@@ -33,6 +35,7 @@ _homes: Any = WeakIdKeyDictionary()  # the saved device of each borrowed tensor,
 
 @contextmanager
 def following() -> Iterator[None]:
+    _run.is_move_told = False
     try:
         yield
     finally:
@@ -47,13 +50,18 @@ def follow(of_weights: list[torch.device], saved: list[str] | None) -> list[str]
         if _run.is_alike:
             _swap_names(saved, live)
         else:
+            refuse_move(f"the weights were saved on {', '.join(saved)} and are now on {', '.join(live)}")
             _run.refuge = devices[0]
-            warn(
-                f"the weights were saved on {', '.join(saved)} and are now on {', '.join(live)}, so random numbers "
-                "and sums may differ. For an exact resume, use the same kind of device.",
-                page="other-device",
-            )
     return list(map(saved_name, devices))
+
+
+def refuse_move(what: str) -> None:
+    """Refuses a resume on another kind of device. With consent, only the first sign of it is warned of."""
+    if _run.is_move_told:
+        return
+    cause = f"{what}, so random numbers and sums may differ"
+    refuse_inexact(cause, "For an exact resume, use the same kind of device.", page="other-device")
+    _run.is_move_told = True
 
 
 def _swap_names(saved: list[str], live: list[str]) -> None:

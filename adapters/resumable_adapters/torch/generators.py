@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from resumable.adapter import Handler, Role, warn
+from resumable.adapter import Handler, Role
 from resumable_adapters.torch import devices
 
 
@@ -19,14 +19,15 @@ class GeneratorHandler(Handler):
     def state(self) -> dict[str, Any]:
         return {"device": self.target.device.type, "state": self.target.get_state().numpy()}
 
+    def check(self, state: dict[str, Any]) -> None:
+        saved, live = state["device"], self.target.device.type
+        if saved != live:
+            devices.refuse_move(f"a generator was saved on {saved} and is now on {live}")
+
     def load(self, state: dict[str, Any]) -> None:
+        self.check(state)  # one that only a data source holds has not been checked
         if state["device"] == self.target.device.type:
             self.target.set_state(_tensor(state["state"]))
-        else:
-            warn(
-                f"a generator was saved on {state['device']} and is now on {self.target.device.type}; not restored",
-                page="other-device",
-            )
 
 
 def global_state() -> dict[str, Any]:
@@ -39,22 +40,19 @@ def global_state() -> dict[str, Any]:
 
 
 def set_global_state(state: dict[str, Any]) -> None:
+    saved = state.get("devices") or _of_format_1(state)
+    if saved and not any(map(devices.present, saved)):
+        kind = devices.kind_of(next(iter(saved)))
+        devices.refuse_move(f"the run was saved with {kind}, which this process lacks")
     torch.set_rng_state(_tensor(state["cpu"]))
     # Hooks are keyed by id, so a hook that is added later must not get the id of a restored one.
     RemovableHandle.next_id = max(RemovableHandle.next_id, int(state.get("hooks", 0)))
-    saved = state.get("devices") or _of_format_1(state)
     for name, generator in saved.items():
         if (device := devices.present(name)) is not None:
             module = torch.get_device_module(device)
             if hasattr(module, "init"):
                 module.init()  # or a seed that is still queued would be applied after this state
             module.set_rng_state(_tensor(generator), device)
-    if saved and not devices.refuge() and not any(map(devices.present, saved)):
-        kind = devices.kind_of(next(iter(saved)))
-        warn(
-            f"the run was saved with {kind} and goes on without it, so its random numbers and sums will differ",
-            page="other-device",
-        )
 
 
 def _of_format_1(state: dict[str, Any]) -> dict[str, Any]:
