@@ -1,6 +1,7 @@
 """Tensors on an accelerator. Each test runs on a simulated one, and on CUDA where there is a GPU."""
 
 import ast
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -26,10 +27,11 @@ def kinds(count=1):
     return pytest.mark.parametrize("kind", both)
 
 
-def launch(device, *options, folder=".", die_at="", trainer=TRAINER, **manner):
+def launch(device, *options, folder=".", die_at="", trainer=TRAINER, consent="", code=0, **manner):
     argv = [trainer, device, "saving", "blocking", *options]
-    child = Child(argv, Path(folder).absolute(), "devices", {"DIE_AT": die_at}, **manner).wait()
-    assert child.code == (-9 if die_at else 0), child.output
+    env = {"DIE_AT": die_at} | ({"RESUMABLE_ALLOW_INEXACT": consent} if consent else {})
+    child = Child(argv, Path(folder).absolute(), "devices", env, **manner).wait()
+    assert child.code == (-9 if die_at else code), child.output
     return child.output
 
 
@@ -54,12 +56,17 @@ def test_a_run_moves_to_another_index_and_back(kind, trainer):
 
 @kinds()
 @pytest.mark.parametrize("is_leaving", [True, False])
-def test_a_run_moves_to_or_from_the_cpu_with_a_warning(kind, is_leaving):
+def test_a_run_moves_to_or_from_the_cpu_only_with_consent(kind, is_leaving):
     first, second = (f"{kind}:0", "cpu")[:: 1 if is_leaving else -1]
     expected = results(launch(second, folder="plain", unwrapped=True))
     launch(first, die_at="1.2")
-    output = launch(second, strict=False)
-    assert "InexactWarning" in output and "step 1.1" not in output
+    refusal = launch(second, code=1)
+    assert "ResumeError: the weights were saved on" in refusal and "step " not in refusal
+    shutil.copytree("run", "same-kind/run")
+    remedied = launch(first, folder="same-kind")
+    assert "step 1.1" not in remedied and results(remedied) == results(launch(first, folder="whole", unwrapped=True))
+    output = launch(second, consent="1", strict=False)
+    assert output.count("going on inexactly") == 1 and "step 1.1" not in output
     assert (results(output)[1] == expected[1]) is is_leaving  # what the loops made on the CPU stays there
 
 
