@@ -107,10 +107,12 @@ class ModuleHandler(Handler):
         }
 
     def _omitted(self, entries: dict[str, Any]) -> dict[str, Any]:
-        """The parameters that the program's own `state_dict` leaves out, and the members that it gives in another form."""
+        """The parameters that the program's own `state_dict` leaves out, and the members that it alters."""
         members = {key: it for key, it in self._tensors().items() if not is_lazy(it)}
         left_out = {key: it for key, it in self._parameters().items() if key in members and key not in entries}
-        altered = {key: it for key, it in members.items() if key in entries and not sameness.is_itself(entries[key], it)}
+        altered = {
+            key: it for key, it in members.items() if key in entries and not sameness.is_itself(entries[key], it)
+        }
         return left_out | altered
 
     def _syncing(self) -> list[tuple[Any, tuple[str, ...]]]:

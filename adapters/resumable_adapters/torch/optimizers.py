@@ -12,7 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from resumable.adapter import Mismatch, Role, StatefulHandler, Use, preserving_generators
-from resumable_adapters.torch import devices, sameness, tensors
+from resumable_adapters.torch import devices, keys, sameness, tensors
 
 _SCALARS = (bool, int, float, str, tuple)
 _rebuilt: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -71,6 +71,10 @@ class OptimizerHandler(StatefulHandler):
         return Use.NOTHING if is_option or name in ("zero_grad", "defaults") else Use.READS
 
     def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = keys.by_place(self._state(), _parameters(self.target))
+        return state
+
+    def _state(self) -> dict[str, Any]:
         if not self.borrows and self._local is self.target:
             return self.brief() | {"state_dict": self.target.state_dict(), "raw": self._raw()}
         if self._local is self.target:
@@ -98,6 +102,7 @@ class OptimizerHandler(StatefulHandler):
             raise Mismatch("param_groups", f"groups of {sizes} parameters", f"groups of {self._layout()}")
 
     def load(self, state: dict[str, Any]) -> None:
+        state = keys.by_parameter(state, _parameters(self.target))
         if "state_dict" in state and self.borrows:
             self._load_state(state["raw"] if "raw" in state else state["state_dict"]["state"])
         elif "raw" in state:

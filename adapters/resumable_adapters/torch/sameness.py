@@ -1,4 +1,4 @@
-"""Whether an object's `state_dict` is the saved one, bit for bit. In doubt it is not, and the object's load is called."""
+"""Whether an object's `state_dict` is the saved one, bit for bit. In doubt it is not, so its load is called."""
 
 from collections import deque
 from collections.abc import Mapping
