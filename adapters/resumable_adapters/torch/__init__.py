@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from resumable.adapter import Adapter, Array, Handler, LiveArray, Rows, Source, Team
+from resumable.adapter import Adapter, Array, Handler, LiveArray, Rows, Source, Switch, Team
 from resumable_adapters.torch import (
     compiler,
     devices,
@@ -19,6 +19,7 @@ from resumable_adapters.torch import (
     optimizers,
     parametrized,
     rows,
+    switches,
     tensors,
     workers,
 )
@@ -111,6 +112,9 @@ class TorchAdapter(Adapter):
     def set_random_state(self, state: Any) -> None:
         generators.set_global_state(state)
 
+    def switches(self) -> dict[str, Switch]:
+        return switches.of_this_build() | compiler.switches()
+
     def source(self, iterable: Any) -> Source | None:
         return loaders.source(iterable)
 
@@ -128,5 +132,5 @@ class TorchAdapter(Adapter):
     @contextmanager
     def running(self) -> Iterator[None]:
         compiler.keep_out()
-        with workers.supervised(), distributed.watching(), devices.following():
+        with workers.supervised(), distributed.watching(), devices.following(), compiler.following():
             yield
