@@ -1,11 +1,10 @@
 """A loader's worker processes. This file alone knows the private parts of `DataLoader`.
 
-Each batch comes back with its worker's generator states. So a pass can be reopened at any batch by
-skipping indices, without loading what it skips.
+Each batch comes back with its worker's state. So a pass can be reopened at any batch by skipping
+indices, without loading what it skips.
 """
 
 import pickle
-import random
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -15,88 +14,63 @@ from functools import partial
 from itertools import chain, islice, repeat
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind, _MultiProcessingDataLoaderIter
 
-from resumable.adapter import Skip, generators_in
+from resumable.adapter import Skip, warn_of_loss
 from resumable_adapters.patch import replaced
-from resumable_adapters.torch import shield
+from resumable_adapters.torch import carried, shield
+from resumable_adapters.torch.worker_state import WorkerState
 
 _stock_get_iterator = DataLoader._get_iterator
 _stock_create_fetcher: Any = _DatasetKind.create_fetcher
 
 #: Where each loader's next iterator is to pick up, as `Workers.position` gave it, and how to skip if mid-pass.
 _plans: weakref.WeakKeyDictionary[DataLoader[Any], tuple[dict[str, Any], Skip | None]] = weakref.WeakKeyDictionary()
-_own_generators: dict[str, Any] = {}  # in a worker: those of its copy of the dataset
-_before_batch: list[bytes] = []  # in a worker: all its generators
 
 
 class _Start:
-    def __init__(self, loader: DataLoader[Any], states: dict[int, Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], states: dict[int, Any], outdated: carried.Values) -> None:
         self._own, self._states, self._signals = loader.worker_init_fn, states, shield.signals()
+        self._outdated = outdated
+        self._collate = loader.collate_fn  # under `spawn`, the same copy as the worker's own
 
     def __call__(self, worker: int) -> None:
         shield.raise_in_worker(self._signals)
-        if self._own is not None:
-            self._own(worker)
         info = get_worker_info()
         assert info is not None
-        found = generators_in(info.dataset).items()
-        _own_generators.update({path: it for path, it in found if "tensorflow" not in type(it).__module__})
-        if worker in self._states:
-            _load_generators(self._states[worker])
-        _before_batch[:] = [_read_generators()]
-        _DatasetKind.create_fetcher = _create_fetcher  # type: ignore[method-assign]
+        carried.put_back(_roots(info.dataset, self._collate), self._outdated)
+        if self._own is not None:
+            self._own(worker)
+        state = WorkerState(self._states.get(worker))
+        _DatasetKind.create_fetcher = partial(_create_fetcher, state)  # type: ignore[method-assign]
 
 
-def _create_fetcher(*arguments: Any) -> Any:
+def _roots(dataset: Any, collate: Any) -> dict[str, Any]:
+    return {"dataset": dataset, "collate_fn": collate}
+
+
+def _create_fetcher(state: WorkerState, *arguments: Any) -> Any:
     """In a worker, wraps the fetcher of the worker's own loader, but not that of a loader inside the dataset."""
     fetcher, info = _stock_create_fetcher(*arguments), get_worker_info()
-    if info is not None and fetcher.dataset is info.dataset:
-        fetcher.fetch = partial(_fetch, fetcher.fetch, not isinstance(info.dataset, IterableDataset))
+    if info is None or fetcher.dataset is not info.dataset:
+        return fetcher
+    if isinstance(info.dataset, IterableDataset):
+        fetcher.fetch = partial(_fetch_from_stream, fetcher.fetch)
+    else:
+        state.begin(_roots(info.dataset, fetcher.collate_fn), fetcher.fetch)
+        fetcher.fetch = partial(_fetch, fetcher.fetch, state, info.id)
     return fetcher
 
 
-def _fetch(stock: Callable[[Any], Any], is_mapped: bool, index: Any) -> Any:
-    batch = shield.unspoiled(partial(stock, index), _rewind if is_mapped else None)
-    if is_mapped:
-        _before_batch[:] = [batch[2]]
-    return batch
+def _fetch_from_stream(stock: Callable[[Any], Any], index: Any) -> Any:
+    return shield.unspoiled(partial(stock, index), None)
 
 
-def _rewind() -> None:
-    _load_generators(pickle.loads(_before_batch[0]))
-
-
-def _read_generators() -> bytes:
-    """Returns this worker's generator states, pickled to go with a batch. The trainer unpickles them only at a save."""
-    state = {
-        "torch": torch.get_rng_state().numpy(),
-        "random": random.getstate(),
-        "numpy": np.random.get_state(),
-        "own": {path: handler.state() for path, handler in _own_generators.items()},
-    }
-    return pickle.dumps(state)
-
-
-def _load_generators(state: dict[str, Any]) -> None:
-    torch.set_rng_state(torch.from_numpy(state["torch"].copy()))
-    random.setstate(state["random"])
-    np.random.set_state(state["numpy"])
-    for path, saved in state["own"].items():
-        _own_generators[path].load(saved)
-
-
-class _Collate:
-    def __init__(self, own: Callable[[Any], Any]) -> None:
-        self._own = own
-
-    def __call__(self, samples: Any) -> tuple[Any, int, bytes]:
-        batch, info = self._own(samples), get_worker_info()
-        assert info is not None
-        return batch, info.id, _read_generators()
+def _fetch(stock: Callable[[Any], Any], state: WorkerState, worker: int, index: Any) -> tuple[Any, int, bytes]:
+    batch = shield.unspoiled(partial(stock, index), state.rewind)
+    return batch, worker, state.after(index)
 
 
 class Workers(_MultiProcessingDataLoaderIter):
@@ -104,7 +78,7 @@ class Workers(_MultiProcessingDataLoaderIter):
         mid_pass, self._skip_items = skip is not None, skip
         self._ahead = (loader.prefetch_factor or 0) * loader.num_workers
         self._seed = saved["seed"] if saved else None
-        # By worker, the generators after the batches handed out.
+        # By worker, its state after the batches handed out.
         self._states: dict[int, Any] = dict(saved["states"]) if saved else {}
         self._received = dict(self._states)  # the same, counting prefetched batches too
         self._in_flight: deque[Any] = deque()
@@ -112,9 +86,11 @@ class Workers(_MultiProcessingDataLoaderIter):
         self._replacements: deque[Any] = deque()
         self._is_mapped = not isinstance(loader.dataset, IterableDataset)
         twin = copy(loader)
-        vars(twin)["worker_init_fn"] = _Start(loader, self._states)
-        if self._is_mapped:
-            vars(twin)["collate_fn"] = _Collate(loader.collate_fn)
+        outdated = saved.get("outdated", {}) if saved else {}
+        self._outdated = None
+        if loader.persistent_workers and self._is_mapped:
+            self._outdated = carried.Outdated(_roots(loader.dataset, loader.collate_fn), outdated)
+        vars(twin)["worker_init_fn"] = _Start(loader, self._states, outdated)
         is_later_pass = saved is not None and (saved["passes"] > 1 or not mid_pass)
         if saved is not None and is_later_pass:
             # Persistent workers were started in an earlier pass: so starting them now must draw nothing.
@@ -190,13 +166,23 @@ class Workers(_MultiProcessingDataLoaderIter):
 
     def position(self) -> dict[str, Any]:
         states = {worker: pickle.loads(it) if isinstance(it, bytes) else it for worker, it in self._states.items()}
-        return {
+        # Here, and not as a batch arrives: it is no loss unless a checkpoint relies on these workers.
+        for path in sorted({path for state in states.values() for path in state.get("changes", {}).get("lost", ())}):
+            warn_of_loss(
+                f"a loader's workers change their copies of {path}, which is too large or complex to be saved with "
+                "each batch. Pass num_workers=0, or work it out from the sample's index.",
+                page="data-order",
+            )
+        position = {
             "passes": self._passes,
             "done": self._done,
             "seed": self._seed,
             "states": dict(sorted(states.items())),
             "in_flight": list(self._in_flight),
         }
+        if self._outdated is not None and (outdated := self._outdated.values()):
+            position["outdated"] = outdated
+        return position
 
 
 def _stop_watching(held: Callable[[], Any]) -> None:
