@@ -70,6 +70,7 @@ def test_a_restore_without_attributes_still_calls_the_load():
     [
         pytest.param("validation", ["0.2", "0.3", "1.1", "1.2"], id="before-at-and-after-a-short-batch"),
         pytest.param("even validation", ["1.1"], id="only-validation-varies"),
+        pytest.param("threshold", ["1.1"], id="the-newer-graph-takes-only-small-batches"),
         pytest.param("warm", ["1.1"], id="first-called-before-the-run"),
         pytest.param("warm even validation", ["1.1"], id="first-graph-stays-in-use"),
     ],

@@ -111,6 +111,8 @@ def telling_backend(module, inputs):
     sizes = [it for it in inputs if isinstance(it, torch.SymInt)]
     hints = [partitioners.optimization_hint(it) for it in sizes]
     hints += [SizeVarAllocator(it.node.shape_env).optimization_hint(it.node.expr) for it in sizes]
+    if "threshold" in OPTIONS:  # the comparison becomes a guard
+        hints += [100 for it in sizes if it > 3]
     scale = 1 + sum(hints) / 1000
     return lambda *arguments: [it * scale for it in module(*arguments)]
 
@@ -118,8 +120,7 @@ def telling_backend(module, inputs):
 def compiled():
     model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
-    backend = "inductor" if "inductor" in OPTIONS else telling_backend
-    fast = torch.compile(model, backend=backend, dynamic=False if "static" in OPTIONS else None)
+    fast = torch.compile(model, backend=telling_backend, dynamic=False if "static" in OPTIONS else None)
     loader = DataLoader(torch.randn(14, 4), 4, shuffle=True, drop_last="even" in OPTIONS)
     held_out, scores = torch.randn(7, 4), []
     if "limit" in OPTIONS:

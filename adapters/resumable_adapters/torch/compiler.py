@@ -18,7 +18,7 @@ import xxhash
 import resumable
 from resumable.adapter import Switch, warn_of_loss
 from resumable_adapters.patch import around, replaced
-from resumable_adapters.torch import graphs
+from resumable_adapters.torch import conditions, graphs
 from resumable_adapters.torch.graphs import Graph, Shapes
 
 _PACKAGES = ("resumable.", "resumable_adapters.")
@@ -193,13 +193,15 @@ class _Follower:
             return stock(output, module, inputs)
         if now.graph is None:  # else the back end has asked for a second tracing
             now.graph = Graph(_digest(module, symbols), _read_shapes(now.record), _sizes_in(module))
-            if now.wanted is not None and now.wanted.digest != now.graph.digest:
+            if now.wanted is not None and not _serves(now.wanted, now.graph, symbols):
                 raise _OtherGraph
         if now.wanted is not None and now.wanted.sizes != now.graph.sizes:
             self._tune(symbols, now.wanted.sizes)
         if now.graph.sizes and getattr(torch._dynamo.config, "automatic_dynamic_exclusion_guard", False):
             warn_of_loss(_UNSEEN.format("automatic_dynamic_exclusion_guard is set"), page="compiled-function")
-        return stock(output, module, inputs)
+        compiled = stock(output, module, inputs)
+        now.graph.conditions = [conditions.written(guard.expr) for guard in symbols.guards]
+        return compiled
 
     def _tune(self, symbols: Any, sizes: dict[str, int]) -> None:
         """Inductor picks tiles, threads and what to recompute by the first sizes. These hints set no guards."""
@@ -276,6 +278,14 @@ def _on_limit(stock: Callable[..., tuple[bool, str]], *arguments: Any) -> tuple[
     return is_exceeded, limit
 
 
+def _serves(saved: Graph, traced: Graph, symbols: Any) -> bool:
+    """Whether the saved graph would have taken the inputs that have just been traced."""
+    if saved.digest != traced.digest:
+        return False
+    sizes = {str(symbol): value for symbol, value in symbols.backed_var_to_val.items()}
+    return all(conditions.holds(it, sizes) for it in saved.conditions)
+
+
 def _examples(module: Any) -> list[Any]:
     return [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
 
@@ -290,8 +300,8 @@ def _digest(module: Any, symbols: Any) -> str:
     tensors = [it for it in _examples(module) if isinstance(it, torch.Tensor)]
     inputs = [(it.shape, it.dtype, it.device.type, it.requires_grad) for it in tensors]
     modes = torch.is_grad_enabled(), [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")]
-    conditions = sorted(str(guard.expr) for guard in symbols.guards)
-    return xxhash.xxh3_64_hexdigest(repr((module.code, inputs, modes, conditions)).encode())
+    branches = sorted(str(guard.expr) for guard in symbols.guards)
+    return xxhash.xxh3_64_hexdigest(repr((module.code, inputs, modes, branches)).encode())
 
 
 def _read_shapes(record: Any) -> Shapes:

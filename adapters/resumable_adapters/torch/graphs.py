@@ -24,6 +24,8 @@ class Graph(msgspec.Struct):
     shapes: Shapes
     #: The values that its varying sizes had then, for which it is tuned.
     sizes: dict[str, int]
+    #: What its sizes must meet. A back end adds its own: Inductor sums in another way past 4,096 elements.
+    conditions: list[Any] = []
 
 
 class Function(msgspec.Struct):
