@@ -266,7 +266,7 @@ class Caching(Samples):
         mixed_in = self.previous[0]
         self.previous = np.full(200_000, random.random())
         stored = self.cache[index] + self.store[self.slots[index]] + self.shard[0]
-        return self.transform(float(stored)) + self.calls + float(mixed_in)
+        return self.transform(float(stored)) + self.calls + self.epoch + float(mixed_in)
 
 
 class Averaging(Samples):

@@ -18,7 +18,7 @@ from resumable_adapters.torch import places
 from resumable_adapters.torch.accumulators import accumulators
 from resumable_adapters.torch.places import Place, Sight
 
-#: By path: a small value, and whether to write it into the object that the place has.
+#: By path: a small value, and whether to write it into the object that the place has. Empty for none at all.
 Values = dict[str, list[Any]]
 
 
@@ -98,24 +98,36 @@ class Outdated:
 
     def __init__(self, roots: dict[str, Any], saved: Values) -> None:
         self._roots, self._saved = roots, saved
-        self._at_start = {path: it for path, it in places.look(roots).items() if it.is_small}
-        self._copies = {path: deepcopy(places.packed(it.value)) for path, it in self._at_start.items()}
+        self._at_start = places.look(roots)
+        self._holders = {id(it.place.holder) for it in self._at_start.values()} | set(map(id, roots.values()))
+        small = ((path, it.value) for path, it in self._at_start.items() if it.is_small)
+        self._copies = {path: deepcopy(places.packed(value)) for path, value in small}
 
     def values(self) -> Values:
         """What the workers have in the places that the trainer has changed."""
-        changed = _changed(self._at_start, places.look(self._roots))
-        return {path: [self._copies[path], False] for path in changed if path in self._copies} | self._saved
+        now, found = places.look(self._roots), Values()
+        for path in _changed(self._at_start, now):
+            if path in self._copies:
+                found[path] = [self._copies[path], False]
+            elif path not in self._at_start and self._is_new_attribute(now[path].place):
+                found[path] = []
+        return dict(sorted((found | self._saved).items()))
+
+    def _is_new_attribute(self, place: Place) -> bool:
+        return id(place.holder) in self._holders and place.home is not None and place.home is not place.holder
 
 
 def put_back(roots: dict[str, Any], values: Values) -> None:
     now = places.look(roots) if values else {}
-    for path, (value, in_place) in values.items():
+    for path, saved in values.items():
         parent, _, name = path.rpartition(".")
-        if path in now:
-            places.write(now[path].place, value, in_place)
-        else:  # an attribute that a later batch added
+        if path in now and saved:
+            places.write(now[path].place, *saved)
+        elif path in now:
+            del now[path].place.home[name]
+        elif saved:  # an attribute that a later batch added
             holder = now[parent].value if parent in now else roots[parent]
-            places.write(Place(holder, None, name), value, in_place)
+            places.write(Place(holder, None, name), *saved)
 
 
 def _changed(before: dict[str, Sight], now: dict[str, Sight]) -> list[str]:
