@@ -218,19 +218,25 @@ class Restore:
         return has_loaded
 
     def _needs_its_load(self, record: Record, handler: Handler) -> bool:
-        if self._save is None and (node := self._scan.node(handler.target)) is not None and node.forced:
-            return True  # `state=` names it
+        if self._is_named(handler):
+            return True
         try:
             state = handler.state()
         except Exception:  # it cannot tell before it is loaded. The check asks again, and lets the error through
             return True
         return not Matcher(self._tracker.catalog).same_state(record.state, state)
 
+    def _is_named(self, handler: Handler) -> bool:
+        """Whether `state=` names the object, which asks for its load as a resume arrives."""
+        node = self._scan.node(handler.target)
+        return self._save is None and node is not None and node.forced
+
     def _is_bulky(self, name: str) -> bool:
         record = self._records[name]
         return record.whole is not None or record.table is not None
 
     def _load(self, record: Record, handler: Handler) -> None:
+        handler.is_loaded_alone = self._is_named(handler)
         if not record.old and not handler.is_complete:
             check_object(record.path, handler, record.state, self._tracker.catalog)
         load_object(handler, record.state, self._tracker.catalog)

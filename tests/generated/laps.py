@@ -74,6 +74,7 @@ TORCH_HOLDERS = [
         "next($x)",
         "next($x).tolist()",
         weight=4,
+        must_be_made_again=True,
     ),
 ]
 
