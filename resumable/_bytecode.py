@@ -4,6 +4,7 @@ import dis
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType
 from typing import NamedTuple
 
@@ -157,7 +158,16 @@ def loaded_variables(code: CodeType) -> frozenset[str]:
     return frozenset(name for it in steps for action, name in variable_uses(it) if action == "LOAD")
 
 
-def accumulates(code: CodeType) -> bool:
-    """Whether `code` has a `+=` or a `-=`."""
-    steps = (step for inner in nested_code(code) for step in dis.get_instructions(inner))
-    return any(step.opname == "BINARY_OP" and step.argrepr in ("+=", "-=") for step in steps)
+def accumulated(code: CodeType) -> set[str]:
+    """The globals that `code` stores a sum or a difference in. `"."` stands for any attribute or item."""
+    found = set()
+    for inner in nested_code(code):
+        steps = [step for step in dis.get_instructions(inner) if step.opname not in ("SWAP", "EXTENDED_ARG")]
+        for step, store in pairwise(steps):
+            if step.opname != "BINARY_OP" or step.argrepr.rstrip("=") not in ("+", "-"):
+                continue
+            if store.opname == "STORE_GLOBAL":
+                found.add(store.argval)
+            elif store.opname in ("STORE_ATTR", "STORE_SUBSCR"):
+                found.add(".")
+    return found

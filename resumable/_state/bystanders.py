@@ -13,7 +13,7 @@ from collections.abc import Hashable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from resumable._bytecode import accumulates, all_names
+from resumable._bytecode import accumulated, all_names
 from resumable._plugins import adapters, ask
 from resumable._protocols import Role
 from resumable._state import slots
@@ -194,9 +194,10 @@ def _has_changed(watched: _Watched, value: Any, now: _Look) -> bool:
 def _is_counted(watched: _Watched, value: Any) -> bool:
     """Whether the library's code adds to the value, or to something in it."""
     members = [it for cls in type(value).__mro__ for it in vars(cls).values()]
-    if any(type(it) is FunctionType and accumulates(it.__code__) for it in members):
+    if any(type(it) is FunctionType and "." in accumulated(it.__code__) for it in members):
         return True
     own = list(watched.scope.namespace.values())
     own += [member for it in own if type(it) is type for member in vars(it).values()]
     functions = (it for it in own if type(it) is FunctionType)
-    return any(watched.name in all_names(it.__code__) and accumulates(it.__code__) for it in functions)
+    target = watched.name if is_atom(value) else "."
+    return any(watched.name in all_names(it.__code__) and target in accumulated(it.__code__) for it in functions)

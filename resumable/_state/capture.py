@@ -232,7 +232,13 @@ class _Capture:
             return
         if changed or is_whole or self._scan.is_full:
             self._add_slots(record, node, known, set(node.slots) if is_whole else changed)
-            self._add_places(record, node, known, is_whole, changed)
+            try:
+                self._add_places(record, node, known, is_whole, changed)
+            except Unstorable as error:  # a key cannot be stored
+                if node.forced:
+                    raise
+                self._lose(node, error)
+                return
         if not is_old and self._scan.is_full and (first := self._tracker.replaced_by(path)):
             record.was = first.form
         if record != Record(name, path, kind, is_old):

@@ -91,6 +91,8 @@ class _Check:
     def _refers(self, name: str, value: Any) -> bool:
         """Whether `value` can be the thing of that name. From now on it is."""
         name, record = name.removesuffix(WRAPPED), self._records.get(name.removesuffix(WRAPPED))
+        if self._matcher.is_in_a_library_value:
+            return record is None or not isinstance(record.whole, Array) or self._matcher.same(record.whole, value)
         if (node := self._scan.node(value)) is not None:
             value = node.value  # without its wrapper
         if name in self._values:

@@ -53,6 +53,8 @@ class Matcher:
         self._encoder, self._refers = _OneLevel(catalog), refers
         self._hashes: dict[Hashable, tuple[LiveArray, str]] = {}  # holds the arrays, so that no address is reused
         self._is_ordered = True
+        #: What is being compared is the data of a library's value, which may hold copies of what it was made from.
+        self.is_in_a_library_value = False
 
     def same(self, tree: Tree, value: Any) -> bool:
         if type(tree) is dict and "ref" in tree:
@@ -121,9 +123,18 @@ class Matcher:
             return _same_members(saved, live.values)
         if tag in _MAPPINGS and not self._is_ordered and type(saved[0]) is type(live[0]) is list:
             saved, live = self._by_key(saved, live), self._by_key(live, saved)
-        if tag == "foreign" and type(live[1]) is _Live and saved[0] == live[0] == "python":
-            return self.same(_from_the_start(saved[1]), _from_the_start(live[1].value))
+        if tag == "foreign" and type(live[1]) is _Live and saved[0] == live[0]:
+            return self._same_foreign(saved[0], saved[1], live[1].value)
         return self._same_trees(saved, live)
+
+    def _same_foreign(self, adapter: str, tree: Tree, data: Any) -> bool:
+        if adapter == "python":
+            return self.same(_from_the_start(tree), _from_the_start(data))
+        was_in_one, self.is_in_a_library_value = self.is_in_a_library_value, True
+        try:
+            return self.same(tree, data)
+        finally:
+            self.is_in_a_library_value = was_in_one
 
     def _by_key(self, pairs: list[Any], other: list[Any]) -> list[Any]:
         """Sorts a mapping's keys and values, if the keys are plain."""

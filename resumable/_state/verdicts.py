@@ -110,10 +110,10 @@ class Account:
             culprit, reason = iterator, f"{iterator.path} is a live iterator, whose position cannot be saved"
             page = "live-iterator"
             remedy = "Use resumable.cycle(data) in its place"
-        path = slots.join(node.path, loss.place) if loss.place else culprit.path
-        path = path.partition("[...]")[0].partition(".<")[0]
+        path = _ignorable(node, loss.place) if loss.place else _ignorable(culprit)
+        what = "it" if path == culprit.path or loss.place else f"anything in {path}"
         message = (
-            f"{reason}. A resume will not bring it back. {remedy}; or, if no result depends on it, "
+            f"{reason}. A resume will not bring it back. {remedy}; or, if no result depends on {what}, "
             f"pass ignore=[{path!r}]."
         )
         lasts = Lasts.A_WHILE if any(loss is it for it in self._in_flight) else self._lifetime(culprit)
@@ -150,10 +150,19 @@ class Account:
                 message = (
                     f"{shared.path} is shared with the thread {thread!r}, so a save may catch it at any point of that "
                     f"thread's work. Change it in the loop instead; or, if no result depends on it, pass "
-                    f"ignore=[{shared.path!r}]."
+                    f"ignore=[{_ignorable(shared)!r}]."
                 )
                 cause, lasts = f"{shared.path} in a thread", self._lifetime(shared)
-                yield Concern(cause, message, _line(shared), "shared-with-thread", shared.path, lasts)
+                yield Concern(cause, message, _line(shared), "shared-with-thread", _ignorable(shared), lasts)
+
+
+def _ignorable(node: Node, place: slots.Key | None = None) -> str:
+    """The nearest path that `ignore=` can name. What is in a tuple, a set or a table has no place of its own."""
+    if place is not None and place[0] != "nth":
+        return slots.join(node.path, place)
+    if node.parent is None:
+        return node.path
+    return _ignorable(node.parent, node.place)
 
 
 def _readable(scan: Scan, replayed: Collection[int], captured: Captured) -> set[Node]:

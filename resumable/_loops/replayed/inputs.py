@@ -50,7 +50,7 @@ class Inputs:
         #: What it was found to be made of.
         self.functions: list[FunctionType] = []
         self.iterators: list[Any] = []
-        self.is_fed_by_a_thread = False
+        self.links_to_threads: set[int] = set()  # the identities of its queues and threads
         self._watched: dict[tuple[int, str], _Watched] = {}
         self._names, self._assigned = set(_ENTRIES), set[str]()
         self._seen = {id(part): part for part in _parts(item)}
@@ -86,7 +86,8 @@ class Inputs:
         self._seen[id(value)] = value
         if issubclass(kind, Iterator):
             self.iterators.append(value)
-        self.is_fed_by_a_thread |= issubclass(kind, queue.Queue | queue.SimpleQueue | threading.Thread)
+        if issubclass(kind, queue.Queue | queue.SimpleQueue | threading.Thread):
+            self.links_to_threads.add(id(value))
         if kind is FunctionType:
             self._add_function(value)
         elif kind is GeneratorType:

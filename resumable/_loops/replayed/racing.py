@@ -33,8 +33,8 @@ def race_in(inputs: Inputs) -> str | None:
             return (
                 f"its items come in the order in which they happen to finish. To keep their order, {_UNORDERED[origin]}"
             )
-    for thread in threading.enumerate() if inputs.is_fed_by_a_thread else ():
-        if thread is not threading.current_thread() and _draws(thread):
+    for thread in threading.enumerate() if inputs.links_to_threads else ():
+        if thread is not threading.current_thread() and _feeds_and_draws(thread, inputs):
             return (
                 f"the thread {thread.name!r} feeds it, and draws from a random generator that a save catches at any "
                 "point of that thread's work. Make a generator of its own inside the thread, and seed it"
@@ -48,9 +48,11 @@ def _origin(iterator: Any) -> tuple[str, str]:
     return type(iterator).__module__, type(iterator).__name__
 
 
-def _draws(thread: threading.Thread) -> bool:
+def _feeds_and_draws(thread: threading.Thread, source: Inputs) -> bool:
     """A thread's own attributes hold its function and the arguments, for as long as it runs."""
     work = Inputs([type(thread), type(thread).run, *list(vars(thread).values())])
+    if source.links_to_threads.isdisjoint({id(thread), *work.links_to_threads}):
+        return False
     users = (it for it in work.functions if is_user_module(it.__globals__.get("__name__")))
     return bool(work.generators) or any(_draws_globally(called) for it in users for called in _named(it))
 
