@@ -29,17 +29,17 @@ def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
     Its nodes are a subset of today's. Their names may be longer paths than today's scan gives, and
     `Tracker.find` follows those.
     """
-    _mark_rebuilders(record["now"])
+    _mark_self_loading(record["now"])
     for loop in record.get("loops", ()):
         for state in filter(None, (loop.get("start"), *(state for _, state in loop.get("finished", ())))):
-            _mark_rebuilders(state)
+            _mark_self_loading(state)
     trees = {key: Decoder().decode(record[key]) for key in ("history", "settings") if key in record}
     notes = record.get("notes", {})
     return record | trees | {"is_itemized": True, "ending": notes if "settings" in notes else None}
 
 
-def _mark_rebuilders(state: dict[str, Any]) -> None:
-    """Format 1 names no rebuilders. But what the loops made, and the save lost, shows as a name that has no node."""
+def _mark_self_loading(state: dict[str, Any]) -> None:
+    """Format 1 does not say what belongs to its load. But a lost thing that the loops made is a name with no node."""
     names = {node["name"] for node in state["nodes"]}
     for node in (it for it in state["nodes"] if it.get("state")):
         references = [(place, tree.get("ref", "")) for place, tree in node.get("slots", ()) if isinstance(tree, dict)]

@@ -53,7 +53,7 @@ def hashing(crash=None, directory="run", **options):
                 hasher = hashlib.md5(b"x")
             total += step
             done.append(step)
-    return total, done, hasher.hexdigest()
+    return total, done, hasher and hasher.hexdigest()
 
 
 def kill_while_lossy(directory="run"):
