@@ -250,6 +250,10 @@ class Adapter:
         """True for a value that no result depends on, or that cannot change. It is neither saved nor warned of."""
         return None
 
+    def is_only_logged(self, value: Any) -> bool | None:
+        """True for what is made for a tracker, such as an image. If it cannot be saved, a resume needs no consent."""
+        return None
+
     def bar_position(self, value: Any) -> tuple[float, float] | None:
         """For a harmless progress bar that the script updates by hand: its count and its elapsed seconds."""
         return None

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from resumable._errors import Unstorable
+from resumable._plugins import ask
 from resumable._protocols import Role
 from resumable._state import slots
 from resumable._state.capture import Captured, Loss
@@ -117,7 +118,8 @@ class Account:
             f"pass ignore=[{path!r}]."
         )
         lasts = Lasts.A_WHILE if any(loss is it for it in self._in_flight) else self._lifetime(culprit)
-        return Concern(_INDICES.sub("", path), message, _line(node), page, path, lasts)
+        touches_results = not any(ask("is_only_logged", it.value) for it in node.lineage())
+        return Concern(_INDICES.sub("", path), message, _line(node), page, path, lasts, touches_results)
 
     def _lifetime(self, node: Node) -> Lasts:
         return Lasts.FOR_GOOD if self._tracker.is_old(node.value) else Lasts.A_PASS
