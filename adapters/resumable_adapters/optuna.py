@@ -7,7 +7,7 @@ from typing import Any
 from optuna import Study
 from optuna.storages import BaseStorage, InMemoryStorage
 
-from resumable.adapter import Adapter, is_looping, warn
+from resumable.adapter import Adapter, is_looping, warn_of_loss
 from resumable_adapters.patch import around
 
 
@@ -17,7 +17,7 @@ def _is_external(value: Any) -> bool:
 
 def _ask(stock: Callable[..., Any], study: Any, *args: Any, **kwargs: Any) -> Any:
     if is_looping() and _is_external(study._storage):
-        warn(
+        warn_of_loss(
             "the loops ask for trials of a study whose database a resume cannot take back to the save. Keep the study "
             "in memory, where it is saved with the rest; or give each trial a run of its own.",
             page="trackers",

@@ -1,9 +1,11 @@
 """Gymnasium and MuJoCo; Optuna and scikit-learn."""
 
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
+from outcomes import assert_warned_and_refused
 
 from harness import EXAMPLES, Crash, assert_exact
 from replaying import Steps, assert_exact_through_crashes, tick
@@ -108,9 +110,8 @@ def test_a_study_inside_a_run_goes_on_in_mid_trial():
     assert_exact_through_crashes(lambda run, loop: asking_and_telling(study_with_pruning(), run, loop))
 
 
-def test_a_study_in_a_database_is_warned_of():
-    with pytest.warns(InexactWarning, match="database"):
-        asking_and_telling(study_with_pruning(storage="sqlite:///study.db"), Run("run", bar="none"), loop)
+def test_a_study_in_a_database_is_warned_of_and_refused():
+    assert_warned_and_refused(partial(asking_and_telling, study_with_pruning(storage="sqlite:///study.db")), "database")
 
 
 def crashing_once(program, crash_at):

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from resumable import ResumeError
-from resumable.adapter import Unstorable, allows_inexact, warn
+from resumable.adapter import Unstorable, refuse_inexact
 
 #: In a resume that was put on other devices: what now stands for each saved device or mesh. None until that is known.
 _moves: list[dict[str, str] | None] = [None]
@@ -93,14 +93,12 @@ def follow(shardings: list[Any], saved: list[str] | None) -> list[str]:
 
 
 def _check_sizes(was: dict[str, int], now: dict[str, int]) -> None:
-    if was != now and not allows_inexact():
-        raise ResumeError(
-            f"the mesh was {was} at the save, and now it is {now}, so sums will be taken in another order. "
-            "Give the job the devices that it had, or pass allow_inexact=True.",
+    if was != now:
+        refuse_inexact(
+            f"the mesh was {was} at the save, and now it is {now}, so sums will be taken in another order",
+            "Give the job the devices that it had.",
             page="size-changed",
         )
-    if was != now:
-        warn(f"the mesh was {was} at the save, and now it is {now}; going on inexactly", page="size-changed")
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from tensorflow.python.checkpoint.checkpoint import CheckpointLoadStatus, Initia
 from tensorflow.python.trackable.base import Trackable
 from tensorflow.python.trackable.data_structures import TrackableDataStructure
 
-from resumable.adapter import Handler, Role, warn
+from resumable.adapter import Handler, Role, refuse_inexact
 from resumable_adapters.keras import lazy
 from resumable_adapters.patch import around
 
@@ -33,11 +33,11 @@ def forget_deferred_restores(holders: Iterable[Any]) -> None:
                 waiting.append(inner)
 
 
-def _warn_of_missing_variables(write: Callable[..., Any], checkpoint: Any, *args: Any, **options: Any) -> Any:
+def _refuse_missing_variables(write: Callable[..., Any], checkpoint: Any, *args: Any, **options: Any) -> Any:
     held = tf.train.TrackableView(checkpoint).descendants() if lazy.is_waiting() else ()
     if missing := next((f"{type(it).__name__}.{path}" for it in held for path in lazy.lacking_in(it)), None):
-        warn(
-            f"your own checkpoint lacks {missing}, which the script has not made again since the resume. "
+        refuse_inexact(
+            f"your own checkpoint lacks {missing}, which the script has not made again since the resume",
             "Create it before the loops.",
             page="made-in-loops",
         )
@@ -45,7 +45,7 @@ def _warn_of_missing_variables(write: Callable[..., Any], checkpoint: Any, *args
 
 
 def watching() -> AbstractContextManager[None]:
-    return around(tf.train.Checkpoint, "_write", _warn_of_missing_variables)  # every way to save goes through it
+    return around(tf.train.Checkpoint, "_write", _refuse_missing_variables)  # every way to save goes through it
 
 
 class _CheckpointHandler(Handler):

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from resumable.adapter import calling_objects, warn
+from resumable.adapter import calling_objects, refuse_inexact
 from resumable_adapters.keras import lazy
 from resumable_adapters.keras.structure import keras_is
 from resumable_adapters.patch import around
@@ -68,8 +68,9 @@ def _set_replicas(name: str, variable: Any, values: list[Any]) -> None:
     if tf.executing_eagerly():
         assign(variable, values)
     else:
-        warn(
-            f"{name} differs between replicas and is made inside tf.function. Build it under strategy.scope().",
+        refuse_inexact(
+            f"{name} differs between replicas and is made inside tf.function",
+            "Build it under strategy.scope().",
             page="made-in-loops",
         )
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.distribute import input_lib
 
-from resumable.adapter import Handler, Role, Skip, Source, skip_items, warn
+from resumable.adapter import Handler, Role, Skip, Source, refuse_inexact, skip_items
 from resumable_adapters.patch import around
 from resumable_adapters.tensorflow import pipelines
 
@@ -90,8 +90,9 @@ def _catch_up(dataset: Any, history: _History) -> None:
         if ran_out:
             next(iterator, None)
     if is_ahead:
-        warn(
-            "a tf.data pipeline has had more passes than at the save, and cannot go back. Build it anew with the run.",
+        refuse_inexact(
+            "a tf.data pipeline has had more passes than at the save, and cannot go back",
+            "Build it anew with the run.",
             page="data-order",
         )
 

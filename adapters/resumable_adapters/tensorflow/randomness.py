@@ -22,7 +22,7 @@ from tensorflow.python.framework import random_seed
 from tensorflow.python.ops import control_flow_util, gen_random_ops, gradients_util, stateful_random_ops
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from resumable.adapter import calling_objects, is_looping, warn
+from resumable.adapter import calling_objects, is_looping, warn_of_loss
 from resumable_adapters.keras import global_generator
 from resumable_adapters.patch import around
 
@@ -146,7 +146,7 @@ def preserved() -> Iterator[None]:
 def _warn_once(message: str) -> None:
     if message not in _state.warned:
         _state.warned.add(message)
-        warn(
+        warn_of_loss(
             f"{message}, so its random numbers will not be the same after a resume. {_REPLACEMENT}",
             page="tensorflow-random",
         )
