@@ -10,12 +10,14 @@ from functools import partial
 from typing import Any
 
 import wandb
+from wandb.sdk.data_types.base_types.wb_value import WBValue
 from wandb.sdk.wandb_config import Config
 from wandb.sdk.wandb_init import _WandbInit
 from wandb.sdk.wandb_run import Run
 
-from resumable.adapter import Adapter, Launch, Service, warn
+from resumable.adapter import Adapter, Handler, Launch, Service, warn
 from resumable_adapters.patch import around, replaced
+from resumable_adapters.wandb import media
 from resumable_adapters.wandb.history import History
 from resumable_adapters.wandb.offline import rows_in
 
@@ -26,8 +28,14 @@ _MACHINERY = tuple(f"wandb.{it}" for it in ("sdk.wandb_", "sdk.lib.", "apis.", "
 class WandbAdapter(Adapter):
     name = "wandb"
 
+    def handler(self, value: Any) -> Handler | None:
+        return media.handler(value)
+
     def is_harmless(self, value: Any) -> bool | None:
         return type(value).__module__.startswith(_MACHINERY) or None
+
+    def is_only_logged(self, value: Any) -> bool | None:
+        return issubclass(type(value), WBValue | wandb.Artifact) or None
 
     def settings(self, value: Any) -> Mapping[str, Any] | None:
         return dict(value.items()) if type(value) is Config else None
