@@ -423,6 +423,28 @@ def test_show_does_not_wait_for_the_device():
     assert drawn[-1] == {"loss": 1.0}
 
 
+def test_options_that_the_loops_change_come_back():
+    def trainer(run, loop):
+        total, seen = jnp.ones(2), []
+        try:
+            with run:
+                for step in loop(range(3)):
+                    tick()
+                    if step == 0:
+                        jax.config.update("jax_enable_x64", True)
+                        jax.config.update("jax_default_matmul_precision", "highest")
+                        jax.config.update("jax_default_device", jax.devices()[1])
+                    total = total + jnp.array(np.random.rand(2))
+                    seen.append((jax.config.jax_default_matmul_precision, jnp.ones(1).device.id))
+            return described(total), seen
+        finally:
+            jax.config.update("jax_enable_x64", False)
+            jax.config.update("jax_default_matmul_precision", None)
+            jax.config.update("jax_default_device", None)
+
+    assert_exact_through_crashes(trainer)
+
+
 def test_other_devices_are_refused_unless_the_user_allows_it():
     with pytest.raises(Crash):
         attempt(sharded, "run", 2)

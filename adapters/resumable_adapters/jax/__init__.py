@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from resumable import ResumeError
-from resumable.adapter import Adapter, Array, Handler, LiveArray, Rows, Team, is_user_module
-from resumable_adapters.jax import arrays, placement, values
+from resumable.adapter import Adapter, Array, Handler, LiveArray, Rows, Switch, Team, is_user_module
+from resumable_adapters.jax import arrays, placement, switches, values
 
 _Jitted = type(jax.jit(abs))
 #: Where a checkpoint may name classes and functions.
@@ -68,6 +68,9 @@ class JaxAdapter(Adapter):
 
     def rebuild(self, data: Any) -> Any:
         return values.rebuild(data)
+
+    def switches(self) -> dict[str, Switch]:
+        return switches.find()
 
     def devices(self, values: list[Any], saved: list[str] | None) -> list[str] | None:
         return placement.follow([value.sharding for value in values if arrays.is_storable(value)], saved)
