@@ -9,6 +9,7 @@ import pytest
 
 import resumable
 from harness import Crash
+from keras_attributes import *  # noqa: F403  # its tests run on every back end
 from replaying import assert_exact_through_crashes, attempt, tick
 from resumable._tools.cli import main
 from resumable.testing import AdapterConformance
@@ -289,22 +290,22 @@ def test_a_trainer_resumes_exactly(trainer):
     assert_exact_through_crashes(trainer)
 
 
-def test_a_metric_that_is_first_built_in_the_loops_is_warned_of_before_a_kill():
-    with pytest.warns(resumable.InexactWarning, match="score: It makes its variables at its first update"):
-        attempt(partial(metric_that_builds_itself, is_built=False), "run")
+def test_a_metric_that_is_first_built_in_the_loops_is_warned_of_and_exact_if_it_is_updated_first():
+    with pytest.warns(resumable.InexactWarning, match="F1Score makes its variables at its first update"):
+        assert_exact_through_crashes(partial(metric_that_builds_itself, is_built=False))
 
 
 @on_torch
 def test_optimizers_that_the_first_step_makes_are_warned_of_before_a_kill():
     trainer = partial(several_optimizers_in_one, make_selector=lambda: lambda variable: keras.optimizers.Adam())
     with pytest.warns(resumable.InexactWarning, match="Adam that was made inside the loops"), pytest.raises(Crash):
-        attempt(trainer, "run", 2)
-    with pytest.warns(resumable.InexactWarning, match="not restored|made inside the loops"):
+        attempt(trainer, "run", 4)
+    with pytest.raises(resumable.ResumeError, match="made inside the loops"):
         attempt(trainer, "run")
 
 
 @on_torch
-def test_reading_each_outputs_loss_before_a_resumed_step_is_warned_of():
+def test_reading_each_outputs_loss_before_a_resumed_step_is_refused():
     def trainer(run, loop):
         model = two_outputs()
         with run:
@@ -315,7 +316,7 @@ def test_reading_each_outputs_loss_before_a_resumed_step_is_warned_of():
 
     with pytest.raises(Crash):
         attempt(trainer, "run", 1)
-    with pytest.warns(resumable.InexactWarning, match="read too early"):
+    with pytest.raises(resumable.ResumeError, match="read too early"):
         attempt(trainer, "run")
 
 

@@ -5,21 +5,33 @@ from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from resumable.adapter import Adapter, warn
-from resumable_adapters.keras import backends, objects
-from resumable_adapters.keras.structure import Structure, backend
+from resumable.adapter import Adapter, Switch, refuse_inexact
+from resumable_adapters.keras import attributes, backends, objects
+from resumable_adapters.keras.structure import Structure, backend, keras_is
 
-#: Where a checkpoint may name classes and functions.
-_NAMEABLE = tuple(f"keras.src.{it}." for it in ("activations", "losses", "ops", "regularizers", "optimizers.schedules"))
 _HANDLERS = {"jax": backends.OnJax, "numpy": backends.OnJax, "torch": backends.OnTorch}
 
 
 def global_generator(create: bool = False) -> Any:
     """What `keras.random` draws from when it is given no seed."""
-    module = sys.modules["keras.src.random.seed_generator"]
-    return (
-        module.global_seed_generator() if create else module.global_state.get_global_attribute("global_seed_generator")
-    )
+    if create:
+        return sys.modules["keras.src.random.seed_generator"].global_seed_generator()
+    return _global_state().get_global_attribute("global_seed_generator")
+
+
+def _global_state() -> Any:
+    return sys.modules["keras.src.backend.common.global_state"]
+
+
+def _read_policy() -> str | None:
+    """Not `keras.config.dtype_policy()`: with none set, that would fix one from the present `floatx`."""
+    policy = _global_state().get_global_attribute("dtype_policy")
+    return None if policy is None else str(policy.name)
+
+
+def _write_policy(name: str | None) -> None:
+    policy = None if name is None else sys.modules["keras"].dtype_policies.get(name)
+    _global_state().set_global_attribute("dtype_policy", policy)
 
 
 class KerasAdapter(Adapter):
@@ -29,8 +41,12 @@ class KerasAdapter(Adapter):
         kind = _HANDLERS.get(backend() or "") if Structure.is_holder(value) else None
         return kind(value) if kind else None
 
+    def is_harmless(self, value: Any) -> bool | None:
+        """A tracker only lists a layer's variables and layers, by their addresses."""
+        return keras_is(value, "Tracker") or None
+
     def allows(self, module: str, name: str) -> bool | None:
-        return f"{module}.".startswith(_NAMEABLE) if module.partition(".")[0] == "keras" else None
+        return f"{module}.".startswith(attributes.NAMEABLE) if module.partition(".")[0] == "keras" else None
 
     def random_state(self) -> Any:
         if backend() is None:
@@ -40,12 +56,24 @@ class KerasAdapter(Adapter):
 
     def set_random_state(self, state: Any) -> None:
         if state["backend"] != backend():
-            warn(
-                f"Keras ran on {state['backend']} at the save, and now on {backend()}; going on inexactly",
+            refuse_inexact(
+                f"Keras ran on {state['backend']} at the save, and now on {backend()}",
+                f"Set KERAS_BACKEND={state['backend']}.",
                 page="other-device",
             )
         if state["seed"] is not None:
             global_generator(create=True).state.assign(state["seed"])
+
+    def switches(self) -> dict[str, Switch]:
+        if backend() is None:
+            return {}
+        config = sys.modules["keras"].config
+        return {
+            "keras.config.floatx()": Switch(config.floatx, config.set_floatx),
+            "keras.config.epsilon()": Switch(config.epsilon, config.set_epsilon),
+            "keras.config.image_data_format()": Switch(config.image_data_format, config.set_image_data_format),
+            "keras.config.dtype_policy()": Switch(_read_policy, _write_policy),
+        }
 
     def weights_mark(self, values: list[Any]) -> Hashable | None:
         return objects.weights_mark([handler for handler in map(self.handler, values) if handler])

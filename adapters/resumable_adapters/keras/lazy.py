@@ -13,15 +13,12 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from resumable import ResumeError
-from resumable.adapter import calling_objects, is_looping, warn
+from resumable.adapter import calling_objects, is_looping, refuse_inexact, warn
 from resumable_adapters.keras import optimizers
 from resumable_adapters.keras.structure import Structure, keras_is
 from resumable_adapters.patch import around
 
-BUILD_IT = (
-    "It makes its variables at its first update, and after a resume it has no result until then. "
-    "Update it once before the loops, and reset it."
-)
+_BUILD_IT = "Update it once before the loops, and reset it."
 
 
 @dataclass
@@ -49,7 +46,9 @@ class _Restored(NamedTuple):
 
 _restored: dict[int, _Restored] = {}
 _held_back: list[tuple[Any, str, Any]] = []
+_held_for_layers: dict[int, dict[str, Any]] = {}
 _misfits: list[str] = []
+_warned_of: set[int] = set()
 _patches = ExitStack()
 _counts = {"created": 0, "watchers": 0}
 
@@ -89,7 +88,9 @@ def is_watching() -> bool:
 def expect(owner: Owner, waiting: dict[str, Waiting], replace: bool) -> None:
     if waiting and not is_waiting() and "keras" in sys.modules:
         _patches.enter_context(around(sys.modules["keras"].Layer, "_maybe_build", _build_without_drawing))
-    inside = owner.structure().paths if replace and _held_back else {}
+    inside = owner.structure().paths if replace and (_held_back or _held_for_layers) else {}
+    for identity in inside:
+        _held_for_layers.pop(identity, None)
     _held_back[:] = [held for held in _held_back if id(held[0]) not in inside]
     _restored[id(owner.target)] = _Restored(owner, waiting if replace else waiting_in(owner.target) | waiting)
     _counts["created"] = max([_counts["created"], *(it.order for it in waiting.values())])
@@ -100,14 +101,30 @@ def expect(owner: Owner, waiting: dict[str, Waiting], replace: bool) -> None:
             # A metric for each output's loss comes with the first step. Until then, the total's stands for them.
             metric = holder if model is None else model._loss_tracker
             _patches.enter_context(around(metric, "reset_state", partial(_reset_waiting, owner.target, path)))
-            # Keras reads the total as it builds compiled metrics. Those give the same warning.
+            # Keras reads the total as it builds compiled metrics. Those give the same refusal.
             if model is None or model._compile_metrics is None:
-                _patches.enter_context(around(metric, "result", partial(_warn_if_unbuilt, owner.target, path)))
+                _patches.enter_context(around(metric, "result", partial(_refuse_if_unbuilt, owner.target, path)))
 
 
-def _warn_if_unbuilt(target: Any, metric: str, result: Callable[[], Any]) -> Any:
+def warn_of_late_build(metric: Any) -> None:
+    """This is no loss, since a resume is exact if it updates the metric before it reads it. Any other is refused."""
+    if id(metric) not in _warned_of:
+        _warned_of.add(id(metric))
+        warn(
+            f"a {type(metric).__name__} makes its variables at its first update, so a resume that reads it before its "
+            f"next update will be refused. {_BUILD_IT}",
+            page="will-differ",
+        )
+
+
+def _refuse_if_unbuilt(target: Any, metric: str, result: Callable[[], Any]) -> Any:
     if any(is_below(path, metric) for path in waiting_in(target)):
-        warn(f"a metric of {type(target).__name__} was read too early. {BUILD_IT}", page="made-in-loops")
+        refuse_inexact(
+            f"a metric of {type(target).__name__} was read too early: it makes its variables at its first update, and "
+            "has had none since the resume",
+            _BUILD_IT,
+            page="made-in-loops",
+        )
     return result()
 
 
@@ -127,7 +144,18 @@ def _build_without_drawing(build: Callable[..., Any], layer: Any, *args: Any, **
     result = build(layer, *args, **kwargs)
     if _count_waiting() < before:
         random.setstate(state)
+    _catch_up(layer)
     return result
+
+
+def _catch_up(layer: Any) -> None:
+    """Gives a layer the attributes that were held back, once it has made all of its variables."""
+    held = _held_for_layers.pop(id(layer), {})
+    for owner, waiting in _restored.values() if held else ():
+        path = owner.structure().paths.get(id(layer))
+        if path is not None and any(is_below(it, path) for it in waiting):
+            return
+    vars(layer).update(held)
 
 
 def take(shape_of: Callable[[], Any]) -> tuple[str, Waiting] | None:
@@ -193,11 +221,13 @@ def watching(creation: AbstractContextManager[None]) -> Iterator[None]:
         _counts["watchers"] -= 1
         _restored.clear()
         _held_back.clear()
+        _held_for_layers.clear()
         _misfits.clear()
+        _warned_of.clear()
 
 
 def _create_the_rest(owner: Owner, waiting: dict[str, Waiting]) -> None:
-    """Creates the saved variables that the run never built, as when it had nothing left to train, or warns of them."""
+    """Creates the saved variables that the run never built, as when it had nothing left to train, or refuses."""
     structure, missing = owner.structure(), []
     # An optimizer starts on its slots, and a metric on its sums, only when the program trains again.
     unused = tuple(path for path, it in structure.holders.items() if structure.is_optimizer(it) or _is_compiled(path))
@@ -208,8 +238,9 @@ def _create_the_rest(owner: Owner, waiting: dict[str, Waiting]) -> None:
             missing.append(path)
     if missing:
         kind = type(owner.target).__name__
-        warn(
-            f"{kind}.{missing[0]} was never created, so is not restored. Create it before the loops.",
+        refuse_inexact(
+            f"{kind}.{missing[0]} was never created, so is not restored",
+            "Create it before the loops.",
             page="made-in-loops",
         )
 
@@ -220,5 +251,7 @@ def _is_compiled(path: str) -> bool:
 
 def hold_back(holder: Any, name: str, value: Any) -> None:
     """Puts off setting an attribute such as `is_built`. It is set at the run's end if building never happens."""
-    if not keras_is(holder, "Layer"):
+    if keras_is(holder, "Layer"):
+        _held_for_layers.setdefault(id(holder), {})[name] = value
+    else:
         _held_back.append((holder, name, value))

@@ -1,21 +1,16 @@
 """Models, optimizers, metrics, variables and seed generators: anything that is a set of variables."""
 
 import random
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
-from resumable.adapter import Handler, Mismatch, Role, is_user_module
-from resumable_adapters.keras import lazy, optimizers, weights_file
-from resumable_adapters.keras.structure import Structure, attributes_of, keras_is
+from resumable.adapter import Handler, Mismatch, Role, refuse_inexact
+from resumable_adapters.keras import attributes, lazy, optimizers, outlines, weights_file
+from resumable_adapters.keras.structure import Structure, keras_is
 
-_KERAS_OWN = frozenset(
-    """built call_signature_parameters name input_spec supports_jit activity_regularizer autocast compiled loss
-    steps_per_execution history stop_training train_function test_function predict_function compiled_metrics
-    reset_state result""".split()
-)
+_NOT_SETTINGS = frozenset({"built", "name"})
 #: Steps of the paths that release 1.0 did not follow. Its checkpoints lack the variables below them.
 _NOT_IN_FORMAT_1 = frozenset({"compile_loss", "keras_2_layers"})
 
@@ -31,6 +26,8 @@ class VariablesHandler(Handler):
 
     def __init__(self, target: Any) -> None:
         super().__init__(target)
+        #: The attributes in which the program has other layers, or another loss, than at the save.
+        self._misfits: set[str] = set()
         if keras_is(target, "SeedGenerator"):
             self.role = Role.GENERATOR
         elif self.structure_type.is_optimizer(target):
@@ -143,13 +140,23 @@ class VariablesHandler(Handler):
 
     def load(self, state: dict[str, Any]) -> None:
         self._assign(state)
+        self._structure = self.structure()  # building may have made layers
         for path, holder in self._structure.holders.items():  # outer ones first: a layer sets its children's
             if keras_is(holder, "Layer") and holder.trainable == (path in state["frozen"]):
                 holder.trainable = path not in state["frozen"]
         optimizers.load(self.structure(), state)
-        self.settle()  # a compiled model's optimizer must be there for replayed code, but a replay settles no model
+        self._build_optimizers()  # a compiled model's must be there for replayed code, but a replay settles no model
 
     def settle(self) -> None:
+        self._build_optimizers()
+        for name in sorted(self._misfits):  # not before now, since the replayed code may have made the same change
+            refuse_inexact(
+                f"the loops had replaced {type(self.target).__name__}.{name}, and a resume cannot make that again",
+                "Make every layer, and compile every model, before the loops, and choose among them by a variable.",
+                page="made-in-loops",
+            )
+
+    def _build_optimizers(self) -> None:
         for optimizer, variables in optimizers.buildable(self.structure()):
             with self.building():
                 self.build_optimizer(optimizer, variables)
@@ -157,49 +164,54 @@ class VariablesHandler(Handler):
     def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
         optimizer.build(variables)
 
-    def is_private(self, holder: Any, name: str) -> bool:
-        return name.startswith("_")
-
     def attributes(self) -> dict[str, Any]:
         found = {}
         for path, holder in self._structure.holders.items():
-            # A wrapper's module is PyTorch's, and has state that is in no variable, such as its buffers.
-            is_users = is_user_module(type(holder).__module__) or keras_is(holder, "TorchModuleWrapper")
-            for name, value in attributes_of(holder).items():
-                is_own = not self.is_private(holder, name) and name not in _KERAS_OWN
-                # From Keras's own classes take only floats, which a schedule may change, such as a dropout rate.
-                if is_own and (not self._has_holder(value) if is_users else type(value) is float):
-                    found[f"{path}.{name}".lstrip(".")] = value
-            found |= {f"{path}.{name}".lstrip("."): it for name, it in optimizers.parts(holder).items()}
+            own = attributes.read(holder, self.structure_type.is_holder) | optimizers.parts(holder)
+            found |= {f"{path}.{name}".lstrip("."): value for name, value in own.items()}
         return found
 
-    def _has_holder(self, value: Any) -> bool:
-        items = value.values() if isinstance(value, Mapping) else value if isinstance(value, Sequence) else ()
-        is_text = isinstance(value, str | bytes)
-        return self.structure_type.is_holder(value) or (not is_text and any(map(self._has_holder, islice(items, 8))))
-
-    def set_attribute(self, name: str, value: Any) -> None:
+    def _holder_of(self, name: str) -> tuple[Any, str, bool]:
+        """Who has an attribute, its name there, and whether that one has yet to make its variables."""
         path, _, attribute = name.rpartition(".")
         holder = self._structure.holders.get(path)
-        if holder is None or self.is_private(holder, attribute):
-            return
         is_unbuilt = any(lazy.is_below(waiting, path) for waiting in lazy.waiting_in(self.target))
+        is_writable = holder is not None and attributes.is_state(holder, attribute)
+        return holder if is_writable else None, attribute, is_unbuilt
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        holder, attribute, is_unbuilt = self._holder_of(name)
+        if holder is None:
+            return
+        self._misfits.discard(name)
         # What building sets, such as `is_built`, must be left for it to set.
         if is_unbuilt and (type(value) is bool or vars(holder).get(attribute) is None):
-            lazy.hold_back(holder, attribute, value)
-        else:
-            vars(holder)[attribute] = value
+            if not outlines.is_outline(value):
+                lazy.hold_back(holder, attribute, value)
+            return
+        try:
+            attributes.write(holder, attribute, value, self.structure_type.is_holder)
+        except outlines.Misfit:
+            if not is_unbuilt and getattr(holder, "built", True):  # else building will make its layers
+                self._misfits.add(name)
+
+    def drop_attribute(self, name: str) -> None:
+        holder, attribute, _ = self._holder_of(name)
+        if holder is not None and not outlines.holds_any(vars(holder).get(attribute), self.structure_type.is_holder):
+            vars(holder).pop(attribute, None)
 
     def concerns(self) -> list[str]:
         variables = self._structure.variables.values() if keras_is(self.target, "Metric") else ()
-        return [lazy.BUILD_IT] if any(lazy.creation_order(variable) is not None for variable in variables) else []
+        if any(lazy.creation_order(variable) is not None for variable in variables):
+            lazy.warn_of_late_build(self.target)
+        return []
 
     def settings(self) -> dict[str, Any]:
         if not keras_is(self.target, "Optimizer"):
             return {}
         optimizer = getattr(self.target, "inner_optimizer", self.target)
         # Not `get_config`, which fails for a schedule that has none.
-        found = {key: it for key, it in vars(optimizer).items() if key[0] != "_" and key not in _KERAS_OWN}
+        found = {key: it for key, it in vars(optimizer).items() if key[0] != "_" and key not in _NOT_SETTINGS}
         if keras_is(optimizer._learning_rate, "Variable"):
             found["learning_rate"] = float(optimizer._learning_rate.numpy())
         return {key: value for key, value in found.items() if isinstance(value, bool | int | float)}

@@ -82,9 +82,6 @@ class OnTensorFlow(objects.VariablesHandler):
         is_old = any(keras_2_layers(it) is not None for it in self._structure.holders.values())
         return super().concerns() + [_KERAS_2] * is_old
 
-    def is_private(self, holder: Any, name: str) -> bool:
-        return name.startswith(("__", "_self_", "_name", "_scope_name") if isinstance(holder, tf.Module) else "_")
-
 
 def weights_mark(values: list[Any]) -> Hashable | None:
     return objects.weights_mark([OnTensorFlow(value) for value in values if TensorFlowStructure.is_holder(value)])
