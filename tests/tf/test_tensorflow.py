@@ -4,10 +4,12 @@ import pytest
 import tensorflow as tf
 import torch
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+from tensorflow.python.framework.config import disable_op_determinism, is_op_determinism_enabled
 from tensorflow.python.ops import gen_random_ops
 
 import resumable
 from harness import Crash
+from keras_attributes import *  # noqa: F403  # its tests run on every back end
 from replaying import assert_exact_through_crashes, tick
 from resumable import InexactWarning, ResumeError, Run, loop
 from resumable.testing import AdapterConformance
@@ -74,6 +76,8 @@ def test_a_pipeline_that_may_not_be_exact_is_saved_with_a_warning(data, cause):
 def test_a_legacy_op_that_cannot_be_replaced_is_named_with_its_replacement(step, cause):
     with pytest.warns(InexactWarning, match=f"{cause}.*tf.random.Generator"):
         one_pass(rows, step())
+    with pytest.raises(ResumeError, match=cause):
+        one_pass(rows, step())
 
 
 @pytest.mark.parametrize("is_built", [True, False])
@@ -131,6 +135,55 @@ def test_a_snapshot_of_a_variable_is_no_copy_and_does_not_change():
     assert not first.bytes().any()
 
 
+def mutable_table():
+    return tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, [0.0, 0.0])
+
+
+def dense_table():
+    return tf.lookup.experimental.DenseHashTable(tf.int64, tf.float32, [0.0, 0.0], -1, -2, initial_num_buckets=16)
+
+
+@pytest.mark.parametrize("make", [mutable_table, dense_table])
+def test_a_lookup_table_comes_back_with_its_order(make):
+    def trainer(run, loop):
+        module, seen = tf.Module(), []
+        module.table, names = make(), keras.layers.StringLookup(vocabulary=["a", "b"])
+        with run:
+            for step in loop(range(4)):
+                tick()
+                keys = tf.constant(np.random.randint(0, 200, 40), tf.int64)
+                module.table.insert(keys, module.table.lookup(keys) + float(names("b")))
+                module.table.remove(tf.range(150 * (step == 1), dtype=tf.int64))
+                seen.append(module.table.export()[0].numpy().tolist())
+        return seen, module.table.lookup(tf.range(200, dtype=tf.int64)).numpy().tolist()
+
+    assert_exact_through_crashes(trainer)
+
+
+def test_switches_that_the_loops_change_come_back():
+    config = tf.config.experimental
+
+    def trainer(run, loop):
+        seen = []
+        try:
+            with run:
+                for step in loop(range(3)):
+                    tick()
+                    if step == 0:
+                        tf.config.run_functions_eagerly(True)
+                        config.enable_tensor_float_32_execution(False)
+                        config.enable_op_determinism()
+                    seen.append([tf.function(tf.executing_eagerly)() is True, is_op_determinism_enabled()])
+                    seen.append(config.tensor_float_32_execution_enabled())
+        finally:
+            tf.config.run_functions_eagerly(False)
+            config.enable_tensor_float_32_execution(True)
+            disable_op_determinism()
+        return seen
+
+    assert_exact_through_crashes(trainer)
+
+
 def test_no_patch_is_left_behind():
     def patched():
         return type(tf.Variable).__call__, OwnedIterator._create_iterator, gen_random_ops.random_uniform
@@ -140,7 +193,7 @@ def test_no_patch_is_left_behind():
     assert patched() == before
 
 
-def test_a_scripts_own_checkpoint_that_lacks_a_variable_after_a_resume_is_warned_of():
+def test_a_scripts_own_checkpoint_that_lacks_a_variable_after_a_resume_is_refused():
     def train(crash):
         weight, optimizer = tf.Variable(1.0), tf.compat.v1.train.MomentumOptimizer(0.1, 0.9)
         manager = tf.train.CheckpointManager(tf.train.Checkpoint(weight=weight, optimizer=optimizer), "own", 1)
@@ -154,7 +207,7 @@ def test_a_scripts_own_checkpoint_that_lacks_a_variable_after_a_resume_is_warned
 
     with pytest.raises(Crash):
         train(crash=True)
-    with pytest.warns(InexactWarning, match="your own checkpoint lacks MomentumOptimizer.slots.momentum.0"):
+    with pytest.raises(ResumeError, match=r"your own checkpoint lacks MomentumOptimizer\.slots\.momentum\.0"):
         train(crash=False)
 
 
@@ -194,7 +247,7 @@ def test_an_optimizer_is_not_built_for_a_model_that_was_loaded_from_a_snapshot_o
     assert_exact_through_crashes(trainer)
 
 
-def test_a_model_of_keras_2_is_warned_of_and_keeps_every_layer():
+def test_a_model_of_keras_2_is_warned_of_and_keeps_every_layer(monkeypatch):
     # TensorFlow's own copy of it, since `tf_keras` cannot be installed beside `tensorflow-cpu`.
     from tensorflow.python.keras.engine.sequential import Sequential
     from tensorflow.python.keras.layers.core import Dense
@@ -209,5 +262,6 @@ def test_a_model_of_keras_2_is_warned_of_and_keeps_every_layer():
                     variable.assign_add(tf.ones_like(variable))
         return [it.numpy().tolist() for it in model.variables]
 
+    monkeypatch.setenv("RESUMABLE_ALLOW_INEXACT", "1")
     with pytest.warns(InexactWarning, match="Keras 2, which is not supported"):
         assert_exact_through_crashes(trainer)

@@ -4,8 +4,19 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from resumable.adapter import Adapter, Array, Handler, LiveArray, Source, Team
-from resumable_adapters.tensorflow import checkpoints, creation, data, objects, randomness, summaries, team, tensors
+from resumable.adapter import Adapter, Array, Handler, LiveArray, Source, Switch, Team
+from resumable_adapters.tensorflow import (
+    checkpoints,
+    creation,
+    data,
+    objects,
+    randomness,
+    summaries,
+    switches,
+    tables,
+    team,
+    tensors,
+)
 
 #: Where a checkpoint may name classes and functions.
 _NAMEABLE = tuple(
@@ -21,7 +32,7 @@ class TensorFlowAdapter(Adapter):
     name = "tensorflow"
 
     def handler(self, value: Any) -> Handler | None:
-        return objects.handler(value) or data.handler(value) or summaries.handler(value)
+        return objects.handler(value) or data.handler(value) or summaries.handler(value) or tables.handler(value)
 
     def is_transparent(self, value: Any) -> bool | None:
         return False if _is_ours(value) and isinstance(value, Iterator) else None
@@ -52,6 +63,9 @@ class TensorFlowAdapter(Adapter):
     def set_random_state(self, state: Any) -> None:
         randomness.set_global_state(state)
 
+    def switches(self) -> dict[str, Switch]:
+        return switches.SWITCHES
+
     def source(self, iterable: Any) -> Source | None:
         return data.source(iterable)
 
@@ -63,5 +77,5 @@ class TensorFlowAdapter(Adapter):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with creation.watching(), randomness.watching(), data.watching(), checkpoints.watching():
+        with creation.watching(), randomness.watching(), data.watching(), checkpoints.watching(), tables.watching():
             yield
