@@ -165,7 +165,7 @@ class VariablesHandler(Handler):
         optimizer.build(variables)
 
     def attributes(self) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for path, holder in self._structure.holders.items():
             own = attributes.read(holder, self.structure_type.is_holder) | optimizers.parts(holder)
             found |= {f"{path}.{name}".lstrip("."): value for name, value in own.items()}
