@@ -161,6 +161,10 @@ class VariablesHandler(Handler):
             with self.building():
                 self.build_optimizer(optimizer, variables)
 
+    def is_pending(self) -> bool:
+        """A misfit counts, since `settle` refuses it with a better message than the check of a restore would."""
+        return bool(lazy.waiting_in(self.target) or self._misfits)
+
     def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
         optimizer.build(variables)
 

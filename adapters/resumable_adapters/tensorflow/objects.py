@@ -47,6 +47,10 @@ class OnTensorFlow(objects.VariablesHandler):
         if not data.is_written_by_a_pipeline(variable):
             creation.assign(variable, values)
 
+    def is_pending(self) -> bool:
+        """A variable that a pipeline writes gets its value as the pipeline is read again."""
+        return super().is_pending() or any(map(data.is_written_by_a_pipeline, self._structure.variables.values()))
+
     def own(self, saved: Any) -> Any:
         return tf.constant(np.array(saved))
 
