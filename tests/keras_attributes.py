@@ -49,11 +49,22 @@ class Counting(keras.layers.Layer):
         return self.last(self.parts["dense"](x) * self.parts["gain"]) + extra
 
 
-@pytest.mark.parametrize("is_built", [True, False])
-def test_the_attributes_of_the_users_layers_come_back(is_built):
+class Outer(keras.layers.Layer):
+    def build(self, shape):
+        self.inner = Counting()
+
+    def grow(self):
+        self.inner.grow()
+
+    def call(self, x):
+        return self.inner(x)
+
+
+@pytest.mark.parametrize(("kind", "is_built"), [(Counting, True), (Counting, False), (Outer, False)])
+def test_the_attributes_of_the_users_layers_come_back(kind, is_built):
     def trainer(run, loop):
         keras.utils.set_random_seed(0)
-        layer, seen = Counting(), []
+        layer, seen = kind(), []
         if is_built:
             layer(X)
         with run:

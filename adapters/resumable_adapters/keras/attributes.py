@@ -7,7 +7,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, cast
 
-from resumable.adapter import is_user_module
+from resumable.adapter import is_user_module, refuse_inexact
 from resumable_adapters.keras import outlines
 from resumable_adapters.keras.structure import attributes_of, keras_is
 
@@ -69,12 +69,18 @@ def is_state(holder: Any, name: str) -> bool:
     return True
 
 
+def _is_tracked(value: Any) -> bool:
+    return keras_is(value, "TrackedList", "TrackedDict", "TrackedOrderedDict", "TrackedSet")
+
+
 def _is_derived(holder: Any, value: Any) -> bool:
     """Whether one of Keras's own objects holds a helper that it has worked out for itself, and will again."""
     if not _is_frameworks(type(holder)):
         return False
-    if keras_is(value, "Tracker", "Optimizer", "DTypePolicy") or type(value).__name__.startswith("Tracked"):
+    if keras_is(value, "Tracker", "Optimizer", "DTypePolicy") or _is_tracked(value):
         return False
+    if inspect.ismodule(value):
+        return True
     module = value.__module__ if inspect.isfunction(value) else type(value).__module__
     return str(module).startswith("keras.") and not f"{module}.".startswith(NAMEABLE)
 
@@ -107,6 +113,27 @@ def write(holder: Any, name: str, value: Any, is_holder: outlines.IsHolder) -> N
     filled = outlines.fill(live, value, is_holder)
     if filled is not live or name not in attributes_of(holder):
         vars(holder)[name] = filled
+
+
+def catch_up(layer: Any, name: str, value: Any, is_holder: outlines.IsHolder) -> None:
+    """Sets an attribute of a layer that the program has only now made or built."""
+    is_scalar = value is None or type(value) in (bool, int, float, str)
+    if not is_state(layer, name) or (_is_frameworks(type(layer)) and not is_scalar):
+        return  # Keras has just made the others again
+    if _is_tracked(value):
+        vars(value).setdefault("tracker", layer._tracker)
+    try:
+        write(layer, name, value, is_holder)
+    except outlines.Misfit:
+        refuse_replaced(f"{type(layer).__name__}.{name}")
+
+
+def refuse_replaced(path: str) -> None:
+    refuse_inexact(
+        f"the loops had replaced {path}, and a resume cannot make that again",
+        "Make every layer, and compile every model, before the loops, and choose among them by a variable.",
+        page="made-in-loops",
+    )
 
 
 def _kind_of_loss(loss: Any) -> Any:

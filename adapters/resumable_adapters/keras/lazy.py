@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 from resumable import ResumeError
 from resumable.adapter import calling_objects, is_looping, refuse_inexact, warn
-from resumable_adapters.keras import optimizers
+from resumable_adapters.keras import attributes, optimizers
 from resumable_adapters.keras.structure import Structure, keras_is
 from resumable_adapters.patch import around
 
@@ -46,7 +46,9 @@ class _Restored(NamedTuple):
 
 _restored: dict[int, _Restored] = {}
 _held_back: list[tuple[Any, str, Any]] = []
-_held_for_layers: dict[int, dict[str, Any]] = {}
+#: By the identity of a restored object, and the path of a layer in it that is yet to be made or built.
+_held_for_layers: dict[int, dict[str, dict[str, Any]]] = {}
+_caught_up: set[int] = set()
 _misfits: list[str] = []
 _warned_of: set[int] = set()
 _patches = ExitStack()
@@ -57,6 +59,16 @@ def creation_order(variable: Any) -> int | None:
     """Its place among the variables made inside the loops. None for one that set-up code made."""
     order: int | None = vars(variable).get("_resumable_order")
     return order
+
+
+def take_order(variable: Any, order: int) -> None:
+    """For a variable that is there already at the restore, though the saved run made it inside the loops."""
+    vars(variable)["_resumable_order"] = order
+
+
+def is_made_late(variable: Any) -> bool:
+    """Whether this launch has made it inside the loops."""
+    return "_resumable_is_late" in vars(variable)
 
 
 def is_below(path: str, holder: str) -> bool:
@@ -88,9 +100,10 @@ def is_watching() -> bool:
 def expect(owner: Owner, waiting: dict[str, Waiting], replace: bool) -> None:
     if waiting and not is_waiting() and "keras" in sys.modules:
         _patches.enter_context(around(sys.modules["keras"].Layer, "_maybe_build", _build_without_drawing))
-    inside = owner.structure().paths if replace and (_held_back or _held_for_layers) else {}
-    for identity in inside:
-        _held_for_layers.pop(identity, None)
+    if replace:
+        _held_for_layers.pop(id(owner.target), None)
+        _caught_up.clear()
+    inside = owner.structure().paths if replace and _held_back else {}
     _held_back[:] = [held for held in _held_back if id(held[0]) not in inside]
     _restored[id(owner.target)] = _Restored(owner, waiting if replace else waiting_in(owner.target) | waiting)
     _counts["created"] = max([_counts["created"], *(it.order for it in waiting.values())])
@@ -139,23 +152,27 @@ def _reset_waiting(target: Any, metric: str, reset: Callable[[], Any]) -> Any:
 def _build_without_drawing(build: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
     """Builds a layer, and undoes its initializers' draws from `random`, which the saved run made before its save."""
     if layer.built or not is_waiting():
-        return build(layer, *args, **kwargs)
-    state, before = random.getstate(), _count_waiting()
-    result = build(layer, *args, **kwargs)
-    if _count_waiting() < before:
-        random.setstate(state)
-    _catch_up(layer)
+        result = build(layer, *args, **kwargs)
+    else:
+        state, before = random.getstate(), _count_waiting()
+        result = build(layer, *args, **kwargs)
+        if _count_waiting() < before:
+            random.setstate(state)
+    if _held_for_layers and id(layer) not in _caught_up:
+        _caught_up.add(id(layer))
+        _catch_up(layer)
     return result
 
 
 def _catch_up(layer: Any) -> None:
-    """Gives a layer the attributes that were held back, once it has made all of its variables."""
-    held = _held_for_layers.pop(id(layer), {})
-    for owner, waiting in _restored.values() if held else ():
-        path = owner.structure().paths.get(id(layer))
-        if path is not None and any(is_below(it, path) for it in waiting):
-            return
-    vars(layer).update(held)
+    """Gives a layer the attributes that were held back, before its first call, if it has made all of its variables."""
+    for owner, waiting in _restored.values():
+        structure = owner.structure()
+        path = structure.paths.get(id(layer))
+        if path is None or any(is_below(it, path) for it in waiting):
+            continue
+        for name, value in _held_for_layers.get(id(owner.target), {}).pop(path, {}).items():
+            attributes.catch_up(layer, name, value, structure.is_holder)
 
 
 def take(shape_of: Callable[[], Any]) -> tuple[str, Waiting] | None:
@@ -199,6 +216,8 @@ def fits(saved: Any, shape: Any) -> bool:
 
 
 def note_creation(variable: Any, taken: Waiting | None) -> None:
+    if is_looping():
+        vars(variable)["_resumable_is_late"] = True
     if taken is not None:
         vars(variable)["_resumable_order"] = taken.order
         _held_back[:] = [held for held in _held_back if not any(held[0] is caller for caller in calling_objects())]
@@ -222,6 +241,7 @@ def watching(creation: AbstractContextManager[None]) -> Iterator[None]:
         _restored.clear()
         _held_back.clear()
         _held_for_layers.clear()
+        _caught_up.clear()
         _misfits.clear()
         _warned_of.clear()
 
@@ -249,9 +269,12 @@ def _is_compiled(path: str) -> bool:
     return path.rpartition(".")[2] in ("compile_metrics", "compile_loss")
 
 
-def hold_back(holder: Any, name: str, value: Any) -> None:
-    """Puts off setting an attribute such as `is_built`. It is set at the run's end if building never happens."""
-    if keras_is(holder, "Layer"):
-        _held_for_layers.setdefault(id(holder), {})[name] = value
+def hold_back(target: Any, path: str, holder: Any, name: str, value: Any) -> None:
+    """Puts off setting an attribute such as `is_built`, or any whose `holder` is yet to be made, and so is None.
+
+    A layer gets it before its first call. Anything else gets it at the run's end, if building never happens.
+    """
+    if holder is None or keras_is(holder, "Layer"):
+        _held_for_layers.setdefault(id(target), {}).setdefault(path, {})[name] = value
     else:
         _held_back.append((holder, name, value))

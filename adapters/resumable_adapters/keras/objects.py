@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
-from resumable.adapter import Handler, Mismatch, Role, refuse_inexact
+from resumable.adapter import Handler, Mismatch, Role
 from resumable_adapters.keras import attributes, lazy, optimizers, outlines, weights_file
 from resumable_adapters.keras.structure import Structure, keras_is
 
@@ -115,6 +115,8 @@ class VariablesHandler(Handler):
             values = list(map(self.own, (first, *state["replicas"].get(path, ()))))
             if path in live:
                 self.write(live[path], values)
+                if path in state["created"]:
+                    lazy.take_order(live[path], state["created"][path][0])
             else:
                 waiting[path] = lazy.Waiting(values, *state["created"][path])
         lazy.expect(self, waiting, replace=state["is_whole"])
@@ -150,11 +152,7 @@ class VariablesHandler(Handler):
     def settle(self) -> None:
         self._build_optimizers()
         for name in sorted(self._misfits):  # not before now, since the replayed code may have made the same change
-            refuse_inexact(
-                f"the loops had replaced {type(self.target).__name__}.{name}, and a resume cannot make that again",
-                "Make every layer, and compile every model, before the loops, and choose among them by a variable.",
-                page="made-in-loops",
-            )
+            attributes.refuse_replaced(f"{type(self.target).__name__}.{name}")
 
     def _build_optimizers(self) -> None:
         for optimizer, variables in optimizers.buildable(self.structure()):
@@ -162,8 +160,8 @@ class VariablesHandler(Handler):
                 self.build_optimizer(optimizer, variables)
 
     def is_pending(self) -> bool:
-        """A misfit counts, since `settle` refuses it with a better message than the check of a restore would."""
-        return bool(lazy.waiting_in(self.target) or self._misfits)
+        has_unbuilt_model = any(keras_is(it, "Model") and not it.built for it in self._structure.holders.values())
+        return has_unbuilt_model or bool(lazy.waiting_in(self.target))
 
     def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
         optimizer.build(variables)
@@ -175,23 +173,17 @@ class VariablesHandler(Handler):
             found |= {f"{path}.{name}".lstrip("."): value for name, value in own.items()}
         return found
 
-    def _holder_of(self, name: str) -> tuple[Any, str, bool]:
-        """Who has an attribute, its name there, and whether that one has yet to make its variables."""
+    def set_attribute(self, name: str, value: Any) -> None:
         path, _, attribute = name.rpartition(".")
         holder = self._structure.holders.get(path)
-        is_unbuilt = any(lazy.is_below(waiting, path) for waiting in lazy.waiting_in(self.target))
-        is_writable = holder is not None and attributes.is_state(holder, attribute)
-        return holder if is_writable else None, attribute, is_unbuilt
-
-    def set_attribute(self, name: str, value: Any) -> None:
-        holder, attribute, is_unbuilt = self._holder_of(name)
-        if holder is None:
+        if holder is not None and not attributes.is_state(holder, attribute):
             return
         self._misfits.discard(name)
+        is_unbuilt = any(lazy.is_below(waiting, path) for waiting in lazy.waiting_in(self.target))
         # What building sets, such as `is_built`, must be left for it to set.
-        if is_unbuilt and (type(value) is bool or vars(holder).get(attribute) is None):
-            if not outlines.is_outline(value):
-                lazy.hold_back(holder, attribute, value)
+        if holder is None or (is_unbuilt and (type(value) is bool or vars(holder).get(attribute) is None)):
+            if holder is None or not outlines.is_outline(value):
+                lazy.hold_back(self.target, path, holder, attribute, value)
             return
         try:
             attributes.write(holder, attribute, value, self.structure_type.is_holder)
@@ -200,13 +192,16 @@ class VariablesHandler(Handler):
                 self._misfits.add(name)
 
     def drop_attribute(self, name: str) -> None:
-        holder, attribute, _ = self._holder_of(name)
-        if holder is not None and not outlines.holds_any(vars(holder).get(attribute), self.structure_type.is_holder):
+        path, _, attribute = name.rpartition(".")
+        holder = self._structure.holders.get(path)
+        if holder is None or not attributes.is_state(holder, attribute):
+            return
+        if not outlines.holds_any(vars(holder).get(attribute), self.structure_type.is_holder):
             vars(holder).pop(attribute, None)
 
     def concerns(self) -> list[str]:
         variables = self._structure.variables.values() if keras_is(self.target, "Metric") else ()
-        if any(lazy.creation_order(variable) is not None for variable in variables):
+        if any(map(lazy.is_made_late, variables)):
             lazy.warn_of_late_build(self.target)
         return []
 
