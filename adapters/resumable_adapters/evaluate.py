@@ -35,7 +35,8 @@ class _Metric(Handler):
         table = pyarrow.ipc.open_stream(rows).read_all()
         table.validate(full=True)
         self.target._init_writer()
-        self.target.writer.write_table(table.combine_chunks())
+        for batch in table.to_batches():  # one by one, or they would be joined, and `state` would give other bytes
+            self.target.writer.write_table(pyarrow.Table.from_batches([batch]))
 
     def load(self, state: dict[str, Any]) -> None:
         metric = self.target

@@ -13,6 +13,7 @@ from resumable_adapters.keras.objects import VariablesHandler
 from resumable_adapters.patch import around
 
 _WAS_PREPARED = "_resumable_was_prepared"
+_WAS_DONATED = "_resumable_was_donated"
 
 
 def _create(
@@ -69,8 +70,15 @@ class OnJax(VariablesHandler):
         return [variable._value]
 
     def write(self, variable: Any, values: list[Any]) -> None:
-        if live_array(values[0]) is not None:
+        if live_array(values[0]) is None:
+            vars(variable)[_WAS_DONATED] = True
+        else:
+            vars(variable).pop(_WAS_DONATED, None)
             variable.assign(values[0])
+
+    def is_pending(self) -> bool:
+        """A variable whose value had been donated waits for the program to assign the new one."""
+        return super().is_pending() or any(_WAS_DONATED in vars(it) for it in self._structure.variables.values())
 
     def own(self, saved: Any) -> Any:
         return saved.copy() if isinstance(saved, np.ndarray) else saved

@@ -13,6 +13,7 @@ from resumable.adapter import Handler, Role, refuse_inexact
 from resumable_adapters.keras import lazy
 from resumable_adapters.patch import around
 
+_LACKS_LATEST = "_resumable_lacks_latest"
 #: What `restore` returns.
 STATUSES = (CheckpointLoadStatus, InitializationOnlyStatus)
 
@@ -77,8 +78,14 @@ class _ManagerHandler(Handler):
     def load(self, state: dict[str, Any]) -> None:
         manager = self.target
         manager._last_checkpoint_step = state["step"]
-        if state["latest"] is None or state["latest"] in manager.checkpoints:  # else the manager has deleted it since
+        is_deleted = state["latest"] is not None and state["latest"] not in manager.checkpoints
+        vars(manager)[_LACKS_LATEST] = is_deleted
+        if not is_deleted:
             manager._latest_checkpoint = state["latest"]
+
+    def is_pending(self) -> bool:
+        """If the killed launch went on to delete that checkpoint, the manager's next save sets another."""
+        return bool(vars(self.target).get(_LACKS_LATEST))
 
     def attributes(self) -> dict[str, Any]:
         return {"checkpoint": self.target.checkpoint}
