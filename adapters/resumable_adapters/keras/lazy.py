@@ -13,15 +13,12 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from resumable import ResumeError
-from resumable.adapter import calling_objects, is_looping, warn
-from resumable_adapters.keras import optimizers
+from resumable.adapter import calling_objects, is_looping, refuse_inexact, warn
+from resumable_adapters.keras import attributes, optimizers
 from resumable_adapters.keras.structure import Structure, keras_is
 from resumable_adapters.patch import around
 
-BUILD_IT = (
-    "It makes its variables at its first update, and after a resume it has no result until then. "
-    "Update it once before the loops, and reset it."
-)
+_BUILD_IT = "Update it once before the loops, and reset it."
 
 
 @dataclass
@@ -49,7 +46,11 @@ class _Restored(NamedTuple):
 
 _restored: dict[int, _Restored] = {}
 _held_back: list[tuple[Any, str, Any]] = []
+#: By the identity of a restored object, and the path of a layer in it that is yet to be made or built.
+_held_for_layers: dict[int, dict[str, dict[str, Any]]] = {}
+_caught_up: set[int] = set()
 _misfits: list[str] = []
+_warned_of: set[int] = set()
 _patches = ExitStack()
 _counts = {"created": 0, "watchers": 0}
 
@@ -58,6 +59,16 @@ def creation_order(variable: Any) -> int | None:
     """Its place among the variables made inside the loops. None for one that set-up code made."""
     order: int | None = vars(variable).get("_resumable_order")
     return order
+
+
+def take_order(variable: Any, order: int) -> None:
+    """For a variable that is there already at the restore, though the saved run made it inside the loops."""
+    vars(variable)["_resumable_order"] = order
+
+
+def is_made_late(variable: Any) -> bool:
+    """Whether this launch has made it inside the loops."""
+    return "_resumable_is_late" in vars(variable)
 
 
 def is_below(path: str, holder: str) -> bool:
@@ -89,6 +100,9 @@ def is_watching() -> bool:
 def expect(owner: Owner, waiting: dict[str, Waiting], replace: bool) -> None:
     if waiting and not is_waiting() and "keras" in sys.modules:
         _patches.enter_context(around(sys.modules["keras"].Layer, "_maybe_build", _build_without_drawing))
+    if replace:
+        _held_for_layers.pop(id(owner.target), None)
+        _caught_up.clear()
     inside = owner.structure().paths if replace and _held_back else {}
     _held_back[:] = [held for held in _held_back if id(held[0]) not in inside]
     _restored[id(owner.target)] = _Restored(owner, waiting if replace else waiting_in(owner.target) | waiting)
@@ -100,14 +114,30 @@ def expect(owner: Owner, waiting: dict[str, Waiting], replace: bool) -> None:
             # A metric for each output's loss comes with the first step. Until then, the total's stands for them.
             metric = holder if model is None else model._loss_tracker
             _patches.enter_context(around(metric, "reset_state", partial(_reset_waiting, owner.target, path)))
-            # Keras reads the total as it builds compiled metrics. Those give the same warning.
+            # Keras reads the total as it builds compiled metrics. Those give the same refusal.
             if model is None or model._compile_metrics is None:
-                _patches.enter_context(around(metric, "result", partial(_warn_if_unbuilt, owner.target, path)))
+                _patches.enter_context(around(metric, "result", partial(_refuse_if_unbuilt, owner.target, path)))
 
 
-def _warn_if_unbuilt(target: Any, metric: str, result: Callable[[], Any]) -> Any:
+def warn_of_late_build(metric: Any) -> None:
+    """This is no loss, since a resume is exact if it updates the metric before it reads it. Any other is refused."""
+    if id(metric) not in _warned_of:
+        _warned_of.add(id(metric))
+        warn(
+            f"a {type(metric).__name__} makes its variables at its first update, so a resume that reads it before its "
+            f"next update will be refused. {_BUILD_IT}",
+            page="will-differ",
+        )
+
+
+def _refuse_if_unbuilt(target: Any, metric: str, result: Callable[[], Any]) -> Any:
     if any(is_below(path, metric) for path in waiting_in(target)):
-        warn(f"a metric of {type(target).__name__} was read too early. {BUILD_IT}", page="made-in-loops")
+        refuse_inexact(
+            f"a metric of {type(target).__name__} was read too early: it makes its variables at its first update, and "
+            "has had none since the resume",
+            _BUILD_IT,
+            page="made-in-loops",
+        )
     return result()
 
 
@@ -122,12 +152,27 @@ def _reset_waiting(target: Any, metric: str, reset: Callable[[], Any]) -> Any:
 def _build_without_drawing(build: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
     """Builds a layer, and undoes its initializers' draws from `random`, which the saved run made before its save."""
     if layer.built or not is_waiting():
-        return build(layer, *args, **kwargs)
-    state, before = random.getstate(), _count_waiting()
-    result = build(layer, *args, **kwargs)
-    if _count_waiting() < before:
-        random.setstate(state)
+        result = build(layer, *args, **kwargs)
+    else:
+        state, before = random.getstate(), _count_waiting()
+        result = build(layer, *args, **kwargs)
+        if _count_waiting() < before:
+            random.setstate(state)
+    if _held_for_layers and id(layer) not in _caught_up:
+        _caught_up.add(id(layer))
+        _catch_up(layer)
     return result
+
+
+def _catch_up(layer: Any) -> None:
+    """Gives a layer the attributes that were held back, before its first call, if it has made all of its variables."""
+    for owner, waiting in _restored.values():
+        structure = owner.structure()
+        path = structure.paths.get(id(layer))
+        if path is None or any(is_below(it, path) for it in waiting):
+            continue
+        for name, value in _held_for_layers.get(id(owner.target), {}).pop(path, {}).items():
+            attributes.catch_up(layer, name, value, structure.is_holder)
 
 
 def take(shape_of: Callable[[], Any]) -> tuple[str, Waiting] | None:
@@ -171,6 +216,8 @@ def fits(saved: Any, shape: Any) -> bool:
 
 
 def note_creation(variable: Any, taken: Waiting | None) -> None:
+    if is_looping():
+        vars(variable)["_resumable_is_late"] = True
     if taken is not None:
         vars(variable)["_resumable_order"] = taken.order
         _held_back[:] = [held for held in _held_back if not any(held[0] is caller for caller in calling_objects())]
@@ -193,11 +240,14 @@ def watching(creation: AbstractContextManager[None]) -> Iterator[None]:
         _counts["watchers"] -= 1
         _restored.clear()
         _held_back.clear()
+        _held_for_layers.clear()
+        _caught_up.clear()
         _misfits.clear()
+        _warned_of.clear()
 
 
 def _create_the_rest(owner: Owner, waiting: dict[str, Waiting]) -> None:
-    """Creates the saved variables that the run never built, as when it had nothing left to train, or warns of them."""
+    """Creates the saved variables that the run never built, as when it had nothing left to train, or refuses."""
     structure, missing = owner.structure(), []
     # An optimizer starts on its slots, and a metric on its sums, only when the program trains again.
     unused = tuple(path for path, it in structure.holders.items() if structure.is_optimizer(it) or _is_compiled(path))
@@ -208,8 +258,9 @@ def _create_the_rest(owner: Owner, waiting: dict[str, Waiting]) -> None:
             missing.append(path)
     if missing:
         kind = type(owner.target).__name__
-        warn(
-            f"{kind}.{missing[0]} was never created, so is not restored. Create it before the loops.",
+        refuse_inexact(
+            f"{kind}.{missing[0]} was never created, so is not restored",
+            "Create it before the loops.",
             page="made-in-loops",
         )
 
@@ -218,7 +269,12 @@ def _is_compiled(path: str) -> bool:
     return path.rpartition(".")[2] in ("compile_metrics", "compile_loss")
 
 
-def hold_back(holder: Any, name: str, value: Any) -> None:
-    """Puts off setting an attribute such as `is_built`. It is set at the run's end if building never happens."""
-    if not keras_is(holder, "Layer"):
+def hold_back(target: Any, path: str, holder: Any, name: str, value: Any) -> None:
+    """Puts off setting an attribute such as `is_built`, or any whose `holder` is yet to be made, and so is None.
+
+    A layer gets it before its first call. Anything else gets it at the run's end, if building never happens.
+    """
+    if holder is None or keras_is(holder, "Layer"):
+        _held_for_layers.setdefault(id(target), {}).setdefault(path, {})[name] = value
+    else:
         _held_back.append((holder, name, value))

@@ -9,10 +9,11 @@ from tensorflow.python.checkpoint.checkpoint import CheckpointLoadStatus, Initia
 from tensorflow.python.trackable.base import Trackable
 from tensorflow.python.trackable.data_structures import TrackableDataStructure
 
-from resumable.adapter import Handler, Role, warn
+from resumable.adapter import Handler, Role, refuse_inexact
 from resumable_adapters.keras import lazy
 from resumable_adapters.patch import around
 
+_LACKS_LATEST = "_resumable_lacks_latest"
 #: What `restore` returns.
 STATUSES = (CheckpointLoadStatus, InitializationOnlyStatus)
 
@@ -33,11 +34,11 @@ def forget_deferred_restores(holders: Iterable[Any]) -> None:
                 waiting.append(inner)
 
 
-def _warn_of_missing_variables(write: Callable[..., Any], checkpoint: Any, *args: Any, **options: Any) -> Any:
+def _refuse_missing_variables(write: Callable[..., Any], checkpoint: Any, *args: Any, **options: Any) -> Any:
     held = tf.train.TrackableView(checkpoint).descendants() if lazy.is_waiting() else ()
     if missing := next((f"{type(it).__name__}.{path}" for it in held for path in lazy.lacking_in(it)), None):
-        warn(
-            f"your own checkpoint lacks {missing}, which the script has not made again since the resume. "
+        refuse_inexact(
+            f"your own checkpoint lacks {missing}, which the script has not made again since the resume",
             "Create it before the loops.",
             page="made-in-loops",
         )
@@ -45,7 +46,7 @@ def _warn_of_missing_variables(write: Callable[..., Any], checkpoint: Any, *args
 
 
 def watching() -> AbstractContextManager[None]:
-    return around(tf.train.Checkpoint, "_write", _warn_of_missing_variables)  # every way to save goes through it
+    return around(tf.train.Checkpoint, "_write", _refuse_missing_variables)  # every way to save goes through it
 
 
 class _CheckpointHandler(Handler):
@@ -77,8 +78,14 @@ class _ManagerHandler(Handler):
     def load(self, state: dict[str, Any]) -> None:
         manager = self.target
         manager._last_checkpoint_step = state["step"]
-        if state["latest"] is None or state["latest"] in manager.checkpoints:  # else the manager has deleted it since
+        is_deleted = state["latest"] is not None and state["latest"] not in manager.checkpoints
+        vars(manager)[_LACKS_LATEST] = is_deleted
+        if not is_deleted:
             manager._latest_checkpoint = state["latest"]
+
+    def is_pending(self) -> bool:
+        """If the killed launch went on to delete that checkpoint, the manager's next save sets another."""
+        return bool(vars(self.target).get(_LACKS_LATEST))
 
     def attributes(self) -> dict[str, Any]:
         return {"checkpoint": self.target.checkpoint}

@@ -47,6 +47,10 @@ class OnTensorFlow(objects.VariablesHandler):
         if not data.is_written_by_a_pipeline(variable):
             creation.assign(variable, values)
 
+    def is_pending(self) -> bool:
+        """A variable that a pipeline writes gets its value as the pipeline is read again."""
+        return super().is_pending() or any(map(data.is_written_by_a_pipeline, self._structure.variables.values()))
+
     def own(self, saved: Any) -> Any:
         return tf.constant(np.array(saved))
 
@@ -81,9 +85,6 @@ class OnTensorFlow(objects.VariablesHandler):
     def concerns(self) -> list[str]:
         is_old = any(keras_2_layers(it) is not None for it in self._structure.holders.values())
         return super().concerns() + [_KERAS_2] * is_old
-
-    def is_private(self, holder: Any, name: str) -> bool:
-        return name.startswith(("__", "_self_", "_name", "_scope_name") if isinstance(holder, tf.Module) else "_")
 
 
 def weights_mark(values: list[Any]) -> Hashable | None:
