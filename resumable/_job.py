@@ -51,7 +51,6 @@ def _note_exit_code(path: Path, code: int) -> None:
 
 class Job:
     def __init__(self, options: Options) -> None:
-        require_known_layouts()
         self._probe = None
         if os.environ.get(DRILL_VARIABLE):
             from resumable._probe.agent import Probe
@@ -101,6 +100,7 @@ class Job:
             if self._rank == 0 and not self._context.is_resumed:
                 self._stack.enter_context(self._no_loop_yet.waiting())
             self._activate_adapters()
+            require_known_layouts()  # after the adapters, which keep a compiler out of this library
             self._stack.enter_context(catching(options.signals, self._signals.on_signal))
             if options.discover:
                 self._stack.enter_context(watching_appends(self._on_append))

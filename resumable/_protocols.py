@@ -74,6 +74,9 @@ class Handler:
     #: Set before `load` if the object's own load must run: `state=` names it, or no `attributes` come back.
     is_loaded_alone = False
 
+    #: The keys of `state` that may rightly differ after `load`, so that a resume does not compare them.
+    unchecked: frozenset[str] = frozenset()
+
     def __init__(self, target: Any) -> None:
         self.target = target
 

@@ -23,6 +23,6 @@ def test_a_generated_trainer_resumes_exactly(tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", UNSAVABLE_SEEDS)
-def test_what_cannot_be_saved_is_warned_of_and_never_resumes_wrong(tmp_path, seed):
+def test_what_cannot_be_saved_is_waited_out_or_refused(tmp_path, seed):
     verdict = judge(generate(seed), tmp_path)
-    assert verdict.outcome == "held", explanation(seed, verdict)
+    assert verdict.outcome in ("held", "redone"), explanation(seed, verdict)

@@ -42,13 +42,16 @@ class _Look:
         self.others: list[Any] = []
         #: It holds only what can be saved, and is small.
         self.is_plain = True
-        self.has_arrays = self.is_ignored = False
+        self.has_arrays = self.has_objects = self.is_ignored = False
+        #: It holds something that the loops' code leads to as well.
+        self.is_shared = False
         waiting, seen = [value], set[int]()
         for item in waiting:
             if is_atom(item):
                 self._add_atom(item)
             elif id(item) not in seen:
                 seen.add(id(item))
+                self.is_shared |= self._is_in_reach(item) and not callable(item)
                 waiting += self._inside(item)
             if len(waiting) > MOST_OBJECTS:
                 self.is_plain = False
@@ -87,6 +90,7 @@ class _Look:
         elif handler is not None or issubclass(cls, type | FunctionType | ModuleType) or is_harmless(item):
             self.is_plain &= self._is_in_reach(item) or is_plumbing(item) or (cls is type and address(item) is not None)
         elif slots.plain_base(cls) is not None and not issubclass(cls, _CONTAINERS):
+            self.has_objects |= is_user_module(cls.__module__)
             return list(slots.read(item)[0].values())
         else:
             self.is_plain &= self._is_in_reach(item)
@@ -136,6 +140,8 @@ class Bystanders(Scope):
         for path, value in self._values(self._watched if scan.is_full else ()):
             if path not in self._changed and _has_changed(self._watched[path], value, _Look(value, scan)):
                 self._changed.add(path)
+        if scan.is_full:
+            self._watched = {path: it for path, it in self._watched.items() if path in self._changed or _may_change(it)}
         self._shown = [path for path in self._watched if path in self._changed]
         return self
 
@@ -177,6 +183,14 @@ def _may_be_state(name: str, value: Any, is_librarys: bool) -> bool:
     if cls in (tuple, frozenset) or slots.is_proxy(value):
         return False
     return not is_harmless(value)
+
+
+def _may_change(watched: _Watched) -> bool:
+    """Whether to go on watching a value that the first step has left alone.
+
+    A caller's plain variable that shares nothing with the loops is its own, as a flag that a signal handler sets is.
+    """
+    return watched.is_librarys or watched.first.is_shared or watched.first.has_arrays or watched.first.has_objects
 
 
 def _has_changed(watched: _Watched, value: Any, now: _Look) -> bool:

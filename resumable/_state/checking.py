@@ -147,7 +147,8 @@ class _Check:
         state = handler.state()
         if record.shared is not None and handler.role is Role.GENERATOR and "spawn" not in self._scan.reach.names:
             state = randomness.with_seeds_of(state, Decoder().decode(record.state))
-        if self._matcher.same_state(record.state, state):
+        kept = {key: it for key, it in state.items() if key not in handler.unchecked}
+        if self._matcher.same_state(_without(record.state, handler.unchecked), kept):
             return True
         # A state that has the time in it cannot be compared.
         return record.turn is not None and not self._matcher.same_state(freeze(handler.state()), handler.state())
@@ -207,6 +208,13 @@ class _Check:
         if found is None:
             raise _Unknown
         return found
+
+
+def _without(state: Tree, unchecked: frozenset[str]) -> Tree:
+    if not unchecked:
+        return state
+    pairs = [(key, tree) for key, tree in zip(*state["dict"]) if key not in unchecked]
+    return {"dict": [[key for key, _ in pairs], [tree for _, tree in pairs]]}
 
 
 def _may_be_replaced(record: Record) -> bool:

@@ -2,13 +2,11 @@
 
 import platform
 import sys
-from functools import cache
 
 from resumable._errors import ResumeError
 from resumable._state import ndarrays, sets
 
 
-@cache
 def require_known_layouts() -> None:
     checks = {"a set": sets.has_known_layout, "an array": ndarrays.has_known_layout}
     for what, is_known in checks.items():

@@ -13,7 +13,8 @@ from resumable._probe.walk import Walk
 from resumable._tools.cli import main
 from resumable.testing import drill
 
-HIDDEN_COUNT = "os.environ['COUNT'] = str(int(os.environ.get('COUNT', 0)) + 1)"
+#: A variable that is named like a credential is never saved.
+HIDDEN_COUNT = "os.environ['COUNT_KEY'] = str(int(os.environ.get('COUNT_KEY', 0)) + 1)"
 
 
 @pytest.fixture
@@ -118,7 +119,7 @@ def test_the_locals_of_a_function_that_breaks_out_of_its_loop_are_compared(tmp_p
 
 
 def test_state_in_the_environment_is_found_by_its_effect(drilled):
-    report = drilled(f"{HIDDEN_COUNT}\nweights += int(os.environ['COUNT'])")
+    report = drilled(f"{HIDDEN_COUNT}\nweights += int(os.environ['COUNT_KEY'])")
     assert_verdict(report, "differs", "weights differs", "the environment")
 
 
@@ -191,7 +192,7 @@ def test_a_crash_after_the_resume_comes_with_its_cause(drilled):
 
 
 def test_a_timing_does_not_hide_the_number_beside_it(drilled):
-    after = "print(f\"took {time.time() - started}, count={os.environ.get('COUNT')}\")"
+    after = "print(f\"took {time.time() - started}, count={os.environ.get('COUNT_KEY')}\")"
     assert_verdict(drilled(HIDDEN_COUNT, after=after), "differs", "prints after training", "count=9")
 
 
@@ -216,7 +217,7 @@ def test_state_in_a_file_starts_afresh_in_each_trial(tmp_path, drilled):
     "write", ["np.savez_compressed(name + '.npz', count)", "pickle.dump([time.time(), count], open(name, 'wb'))"]
 )
 def test_a_wrong_file_with_a_stamped_name_differs(drilled, write):
-    after = f"name, count = f'result-{{time.time_ns()}}', int(os.environ['COUNT'])\n{write}"
+    after = f"name, count = f'result-{{time.time_ns()}}', int(os.environ['COUNT_KEY'])\n{write}"
     assert_verdict(drilled(HIDDEN_COUNT, after=after), "differs", "the file result-")
 
 

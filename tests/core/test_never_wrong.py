@@ -15,7 +15,6 @@ import time
 import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from multiprocessing.pool import ThreadPool
-from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
@@ -27,7 +26,7 @@ from harness import Child, Crash, results
 from replaying import assert_exact_at_every_step, assert_exact_through_crashes, attempt, printed_ignore, tick
 from resumable import InexactWarning, ResumeError, Run
 from resumable._engine.observers import NoLoopYet
-from resumable._state import layouts, sets
+from resumable._state import sets
 
 
 def one_loop(make, use, steps=6):
@@ -539,7 +538,5 @@ def test_an_interpreter_whose_sets_are_laid_out_otherwise_is_refused(monkeypatch
         {"_fields_": [*sets._Header._fields_[fields], ("fill", sets.ctypes.c_ssize_t)]},
     )
     monkeypatch.setattr(sets, "_Header", other)
-    layouts.require_known_layouts.cache_clear()
     with pytest.raises(ResumeError, match=rf"{sys.version_info.minor}.* does not lay out a set"), Run("run"):
         pass
-    assert not Path("run").exists()

@@ -117,10 +117,10 @@ def test_another_batch_size_or_length_is_refused_unless_allowed(change, message,
         assert train(allow_inexact=True, **change)[2] == [2] * 6 + sizes
 
 
-def test_an_unseeded_split_is_warned_of():
+def test_an_unseeded_split_is_refused():
     first, second = (random_split(range(99), [8, 91], torch.Generator().manual_seed(seed))[0] for seed in (1, 2))
     crashed(data=first)
-    with pytest.warns(InexactWarning, match="data differs"):
+    with pytest.raises(ResumeError, match="data differs"):
         train(data=second)
 
 

@@ -48,6 +48,7 @@ def _walk(module: Module, plain: str = "", real: str = "") -> Iterator[tuple[str
 
 class ModuleHandler(Handler):
     role = Role.WEIGHTS
+    unchecked = frozenset({"syncs", "buckets"})  # the model may be wrapped otherwise than at the save
     borrows = True
 
     def __init__(self, module: Module) -> None:
