@@ -13,7 +13,7 @@ from typing import Any
 from resumable._arrays import Array
 from resumable._plugins import ask
 from resumable._protocols import Handler, Role
-from resumable._state import randomness, reading, slots
+from resumable._state import files, randomness, reading, slots
 from resumable._state.capture import WRAPPED, plain_copy
 from resumable._state.graph import Scan
 from resumable._state.matching import Matcher
@@ -73,7 +73,7 @@ class _Check:
         self._is_inside = False
         for record in records:
             known = self._tracker.find(record.name)
-            if record.name not in self._values and known is not None and known.value() is not None:
+            if record.name not in self._values and known is not None and not _is_gone(known.value()):
                 self._refers(record.name, known.value())
         yield from self._drain()
 
@@ -104,7 +104,7 @@ class _Check:
             return True  # the save lost it, or it is harmless
         is_in_place = known is not None and not known.level and not (record and _may_be_replaced(record))
         if is_in_place and known is not None and known.value() is not value and not self._is_inside:
-            return False
+            return files.is_closed(known.value())  # a load has reopened it
         if record is None:
             return True
         if type(value) in (list, dict, set, deque) and self._names.setdefault(id(value), name) != name:
@@ -208,6 +208,10 @@ class _Check:
         if found is None:
             raise _Unknown
         return found
+
+
+def _is_gone(value: Any) -> bool:
+    return value is None or files.is_closed(value)
 
 
 def _without(state: Tree, unchecked: frozenset[str]) -> Tree:

@@ -152,6 +152,10 @@ def is_standard_stream(value: Any) -> bool:
     return any(value is it for it in (sys.stdin, sys.stdout, sys.stderr, sys.__stdin__, sys.__stdout__, sys.__stderr__))
 
 
+def is_closed(value: Any) -> bool:
+    return type(value) in _KINDS and value.closed
+
+
 def is_on_disk(file: Any) -> bool:
     raw = getattr(getattr(file, "buffer", file), "raw", file)
     return type(raw) is io.FileIO and stat.S_ISREG(os.fstat(raw.fileno()).st_mode)

@@ -16,7 +16,7 @@ from resumable._arrays import Array
 from resumable._errors import MALFORMED, ResumeError
 from resumable._plugins import adapter_named, ask
 from resumable._protocols import Handler, Role
-from resumable._state import sets, slots
+from resumable._state import files, sets, slots
 from resumable._state.bars import move_bars
 from resumable._state.capture import WRAPPED, random_state
 from resumable._state.catalog import Catalog
@@ -184,8 +184,11 @@ class Restore:
         is_data = callable(value) or hasattr(type(value), "__iter__") or hasattr(type(value), "__getitem__")
         return self._save is None or is_data or record.name in self._read
 
-    def _follow(self, record: Record, value: Any, seen: set[str]) -> None:
-        """Gives the names below an object to what its load has left in their places, such as a new optimizer."""
+    def _follow(self, record: Record, value: Any, seen: set[str], only_reopened: bool = False) -> None:
+        """Gives the names below an object to what its load has left in their places, such as a new optimizer.
+
+        If the attributes are the truth about the object, that holds only for a file that the load has reopened.
+        """
         seen.add(record.name)
         handler = self._handler(record.name, value)
         places = {("attr", name): it for name, it in handler.attributes().items()} if handler else slots.read(value)[0]
@@ -196,10 +199,12 @@ class Restore:
             if name is None or name in seen or not self._is_like(name, found):
                 continue
             if self._values.get(name) is not found:
+                if only_reopened and not files.is_closed(self._values.get(name)):
+                    continue
                 self._values[name] = found
                 self._handlers.pop(name, None)
             if name in self._records:
-                self._follow(self._records[name], found, seen)
+                self._follow(self._records[name], found, seen, only_reopened)
 
     def _is_like(self, name: str, value: Any) -> bool:
         if name in self._records:
@@ -214,6 +219,7 @@ class Restore:
             is_chosen = record.cls is not None or id(handler.target) in self._tracker.made
             if _comes_back_by_attributes(handler) and not is_chosen and self._needs_its_load(record, handler):
                 self._load(record, handler)
+                self._follow(record, handler.target, set(), only_reopened=True)
                 has_loaded = True
         return has_loaded
 

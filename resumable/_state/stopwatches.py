@@ -7,17 +7,15 @@ is taken for one only if the code sets that name from a clock, and the value fit
 from __future__ import annotations
 
 import datetime
-import dis
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import lru_cache
-from itertools import groupby
 from types import CodeType
 from typing import Any
 
-from resumable._bytecode import all_names, nested_code, variable_uses
+from resumable._bytecode import all_names
 from resumable._process import started_at
+from resumable._state.assignments import Origin, assignments
 
 _CLOCKS: dict[str, Callable[[], Any]] = {
     "time": time.time,
@@ -36,54 +34,32 @@ _AHEAD = 31 * 86_400
 _moved: set[Any] = set()
 
 
-@lru_cache(maxsize=4096)
-def _statements(code: CodeType) -> list[tuple[set[str], set[str]]]:
-    """For each line that stores something and is no subtraction: the names that it reads, and those that it sets."""
-    found = []
-    for inner in nested_code(code):
-        steps = dis.get_instructions(inner)
-        for _, grouped in groupby(steps, key=lambda step: step.positions and step.positions.lineno):
-            line = list(grouped)
-            if not any(step.opname == "BINARY_OP" and step.argrepr not in ("+", "*") for step in line):
-                found.append((_read_by(line), _set_by(line)))
-    return [(read, stored) for read, stored in found if stored]
-
-
-def _read_by(line: list[dis.Instruction]) -> set[str]:
-    names = {name for step in line for action, name in variable_uses(step) if action == "LOAD"}
-    return names | {step.argval for step in line if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-
-
-def _set_by(line: list[dis.Instruction]) -> set[str]:
-    names = {name for step in line for action, name in variable_uses(step) if action == "STORE"}
-    names |= {step.argval for step in line if step.opname == "STORE_ATTR"}
-    if any(step.opname == "STORE_SUBSCR" for step in line):  # as in `timers[name] = time.time()`
-        names |= {f"{name}[]" for name in _read_by(line)}
-    return names
-
-
 class Stopwatches:
     def __init__(self, code: Iterable[CodeType]) -> None:
-        statements = [it for one in code if not all_names(one).isdisjoint(_CLOCKS) for it in _statements(one)]
-        self._clocks: dict[str, set[str]] = defaultdict(set)
-        for read, stored in statements:
-            for name in stored:
-                self._clocks[name] |= read & _CLOCKS.keys()
-        for read, stored in statements:  # as in `last = now`
-            for name in stored if len(read - {"self"}) == 1 else ():
-                self._clocks[name] |= set().union(*(self._clocks.get(it, ()) for it in read))
+        found = [it for one in code if not all_names(one).isdisjoint(_CLOCKS) for it in assignments(one)]
+        self._origins: dict[str, set[Origin]] = defaultdict(set)
+        for target, origin in found:
+            if origin.is_called and origin.name in _CLOCKS:
+                self._origins[target].add(origin)
+        for target, origin in found:
+            if not origin.is_called and not origin.is_added_to:  # as in `last = now`
+                self._origins[target] |= self._origins.get(origin.name, set())
 
     def clock_of(self, name: str, value: Any) -> str | None:
         """The name of the clock that a value was read from, if it was."""
-        return next((clock for clock in sorted(self._clocks.get(name, ())) if _fits(clock, value)), None)
+        return next((origin.name for origin in sorted(self._origins.get(name, ())) if _fits(origin, value)), None)
 
 
-def _fits(clock: str, value: Any) -> bool:
-    now = _CLOCKS[clock]()
+def _fits(origin: Origin, value: Any) -> bool:
+    now = _CLOCKS[origin.name]()
     if type(value) is not type(now) or getattr(value, "tzinfo", None) is not None:
         return False
-    age = (now - value).total_seconds() if clock == "now" else (now - value) / (1e9 if clock.endswith("_ns") else 1)
-    return value in _moved or -_AHEAD <= age <= time.time() - started_at() + 1
+    if isinstance(now, datetime.datetime):
+        age = (now - value).total_seconds()
+    else:
+        age = (now - value) / (1e9 if origin.name.endswith("_ns") else 1)
+    least = -_AHEAD if origin.is_added_to else 0
+    return value in _moved or least <= age <= time.time() - started_at() + 1
 
 
 def read_clock(clock: str) -> Any:

@@ -381,10 +381,9 @@ def test_downtime_does_not_count_on_the_scripts_stopwatches():
             for step in resumable.loop(range(3), save_every=1):
                 if step == 0:
                     start = time.time()
-                    held.began = time.perf_counter()
+                    held.began, number = time.perf_counter(), float(os.environ["A_NUMBER"])
                     timers["step"] = time.monotonic_ns()
                     deadline = time.monotonic() + 100
-                    number = float(os.environ["A_NUMBER"])
                 if step == crash:
                     raise Crash
         taken = time.time() - start, time.perf_counter() - held.began, (time.monotonic_ns() - timers["step"]) / 1e9
@@ -392,7 +391,7 @@ def test_downtime_does_not_count_on_the_scripts_stopwatches():
 
     with pytest.MonkeyPatch.context() as patch:
         began = time.perf_counter()
-        patch.setenv("A_NUMBER", repr(number := time.time()))
+        patch.setenv("A_NUMBER", repr(number := time.perf_counter()))
         with pytest.raises(Crash):
             train(2)
         time.sleep(0.3)

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -456,7 +457,8 @@ def test_a_load_is_called_if_the_state_is_not_in_the_attributes():
     assert_exact_at_every_step(epochs_of(InAFile))
 
 
-def test_a_load_that_reopens_a_log_leaves_it_whole():
+@pytest.mark.parametrize("is_called", [False, True])
+def test_a_load_that_reopens_a_log_leaves_it_whole(is_called):
     class Logging:
         def __init__(self):
             self.count, self.file = 0, open("log.txt", "w", buffering=1)
@@ -466,11 +468,11 @@ def test_a_load_that_reopens_a_log_leaves_it_whole():
             print(self.count, file=self.file)
 
         def state_dict(self):
-            return self.count
+            return self.count, time.time() * is_called
 
-        def load_state_dict(self, count):
+        def load_state_dict(self, state):
             self.file.close()
-            self.count, self.file = count, open("log.txt", "w", buffering=1)
+            self.count, self.file = state[0], open("log.txt", "w", buffering=1)
 
         def __del__(self):
             self.file.close()

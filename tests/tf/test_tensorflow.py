@@ -51,11 +51,47 @@ def rows():
     return tf.data.Dataset.range(2)
 
 
+def noisy(number):
+    return np.random.rand() + float(number)
+
+
+def loaded(number):
+    return np.sqrt(float(number))
+
+
+def squares():
+    for number in range(3):
+        yield float(number * number)
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda: tf.data.Dataset.range(3).map(lambda x: tf.numpy_function(loaded, [x], tf.float64)),
+        lambda: tf.data.Dataset.from_generator(squares, output_signature=tf.TensorSpec([], tf.float64)),
+    ],
+)
+def test_python_that_only_loads_the_data_is_exact_and_no_alarm(load):
+    def trainer(run, loop):
+        def with_noise(place, x):
+            return x + tf.random.stateless_uniform([], tf.stack([place, 0]), dtype=tf.float64)
+
+        data, seen = load().enumerate().map(with_noise).prefetch(2), []
+        with run:
+            for _ in loop(range(2), "epoch"):
+                for x in loop(data, "train"):
+                    tick()
+                    seen.append(float(x))
+        return seen
+
+    assert_exact_through_crashes(trainer)
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (lambda: rows().map(lambda x: tf.py_function(lambda x: x, [x], tf.int64)), "py_function"),
-        (lambda: tf.data.Dataset.from_generator(lambda: [1, 2], output_signature=tf.TensorSpec([])), "from_generator"),
+        (lambda: rows().map(lambda x: tf.py_function(noisy, [x], tf.float64)), "py_function"),
+        (lambda: tf.data.Dataset.from_generator(lambda: map(noisy, [1, 2]), tf.float64), "from_generator"),
         (lambda: rows().map(lambda x: tf.random.uniform([]), num_parallel_calls=2), "tf.random.uniform.* parallel map"),
         (lambda: tf.random.set_seed(None) or rows().shuffle(2), "no seed at all"),
     ],

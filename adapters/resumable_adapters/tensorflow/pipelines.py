@@ -7,6 +7,7 @@ import tensorflow as tf
 from tensorflow.python.data.ops.dataset_ops import DatasetV1Adapter
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
+from resumable_adapters.tensorflow.purity import is_pure
 from resumable_adapters.tensorflow.randomness import LEGACY, op_types
 
 #: Each of these opens its inputs exactly once for each of its own passes, when that pass is opened.
@@ -64,10 +65,10 @@ def _visit(step: Any, pipeline: Pipeline, is_once: bool) -> None:
 def _visit_function(step: Any, kind: str, function: Any, pipeline: Pipeline) -> None:
     ops = {op for op, _ in op_types(function.graph)}
     random_ops, writes = sorted(ops & LEGACY.keys()), any(op.startswith(_WRITES) for op in ops)
-    if ops & _PYTHON:
+    if ops & _PYTHON and not _runs_pure_python(function.graph):
         pipeline.concerns.append(
-            "it runs Python (py_function or from_generator) in a background thread, so it is exact only if that "
-            "code draws no random number and keeps no state. Use tf.random.stateless_* ops for randomness."
+            "it runs Python (py_function or from_generator) in a background thread, and that code may draw random "
+            "numbers or keep state. Have it only load the data, and use tf.random.stateless_* ops for randomness."
         )
     # Under `enable_op_determinism`, TensorFlow runs such a map in order.
     if kind.startswith("Parallel") and (random_ops or writes) and not is_op_determinism_enabled():
@@ -82,3 +83,10 @@ def _visit_function(step: Any, kind: str, function: Any, pipeline: Pipeline) -> 
         pipeline.stateful.append(step)
     if writes:
         pipeline.written += [it for it in function.captured_inputs if it.dtype == tf.resource]
+
+
+def _runs_pure_python(graph: Any) -> bool:
+    nodes = [op.node_def for op in graph.get_operations()]
+    nodes += [node for called in graph._functions.values() for node in called.cached_definition.node_def]
+    tokens = [node.attr["token"].s for node in nodes if node.op in _PYTHON and "token" in node.attr]
+    return bool(tokens) and all(map(is_pure, tokens))
