@@ -52,13 +52,13 @@ class _Reader:
             self._compute(step)
 
     def _use_variables(self, step: dis.Instruction, uses: list[tuple[str, str]]) -> None:
+        if step.opname == "LOAD_GLOBAL":  # for a call, it also pushes an empty slot
+            self._stack += [None] * (_effect(step) - 1)
         for action, name in uses:
             if action == "LOAD":
                 self._stack.append(Origin(name))
             elif action == "STORE":
                 self._store(name, self._pop(1)[0])
-        if step.opname == "LOAD_GLOBAL":  # for a call, it also pushes an empty slot
-            self._stack += [None] * (_effect(step) - 1)
 
     def _compute(self, step: dis.Instruction) -> None:
         count = step.arg or 0

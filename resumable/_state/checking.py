@@ -6,6 +6,7 @@ that very value wherever else it is met. So structure and aliases are checked al
 
 from __future__ import annotations
 
+import io
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -104,7 +105,7 @@ class _Check:
             return True  # the save lost it, or it is harmless
         is_in_place = known is not None and not known.level and not (record and _may_be_replaced(record))
         if is_in_place and known is not None and known.value() is not value and not self._is_inside:
-            return files.is_closed(known.value())  # a load has reopened it
+            return _is_gone(known.value()) and isinstance(value, io.IOBase)  # a load has reopened it
         if record is None:
             return True
         if type(value) in (list, dict, set, deque) and self._names.setdefault(id(value), name) != name:

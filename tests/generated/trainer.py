@@ -75,7 +75,7 @@ def _add_loads_and_laps(draft, rng, has_torch):
         _add_state(draft, rng, "guarded", has_torch, holder, place=rng.choice(places.WITH_A_LOAD))
     if rng.random() < 0.3:
         holder = _weighted(rng, laps.HOLDERS + laps.TORCH_HOLDERS * has_torch)
-        _add_state(draft, rng, "lapping", has_torch, holder, rng.choice(timings.MANY_TIMES))
+        _add_state(draft, rng, "lapped", has_torch, holder, rng.choice(timings.MANY_TIMES))
 
 
 def _add_around_the_loops(draft, rng, has_torch):
