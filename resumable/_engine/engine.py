@@ -193,7 +193,7 @@ class Engine:
         """Skip a loop that had finished, or bring one that was open to its item."""
         program, current = self._program, level.loop
         if (left := replay.left_by(current)) is not None:
-            replay.skip_finished(current, self._give_save_points(level, None), left)
+            replay.skip_finished(level, self._give_save_points(level, None), left)
             self._history.watch_for_training(level)
             return END
         if not replay.reopens(current):
@@ -212,7 +212,7 @@ class Engine:
             replay.arrive(scan, level.chain())
             self._arrived(level)
         else:
-            replay.rewind(current, scan)
+            replay.rewind(level, scan)
         del scan
         if not has_reopened:
             level.opening, level.tape = program.opening(current, level.data_generators), Tape(current.source)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from resumable._consent import refuse_inexact, way_back
 from resumable._engine.context import Context
 from resumable._engine.levels import Level
-from resumable._engine.saver import Saver
+from resumable._engine.saver import Saver, feeding
 from resumable._errors import ResumeError, notify, warn
 from resumable._logs import open_logs
 from resumable._loops.passes import Pass
@@ -178,8 +178,9 @@ class Replay:
         level.data_generators.restore(opening.data_generators)
         set_random_state(opening.random)
 
-    def rewind(self, current: Pass, scan: Scan) -> None:
+    def rewind(self, level: Level, scan: Scan) -> None:
         """Give an outer loop the start of its iteration, and the weights of the save."""
+        current = level.loop
         start = self._saved_loops[current.depth].start
         if start is None:
             raise ResumeError(
@@ -187,6 +188,7 @@ class Replay:
             )
         self._save = self._save or self._program.restore(scan, self._record.now)
         restore = self._program.restore(scan, self._fitting(start), self._save)
+        restore.feeding = feeding(level.chain())
         if current.depth == 0:
             restore.restructure()
             pasts = [past for it in self._saved_loops for past in (it.start, *dict(it.finished).values()) if past]
@@ -194,9 +196,11 @@ class Replay:
                 self._save.preview({name for past in pasts for name in past.read})
         _apply(restore)
 
-    def skip_finished(self, current: Pass, scan: Scan, left: SavedState) -> None:
+    def skip_finished(self, level: Level, scan: Scan, left: SavedState) -> None:
         """Hand back what a finished inner loop left behind."""
-        _apply(self._program.restore(scan, self._fitting(left), self._save))
+        current, restore = level.loop, self._program.restore(scan, self._fitting(left), self._save)
+        restore.feeding = feeding(level.chain()[:-1])
+        _apply(restore)
         current.skip_as_finished(self._saved_loops[current.depth - 1].counts.get(current.key, 0))
 
     def _fitting(self, past: SavedState) -> SavedState:
@@ -253,6 +257,7 @@ class Replay:
         for file in open_logs(scan):
             file.flush()
         restore = self._program.restore(scan, self._record.now)
+        restore.feeding = feeding(chain)
         self._saver.settle(scan, restore.apply())
         self._program.tracker.made.clear()
         self._program.histories, self._save, self._set_up = dict(self._history), None, None

@@ -58,6 +58,8 @@ class Stepper:
             try:
                 return self._save_point(level)
             except PutOff:
+                if level.can_save:
+                    return self._fetch(level, None, None)
                 self._notices.of_obstacle(level, self._saver.waiting.reason_at(level) or "")
         if level.loop.must_leave():
             return END
@@ -101,6 +103,7 @@ class Stepper:
         except PutOff:
             if not level.can_save:
                 raise
+            self._rehearsed = {it.loop.driver.site for it in level.chain()}  # so that the inner loops look again
 
     def _wants_save(self, level: Level) -> tuple[bool, Stop | None]:
         context, current = self._context, level.loop

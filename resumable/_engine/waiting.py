@@ -20,6 +20,9 @@ class Waiting:
         self._hopeless: set[str] = set()
         #: The inner loops in which a save would lose something, and why.
         self._sites: dict[Site, str] = {}
+        #: The causes for which a save has been put off from the inside of an iteration to its end, and the reverse.
+        self._met_inside: set[str] = set()
+        self._met_between: set[str] = set()
         self._told: set[str] = set()
         self._tries = 0
 
@@ -38,7 +41,10 @@ class Waiting:
             self._sites.clear()
             return False
         for loss in losses:
-            if loss.lasts is Lasts.A_PASS:
+            if loss.lasts is Lasts.A_PASS and self._may_be_made_again(level, loss):
+                self._met_between.add(loss.cause)
+            elif loss.lasts is Lasts.A_PASS:
+                self._met_inside.add(loss.cause)
                 self._sites[level.loop.driver.site] = loss.message
                 level.lose_save_points(Obstacle.UNSAVABLE)
                 return True
@@ -60,6 +66,14 @@ class Waiting:
             return False
         if loss.lasts is Lasts.A_WHILE:
             return self._tries < MOST_TRIES
+        if loss.lasts is Lasts.FOR_GOOD:
+            return False
+        if self._may_be_made_again(level, loss):
+            return self._tries < MOST_TRIES
         # If the loops around it run only once, the end of this pass is the end of the job.
         has_later_passes = any(outer.loop.total != 1 for outer in level.chain()[:-1])
-        return loss.lasts is Lasts.A_PASS and has_later_passes
+        return has_later_passes and loss.cause not in self._met_between
+
+    def _may_be_made_again(self, level: Level, loss: Concern) -> bool:
+        """As is a loader that the top of each epoch makes. Inside the epoch it is not lost, since a replay makes it."""
+        return level.nested_at is not None and loss.cause not in self._met_inside

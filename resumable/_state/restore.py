@@ -97,6 +97,8 @@ class Restore:
         self._incomplete: set[str] = set()  # the records that refer to something that was absent
         self._unfilled: deque[str] = deque()
         self._depth = 0
+        #: The identities of the iterators that open loops draw from. No other can take the place of one.
+        self.feeding: Collection[int] = ()
         self._is_loaded = self._are_hooks_due = False
 
     def restructure(self) -> None:
@@ -361,7 +363,8 @@ class Restore:
         if isinstance(whole, dict) and "foreign" in whole:
             name, data = whole["foreign"]
             adapter = adapter_named(name)
-            return adapter is not None and adapter.refill(value, self._decoder.foreign_data(data))
+            is_filled = adapter is not None and adapter.refill(value, self._decoder.foreign_data(data))
+            return is_filled or id(value) in self.feeding  # the check finds out if a replay has not brought it here
         return record.old or isinstance(value, _REFILLABLE) or (whole is None and record.table is None)
 
     def _derive(self, record: Record) -> Any:

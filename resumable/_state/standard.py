@@ -59,6 +59,8 @@ def _by_pickle_protocol(value: Any) -> list[Any] | None:
             maker, arguments, state = (*value.__reduce__(), None)[:3]
     except TypeError:  # how a type says that it has no such protocol
         return None
+    if cls is itertools.cycle and state[1] and not operator.length_hint(arguments[0], 1):
+        arguments = (iter(state[0]),)  # the end of one lap is the start of the next
     is_listed = _CONSTRUCTORS.get(getattr(maker, "__name__", "")) is maker
     return ["call", maker.__name__, arguments, state] if is_listed and _is_inert(maker, arguments) else None
 

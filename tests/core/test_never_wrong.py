@@ -227,6 +227,20 @@ def test_the_printed_ignore_silences_its_warning_and_drops_nothing_else(hold):
 # Sources
 
 
+def test_an_iterator_that_feeds_the_loop_stays_the_one_that_the_program_holds():
+    def trainer(run, loop):
+        endless, seen = itertools.cycle([1, 2]), []
+        with run:
+            for _ in loop(range(3), "epoch"):
+                for item in loop(itertools.islice(endless, 3), "train"):
+                    tick()
+                    seen.append(item)
+        return seen
+
+    assert_exact_at_every_step(trainer)
+    assert_exact_through_crashes(trainer)
+
+
 class Packer:
     """Cuts documents into rows of three. Its state is only which document comes next."""
 

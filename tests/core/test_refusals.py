@@ -258,6 +258,21 @@ def test_what_an_epoch_makes_and_drops_leads_to_saves_between_epochs(caplog):
     assert re.search("no save points in train .*allow_inexact=True saves there.*noise is a live iterator", caplog.text)
 
 
+def test_what_the_top_of_each_epoch_makes_leads_to_saves_inside_epochs():
+    def trainer(run, loop):
+        held, seen = SimpleNamespace(laps=None), []
+        with run:
+            for epoch in loop(range(3), "epoch"):
+                held.laps = resumable.cycle([epoch, 7])
+                for _ in loop(range(3), "train"):
+                    tick()
+                    seen.append(next(held.laps))
+                held.laps = None if epoch == 2 else held.laps  # the run's last save cannot wait
+        return seen
+
+    assert_exact_at_every_step(trainer)
+
+
 def test_consent_saves_there_all_the_same():
     with (
         pytest.warns(InexactWarning, match="noise"),

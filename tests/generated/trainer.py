@@ -130,7 +130,7 @@ def _add_state(draft, rng, name, has_torch, holder=None, timing=None, place=None
     draft.ending.append(state.close())
     for each in filter(None, [state, state.alias]):
         each.define(draft)
-    is_lost = not holder.can_be_saved or (holder.must_be_made_again and timing in (timings.made_late, timings.replaced))
+    is_lost = not holder.can_be_saved or (holder.must_be_made_again and timing in timings.MAKE_ANOTHER)
     draft.labels.append(label + UNSAVABLE * is_lost)
 
 
