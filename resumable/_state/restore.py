@@ -332,7 +332,10 @@ class Restore:
         if value is not None and self._takes(value, record):
             return value
         self._made.add(record.name)
-        return self._make(record)
+        made = self._make(record)
+        if record.old and value is not None and isinstance(made, Iterator):
+            self._tracker.hand_name_on(value, made)  # a replay may open a loop over it before the next restore
+        return made
 
     def _make(self, record: Record) -> Any:
         if record.whole is not None:

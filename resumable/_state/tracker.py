@@ -198,6 +198,14 @@ class Tracker(Past):
             self._index(value, known, level)
         return known
 
+    def hand_name_on(self, old: Any, new: Any) -> None:
+        """A restore has had to put `new` in the place of a value from set-up."""
+        known = self.named.pop(id(old), None)
+        if known is not None:
+            known.value = hold(new)
+            self._index(new, known, known.level)
+            self.changed.setdefault(known.name, set()).add(None)
+
     def _index(self, value: Any, known: Known, level: int) -> None:
         if value is not None:
             self.named[id(value)] = known

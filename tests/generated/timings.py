@@ -72,4 +72,4 @@ KEEP_THE_OBJECT = [
 ]
 MANY_TIMES = [each_step, each_step, each_step_but_read_each_epoch, made_each_epoch, made_late, replaced]
 ALL = [*KEEP_THE_OBJECT, made_each_epoch, made_late, replaced, deleted, changed_back]
-MAKE_ANOTHER = [made_each_epoch, made_late, replaced]
+MAKE_ANOTHER = [made_each_epoch, made_late, replaced, changed_back]
