@@ -257,7 +257,7 @@ class Replay:
         for file in open_logs(scan):
             file.flush()
         restore = self._program.restore(scan, self._record.now)
-        restore.feeding = feeding(chain)
+        restore.feeding, restore.calls_every_load = feeding(chain), self._record.format is not None
         self._saver.settle(scan, restore.apply())
         self._program.tracker.made.clear()
         self._program.histories, self._save, self._set_up = dict(self._history), None, None

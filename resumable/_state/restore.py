@@ -16,7 +16,7 @@ from resumable._arrays import Array
 from resumable._errors import MALFORMED, ResumeError
 from resumable._plugins import adapter_named, ask
 from resumable._protocols import Handler, Role
-from resumable._state import files, sets, slots
+from resumable._state import sets, slots
 from resumable._state.bars import move_bars
 from resumable._state.capture import WRAPPED, random_state
 from resumable._state.catalog import Catalog
@@ -24,10 +24,9 @@ from resumable._state.fit import check_object, check_scope, counterpart
 from resumable._state.functions import make_function
 from resumable._state.graph import Scan
 from resumable._state.ignoring import Ignored
-from resumable._state.matching import Matcher
 from resumable._state.members import member_number
 from resumable._state.nodes import Kind
-from resumable._state.python import StatefulHandler
+from resumable._state.own_loads import OwnLoads, comes_back_by_attributes
 from resumable._state.records import SCOPE, Place, Record, SavedState, Tree
 from resumable._state.row_views import RowViews
 from resumable._state.scopes import Scope
@@ -79,10 +78,10 @@ class Restore:
     ) -> None:
         ignore = ignore or Ignored()
         self._tracker, self._scan, self._random, self._ignore, self._save = tracker, scan, saved.random, ignore, save
-        self._records = {record.name: record for record in saved.nodes if not ignore.matches(record.path)}
-        for later in save._records.values() if save else ():  # only a save sees all that belongs to a load
-            if later.old and later.shared is not None and (record := self._records.get(later.name)):
-                self._records[later.name] = replace(record, turn=later.turn, shared=later.shared)
+        self.records = {record.name: record for record in saved.nodes if not ignore.matches(record.path)}
+        for later in save.records.values() if save else ():  # only a save sees all that belongs to a load
+            if later.old and later.shared is not None and (record := self.records.get(later.name)):
+                self.records[later.name] = replace(record, turn=later.turn, shared=later.shared)
         self._bars, self._read, self._row_views = saved.bars, saved.read, saved.row_views
         self._scopes = {node.value.name: node.value for node in scan.nodes if node.kind is Kind.SCOPE}
         # Weakly: a cycle would keep the replaced tensors alive.
@@ -99,12 +98,14 @@ class Restore:
         self._depth = 0
         #: The identities of the iterators that open loops draw from. No other can take the place of one.
         self.feeding: Collection[int] = ()
+        #: Before format 3 a checkpoint counted on that, and did not mark an object that holds an outside handle.
+        self.calls_every_load = False
         self._is_loaded = self._are_hooks_due = False
 
     def restructure(self) -> None:
         """Make what the loops made, and put everything in its place. No object is given its state yet."""
         with self._decoder.disarmed():
-            for name, record in self._records.items():
+            for name, record in self.records.items():
                 try:
                     self._visit(name)
                 except MALFORMED as error:
@@ -114,10 +115,10 @@ class Restore:
 
     def preview(self, read: Collection[str]) -> None:
         """Loads the weights and large values, whose shapes a replay may need. Large values in `read` are skipped."""
-        for record, handler in self._objects(only_old=True):
+        for record, handler in self.objects(only_old=True):
             with Decoder(self._tracker.catalog, borrow=True, for_object=True).disarmed() as decoder:
                 handler.preview(decoder.decode(record.state))
-        for name, record in self._records.items():
+        for name, record in self.records.items():
             if record.early and record.shared is None and name not in read:
                 self.fetch(name)
 
@@ -125,15 +126,16 @@ class Restore:
         """Restore everything. The handlers returned are yet to `settle`."""
         self.restructure()
         self._write()
-        if self._call_own_loads():
+        own_loads = OwnLoads(self, self._tracker)
+        if own_loads.call_those_of_owners():
             self._write_again()
-        if self._call_fallback_loads():
+        if own_loads.call_those_still_needed():
             self._write_again()
         self._write_hooks()
         self._load_by_handlers(Role.LOG, Role.LOG)
         self._restore_generators()
         move_bars(self._scan, self._bars)
-        return [handler for _, handler in self._objects(only_old=False)]
+        return [handler for _, handler in self.objects()]
 
     def _write(self) -> None:
         """Writes all that needs none of the program's own code, but the logs."""
@@ -146,7 +148,7 @@ class Restore:
     def _write_again(self) -> None:
         """A `load_state_dict` may have done anything: cleared gradients, drawn numbers, or put copies in place."""
         self._filled = set()
-        for record in self._records.values():
+        for record in self.records.values():
             if record.part is not None:  # it may be another object now
                 self._values.pop(record.name, None)
         self.restructure()
@@ -165,74 +167,20 @@ class Restore:
             set_random_state(self._random)
 
     def _load_by_handlers(self, first: Role, last: Role) -> None:
-        for record, handler in self._objects(only_old=False):
-            if first <= handler.role <= last and not _comes_back_by_attributes(handler):
-                self._load(record, handler)
+        for record, handler in self.objects():
+            if first <= handler.role <= last and not comes_back_by_attributes(handler):
+                self.load(record, handler)
 
-    def _call_own_loads(self) -> bool:
-        """Loads the objects that belong to their `load_state_dict`. Returns whether any was."""
-        has_loaded = False
-        for record in sorted(filter(_is_owner, self._records.values()), key=lambda it: it.turn or 0):
-            value = self._find(record.name)
-            handler = None if value is None else self._handler(record.name, value)
-            if handler is not None and record.state is not None and self._is_wanted(record, value):
-                self._load(record, handler)
-                self._follow(record, value, set())
-                has_loaded = True
-        return has_loaded
+    def rename(self, name: str, value: Any) -> None:
+        self._values[name] = value
+        self._handlers.pop(name, None)
 
-    def _is_wanted(self, record: Record, value: Any) -> bool:
-        """A load may work only once. So a replay calls it only for data, or if its code reads the object."""
-        is_data = callable(value) or hasattr(type(value), "__iter__") or hasattr(type(value), "__getitem__")
-        return self._save is None or is_data or record.name in self._read
+    def is_read(self, name: str) -> bool:
+        """Whether the code that follows may read the thing. After the save's own state, it may read anything."""
+        return self._save is None or name in self._read
 
-    def _follow(self, record: Record, value: Any, seen: set[str], only_reopened: bool = False) -> None:
-        """Gives the names below an object to what its load has left in their places, such as a new optimizer.
-
-        If the attributes are the truth about the object, that holds only for a file that the load has reopened.
-        """
-        seen.add(record.name)
-        handler = self._handler(record.name, value)
-        places = {("attr", name): it for name, it in handler.attributes().items()} if handler else slots.read(value)[0]
-        for (how, key), tree in record.slots:
-            is_private = type(key) in slots.SCALARS and (how, key) not in (record.shared or ())
-            name = tree.get("ref") if is_private and isinstance(tree, dict) else None
-            found = places.get((how, key)) if name else None
-            if name is None or name in seen or not self._is_like(name, found):
-                continue
-            if self._values.get(name) is not found:
-                if only_reopened and not files.is_closed(self._values.get(name)):
-                    continue
-                self._values[name] = found
-                self._handlers.pop(name, None)
-            if name in self._records:
-                self._follow(self._records[name], found, seen, only_reopened)
-
-    def _is_like(self, name: str, value: Any) -> bool:
-        if name in self._records:
-            return type(value).__qualname__ == self._records[name].type
-        return (known := self._tracker.find(name)) is not None and type(value) is known.cls
-
-    def _call_fallback_loads(self) -> bool:
-        """Loads the objects whose attributes have not brought all of their state back. Returns whether any was."""
-        has_loaded = False
-        for record, handler in self._objects(only_old=False):
-            # A file must not choose whose `load_state_dict` is called.
-            is_chosen = record.cls is not None or id(handler.target) in self._tracker.made
-            if _comes_back_by_attributes(handler) and not is_chosen and self._needs_its_load(record, handler):
-                self._load(record, handler)
-                self._follow(record, handler.target, set(), only_reopened=True)
-                has_loaded = True
-        return has_loaded
-
-    def _needs_its_load(self, record: Record, handler: Handler) -> bool:
-        if self._is_named(handler):
-            return True
-        try:
-            state = handler.state()
-        except Exception:  # it cannot tell before it is loaded. The check asks again, and lets the error through
-            return True
-        return not Matcher(self._tracker.catalog).same_state(record.state, state)
+    def is_load_asked_for(self, handler: Handler) -> bool:
+        return self.calls_every_load or self._is_named(handler)
 
     def _is_named(self, handler: Handler) -> bool:
         """Whether `state=` names the object, which asks for its load as a resume arrives."""
@@ -240,25 +188,25 @@ class Restore:
         return self._save is None and node is not None and node.forced
 
     def _is_bulky(self, name: str) -> bool:
-        record = self._records[name]
+        record = self.records[name]
         return record.whole is not None or record.table is not None
 
-    def _load(self, record: Record, handler: Handler) -> None:
+    def load(self, record: Record, handler: Handler) -> None:
         handler.is_loaded_alone = self._is_named(handler)
         if not record.old and not handler.is_complete:
             check_object(record.path, handler, record.state, self._tracker.catalog)
         load_object(handler, record.state, self._tracker.catalog)
 
-    def _objects(self, only_old: bool) -> list[tuple[Record, Handler]]:
+    def objects(self, only_old: bool = False) -> list[tuple[Record, Handler]]:
         found = []
-        for name, record in self._records.items():
+        for name, record in self.records.items():
             if record.state is not None and record.shared is None and (record.old or not only_old):
-                value = counterpart(self._tracker, record) if only_old else self._find(name)
-                if value is not None and (handler := self._handler(name, value)) is not None:
+                value = counterpart(self._tracker, record) if only_old else self.find(name)
+                if value is not None and (handler := self.handler(name, value)) is not None:
                     found.append((record, handler))
         return sorted(found, key=lambda entry: entry[1].role)
 
-    def _handler(self, name: str, value: Any) -> Handler | None:
+    def handler(self, name: str, value: Any) -> Handler | None:
         if name not in self._handlers:
             node = self._scan.node(value)
             handler = node.handler if node else None if type(value) in _REFILLABLE else ask("handler", value)
@@ -276,13 +224,13 @@ class Restore:
             return self._resolve(name)
 
     def _visit(self, name: str) -> None:
-        record = self._records.get(name)
-        if record is not None and (record.type == SCOPE or self._find(name) is not None):
+        record = self.records.get(name)
+        if record is not None and (record.type == SCOPE or self.find(name) is not None):
             self._unfilled.append(name)
         while self._unfilled:
             self._fill(self._unfilled.popleft())
 
-    def _find(self, name: str) -> Any:
+    def find(self, name: str) -> Any:
         try:
             return self._resolve(name)
         except _Absent:
@@ -295,17 +243,17 @@ class Restore:
             if known is not None and known.wrapper() is not None:
                 return known.wrapper()
         if name not in self._values:
-            record = self._records.get(name) or Record(name, name, "", old=True)
+            record = self.records.get(name) or Record(name, name, "", old=True)
             self._values[name] = None  # so that a record that needs itself to be made counts as absent
             try:
                 self._values[name] = self._obtain(record)
             except _Absent:
                 del self._values[name]  # what it is made from may come later
                 raise
-            if name in self._records and self._values[name] is not None and not record.old:
+            if name in self.records and self._values[name] is not None and not record.old:
                 (self._fill if self._depth < _EAGER_DEPTH else self._unfilled.append)(name)
         # What an adapter makes a value from must be whole by then, or an iterator's index is cut to its list's length.
-        if self._decoder.is_in_foreign and name in self._records and isinstance(self._values[name], _REFILLABLE):
+        if self._decoder.is_in_foreign and name in self.records and isinstance(self._values[name], _REFILLABLE):
             self._fill(name)
         if self._values[name] is None:
             raise _Absent(name)
@@ -379,7 +327,7 @@ class Restore:
         if not self._is_loaded or record.part is None:
             raise _Absent(record.name)
         owner, key, is_itself = record.part
-        handler = self._handler(owner["ref"].removesuffix(WRAPPED), self._decoder.decode(owner))
+        handler = self.handler(owner["ref"].removesuffix(WRAPPED), self._decoder.decode(owner))
         part = handler.parts().get(key) if handler else None
         return part if is_itself or part is None else ask("array", part).view()
 
@@ -387,7 +335,7 @@ class Restore:
         if self._members is None:
             self._members = self._tracker.old_members()
             views = RowViews(Decoder().decode(self._row_views), self._members)
-            for record in self._records.values():
+            for record in self.records.values():
                 if record.table is not None:
                     self._unpacker().make_members(record.table, views)
         return self._members
@@ -414,7 +362,7 @@ class Restore:
         if name in self._filled:
             return
         self._filled.add(name)
-        record = self._records[name]
+        record = self.records[name]
         self._depth += 1
         try:
             if record.type != SCOPE:
@@ -431,7 +379,7 @@ class Restore:
             self._depth -= 1
 
     def _fill_value(self, value: Any, record: Record) -> None:
-        handler = self._handler(record.name, value)
+        handler = self.handler(record.name, value)
         if handler is not None and not handler.is_complete and not self._is_loaded:
             return
         if record.shared is not None:
@@ -546,14 +494,6 @@ def write_place(holder: Any, handler: Handler | None, key: slots.Key, item: Any)
         handler.set_attribute(key[1], item)
     else:
         slots.write(holder, key, item)
-
-
-def _is_owner(record: Record) -> bool:
-    return record.turn is not None
-
-
-def _comes_back_by_attributes(handler: Handler) -> bool:
-    return isinstance(handler, StatefulHandler) and handler.role is Role.PLAIN
 
 
 def _is_composite(slot: tuple[Place, Tree]) -> bool:

@@ -29,9 +29,7 @@ class SelfLoading:
 
     def __init__(self, scan: Scan, loaded: Collection[Node], lost: Collection[Node], tracker: Tracker) -> None:
         self._scan, self._tracker = scan, tracker
-        # A handle from set-up code, such as a connection, is simply there again.
-        moving = {it for it in lost if it.kind is not Kind.OPAQUE or not tracker.is_old(it.value) or it.is_iterator}
-        found = self._holders(moving, loaded) if moving and loaded else []
+        found = self._holders(set(lost), loaded) if lost and loaded else []
         self._public = self._find_public(found) if found else set()
         #: In the order of the scan. One that only another leads to is left to that one's load.
         self.owners = [node for node in found if node in self._public]
