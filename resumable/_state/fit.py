@@ -58,7 +58,7 @@ def check_program(saved: RankRecord, tracker: Tracker, scan: Scan, ignore: Ignor
     for record in saved.now.nodes:
         if record.old and record.type == SCOPE:
             check_scope(scopes.get(record.name), record, ignore)
-        elif record.old and not ignore.matches(record.path):
+        elif record.old and not ignore.covers(record.path):
             _check_node(record, tracker, scan, ignore)
         elif record.was and not ignore.covers(record.path):
             _check_replaced(record, tracker)
