@@ -112,6 +112,8 @@ class Account:
             page = "live-iterator"
             remedy = "Use resumable.cycle(data) in its place"
         path = _ignorable(node, loss.place) if loss.place else _ignorable(culprit)
+        if page == "shared-memory" and node.owner is not None:  # its owner's load would still write to that memory
+            path = _ignorable(node.owner[0])
         what = "it" if path == culprit.path or loss.place else f"anything in {path}"
         message = (
             f"{reason}. A resume will not bring it back. {remedy}; or, if no result depends on {what}, "
