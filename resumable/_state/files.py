@@ -56,7 +56,8 @@ def read_content(path: Path) -> bytes | Pieces | None:
     size = path.stat().st_size
     if size > MAX_BYTES:
         raise Unstorable(
-            f"{path} is over the limit of {MAX_BYTES >> 30} GiB for a log", "Write a new file now and then"
+            f"{path} is over the limit of {MAX_BYTES >> 30} GiB for a log",
+            "Give each epoch a file of its own, in a `with open(..., 'w')` inside the loop",
         )
     if size <= PIECE_BYTES:
         return path.read_bytes()
