@@ -326,7 +326,10 @@ def test_an_attribute_that_the_source_never_names_does_not_count():
 
 
 def test_a_top_level_loop_whose_body_steers_its_source_is_warned_of_and_the_remedy_works():
-    with pytest.warns(InexactWarning, match=r"changes Steered.skip.*Loop over a range"), pytest.raises(Crash):
+    with (
+        pytest.warns(InexactWarning, match=r"changes Steered.skip.*Loop over a range and fetch in the body\."),
+        pytest.raises(Crash),
+    ):
         attempt(steering("skip", is_nested=False), "run", 3)
 
     def mended(run, loop):

@@ -21,7 +21,7 @@ MAX_DRAWS_BYTES = 128 << 20
 _TRIAL_ITEMS, _FOLLOWING_SHARE = 256, 0.05
 #: The source's inputs are checked after items 1, 2, 4 and so on, and after others while within this time budget.
 _WATCHING_SECONDS, _WATCHING_SHARE = 0.02, 0.01
-_REMEDY = "Loop over a range and fetch in the body, or give the source a state_dict"
+_REMEDY = "Loop over a range and fetch in the body"
 
 
 class Tape(Iterator[Any]):
@@ -136,7 +136,8 @@ class Tape(Iterator[Any]):
         elapsed = now - self._began
         if draws.nbytes > MAX_DRAWS_BYTES:
             self._problem = (
-                f"its random draws since the pass began take more than {MAX_DRAWS_BYTES >> 20} MiB. {_REMEDY}"
+                f"its random draws since the pass began take more than {MAX_DRAWS_BYTES >> 20} MiB. {_REMEDY}, "
+                "or give the source a state_dict"
             )
         draws.is_narrowed |= self._count >= _TRIAL_ITEMS and self._spent_following > _FOLLOWING_SHARE * elapsed
         if self._problem or (draws.is_narrowed and not draws.has_drawn):
