@@ -10,11 +10,9 @@ import lmdb
 from resumable import ResumeError
 from resumable.adapter import Adapter, Handler, Role, Unstorable, is_looping
 
-_WRITTEN = (
-    "the loops write to its LMDB database, which a resume cannot take back to the save. Collect the records in a "
-    "dictionary, and write them after the loops."
-)
-_OPEN_FOR_WRITING = "it is an open write transaction, whose records a kill discards. Commit it within the step."
+_COLLECT = "Collect the records in a dictionary, and write them after the loops."
+_WRITTEN = f"the loops write to its LMDB database, which a resume cannot take back to the save. {_COLLECT}"
+_OPEN_FOR_WRITING = f"it is an open write transaction, whose records a kill discards. {_COLLECT}"
 #: The options of `lmdb.open` that `Environment.flags` gives back.
 _FLAGS = ("subdir", "readonly", "metasync", "sync", "map_async", "readahead", "writemap", "meminit", "lock")
 #: An environment does not tell how many named databases it was opened for, and room for more changes nothing.
