@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from harness import Crash
-from resumable import Run, loop
+from resumable import InexactWarning, ResumeError, Run, loop
 from resumable._engine.directory import forget_earlier_runs
 
 
@@ -82,3 +82,28 @@ def assert_exact_through_crashes(trainer, ignore=()):
 def printed_ignore(message):
     """The names that a message says to pass to `ignore=`."""
     return ast.literal_eval(re.search(r"ignore=(\[.*?['\"]\])(?=[.,] |\.$)", str(message))[1])
+
+
+def assert_goes_on_exactly(trainer, directory, done, ignore=()):
+    """For a run that crashed after `done` steps. The resume does only the others, and ends as the unwrapped one."""
+    resumed, steps = attempt(trainer, directory, ignore=ignore), Steps.ticks
+    assert resumed == attempt(trainer, None)
+    assert done + steps == Steps.ticks
+
+
+def crash(trainer, directory, done, ignore=()):
+    with pytest.raises(Crash):
+        attempt(trainer, directory, done, ignore)
+
+
+def refusal_of(trainer, directory, said):
+    with pytest.raises(ResumeError, match=said) as refusal:
+        attempt(trainer, directory)
+    return refusal.value
+
+
+def assert_warned_and_refused(trainer, said, crash_at=3, directory="refused"):
+    """The warning comes before the kill, and the refusal after it. Returns the refusal."""
+    with pytest.warns(InexactWarning, match=said):
+        crash(trainer, directory, crash_at)
+    return refusal_of(trainer, directory, said)

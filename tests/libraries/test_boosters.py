@@ -6,12 +6,11 @@ import lightgbm
 import numpy as np
 import pytest
 import xgboost
-from outcomes import assert_warned_and_refused
 
 import replaying
 import resumable
 from harness import Crash
-from replaying import assert_exact_through_crashes, attempt, tick
+from replaying import assert_exact_through_crashes, assert_warned_and_refused, attempt, tick
 
 X = np.random.default_rng(0).random((200, 6))
 Y = X.sum(1) + np.random.default_rng(1).random(200)

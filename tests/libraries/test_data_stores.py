@@ -10,10 +10,17 @@ import lmdb
 import numpy as np
 import polars as pl
 import pytest
-from outcomes import assert_warned_and_refused
 
 from harness import Crash
-from replaying import assert_exact_through_crashes, attempt, tick
+from replaying import (
+    assert_exact_through_crashes,
+    assert_goes_on_exactly,
+    assert_warned_and_refused,
+    attempt,
+    crash,
+    refusal_of,
+    tick,
+)
 from resumable import ResumeError
 from resumable_adapters.polars import PolarsAdapter
 
@@ -131,6 +138,17 @@ def test_the_shard_that_the_loops_have_moved_on_to_is_opened_again():
     os.rename("1.h5", "moved.h5")
     with pytest.raises(ResumeError, match=r"had opened 1\.h5.*Put it back"):
         attempt(trainer, "run")
+    os.rename("moved.h5", "1.h5")
+    assert_goes_on_exactly(trainer, "run", 3)
+
+
+def test_a_database_that_the_loops_had_opened_is_put_back():
+    trainer = partial(reading, *STORES["lmdb environment"], True)
+    crash(trainer, "run", 3)
+    os.rename("db", "moved")
+    refusal_of(trainer, "run", "had opened db.*Put it back")
+    os.rename("moved", "db")
+    assert_goes_on_exactly(trainer, "run", 3)
 
 
 def advance(store, index):
@@ -140,6 +158,17 @@ def advance(store, index):
 
 def test_a_cursor_goes_on_from_its_record():
     assert_exact_through_crashes(partial(reading, with_cursor, advance, False))
+
+
+def test_the_record_that_a_cursor_was_at_is_put_back():
+    trainer = partial(reading, with_cursor, advance, False)
+    crash(trainer, "run", 3)
+    with lmdb.open("db") as environment, environment.begin(write=True) as transaction:
+        value = transaction.pop(b"2")
+    refusal_of(trainer, "run", "was at the key b'2', which is gone. Put the database back")
+    with lmdb.open("db") as environment, environment.begin(write=True) as transaction:
+        transaction.put(b"2", value)
+    assert_goes_on_exactly(trainer, "run", 3)
 
 
 def add_to_hdf5(file, index):
@@ -161,12 +190,45 @@ def with_write_transaction():
     [
         (partial(hdf5, "r+"), add_to_hdf5, "write to its HDF5 file"),
         (lambda: lmdb.open("db"), add_to_lmdb, "write to its LMDB database"),
-        (with_write_transaction, lambda store, index: store[1].put(b"9", b"9"), "open write transaction"),
+        (with_write_transaction, lambda store, index: store[1].put(b"9", b"9"), "open write transaction.*Collect the"),
         (with_cursor, lambda store, index: list(store[2]), "cursor is at no record"),
     ],
 )
 def test_what_cannot_be_taken_back_is_warned_of_and_refused(open_store, step, said):
     assert_warned_and_refused(partial(reading, open_store, step, False), said, crash_at=4)
+
+
+def test_a_cursor_that_has_run_off_the_end_is_set_to_its_first_record():
+    def read_all(store, index):
+        records = list(store[2])
+        store[2].first()
+        return records
+
+    assert_exact_through_crashes(partial(reading, with_cursor, read_all, False))
+
+
+def test_an_hdf5_file_with_another_driver_is_opened_for_reading():
+    def with_mode(mode):
+        return partial(reading, partial(h5py.File, "0.h5", mode, driver="core"), STORES["hdf5 file"][1], False)
+
+    assert_warned_and_refused(with_mode("r+"), "with the driver 'core'. Open it with mode='r'")
+    assert_exact_through_crashes(with_mode("r"))
+
+
+def test_what_is_collected_is_written_after_the_loops():
+    def trainer(run, loop):
+        values, records = [], {}
+        with h5py.File("out.h5", "w") as file, lmdb.open("db") as environment, run:
+            for index in loop(range(4)):
+                tick()
+                values.append(np.random.rand())
+                records[b"%d" % index] = np.random.bytes(2)
+            file["values"] = values
+            with environment.begin(write=True) as transaction:
+                transaction.cursor().putmulti(records.items())
+            return file["values"][:].tolist(), [get_once(environment, index) for index in range(4)]
+
+    assert_exact_through_crashes(trainer)
 
 
 def test_a_polars_frame_that_the_loops_change_or_make_comes_back():

@@ -7,10 +7,9 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
-from outcomes import assert_warned_and_refused
 from torch.utils.data import DataLoader, TensorDataset
 
-from replaying import assert_exact_through_crashes, tick
+from replaying import assert_exact_through_crashes, assert_warned_and_refused, tick
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
 BARE = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}

@@ -5,10 +5,9 @@ from functools import partial
 
 import numpy as np
 import pytest
-from outcomes import assert_warned_and_refused
 
 from harness import EXAMPLES, Crash, assert_exact
-from replaying import Steps, assert_exact_through_crashes, tick
+from replaying import Steps, assert_exact_through_crashes, assert_warned_and_refused, tick
 from resumable import InexactWarning, Run, loop
 from resumable._engine.directory import forget_earlier_runs
 
