@@ -1,6 +1,7 @@
 """Run by `test_apart.py`, with four CPU devices."""
 
 import itertools
+import shutil
 import threading
 import warnings
 from functools import partial
@@ -20,7 +21,16 @@ from safetensors.flax import load_file
 
 import resumable
 from harness import Crash
-from replaying import assert_exact_at_every_step, assert_exact_through_crashes, attempt, tick
+from replaying import (
+    assert_exact_at_every_step,
+    assert_exact_through_crashes,
+    assert_goes_on_exactly,
+    assert_warned_and_refused,
+    attempt,
+    crash,
+    refusal_of,
+    tick,
+)
 from resumable._tools.cli import main
 from resumable.testing import AdapterConformance
 
@@ -339,8 +349,8 @@ def grain_iterator(run, loop):
     return described(seen)
 
 
-def grain_loader(run, loop):
-    sampler = grain.samplers.IndexSampler(4, shuffle=True, num_epochs=2, seed=0)
+def grain_loader(run, loop, seed=0):
+    sampler = grain.samplers.IndexSampler(4, shuffle=True, num_epochs=2, seed=seed)
     source = grain.sources.RangeDataSource(0, 4, 1)
     loader, seen = grain.DataLoader(data_source=source, sampler=sampler, operations=[grain.transforms.Batch(2)]), []
     with run:
@@ -450,6 +460,8 @@ def test_other_devices_are_refused_unless_the_user_allows_it():
         attempt(sharded, "run", 2)
     with pytest.raises(resumable.ResumeError, match=r"mesh was \{'model': 4\}.*\{'model': 2\}.*allow_inexact"):
         attempt(partial(sharded, devices=2), "run")
+    shutil.copytree("run", "with its devices")
+    assert_goes_on_exactly(sharded, "with its devices", 2)
     with pytest.warns(resumable.InexactWarning, match="mesh"):
         ended = sharded(
             resumable.Run("run", allow_inexact=True, ignore=["Steps", "devices"]), resumable.loop, devices=2
@@ -465,6 +477,28 @@ def test_a_compiled_function_that_reads_a_changing_variable_is_warned_of():
             weights, rate = step(weights), rate / 2
     assert [str(it.message)[:44] for it in caught] == ["step is compiled, and goes on with the rate "]
     assert after().tolist() == [1, 1]
+
+
+def test_a_changing_variable_is_passed_to_a_compiled_function():
+    def trainer(is_passed, run, loop):
+        rate, weights = 1.0, jnp.ones(2)
+        step = jax.jit(lambda weights, given: weights * given) if is_passed else jax.jit(lambda it, _: it * rate)
+        with run:
+            for _ in loop(range(4)):
+                tick()
+                weights, rate = step(weights, rate), rate / 2
+        return described(weights)
+
+    assert_warned_and_refused(partial(trainer, False), "Pass rate to it as an argument")
+    assert_exact_through_crashes(partial(trainer, True))
+
+
+def test_a_change_to_a_grain_loader_is_undone_or_gets_a_new_directory():
+    changed = partial(grain_loader, seed=1)
+    crash(grain_loader, "run", 2)
+    refusal_of(changed, "run", "Grain refuses the saved position. Undo the change, or use a new directory")
+    assert_goes_on_exactly(grain_loader, "run", 2)
+    assert_goes_on_exactly(changed, "new", 0)
 
 
 def test_a_schedule_that_its_first_trace_changes_is_no_alarm():

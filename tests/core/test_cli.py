@@ -64,6 +64,8 @@ def test_export(run, cli):
     assert cli("export", run, "model", "out put.safetensors")[0] == 0
     assert load_file("out put.safetensors")["layer.weight"].tolist() == [3, 3]
     assert "pass --force" in cli("export", run, "model", "out put.safetensors")[1]
+    assert cli("export", run / "ckpt-00000002", "model", "out put.safetensors", "--force")[0] == 0
+    assert load_file("out put.safetensors")["layer.weight"].tolist() == [2, 2]
     assert "it has: model" in cli("export", run, "nope", "other.safetensors")[1]
 
 
@@ -87,6 +89,7 @@ def test_a_live_job_is_watched_and_cannot_be_rolled_back(tmp_path, cli):
         job.wait()
         assert json.loads(watcher.stdout.readlines()[-1])["state"] == "stopped"
     assert watcher.returncode == 0
+    assert cli("rollback", "run")[0] == 0
 
 
 @pytest.mark.parametrize("command", ["status", "show", "verify", "rollback"])

@@ -75,6 +75,12 @@ def test_the_command_names_the_cause_before_its_effects(script, capsys):
     assert "weights" in report["findings"][1] and len(report["findings"]) == 2
 
 
+def test_what_was_not_restored_is_exact_once_state_names_it(drilled):
+    parts = "lost.append(item)\nweights += len(lost)", "lost = []"
+    assert_verdict(drilled(*parts, options="ignore='lost'", steps=4), "differs", "Name such state in state=")
+    assert_verdict(drilled(*parts, options="state={'lost': lost}", steps=4), "exact")
+
+
 def test_the_users_own_sitecustomize_still_runs(tmp_path, script, monkeypatch):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text("GREETING = 'hello from the site'")

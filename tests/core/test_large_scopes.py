@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import resumable
 from harness import Crash
-from replaying import assert_exact_at_every_step, attempt, tick
+from replaying import assert_exact_at_every_step, assert_exact_through_crashes, attempt, tick
 from resumable import InexactWarning, Run, loop
 from resumable._state import batches
 from resumable._state.ndarrays import ArrayRows, NumpyArray
@@ -162,6 +162,21 @@ def test_code_above_the_batches_sees_a_list_as_short_as_it_was():
 def test_a_loop_over_a_large_selection_gives_up_its_save_points(caplog):
     assert_exact_at_every_step(selecting(lambda data: data[-1100:], 1200), is_coarse=True)
     assert "it goes over a selection from a large container" in caplog.text
+    assert "Loop over their indices instead" in caplog.text
+
+    def over_the_indices(run, loop):
+        data = []
+        with run:
+            for _ in loop(range(2)):
+                data += map(row, range(1200))
+                for place, index in enumerate(loop(range(len(data) - 1100, len(data)))):
+                    tick()
+                    data[index]["seen"] += 1
+                    if place == 2:
+                        break
+        return [it["seen"] for it in data]
+
+    assert_exact_through_crashes(over_the_indices)
 
 
 def test_a_dictionary_that_set_up_code_fills_in_another_order_keeps_each_value_with_its_key(monkeypatch):

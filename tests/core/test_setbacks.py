@@ -5,6 +5,8 @@ import fcntl
 import json
 import mmap
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -161,7 +163,7 @@ def test_the_last_finite_checkpoint_stays_and_can_be_gone_back_to(capsys, bad, b
         assert train(crash_at=8, steps=9, keep=2, background=background)[1] == [6, 7]
     assert len(told) == 1 and main(["status", "run"]) == 0
     assert ["NOT FINITE" in line for line in capsys.readouterr().out.splitlines()[-3:]] == [False, True, True]
-    assert main(["rollback", "run", "good"]) == 0
+    assert main(shlex.split(re.search(r"with: resumable (.*) \(See", str(told[0].message))[1])) == 0
     assert train(steps=4) == (6, [2, 3])
 
 

@@ -168,6 +168,7 @@ def test_copy_refuses_a_folder_that_holds_something_else(capsys):
     Path("notes/todo.txt").touch()
     assert main(["copy", "run", "notes"]) == 2
     assert "holds something else" in capsys.readouterr().err and os.listdir("notes") == ["todo.txt"]
+    assert main(["copy", "run", "new"]) == 0 and resumable.load("new").progress[0].index == 6
 
 
 def test_a_rollback_keeps_what_the_older_checkpoint_and_the_one_set_aside_need(has_links):

@@ -1,5 +1,6 @@
 """`start_from` with `only`."""
 
+import re
 import shutil
 
 import numpy as np
@@ -56,9 +57,32 @@ def test_a_resume_needs_neither_the_other_run_nor_the_options(source):
         train("run", (0, 2), start_from="source", only=["model", "tree"])
     shutil.rmtree("source")
     assert train("fork", start_from="run") == train("run") == ([10, 6, 7, 10], 4)
-    shutil.rmtree("run/start-from")
-    with pytest.raises(resumable.ResumeError, match="began with model, tree"):
+    shutil.move("run/start-from", "moved")
+    with pytest.raises(resumable.ResumeError, match="began with model, tree") as refusal:
         train("run")
+    shutil.move("moved", re.search(r"Put that folder back, as (.*)\. \(", str(refusal.value))[1])
+    assert train("run") == ([10, 6, 7, 10], 0)
+
+
+def test_a_snapshot_is_started_from_by_naming_what_to_take(source):
+    with pytest.raises(resumable.ResumeError, match="is a snapshot") as refusal:
+        train("run", start_from="source/snapshots/last")
+    only = re.search(r"as in only='(\w+)'", str(refusal.value))[1]
+    assert train("run", start_from="source/snapshots/last", only=only) == ([8, 4, 0, 4], 4)
+
+
+def test_what_only_names_is_made_before_the_first_loop(source):
+    def fine_tune(is_early):
+        if is_early:
+            model = Part()
+        with Run("run", start_from="source", only="model"):
+            for _ in loop(range(1)):
+                model = model if is_early else Part()
+        return model.values[0]
+
+    with pytest.raises(resumable.ResumeError, match="Make it before that loop"):
+        fine_tune(is_early=False)
+    assert fine_tune(is_early=True) == 4
 
 
 def test_before_the_first_checkpoint_the_options_of_the_latest_launch_count(source):
