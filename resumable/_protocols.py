@@ -205,6 +205,10 @@ class Source:
         """
         return [self.iterable] if type(self).reopen is Source.reopen else []
 
+    def may_know_its_position(self) -> bool:
+        """True if `reopen` will jump, or may once a second item has shown that it can. The loop may then steer it."""
+        return False
+
     def drift(self) -> str | None:
         """The name of a setting that has changed since the pass was opened, and that `reopen` would get wrong."""
         return None

@@ -55,7 +55,7 @@ SOURCES = [path for folder in ("resumable", "adapters") for path in (ROOT / fold
 
 def test_every_warning_and_error_names_a_page():
     calls = [(path, it) for path in SOURCES for it in ast.walk(ast.parse(path.read_text())) if type(it) is ast.Call]
-    names = ("ResumeError", "warn", "warn_once")
+    names = ("ResumeError", "warn", "warn_once", "warn_of_loss", "refuse_inexact")
     messages = [(path, it) for path, it in calls if getattr(it.func, "id", getattr(it.func, "attr", "")) in names]
     unnamed = [(path.name, it.lineno) for path, it in messages if "page" not in {key.arg for key in it.keywords}]
     assert len(messages) > 80 and [name for name, _ in unnamed] == ["_errors.py"], unnamed

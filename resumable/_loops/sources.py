@@ -108,7 +108,7 @@ class _Unproven(StatefulSource, Iterator[Any]):
     """A source with an unknown `state_dict`. It is replayed unless its first two items show that to be complete."""
 
     def open(self) -> Iterator[Any]:
-        self._digests: list[str] = []
+        self._has_moved = False
         self.opened = iter(self.iterable)
         self._first = self._digest()
         return self.opened if type(self.owner) in _keeps_position else self
@@ -121,14 +121,19 @@ class _Unproven(StatefulSource, Iterator[Any]):
             return ""
 
     def __next__(self) -> Any:
-        item = next(self.opened)
-        if type(self.owner) not in _keeps_position:
-            self._digests.append(self._digest())
-            if has_something_in_hand(self.opened, self.owner):
-                _keeps_position[type(self.owner)] = False
-            elif len(self._digests) == 2:  # a state that has not moved with the first item lags behind
-                _keeps_position[type(self.owner)] = len({self._first, *self._digests}) == 3
+        if type(self.owner) in _keeps_position:
+            return next(self.opened)
+        # Around the fetch alone, since the loop's body may move the state too.
+        before, item = self._digest(), next(self.opened)
+        if before == self._digest() or has_something_in_hand(self.opened, self.owner):
+            _keeps_position[type(self.owner)] = False
+        elif self._has_moved:
+            _keeps_position[type(self.owner)] = True
+        self._has_moved = True
         return item
+
+    def may_know_its_position(self) -> bool:
+        return _keeps_position.get(type(self.owner), True)
 
     def position(self) -> Any:
         self.owned = ()

@@ -18,10 +18,12 @@ from resumable._plugins import adapters, ask
 from resumable._protocols import Role
 from resumable._state import digests, in_flight, reading, sets, slots
 from resumable._state.bars import read_bars
+from resumable._state.exposure import Exposure, exposed_to
 from resumable._state.functions import Recipes
 from resumable._state.graph import Scan
 from resumable._state.harmless import is_data
-from resumable._state.nodes import Kind, Node, reachable
+from resumable._state.losses import Loss, forgotten, made_in_the_loops
+from resumable._state.nodes import Kind, Node
 from resumable._state.python import StatefulHandler
 from resumable._state.records import SCOPE, Place, Record, SavedState, Tree
 from resumable._state.row_views import find_row_views
@@ -32,29 +34,11 @@ from resumable._state.stopwatches import Stopwatches, read_clock
 from resumable._state.thresholds import LARGE_BYTES
 from resumable._state.tracker import ORDER, Known, Tracker, hold
 from resumable._state.tree import Encoder, freeze
-from resumable._state.views import clusters, find_views
+from resumable._state.views import find_views
 
 WRAPPED = "<wrapped>"
 NEW = "<new>"
-_SHARING_DEPTH = 8
 Copies = dict[Hashable, Array]
-
-
-@dataclass
-class Loss:
-    """Why a thing will not come back, and what the user can do about it."""
-
-    value: Callable[[], Any]
-    reason: str
-    remedy: str = ""
-    #: Set if what is lost has no node, as a tuple has none. `value` is then its holder, and this is its place there.
-    place: Key | None = None
-    page: str = "cannot-save"
-    is_in_flight: bool = False
-
-    @classmethod
-    def of(cls, value: Any, error: Unstorable, place: Key | None = None) -> Loss:
-        return cls(hold(value), error.reason, error.remedy, place, error.page or cls.page)
 
 
 @dataclass
@@ -111,6 +95,7 @@ class _Capture:
         self._held: list[tuple[Record, Any]] = []
         self._passing: list[tuple[Record, Callable[[], Any]]] = []
         self._views = find_views(scan, lambda node: tracker.is_old(node.value))
+        self._exposure = Exposure(tracker, scan)
         self._functions = Recipes(scan, tracker.known)
         self._node = Node("", None)  # the node whose record is being written
 
@@ -398,7 +383,7 @@ class _Capture:
             description = [array.kind, array.dtype, list(array.shape), array.meta]
             record.view = ({"ref": self._name(base)}, offset, array.strides(), description)
         elif array.outlives_process and self._tracker.name(node, self._scan) is None:
-            raise _made_in_the_loops(node)  # a copy would not write to its file
+            raise made_in_the_loops(node)  # a copy would not write to its file
         else:
             record.whole = self._encoder.content(node.value, node.path)
         if not record.old and array.subclass is not None:
@@ -418,7 +403,7 @@ class _Capture:
                 record.shell = ask("reduce", value) and encoder.content(value, node.path)
             # It is a loss after all if it leads to a function or a file, or if it is data that the loops have replaced.
             if record.shell is None and (node.links or is_data(value)):
-                raise _made_in_the_loops(node)
+                raise made_in_the_loops(node)
         elif ask("reduce", value) is not None:
             record.shell = self._state_encoder.content(value, node.path)
         else:
@@ -429,15 +414,15 @@ class _Capture:
         for other in self._tracker.first_level() if layout is not None else ():
             if other.cls is type(node.value) and other.layout == layout:
                 return other.name
-        raise _made_in_the_loops(node)
+        raise made_in_the_loops(node)
 
     def _add_slots(self, record: Record, node: Node, known: Known | None, wanted: Collection[Key | None]) -> None:
-        loader = _exposed_to(node) if self._scan.is_full and record.old else None
+        loader = exposed_to(node) if self._scan.is_full and record.old else None
         # An adapter's own load is known to keep such values in their places.
         is_plain = type(loader) is StatefulHandler
         for key, value in node.slots.items():
-            keeps_state = is_plain and key not in wanted and not self._holds_handle(value)
-            if key not in wanted and not (loader and self._needs_its_place(value, keeps_state)):
+            keeps_state = is_plain and key not in wanted and not self._exposure.holds_handle(value)
+            if key not in wanted and not (loader and self._exposure.needs_its_place(value, keeps_state)):
                 continue
             if known is not None and known.level and self._tracker.is_handed_down(known, key, value):
                 continue
@@ -460,36 +445,6 @@ class _Capture:
     @cached_property
     def _stopwatches(self) -> Stopwatches:
         return Stopwatches(code for code, _ in self._scan.reach.code)
-
-    def _holds_handle(self, value: Any) -> bool:
-        """Whether it leads to a thing such as a thread pool, which a load may close as it replaces the value."""
-        held = reachable(
-            self._scan.children([value]), lambda it: () if it.handler else self._scan.children(it.slots.values())
-        )
-        return any(node.kind in (Kind.HARMLESS, Kind.OPAQUE) for node in held)
-
-    def _needs_its_place(self, value: Any, keeps_state: bool, depth: int = 0) -> bool:
-        """Whether this value, or a thing inside it, has a second holder; or, if it `keeps_state`, any saved state."""
-        for node in self._scan.children([value]):
-            is_code = isinstance(node.value, type | types.FunctionType)
-            if node.kind is Kind.TABLE or (
-                node.kind is Kind.PART and (depth or keeps_state)
-            ):  # their holders are not counted
-                return True
-            if is_code or node.kind not in (Kind.OBJECT, Kind.SLOTS, *digests.HASHED):
-                continue
-            if node.holders > 1 or (node.kind is Kind.ARRAY and node in self._sharing_memory):
-                return True
-            if keeps_state and (node.handler or self._tracker.changed.get(self._tracker.name(node, self._scan) or "")):
-                return True
-            inside = node.slots.values() if depth < _SHARING_DEPTH else ()
-            if any(self._needs_its_place(it, keeps_state, depth + 1) for it in inside):
-                return True
-        return False
-
-    @cached_property
-    def _sharing_memory(self) -> set[Node]:
-        return {node for cluster in clusters(self._scan.nodes) for node in cluster}
 
     def _place(self, node: Node, key: Key) -> Place:
         how, name = ("item", node.keys[key[1]]) if key[0] == "nth" else key
@@ -534,7 +489,7 @@ class _Capture:
         for turn, owner in enumerate(found.owners):
             self._records[owner].turn = turn
             for key in found.forgotten_places(owner, changed) if self._tracker.is_old(owner.value) else ():
-                self._losses.append(_forgotten(owner, key))
+                self._losses.append(forgotten(owner, key))
         return found.inside
 
     def _has_changed(self, node: Node, record: Record) -> bool:
@@ -565,7 +520,7 @@ class _Capture:
         for node in [it for it in self._names if it.kind is Kind.HARMLESS and it not in self._records]:
             holders = (it for it in self._referrers[node] if not isinstance(it.value, reading.CONTAINERS))
             if any(it in self._names for it in holders):  # harmless or not, that object would lack an attribute
-                self._lose(node, _made_in_the_loops(node))
+                self._lose(node, made_in_the_loops(node))
         dropped = set()
         for node in self._incomplete:
             if node in dropped or node in kept or node not in self._names:
@@ -574,21 +529,8 @@ class _Capture:
             if not isinstance(node.value, reading.CONTAINERS) or node not in self._records:
                 record = self._records.pop(node, None)
                 if record is not None and isinstance(node.handler, StatefulHandler):
-                    self._losses.append(Loss.of(node.value, _made_in_the_loops(node)))
+                    self._losses.append(Loss.of(node.value, made_in_the_loops(node)))
             self._incomplete += self._referrers[node]
-
-
-def _made_in_the_loops(node: Node) -> Unstorable:
-    reason = f"{node.described} that was made inside the loops"
-    return Unstorable(reason, "Make it before them, and change it in place", page="made-in-loops")
-
-
-def _forgotten(owner: Node, key: Key) -> Loss:
-    reason = (
-        f"the loops change {slots.join(owner.path, key)}, and the load_state_dict of {owner.path} leaves it out. That "
-        "object gets only its load, since it holds something that nothing else can bring back"
-    )
-    return Loss(hold(owner.value), reason, "Put it in the state_dict, and load it", key)
 
 
 def _refuse_conditions(value: Any) -> None:
@@ -599,14 +541,6 @@ def _refuse_conditions(value: Any) -> None:
 
 def _is_held(node: Node) -> bool:
     return node.kind is Kind.SCOPE and node.value.name == HELD
-
-
-def _exposed_to(node: Node) -> StatefulHandler | None:
-    """The handler whose `load_state_dict` may replace the node's values, by copies or by fresh ones."""
-    holder: Node | None = node
-    while holder is not None and holder.handler is None:
-        holder = holder.parent if holder.place is not None else None
-    return holder.handler if holder is not None and isinstance(holder.handler, StatefulHandler) else None
 
 
 def plain_copy(container: Any) -> Any:

@@ -53,6 +53,7 @@ def _by_pickle_protocol(value: Any) -> list[Any] | None:
     cls = type(value)
     maker: Any
     arguments: Any
+    state: Any
     is_deprecated = cls.__module__ == "itertools" and sys.version_info >= (3, 12)
     try:
         with warnings.catch_warnings(action="ignore") if is_deprecated else nullcontext():

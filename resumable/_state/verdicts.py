@@ -14,8 +14,9 @@ from resumable._errors import Unstorable
 from resumable._plugins import ask
 from resumable._protocols import Role
 from resumable._state import slots
-from resumable._state.capture import Captured, Loss
+from resumable._state.capture import Captured
 from resumable._state.graph import Scan
+from resumable._state.losses import Loss
 from resumable._state.nodes import Kind, Node, reachable
 from resumable._state.scopes import HELD, Line
 from resumable._state.traced import stale_reads

@@ -298,6 +298,34 @@ def test_a_source_whose_state_is_not_all_of_its_position_is_exact(kind):
     assert_exact_at_every_step(trainer)
 
 
+def test_the_loop_may_steer_a_source_whose_state_is_complete():
+    class Steered:
+        def __init__(self):
+            self.load_state_dict((list(range(6)), 0))
+
+        def __iter__(self):
+            while self.pool:
+                yield self.pool.pop(self.skip % len(self.pool))
+
+        def state_dict(self):
+            return list(self.pool), self.skip
+
+        def load_state_dict(self, state):
+            self.pool, self.skip = state
+
+    def trainer(run, loop):
+        seen, source = [], Steered()
+        with run:
+            for item in loop(source):
+                tick()
+                source.skip += item + 1
+                seen.append(item)
+        return seen
+
+    assert_exact_at_every_step(trainer)
+    assert_exact_through_crashes(trainer)
+
+
 def prefetched(make):
     waiting = queue.Queue(1)
 

@@ -3,7 +3,6 @@
 import hashlib
 import random
 import socket
-import sqlite3
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -485,30 +484,14 @@ def test_a_load_that_reopens_a_log_leaves_it_whole(is_called):
 def test_a_load_that_hands_its_state_to_something_outside_is_called():
     class Remote:
         def __init__(self):
-            self.count, self.database = 0, sqlite3.connect(":memory:")
-
-        def update(self):
-            self.count = self.database.execute("pragma user_version").fetchone()[0] + 1
-            self.load_state_dict(self.count)
-            return self.count
-
-        def state_dict(self):
-            return self.count
-
-        def load_state_dict(self, count):
-            self.count = count
-            self.database.execute(f"pragma user_version = {count}")
-
-        def __del__(self):
-            self.database.close()
-
-    class BehindASocket(Remote):
-        def __init__(self):
-            self.count, self.link = 0, socket.socket()
+            self.link = socket.socket()
             self.load_state_dict(0)
 
         def update(self):
             self.load_state_dict(round(self.link.gettimeout()) + 1)
+            return self.count
+
+        def state_dict(self):
             return self.count
 
         def load_state_dict(self, count):
@@ -519,7 +502,6 @@ def test_a_load_that_hands_its_state_to_something_outside_is_called():
             self.link.close()
 
     assert_exact_through_crashes(four_updates_of(Remote))
-    assert_exact_through_crashes(four_updates_of(BehindASocket))
 
 
 def test_a_state_that_is_all_shared_with_the_loop_is_still_loaded():

@@ -79,6 +79,8 @@ class Tape(Iterator[Any]):
 
     def problem(self) -> str | None:
         """Why a replay would not get to where the pass is now, and the remedy."""
+        if self._source.may_know_its_position():
+            return None
         if self._problem is None and self._settings is not None:
             self._note_change(self._settings.changed())
         self._note_change(self._source.drift())

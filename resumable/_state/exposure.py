@@ -1,0 +1,59 @@
+"""Which unchanged places a checkpoint must hold all the same, since a `load_state_dict` may put a copy there."""
+
+from __future__ import annotations
+
+import types
+from functools import cached_property
+from typing import Any
+
+from resumable._state import digests
+from resumable._state.graph import Scan
+from resumable._state.nodes import Kind, Node, reachable
+from resumable._state.python import StatefulHandler
+from resumable._state.tracker import Tracker
+from resumable._state.views import clusters
+
+_SHARING_DEPTH = 8
+
+
+def exposed_to(node: Node) -> StatefulHandler | None:
+    """The handler whose `load_state_dict` may replace the node's values, by copies or by fresh ones."""
+    holder: Node | None = node
+    while holder is not None and holder.handler is None:
+        holder = holder.parent if holder.place is not None else None
+    return holder.handler if holder is not None and isinstance(holder.handler, StatefulHandler) else None
+
+
+class Exposure:
+    def __init__(self, tracker: Tracker, scan: Scan) -> None:
+        self._tracker, self._scan = tracker, scan
+
+    def holds_handle(self, value: Any) -> bool:
+        """Whether it leads to a thing such as a thread pool, which a load may close as it replaces the value."""
+        held = reachable(
+            self._scan.children([value]), lambda it: () if it.handler else self._scan.children(it.slots.values())
+        )
+        return any(node.kind in (Kind.HARMLESS, Kind.OPAQUE) for node in held)
+
+    def needs_its_place(self, value: Any, keeps_state: bool, depth: int = 0) -> bool:
+        """Whether this value, or a thing inside it, has a second holder; or, if it `keeps_state`, any saved state."""
+        for node in self._scan.children([value]):
+            is_code = isinstance(node.value, type | types.FunctionType)
+            if node.kind is Kind.TABLE or (
+                node.kind is Kind.PART and (depth or keeps_state)
+            ):  # their holders are not counted
+                return True
+            if is_code or node.kind not in (Kind.OBJECT, Kind.SLOTS, *digests.HASHED):
+                continue
+            if node.holders > 1 or (node.kind is Kind.ARRAY and node in self._sharing_memory):
+                return True
+            if keeps_state and (node.handler or self._tracker.changed.get(self._tracker.name(node, self._scan) or "")):
+                return True
+            inside = node.slots.values() if depth < _SHARING_DEPTH else ()
+            if any(self.needs_its_place(it, keeps_state, depth + 1) for it in inside):
+                return True
+        return False
+
+    @cached_property
+    def _sharing_memory(self) -> set[Node]:
+        return {node for cluster in clusters(self._scan.nodes) for node in cluster}
