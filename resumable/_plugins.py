@@ -3,6 +3,8 @@
 import pkgutil
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -51,6 +53,14 @@ def ask(question: str, *arguments: Any) -> Any:
         if answer is not None:
             return answer
     return None
+
+
+@contextmanager
+def restoring() -> Iterator[None]:
+    with ExitStack() as stack:
+        for adapter in adapters():
+            stack.enter_context(adapter.restoring())
+        yield
 
 
 def live_array(value: Any) -> LiveArray | None:

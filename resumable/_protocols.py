@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, IntEnum
 from types import FunctionType
@@ -367,6 +367,14 @@ class Adapter:
     def team(self) -> Team | None:
         """The other processes, if the job has several."""
         return None
+
+    def training_concerns(self, names: Collection[str]) -> list[str]:
+        """Why a save here, in a loop that trains, would not be exact. `names` are those that the user's code has."""
+        return []
+
+    def restoring(self) -> AbstractContextManager[object]:
+        """Held while state is put back. It leaves any mode in which the arrays that are made could not be trained."""
+        return nullcontext()
 
     def running(self) -> AbstractContextManager[object]:
         """Returns a context manager that is held for the whole run. It must undo its patches on exit."""

@@ -88,7 +88,7 @@ class Pasts:
 
     def _capture(self, level: Level, found: Reads, skip: set[int] | None = None) -> Captured | None:
         scan, read = self._scan(found)
-        if self._program.wait_for_futures(read):
+        if self._program.wait_for_work(read):
             scan, read = self._scan(found)
         pasts = level.start.captures() if level.start else []
         spent = sum(it.nbytes for it in {it for past in pasts for it in past.copies.values()})

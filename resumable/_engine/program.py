@@ -78,7 +78,7 @@ class Program:
         self.in_reach, self.logs = {id(node.value) for node in scan.nodes}, log_paths(scan)
         return scan
 
-    def wait_for_futures(self, nodes: Iterable[Node]) -> bool:
+    def wait_for_work(self, nodes: Iterable[Node]) -> bool:
         """Returns whether it had to, so that a new scan is needed. A rerun submits those with names again."""
         return in_flight.wait_for(node.value for node in nodes if self.tracker.known(node) is None)
 

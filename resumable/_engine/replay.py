@@ -17,6 +17,7 @@ from resumable._loops.passes import Pass
 from resumable._loops.replayed.fingerprints import matches
 from resumable._loops.replayed.tape import Tape
 from resumable._loops.sources import END, prepend
+from resumable._plugins import restoring
 from resumable._progress import describe
 from resumable._protocols import Role, Skip
 from resumable._state import report, slots
@@ -24,6 +25,7 @@ from resumable._state.checking import differences
 from resumable._state.fit import check_program
 from resumable._state.graph import Scan
 from resumable._state.orders import put_in_order
+from resumable._state.own_loads import accept_what_loads_left
 from resumable._state.records import Ending, Opening, SavedState
 from resumable._state.restore import Restore, set_random_state
 from resumable._state.settings import SHAPE, VALUE, Difference, compare_settings, refuse_reuse, retrace
@@ -178,6 +180,7 @@ class Replay:
         level.data_generators.restore(opening.data_generators)
         set_random_state(opening.random)
 
+    @restoring()
     def rewind(self, level: Level, scan: Scan) -> None:
         """Give an outer loop the start of its iteration, and the weights of the save."""
         current = level.loop
@@ -196,6 +199,7 @@ class Replay:
                 self._save.preview({name for past in pasts for name in past.read})
         _apply(restore)
 
+    @restoring()
     def skip_finished(self, level: Level, scan: Scan, left: SavedState) -> None:
         """Hand back what a finished inner loop left behind."""
         current, restore = level.loop, self._program.restore(scan, self._fitting(left), self._save)
@@ -258,12 +262,14 @@ class Replay:
             file.flush()
         restore = self._program.restore(scan, self._record.now)
         restore.feeding, restore.calls_every_load = feeding(chain), self._record.format is not None
-        self._saver.settle(scan, restore.apply())
+        with restoring():
+            self._saver.settle(scan, restore.apply())
         self._program.tracker.made.clear()
         self._program.histories, self._save, self._set_up = dict(self._history), None, None
         restored = self._program.scan()
         self._check_restored(restored)
         self._has_arrived = True
+        accept_what_loads_left(self._program.tracker, restored, self._record.now)
         if not self._saver.writer.inspector.known:  # the checkpoint's weights were finite
             self._program.health.note_healthy(restored)
         weights = self._program.weights_stamp()  # the restore has touched them, but that was no training

@@ -17,7 +17,7 @@ from resumable._engine.ranks import Place
 from resumable._engine.waiting import Waiting
 from resumable._errors import SaveError, Unstorable, notify
 from resumable._logs import open_logs
-from resumable._plugins import ask
+from resumable._plugins import adapters, ask
 from resumable._protocols import Guard, Handler, Role
 from resumable._state import report
 from resumable._state.capture import Captured, capture
@@ -26,7 +26,7 @@ from resumable._state.nodes import Node
 from resumable._state.records import Ending, LoopRecord, RankRecord, Record, SavedState
 from resumable._state.tracker import Tracker
 from resumable._state.tree import freeze
-from resumable._state.verdicts import Account, Concern, LateModules, stale_traces
+from resumable._state.verdicts import Account, Concern, Lasts, LateModules, stale_traces
 from resumable._storage import retention
 from resumable._storage.draft import Draft
 from resumable._storage.save import Save
@@ -139,7 +139,7 @@ class Saver:
         guards = self._guards() if background else []
         held = [value for captured in earlier for _, value in captured.held]
         scan = program.scan(full=True, held=held)
-        if program.wait_for_futures(scan.nodes):
+        if program.wait_for_work(scan.nodes):
             scan = program.scan(full=True, held=held)
         last = replace(innermost.record(), exhausted=innermost.loop.is_exhausted)
         now = self._capture(scan, owned_by(chain))
@@ -168,7 +168,7 @@ class Saver:
         """Find out what a save would hold and lose here, and tell the user. Nothing is copied or written."""
         chain[-1].loop.source.position()  # this call makes the source update its `owned`
         scan = self._program.scan(full=True, defers=self._program.tracker.is_costly_input)
-        if self._program.wait_for_futures(scan.nodes):
+        if self._program.wait_for_work(scan.nodes):
             scan = self._program.scan(full=True, defers=self._program.tracker.is_costly_input)
         now = self._capture(scan, owned_by(chain))
         verify(chain, self._program, scan)
@@ -204,7 +204,11 @@ class Saver:
         fed = [feeding(chain[: depth + 1]) for depth in range(len(chain))]
         starts = [(past, fed[it.loop.depth]) for it in chain[:-1] if it.start for past in it.start.captures()]
         account = Account(scan, tracker, now, fed[-1], starts)
-        return [*account.concerns(), *self._late_modules.concerns(scan, tracker), *stale_traces(scan, tracker)]
+        found = [*account.concerns(), *self._late_modules.concerns(scan, tracker), *stale_traces(scan, tracker)]
+        for adapter in adapters() if chain[-1].trains else ():
+            reasons = adapter.training_concerns(scan.reach.names)
+            found += [Concern(it, it, None, "will-differ", lasts=Lasts.A_PASS) for it in reasons]
+        return found
 
     def _report(self, scan: Scan, now: Captured, chain: list[Level], concerns: list[Concern]) -> None:
         size, names = report.contents(scan, now)

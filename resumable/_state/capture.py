@@ -244,13 +244,15 @@ class _Capture:
 
     def _is_in_flight(self, node: Node, known: Known | None) -> bool:
         """Notes the loss of a thing that is busy with work that a rerun would not start again."""
-        doing = in_flight.activity(node.value) if node.kind in (Kind.HARMLESS, Kind.SLOTS) else None
+        is_new_thread = node.kind is Kind.OPAQUE and known is None
+        doing = in_flight.activity(node.value) if is_new_thread or node.kind in (Kind.HARMLESS, Kind.SLOTS) else None
         if doing is None or (known is None and in_flight.is_semaphore(node.value)):
             return False
         if known is not None and (doing == known.activity or in_flight.is_future(node.value)):
             return False
         remedy = "Let it finish within the step"
-        self._losses.append(Loss(hold(node.value), f"{node.described} {doing}", remedy, None, "in-flight", True))
+        if self._scan.is_full or node in self._read:  # a replay that does not read it has no need of it
+            self._losses.append(Loss(hold(node.value), f"{node.described} {doing}", remedy, None, "in-flight", True))
         self._incomplete.append(node)
         return True
 

@@ -157,6 +157,13 @@ def is_closed(value: Any) -> bool:
     return type(value) in _KINDS and value.closed
 
 
+def make_closed(name: str) -> Any:
+    """Stands for a file that the loops have opened and closed. It has the name, and touches nothing of that name."""
+    with io.FileIO(os.devnull) as file:
+        file.name = name
+    return file
+
+
 def is_on_disk(file: Any) -> bool:
     raw = getattr(getattr(file, "buffer", file), "raw", file)
     return type(raw) is io.FileIO and stat.S_ISREG(os.fstat(raw.fileno()).st_mode)

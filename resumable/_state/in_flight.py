@@ -1,4 +1,4 @@
-"""Work that goes on beside the loops: futures, pools, and held locks. It is waited for, and never saved as data.
+"""Work that goes on beside the loops: futures, threads, pools, held locks. It is waited for, and never saved as data.
 
 This file alone knows the private attributes that tell whether such a thing is at rest.
 """
@@ -6,12 +6,13 @@ This file alone knows the private attributes that tell whether such a thing is a
 import concurrent.futures
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
-#: Seconds that a save waits for futures. One that takes longer is not waited for again.
+#: Seconds that a save waits for futures and threads. One that takes longer is not waited for again.
 PATIENCE = 5.0
 _LOCK = type(threading.Lock())
 #: By module, the class and the attribute that holds its unfinished jobs.
@@ -20,7 +21,7 @@ _POOLS = {
     "concurrent.futures.process": ("ProcessPoolExecutor", "_pending_work_items"),
 }
 
-_slow: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
+_slow: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:
@@ -54,6 +55,8 @@ def activity(value: Any) -> str | None:
     cls = type(value)
     if issubclass(cls, Future):
         return None if value.done() else "that is still running"
+    if issubclass(cls, threading.Thread):
+        return "that is still running" if value.is_alive() else None
     if cls is _LOCK:
         return "that is held" if value.locked() else None
     if issubclass(cls, threading.Semaphore):
@@ -82,9 +85,27 @@ def make_semaphore(free: int, bound: int | None) -> threading.Semaphore:
     return made
 
 
+def is_finished_thread(value: Any) -> bool:
+    return type(value) is threading.Thread and value.ident is not None and not value.is_alive()
+
+
+def make_finished_thread() -> threading.Thread:
+    thread = threading.Thread()
+    thread.start()
+    thread.join()
+    return thread
+
+
 def wait_for(values: Iterable[Any]) -> bool:
-    """Lets the futures among `values` finish. Returns whether there were any to wait for."""
-    running = [value for value in values if is_future(value) and not value.done() and value not in _slow]
-    _, unfinished = concurrent.futures.wait(running, PATIENCE)
-    _slow.update(unfinished)
+    """Lets the futures and threads among `values` finish. Returns whether there were any to wait for."""
+    working = (it for it in values if issubclass(type(it), Future | threading.Thread) and activity(it))
+    running = [it for it in working if it not in _slow and it is not threading.current_thread()]
+    deadline = time.monotonic() + PATIENCE
+    for work in running:
+        left = max(deadline - time.monotonic(), 0)
+        if is_future(work):
+            concurrent.futures.wait([work], left)
+        else:
+            work.join(left)
+    _slow.update(filter(activity, running))
     return bool(running)

@@ -6,10 +6,12 @@ from typing import Any, Protocol
 
 from resumable._protocols import Handler, Role
 from resumable._state import files, slots
+from resumable._state.graph import Scan
 from resumable._state.matching import Matcher
 from resumable._state.python import StatefulHandler
-from resumable._state.records import Record
+from resumable._state.records import Record, SavedState
 from resumable._state.tracker import Tracker
+from resumable._state.tree import is_atom
 
 
 class Restoring(Protocol):
@@ -112,3 +114,17 @@ class OwnLoads:
 
 def _may_be_data(value: Any) -> bool:
     return callable(value) or hasattr(type(value), "__iter__") or hasattr(type(value), "__getitem__")
+
+
+def accept_what_loads_left(tracker: Tracker, scan: Scan, saved: SavedState) -> None:
+    """A plain value that only a load has changed, such as the step it resumed at, is not the loops' to save."""
+    for record in saved.nodes:
+        known = tracker.find(record.name) if record.shared is not None and record.old else None
+        node = scan.node(known.value()) if known else None
+        if known is None or known.places is None or node is None:
+            continue
+        recorded = [place for place, _ in record.slots]
+        for key, value in node.slots.items():
+            if is_atom(value) and key not in recorded:
+                known.places[key] = value
+                tracker.changed.get(known.name, set()).discard(key)

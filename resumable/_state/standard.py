@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from resumable._protocols import Adapter
-from resumable._state import caches, in_flight, slots
+from resumable._state import caches, files, in_flight, slots
 from resumable._state.slots import DEAD_PROXY
 from resumable._state.tree import is_atom, listed
 
@@ -119,6 +119,10 @@ class StandardAdapter(Adapter):
             return ["fresh", _FRESH_TYPES[cls]]
         if cls is threading.Condition:
             return ["condition", value.acquire.__self__]
+        if files.is_closed(value):
+            return ["closed file", str(getattr(value, "name", ""))]
+        if in_flight.is_finished_thread(value):
+            return ["finished thread"]
         if in_flight.is_semaphore(value):
             return ["semaphore", *in_flight.permits(value)]
         if cls.__module__ == "typing" or cls in (types.GenericAlias, types.UnionType):
@@ -176,6 +180,10 @@ class StandardAdapter(Adapter):
                 return Any if name == "annotation" else _FRESH[name]()
             case ["condition", lock] if type(lock) in _FRESH_TYPES:
                 return threading.Condition(lock)
+            case ["closed file", str(name)]:
+                return files.make_closed(name)
+            case ["finished thread"]:
+                return in_flight.make_finished_thread()
             case ["semaphore", int(free), int() | None as bound]:
                 return in_flight.make_semaphore(free, bound)
             case ["view", name, dict(mapping)] if name in _VIEWS.values():

@@ -6,6 +6,7 @@ import enum
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -102,9 +103,14 @@ class Account:
         return found | dict.fromkeys(self._scan.dead, Verdict.DEAD) | dict.fromkeys(self._scan.ignored, Verdict.IGNORED)
 
     def lost(self) -> list[Concern]:
-        return list({concern.cause: concern for concern in map(self._explain, reversed(self._losses))}.values())[::-1]
+        """One for each cause. Its `ignore=` covers all that have that cause, such as the items of one list."""
+        alike: dict[str, list[tuple[Node, str]]] = {}
+        for node in self._losses:
+            concern = self._explain(node)
+            alike.setdefault(concern.cause, []).append((node, concern.path))
+        return [self._explain(found[0][0], _common_path([path for _, path in found])) for found in alike.values()]
 
-    def _explain(self, node: Node) -> Concern:
+    def _explain(self, node: Node, wider_path: str | None = None) -> Concern:
         loss = self._losses[node]
         reason, remedy, page, culprit = loss.reason, loss.remedy or _WRAP, loss.page, node
         iterator = next((it for it in node.lineage() if it.is_iterator), None)
@@ -115,14 +121,16 @@ class Account:
         path = _ignorable(node, loss.place) if loss.place else _ignorable(culprit)
         if page == "shared-memory" and node.owner is not None:  # its owner's load would still write to that memory
             path = _ignorable(node.owner[0])
-        what = "it" if path == culprit.path or loss.place else f"anything in {path}"
+        cause, is_exact = _INDICES.sub("", path), wider_path in (None, path)
+        what = "it" if is_exact and (path == culprit.path or loss.place) else f"anything in {wider_path or path}"
+        path = wider_path or path
         message = (
             f"{reason}. A resume will not bring it back. {remedy}; or, if no result depends on {what}, "
             f"pass ignore=[{path!r}]."
         )
         lasts = Lasts.A_WHILE if any(loss is it for it in self._in_flight) else self._lifetime(culprit)
         touches_results = not any(ask("is_only_logged", it.value) for it in node.lineage())
-        return Concern(_INDICES.sub("", path), message, _line(node), page, path, lasts, touches_results)
+        return Concern(cause, message, _line(node), page, path, lasts, touches_results)
 
     def _lifetime(self, node: Node) -> Lasts:
         return Lasts.FOR_GOOD if self._tracker.is_old(node.value) else Lasts.A_PASS
@@ -159,6 +167,13 @@ class Account:
                 )
                 cause, lasts = f"{shared.path} in a thread", self._lifetime(shared)
                 yield Concern(cause, message, _line(shared), "shared-with-thread", _ignorable(shared), lasts)
+
+
+def _common_path(paths: list[str]) -> str:
+    """Of paths that differ only in their indices."""
+    first, last = min(paths), max(paths)
+    common = "".join(one for one, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, last)))
+    return common if common == first else common[: common.rfind("[")]
 
 
 def _ignorable(node: Node, place: slots.Key | None = None) -> str:

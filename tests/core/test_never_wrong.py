@@ -202,6 +202,7 @@ def counting():
     [
         lambda it: SimpleNamespace(inner={"a key": it}),
         lambda it: [0, (1, it)],
+        lambda it: [SimpleNamespace(items=enumerate(it)) for _ in range(3)] + [SimpleNamespace(items=map(abs, it))],
         lambda it: {it},
         lambda it: {it: 1},
         lambda it: [*({"row": row} for row in range(1100)), it],

@@ -504,6 +504,15 @@ def test_a_load_that_hands_its_state_to_something_outside_is_called():
     assert_exact_through_crashes(four_updates_of(Remote))
 
 
+def test_a_load_may_note_where_it_resumed():
+    class Noting(Stream):
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            self.first_step = len(state)
+
+    assert_exact_through_crashes(epochs_of(Noting))
+
+
 def test_a_state_that_is_all_shared_with_the_loop_is_still_loaded():
     class Following(Stream):
         def __init__(self, clock):

@@ -6,6 +6,7 @@ import random
 import re
 import shlex
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -314,6 +315,22 @@ def test_a_running_future_is_waited_for():
                     total += future.result(timeout=5)
                     future = pool.submit(work, number + epoch)
         return total
+
+    assert_exact_at_every_step(trainer)
+
+
+def test_a_thread_that_the_loops_have_started_is_waited_for():
+    def trainer(run, loop):
+        uploads, done = [], []
+        with run:
+            for step in loop(range(3)):
+                tick()
+                uploads.append(threading.Thread(target=lambda it: (time.sleep(0.02), done.append(it)), args=[step]))
+                uploads[-1].start()
+                for upload in uploads[:-1]:
+                    upload.join()
+            uploads[-1].join()
+        return sorted(done)
 
     assert_exact_at_every_step(trainer)
 

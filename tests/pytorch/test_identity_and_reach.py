@@ -1,6 +1,7 @@
 """Weights are matched by who owns them, and are found wherever they are kept."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -127,3 +128,34 @@ def test_a_fault_of_an_adapter_is_not_blamed_on_the_librarys_version(monkeypatch
         for _ in loop(range(2)):
             pass
     assert "a fault in resumable's adapter for torch" in raised.value.__notes__[-1]
+
+
+def with_validation(around_training, around_validation):
+    def trainer(run, loop):
+        model, losses = nn.Linear(2, 1), []
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        with run:
+            for _ in loop(range(2), "epoch"):
+                with around_training():
+                    for _ in loop(range(3), "train"):
+                        tick()
+                        with torch.autocast("cpu"):
+                            loss = model(torch.randn(2)).square()
+                        loss.backward()
+                        optimizer.step()
+                with around_validation():
+                    for _ in loop(range(2), "valid"):
+                        tick()
+                        losses.append(model(torch.ones(2)).item())
+        return losses
+
+    return trainer
+
+
+def test_a_kill_under_inference_mode_leaves_the_optimizer_able_to_step():
+    assert_exact_at_every_step(with_validation(nullcontext, torch.inference_mode))
+
+
+def test_autocast_around_a_loop_that_trains_leads_to_saves_outside_it(caplog):
+    assert_exact_at_every_step(with_validation(lambda: torch.autocast("cpu"), nullcontext), is_coarse=True)
+    assert "Put it inside the loop, around the forward pass" in caplog.text

@@ -1,4 +1,4 @@
-"""Bars of tqdm and of `progress` that a script has kept, and updates by hand."""
+"""Bars of tqdm, of `progress` and of rich that a script has kept, and updates by hand."""
 
 import gc
 import time
@@ -7,6 +7,8 @@ from types import GeneratorType
 from typing import Any
 
 from resumable.adapter import Adapter
+
+_MOST_TASKS = 1_000_000
 
 
 @lru_cache(maxsize=256)
@@ -21,6 +23,10 @@ def _is_open_tqdm(bar: Any) -> bool:
 
 def _is_progress(bar: Any) -> bool:
     return _is_a(type(bar), "progress", "Infinite")  # type: ignore[arg-type]
+
+
+def _is_rich(bar: Any) -> bool:
+    return _is_a(type(bar), "rich.progress", "Progress")  # type: ignore[arg-type]
 
 
 def _is_iterating(bar: Any) -> bool:
@@ -38,12 +44,17 @@ class KeptBarsAdapter(Adapter):
     name = "bars"
 
     def bar_position(self, value: Any) -> tuple[float, float] | None:
+        if _is_rich(value):  # its count is that of its tasks, whose numbers the script keeps
+            return int(value._task_index), 0.0
         if _is_open_tqdm(value):
             return _plain(value.n), time.time() - value.start_t
         return (_plain(value.index), time.monotonic() - value.start_ts) if _is_progress(value) else None
 
     def move_bar(self, value: Any, count: float, elapsed: float) -> bool | None:
-        if _is_progress(value):
+        if _is_rich(value):
+            while value._task_index < min(count, _MOST_TASKS):
+                value.add_task("", visible=False)
+        elif _is_progress(value):
             value.index, value.start_ts, value._ts = count, time.monotonic() - elapsed, time.monotonic()
             value.update()
         elif _is_open_tqdm(value) and not _is_iterating(value):

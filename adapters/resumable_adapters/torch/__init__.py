@@ -1,7 +1,7 @@
 """The adapter for PyTorch."""
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
 
@@ -31,6 +31,10 @@ _MACHINERY = tuple(
     cuda cpu backends distributed _C._distributed_c10d""".split()
 )
 _DRAWING = "rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial poisson".split()
+_STALE_CASTS = (
+    "autocast: it is on around a loop that trains, so it goes on using the casts of the weights as they first were, "
+    "and those cannot be saved. Put it inside the loop, around the forward pass."
+)
 _HARMLESS = (torch.Stream, torch.Event, torch.finfo, torch.iinfo, torch.jit.ScriptFunction)
 #: Where a checkpoint may name classes and functions. Nothing in these reaches the disk or starts a process.
 _NAMEABLE = tuple(
@@ -132,6 +136,15 @@ class TorchAdapter(Adapter):
 
     def team(self) -> Team | None:
         return distributed.find_team()
+
+    def training_concerns(self, names: Collection[str]) -> list[str]:
+        is_on = any(map(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")))
+        is_caching = is_on and torch.is_autocast_cache_enabled() and "clear_autocast_cache" not in names
+        return [_STALE_CASTS] if is_caching and torch.is_grad_enabled() else []
+
+    def restoring(self) -> AbstractContextManager[object]:
+        # Only if it is on, since entering it also turns gradients on, and leaving it undoes a restored grad mode.
+        return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -1,8 +1,9 @@
 """Hashes by which a resume notices that it has been given other data."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import xxhash
@@ -18,8 +19,10 @@ from resumable._user_code import is_user_module
 class _Hash:
     """Hashes the plain data in a value. A `quick` hash only samples large arrays, and never waits for a device."""
 
-    def __init__(self, quick: bool = False, opens_objects: bool = True, most_bytes: float = math.inf) -> None:
-        self._most_bytes = most_bytes
+    def __init__(
+        self, quick: bool = False, opens_objects: bool = True, most_bytes: float = math.inf, sorts_keys: bool = False
+    ) -> None:
+        self._most_bytes, self._sorts_keys = most_bytes, sorts_keys
         self._hasher, self._is_quick, self._opens_objects = xxhash.xxh3_64(), quick, opens_objects
         self._parts_left = ITEM_MOST_PARTS if opens_objects else -1
 
@@ -34,13 +37,18 @@ class _Hash:
         elif (array := ask("array", value)) is not None:
             self._add_array(array)
         elif isinstance(value, Mapping | list | tuple) and depth < ITEM_DEPTH:
-            for part in islice(value.values() if isinstance(value, Mapping) else value, ITEM_MOST_ITEMS):
+            for part in islice(self._values(value) if isinstance(value, Mapping) else value, ITEM_MOST_ITEMS):
                 if self._parts_left > 0 or not self._opens_objects:
                     self._add(part, depth + 1)
         else:
             self._hasher.update(type(value).__name__.encode())
             for part in self._data_in(value) if self._opens_objects and depth < ITEM_DEPTH else ():
                 self._add(part, depth + 1)
+
+    def _values(self, mapping: Mapping[Any, Any]) -> Iterable[Any]:
+        """A batch whose keys come from a set has them in another order in each process."""
+        is_record = self._sorts_keys and len(mapping) <= ITEM_MOST_ITEMS and all(type(key) is str for key in mapping)
+        return [value for _, value in sorted(mapping.items(), key=itemgetter(0))] if is_record else mapping.values()
 
     def _add_array(self, array: Any) -> None:
         if array.nbytes > self._most_bytes:
@@ -66,8 +74,9 @@ class _Hash:
         ]
 
 
-def fingerprint(item: Any, quick: bool = False) -> str:
-    return _Hash(quick).of(item)
+def fingerprint(item: Any, quick: bool = False, sorts_keys: bool = True) -> str:
+    """Before format 3, keys were not sorted."""
+    return _Hash(quick, sorts_keys=sorts_keys).of(item)
 
 
 def outer_item(item: Any) -> str:
@@ -75,18 +84,19 @@ def outer_item(item: Any) -> str:
     return "end" if item is END else "~" + _Hash(opens_objects=False, most_bytes=LARGE_BYTES).of(item)
 
 
-def next_item(item: Any, iterable: Any) -> str:
+def next_item(item: Any, iterable: Any, sorts_keys: bool = True) -> str:
     """Hashes the item that follows a checkpoint, and a sample of all items if they are in a list, tuple or array."""
     if item is END:
         return "end"
     is_at_hand = type(iterable) in (list, tuple) or ask("array", iterable) is not None
     others = iterable[:: len(iterable) // ITEM_MOST_ITEMS + 1] if type(iterable) in (list, tuple) else iterable
-    return f"{fingerprint(item)} {fingerprint(others, quick=True) if is_at_hand else ''}"
+    rest = fingerprint(others, quick=True, sorts_keys=sorts_keys) if is_at_hand else ""
+    return f"{fingerprint(item, sorts_keys=sorts_keys)} {rest}"
 
 
 def matches(saved: str, item: Any, iterable: Any) -> bool:
     if " " in saved or item is END:
-        return saved == next_item(item, iterable)
+        return saved == next_item(item, iterable) or saved == next_item(item, iterable, sorts_keys=False)
     if saved.startswith("~"):
         return saved == outer_item(item)
     return saved == _Hash(opens_objects=False).of(item)  # as format 1 has it

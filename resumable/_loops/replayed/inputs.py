@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import queue
 import threading
+import weakref
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import cycle, islice
@@ -12,14 +13,15 @@ from types import CellType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any, NamedTuple
 
 from resumable._bytecode import all_names, loaded_variables, operands
+from resumable._errors import Unstorable
 from resumable._frames import read_locals
-from resumable._plugins import ask
+from resumable._plugins import adapter_named, ask
 from resumable._protocols import Handler, Role, Use
 from resumable._state import slots
 from resumable._state.harmless import is_harmless
 from resumable._state.in_flight import is_awaited
 from resumable._state.reading import is_outside
-from resumable._state.tree import is_atom
+from resumable._state.tree import Encoder, is_atom, tree_digest
 from resumable._user_code import is_user_module
 
 _MOST_OBJECTS, _MOST_ITEMS = 1000, 32
@@ -28,6 +30,8 @@ _HASHED_BYTES, _HASHED_ITEMS = 1 << 18, 10_000
 _ENTRIES = ("__iter__", "__next__", "__getitem__", "__getitems__", "__len__", "__call__")
 _CODELESS = ("builtins", "itertools", "_collections", "_io")
 _CONTAINERS = (dict, list, set, deque, tuple)
+
+_reduced_by_adapters: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
 
 class _Watched(NamedTuple):
@@ -104,6 +108,9 @@ class Inputs:
             self._add_object(handler, label)
         elif handler is not None and type(handler).use is not Handler.use:
             self._knowing.append((handler, value, label))
+        elif _is_a_librarys_value(value):  # its attributes are caches, which reading it fills
+            self.runs_code = True
+            self._watch(value, "", label)
         else:
             self._add_other(value, label)
 
@@ -187,6 +194,26 @@ def _attributes(holder: Any) -> Any:
     return vars(holder) if issubclass(type(holder), type | ModuleType) else slots.attributes(holder)
 
 
+def _is_a_librarys_value(value: Any) -> bool:
+    """Such as a table: an adapter for its library saves it whole."""
+    cls = type(value)
+    if cls not in _reduced_by_adapters:
+        adapter = adapter_named(cls.__module__.partition(".")[0])
+        _reduced_by_adapters[cls] = (
+            adapter is not None and hasattr(cls, "__len__") and adapter.reduce(value) is not None
+        )
+    return _reduced_by_adapters[cls]
+
+
+def _digest_if_short(value: Any) -> Hashable:
+    if len(value) > _HASHED_ITEMS:
+        return len(value)
+    try:
+        return tree_digest(Encoder().encode(value))
+    except Unstorable:  # it holds objects, which are not watched
+        return len(value)
+
+
 def _may_run(value: Any) -> bool:
     is_data = issubclass(type(value), _CONTAINERS) or is_atom(value) or ask("array", value) is not None
     return not is_data and (callable(value) or isinstance(value, Iterable) or hasattr(type(value), "__getitem__"))
@@ -211,6 +238,8 @@ def _content(holder: Any) -> Hashable:
     if (array := ask("array", holder)) is not None:
         is_cheap = array.nbytes <= _HASHED_BYTES
         return (array.digest() if is_cheap else ascii(array.sample())) if array.mutable else None
+    if _reduced_by_adapters.get(type(holder)):
+        return _digest_if_short(holder)
     if not issubclass(type(holder), _CONTAINERS):
         return ascii(ask("weights_mark", [holder]))
     items = list(islice(dict.values(holder) if isinstance(holder, dict) else holder, _HASHED_ITEMS))

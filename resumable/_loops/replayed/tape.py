@@ -34,6 +34,7 @@ class Tape(Iterator[Any]):
         self._is_whole = self._is_following = False
         self._count = self._hashed = 0
         self._hash = ""
+        self._sorts_keys = not self._written or "sorted" in self._written
         self._to_put_back: dict[int, States] | None = None  # during a replay
         self._settings: Inputs | None = None
         self._watched: Inputs | None = None
@@ -98,7 +99,8 @@ class Tape(Iterator[Any]):
             return None
         # What the last item's body changed matters from the next fetch on, which may be made by a resume.
         changed = self._watched.changed() if self._watched else self._written.get("changed")
-        return freeze({"draws": self._draws.written(), "hash": self._hash, "hashed": self._hashed, "changed": changed})
+        written = {"draws": self._draws.written(), "hash": self._hash, "hashed": self._hashed, "changed": changed}
+        return freeze(written | ({"sorted": True} if self._sorts_keys else {}))
 
     def __next__(self) -> Any:
         if self._to_put_back is not None:
@@ -130,7 +132,7 @@ class Tape(Iterator[Any]):
 
     def _add_to_hash(self, item: Any) -> None:
         if self._is_whole and self._hashed == self._count - 1:
-            self._hash = xxhash.xxh3_64_hexdigest((self._hash + fingerprint(item, quick=True)).encode())
+            self._hash = xxhash.xxh3_64_hexdigest((self._hash + fingerprint(item, True, self._sorts_keys)).encode())
             self._hashed += 1
 
     def _plan_next_fetch(self, draws: Draws, item: Any) -> None:
