@@ -290,3 +290,9 @@ def test_the_walk_says_where_it_gave_up():
     for _ in range(10_000):
         chain = [chain]
     assert len(walk.leaves("chain", chain)) < 100 and walk.gaps == {"chain": "too large"}
+
+
+def test_the_advice_to_seed_names_the_generator_and_works(drilled):
+    body = "weights += noise.random()"
+    assert_verdict(drilled(body, "noise = np.random.default_rng()"), "unknown", "Seed noise")
+    assert_verdict(drilled(body, "noise = np.random.default_rng(0)"), "exact")

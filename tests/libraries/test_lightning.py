@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, TensorDataset
 
+import resumable
 from replaying import assert_exact_through_crashes, assert_warned_and_refused, tick
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
@@ -90,3 +91,17 @@ def test_a_new_trainer_in_each_epoch_is_refused_and_the_printed_ignore_is_exact(
 def test_going_on_from_lightnings_own_checkpoint_is_refused():
     # `one_trainer` with a kept optimizer is the remedy.
     assert_warned_and_refused(partial(new_trainers, goes_on=True), "ckpt_path=.*Make one Trainer before the loops")
+
+
+def test_a_save_inside_fit_is_warned_of():
+    """`one_trainer` is the remedy."""
+
+    class Stepping(Task):
+        def on_train_epoch_start(self):
+            for _ in resumable.loop(range(2)):
+                pass
+
+    task, trainer = Stepping(False), lightning.Trainer(max_epochs=1, accelerator="cpu", **BARE)
+    with pytest.warns(resumable.InexactWarning) as said, resumable.Run("run", bar="none"):
+        trainer.fit(task, loader())
+    assert any("Wrap only the loop around its calls" in str(it.message) for it in said)

@@ -1,6 +1,7 @@
 import copy
 import multiprocessing
 import os
+import shutil
 import signal
 import threading
 
@@ -113,6 +114,12 @@ def test_another_batch_size_or_length_is_refused_unless_allowed(change, message,
     with pytest.raises(ResumeError, match=f"{message}.*allow_inexact"):
         train(net=net, **change)
     assert net.weight.item() == before
+    shutil.copytree("run", "refused")
+    undone = train()
+    shutil.rmtree("run")
+    assert [it.tolist() for it in undone[0].parameters()] == [it.tolist() for it in train()[0].parameters()]
+    shutil.rmtree("run")
+    os.rename("refused", "run")
     with pytest.warns(InexactWarning, match="going on inexactly"):
         assert train(allow_inexact=True, **change)[2] == [2] * 6 + sizes
 
