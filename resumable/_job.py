@@ -18,7 +18,6 @@ from resumable._engine.setbacks import Setbacks
 from resumable._engine.signals import SignalHandler
 from resumable._entry_points import load_plugin
 from resumable._errors import Abandoned, ResumeError, Stopped, notify, stopped
-from resumable._logs import watching_appends
 from resumable._loops.open_loops import local, running
 from resumable._options import DRILL_VARIABLE, EXIT_FILE_VARIABLE, Options, backend, switched_on
 from resumable._plugins import adapters, ask
@@ -68,7 +67,7 @@ class Job:
         self.engine = Engine(self._context, load_plugin("bars", "none") if self._rank else bar, self._join_ranks)
         self._services = Services(self._context)
         self._no_loop_yet = NoLoopYet()
-        observers += [self._services, self._no_loop_yet]
+        observers += [self._services, self._no_loop_yet, self._context.files]
         #: Only rank 0 sets the run's id here. The other ranks read it from the directory when `Run.id` is used.
         self.id: str | None = None
         self._stack = ExitStack()
@@ -103,8 +102,8 @@ class Job:
             require_known_layouts()  # after the adapters, which keep a compiler out of this library
             self._stack.enter_context(catching(options.signals, self._signals.on_signal))
             if options.discover:
-                self._stack.enter_context(watching_appends(self._on_append))
                 self._stack.enter_context(self._context.program.surroundings.watching())
+            self._stack.enter_context(self._context.files.running())
             self._stack.callback(setattr, local, "loops", local.loops)
             loops.unshown, local.loops = local.loops.unshown, loops
             running.append(loops)
@@ -142,21 +141,6 @@ class Job:
             return
         tracker, scan = program.baseline() if self._context.phase is Phase.SET_UP else (None, program.scan(full=True))
         engine.saver.snapshot(name, scan, self._context.saving_levels(), tracker=tracker)
-
-    def _on_append(self, path: Path) -> None:
-        program, loops = self._context.program, self.engine.loops
-        is_training = self._context.top is not None and self._context.top.loop in loops.passes
-        if (
-            is_training
-            and os.getpid() == loops.process
-            and path.resolve() not in program.logs
-            and not path.is_char_device()
-        ):
-            program.warn_once(
-                f"the loops append to {path}, so a resume will write the rows since the last save a second time. "
-                f"Pass state={{'log': resumable.LogFile({str(path)!r})}}.",
-                page="appended-file",
-            )
 
     def _leave(self, error: BaseException | None) -> None:
         engine, was_replaying = self.engine, self.replaying

@@ -98,8 +98,9 @@ def location(option: str, value: Any) -> str:
     return str(os.fspath(value))
 
 
-def names(option: str, values: str | Iterable[str]) -> tuple[str, ...]:
-    found = (values,) if isinstance(values, str) else tuple(values)
+def names(option: str, values: Location | Iterable[Location]) -> tuple[str, ...]:
+    given = (values,) if isinstance(values, str | os.PathLike) else tuple(values)
+    found = tuple(os.path.abspath(os.path.expanduser(it)) if isinstance(it, os.PathLike) else it for it in given)
     if not all(isinstance(name, str) and name for name in found):
         raise BadOption(f"{option} takes names as text, such as 'model'; found {found!r:.80}")
     return found

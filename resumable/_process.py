@@ -1,6 +1,7 @@
 """What the system knows of this process. Linux tells in `/proc`; elsewhere it takes psutil."""
 
 import os
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -13,12 +14,90 @@ def files_being_written() -> list[str]:
         import psutil
 
         return [file.path for file in psutil.Process().open_files() if getattr(file, "mode", "w") != "r"]
+    return _written_by("self")
+
+
+def _written_by(process: str) -> list[str]:
     found = []
-    for link in Path("/proc/self/fd").iterdir():
-        with suppress(FileNotFoundError):  # closed since it was listed
-            if link.lstat().st_mode & 0o200 and link.is_file():
+    for link in _listed(f"/proc/{process}/fd"):
+        with suppress(OSError):  # closed since it was listed
+            if os.lstat(link).st_mode & 0o200 and os.path.isfile(link):
                 found.append(os.readlink(link))
     return found
+
+
+def _listed(folder: str) -> list[str]:
+    try:
+        return [f"{folder}/{name}" for name in os.listdir(folder)]
+    except OSError:  # the process has ended, or is another user's
+        return []
+
+
+def descriptors(process: int | None = None) -> dict[int, str]:
+    """What a process has open, by number. Only Linux tells of another process."""
+    if sys.platform != "linux":
+        return {number: path for number in range(3) if process is None and (path := path_of(number))}
+    found = {}
+    for link in _listed(f"/proc/{process or 'self'}/fd"):
+        with suppress(OSError):  # closed since it was listed
+            found[int(os.path.basename(link))] = os.readlink(link)
+    return found
+
+
+def path_of(descriptor: int) -> str | None:
+    """The name that an open file has now. None if it has none."""
+    if sys.platform != "linux":
+        import psutil
+
+        status = os.fstat(descriptor)
+        paths = (file.path for file in psutil.Process().open_files())
+        return next((path for path in paths if os.path.exists(path) and os.path.samestat(os.stat(path), status)), None)
+    path = os.readlink(f"/proc/self/fd/{descriptor}")
+    return path if path.startswith("/") and not path.endswith(" (deleted)") else None
+
+
+def mapped_files() -> set[str]:
+    """The files that this process can write to through memory."""
+    if sys.platform != "linux":
+        return set()
+    fields = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_bytes().splitlines())
+    return {os.fsdecode(it[5]) for it in fields if len(it) == 6 and it[1][1::2] == b"ws"}
+
+
+def is_appending(descriptor: int) -> bool:
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
+
+
+def try_lease(descriptor: int) -> bool:
+    """If nobody else has the file open, makes whoever opens it wait until this descriptor is closed."""
+    if sys.platform != "linux":
+        return False
+    import fcntl
+
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # the usual signal for a waiting opener would end us
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    except OSError:  # it is open elsewhere, or another user's, or on a disk without leases
+        return False
+    return True
+
+
+def is_written_by_another_job(path: str) -> bool:
+    """Whether a process on this machine has the file open for writing. Our own ranks and workers do not count."""
+    own = _command("self")
+    others = (os.path.basename(it) for it in _listed("/proc") if os.path.basename(it).isdecimal())
+    return any(path in _written_by(process) and _command(process) != own for process in others)
+
+
+def _command(process: str) -> bytes:
+    try:
+        return Path(f"/proc/{process}/cmdline").read_bytes()
+    except OSError:  # it has ended
+        return b""
 
 
 def started_at() -> float:

@@ -108,6 +108,9 @@ class Handler:
     def settle(self) -> None:
         """Called once every object, on every rank, has been loaded."""
 
+    def flush(self) -> None:
+        """Writes out what a log has buffered. Called before a save, and before the files go back to one."""
+
     def is_pending(self) -> bool:
         """Whether some of what was loaded waits for the program to make a thing, so that `state` cannot show it yet.
 
@@ -272,6 +275,14 @@ class Adapter:
 
     def is_only_logged(self, value: Any) -> bool | None:
         """True for what is made for a tracker, such as an image. If it cannot be saved, a resume needs no consent."""
+        return None
+
+    def is_left_alone(self, path: str) -> bool | None:
+        """True for a file in a cache or a store that the library keeps right by itself. No resume changes it."""
+        return None
+
+    def is_own_log(self, path: str) -> bool | None:
+        """True for a file that the library appends to from C, under a name that no other process writes to."""
         return None
 
     def bar_position(self, value: Any) -> tuple[float, float] | None:

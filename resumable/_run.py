@@ -43,7 +43,7 @@ class Run:
         directory: a path or an fsspec URL. One job writes to it at a time.
         state: objects by name, saved along with whatever is discovered.
         discover: find objects and variables in the program. With False, only `state` is saved.
-        ignore: names or paths that are neither saved nor restored.
+        ignore: variables that are neither saved nor restored, and files or folders that a resume leaves alone.
         every: the time between saves, or None for no timer.
         keep: how many checkpoints to keep, besides snapshots.
         bar: `"auto"`, `"tqdm"`, `"progress"`, `"rich"`, `"log"`, `"none"`, a bar's class, or a backend.
@@ -66,7 +66,7 @@ class Run:
         state: Mapping[str, Any] | None = None,
         *,
         discover: bool = True,
-        ignore: str | Iterable[str] = (),
+        ignore: Location | Iterable[Location] = (),
         every: Duration = "10min",
         keep: int = 3,
         bar: BarChoice = "auto",

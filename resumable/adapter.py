@@ -3,6 +3,7 @@
 from resumable._arrays import Array, Lent, LiveArray, Rows, Span, empty_bytes
 from resumable._consent import allows_inexact, refuse_inexact, warn_of_loss
 from resumable._errors import Mismatch, Unstorable, notify, warn
+from resumable._files.hearing import writing
 from resumable._frames import calling_objects
 from resumable._loops.open_loops import is_looping, skip_items
 from resumable._loops.sources import StatefulSource, source_for
@@ -11,7 +12,7 @@ from resumable._process import files_being_written, started_at
 from resumable._protocols import Adapter, Guard, Handler, Launch, Role, Service, Skip, Source, Switch, Team, Use
 from resumable._signals import blocked, catching, stop_signals
 from resumable._state.clock import has_launch_stamp
-from resumable._state.files import put_back, read_content, set_tail_aside
+from resumable._state.files import look_for_logs, put_back, read_content, set_tail_aside
 from resumable._state.generators import generators_in
 from resumable._state.python import StatefulHandler
 from resumable._state.restore import preserving_generators
@@ -52,6 +53,7 @@ __all__ = [
     "is_looping",
     "is_user_module",
     "live_array",
+    "look_for_logs",
     "notify",
     "preserving_generators",
     "put_back",
@@ -65,4 +67,5 @@ __all__ = [
     "this_process",
     "warn",
     "warn_of_loss",
+    "writing",
 ]

@@ -13,6 +13,7 @@ from dis import opname
 from pathlib import Path
 
 import resumable
+from resumable._files.hearing import unheard
 
 #: Holds a plan: the file to `log` to, and perhaps the items to `save_after` and `kill_at`, or to `terminate_at`.
 VARIABLE = "ITEM_WATCHER"
@@ -55,7 +56,7 @@ class ItemWatcher:
         if run not in self._runs:
             self._runs.append(run)
         item = [self._runs.index(run), *(f"{loop.name} {loop.index}" for loop in run.progress)]
-        with open(self._plan["log"], "ab") as file:  # as text, the run would take it for the trainer's log
+        with unheard(), open(self._plan["log"], "ab") as file:  # or a resume would cut it back
             file.write(f"{json.dumps(item)}\n".encode())
         if item == self._plan.get("save_after"):
             self._older_checkpoints = _checkpoints()

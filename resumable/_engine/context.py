@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
+from resumable._engine.files.keeper import Files
 from resumable._engine.levels import Level
 from resumable._engine.observers import Observer
 from resumable._engine.program import Program
@@ -30,6 +31,7 @@ class Context:
     program: Program
     observers: list[Observer]
     setbacks: Setbacks
+    files: Files = field(init=False)
     #: This is `Solo` until the first loop, by when the program has connected its processes.
     ranks: Ranks = field(default_factory=Solo)
     phase: Phase = Phase.SET_UP
@@ -39,6 +41,9 @@ class Context:
     levels: dict[Pass, Level] = field(default_factory=dict)
     #: The top-level training loop, also once it has closed.
     top: Level | None = None
+
+    def __post_init__(self) -> None:
+        self.files = Files(self.store, self.program, self.options.keep, self.wake_up)
 
     @property
     def is_replaying(self) -> bool:

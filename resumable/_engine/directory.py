@@ -153,12 +153,11 @@ class Directory:
             earlier.apply(program.tracker, scan, program.settings)
         self._undo, self._first_weights = Undo(program.tracker, scan), _Trained.of(program.weights, program)
         self._warn_if_half_trained()
-        if not self._context.is_resumed and not self._store.names():
-            # A job that ended before its first checkpoint has left only `final`, which this one would replace.
-            if (ending := self._last_ending()) is not None:
-                changes = compare_settings(ending.settings, program.settings, set())
-                program.retrace = retrace(self._context.options.directory, changes, ending.steps)
-            self._saver.keep_log_origins(scan)
+        is_new = not self._context.is_resumed and not self._store.names()
+        # A job that ended before its first checkpoint has left only `final`, which this one would replace.
+        if is_new and (ending := self._last_ending()) is not None:
+            changes = compare_settings(ending.settings, program.settings, set())
+            program.retrace = retrace(self._context.options.directory, changes, ending.steps)
 
     def _warn_if_half_trained(self) -> None:
         """Warns if the run starts afresh on weights that an earlier run trained, as when a notebook's cell is rerun."""

@@ -27,7 +27,6 @@ from resumable._loops.passes import Pass
 from resumable._loops.replayed.tape import Tape
 from resumable._loops.sources import END
 from resumable._options import Backend
-from resumable._state.files import undone_if_refused
 from resumable._state.generators import Generators, scan_data
 from resumable._state.graph import Scan
 from resumable._state.records import Opening
@@ -56,7 +55,7 @@ class Engine:
         self._notices = Notices(context)
         self._history = History(context, self._notices)
         self._forecast = Forecast(self._history)
-        self._pasts = Pasts(self._program, self._history, self._forecast)
+        self._pasts = Pasts(self._program, self._history, self._forecast, context.files)
         self.stepper = Stepper(context, self.saver, self._history, self._forecast, self._pasts, self._notices)
         self._prepared: weakref.WeakKeyDictionary[Pass, _Prepared] = weakref.WeakKeyDictionary()
         self._selections: weakref.WeakKeyDictionary[Pass, list[Any]] = weakref.WeakKeyDictionary()
@@ -102,7 +101,7 @@ class Engine:
     def _look_for_checkpoint(self) -> None:
         self.replay = self.directory.find_replay()
         if self.replay:
-            self._context.phase = Phase.REPLAYING
+            self._context.phase, self._context.files.checkpoint = Phase.REPLAYING, self.replay.checkpoint
         else:
             self._start_observers()
             self._start_working()
@@ -145,8 +144,7 @@ class Engine:
         if level.parent is not None and not is_guarded:
             self._pasts.check_foreseen(level, level.parent)
         if self.replay and self.replay.leads_through(level):
-            with undone_if_refused():
-                return self._resume(level, self.replay)
+            return self._resume(level, self.replay)
         if current.iterator is None:
             current.iterator = current.source.open()
         level.obstacle = self._obstacle(current, current.driver.is_for, is_guarded)
@@ -175,6 +173,7 @@ class Engine:
         if baseline is None:
             scan = program.scan(held=self._selections.pop(level.loop, ()))
             program.tracker.enter(scan, level.loop.depth)
+            self._context.files.end_stretch()
         else:
             scan = program.begin(*baseline)
             self._context.top, self.last_scan = level, None
@@ -182,6 +181,7 @@ class Engine:
         program.replacements.watch(scan)
         if baseline is not None:
             self.directory.training_begins(scan)
+            self._context.files.begin(scan, level.loop, self._context.ranks)
         program.note_devices(level.loop.depth)
         if (name := program.name_from_set_up(scan, level.loop.spec.iterable)) is not None:
             self._history.note(level.loop, data=name)
@@ -200,6 +200,7 @@ class Engine:
             raise replay.astray(f"the program began the loop {current.key!r} instead")
         if level.parent is None:
             replay.check(self._give_save_points(level, replay.baseline()))
+            self._context.files.resume()
         else:
             program.refresh()  # for the generators and the weights as they are now
             replay.follow_devices(current.depth)
@@ -208,7 +209,7 @@ class Engine:
         scan = self._give_save_points(level, None) if level.parent else program.scan()
         if replay.is_last(current) or not has_reopened:
             if has_reopened:
-                replay.announce(level)
+                replay.take_stock(level)
             replay.arrive(scan, level.chain())
             self._arrived(level)
         else:

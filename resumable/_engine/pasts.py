@@ -8,6 +8,7 @@ from __future__ import annotations
 import time
 
 from resumable._arrays import LiveArray
+from resumable._engine.files.keeper import Files
 from resumable._engine.forecast import Forecast
 from resumable._engine.history import History
 from resumable._engine.levels import Level, Start, owned_by
@@ -30,8 +31,8 @@ class PutOff(Exception):
 
 
 class Pasts:
-    def __init__(self, program: Program, history: History, forecast: Forecast) -> None:
-        self._program, self._history, self._forecast = program, history, forecast
+    def __init__(self, program: Program, history: History, forecast: Forecast, files: Files) -> None:
+        self._program, self._history, self._forecast, self._files = program, history, forecast, files
 
     def record_start(self, level: Level) -> None:
         """Before the iteration's item is fetched."""
@@ -46,6 +47,7 @@ class Pasts:
         record = level.record()
         if (captured := self._capture(level, found, skip=owned_by(level.chain()))) is not None:
             level.start = Start(record, captured, found, is_first)
+            self._files.begin_past(loop.depth)
         self._forecast.note_cost(loop, time.perf_counter() - began)
 
     def record_end(self, level: Level, parent: Level) -> None:
@@ -69,6 +71,7 @@ class Pasts:
         start.reads = found
         if (captured := self._capture(parent, found)) is not None:
             start.finished[level.loop.key], start.counts[level.loop.key] = captured, level.loop.index
+            self._files.begin_past(parent.loop.depth, level.loop.key)
 
     def check_foreseen(self, level: Level, parent: Level) -> None:
         """A loop has begun. If the look ahead did not find it, the way here may have read anything."""

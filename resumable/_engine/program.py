@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable
-from pathlib import Path
 from typing import Any
 
 from resumable._consent import Ledger
 from resumable._errors import ResumeError, warn
-from resumable._logs import log_paths
 from resumable._loops.passes import Pass
 from resumable._options import Options
 from resumable._plugins import adapters
@@ -40,11 +38,10 @@ class Program:
         self._warned: set[str] = set()
         self.tracker = Tracker()
         self.surroundings, self._bystanders = Surroundings(), Bystanders()
-        #: These four come from the latest scan, and are used where a new scan would cost too much.
+        #: These three come from the latest scan, and are used where a new scan would cost too much.
         self.weights = Weights()
         self.generators = Generators(Scan([]))
         self.in_reach: set[int] = set()
-        self.logs: set[Path] = set()
         self.retrace: Retrace | None = None
 
         self.health = Health()
@@ -75,7 +72,7 @@ class Program:
         last = self._bystanders.choose if as_at_set_up and full else self._bystanders.changed
         scan = Scan(given, reach, self.ignore, past, defers or (lambda node: not full), full, self.is_itemized, last)
         self.weights, self.generators = Weights(scan), Generators(scan)
-        self.in_reach, self.logs = {id(node.value) for node in scan.nodes}, log_paths(scan)
+        self.in_reach = {id(node.value) for node in scan.nodes}
         return scan
 
     def wait_for_work(self, nodes: Iterable[Node]) -> bool:
@@ -94,7 +91,7 @@ class Program:
         return Scope(GIVEN, "", self._options.state)  # type: ignore[arg-type]
 
     def refresh(self, as_at_set_up: bool = False) -> None:
-        """Bring `weights`, `generators`, `in_reach` and `logs` up to date, as every scan does."""
+        """Bring `weights`, `generators` and `in_reach` up to date, as every scan does."""
         self.scan(as_at_set_up)
 
     def baseline(self) -> tuple[Tracker, Scan]:

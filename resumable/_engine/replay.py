@@ -12,7 +12,6 @@ from resumable._engine.context import Context
 from resumable._engine.levels import Level
 from resumable._engine.saver import Saver, feeding
 from resumable._errors import ResumeError, notify, warn
-from resumable._logs import open_logs
 from resumable._loops.passes import Pass
 from resumable._loops.replayed.fingerprints import matches
 from resumable._loops.replayed.tape import Tape
@@ -46,7 +45,7 @@ class Replay:
 
     def __init__(self, checkpoint: Checkpoint, context: Context, saver: Saver, ending: Ending | None) -> None:
         self.checkpoint, self._options, self._program, self._saver = checkpoint, context.options, context.program, saver
-        self._ranks = context.ranks
+        self._ranks, self._files = context.ranks, context.files
         self._rank, size = context.ranks.rank, context.ranks.size
         self._ending, self._observers, self._store = ending, context.observers, context.store
         self._set_up: Scan | None = None  # keeps alive what the save refers to and the replay drops
@@ -61,7 +60,8 @@ class Replay:
         self._history = self._record.history
         self._innermost = len(self._saved_loops) - 1
         self._save: Restore | None = None
-        self._has_arrived = False
+        self._has_arrived = self._is_run_finished = False
+        self._is_over: bool | None = None
 
     def reopens(self, current: Pass) -> bool:
         return current.depth <= self._innermost and current.key == self._saved_loops[current.depth].key
@@ -198,6 +198,7 @@ class Replay:
             if not start.is_first:
                 self._save.preview({name for past in pasts for name in past.read})
         _apply(restore)
+        self._files.rewind(current.depth)
 
     @restoring()
     def skip_finished(self, level: Level, scan: Scan, left: SavedState) -> None:
@@ -205,6 +206,7 @@ class Replay:
         current, restore = level.loop, self._program.restore(scan, self._fitting(left), self._save)
         restore.feeding = feeding(level.chain()[:-1])
         _apply(restore)
+        self._files.rewind(current.depth - 1, current.key)
         current.skip_as_finished(self._saved_loops[current.depth - 1].counts.get(current.key, 0))
 
     def _fitting(self, past: SavedState) -> SavedState:
@@ -223,15 +225,22 @@ class Replay:
         level.was_finished = item is END and self._saved_loops[-1].exhausted
         return item is END
 
-    def announce(self, level: Level) -> None:
-        """Say where the run stands; refuse a finished one that was set up otherwise."""
+    def take_stock(self, level: Level) -> None:
+        """Work out where the run stands; refuse a finished one that was set up otherwise."""
         current, is_finished = level.loop, self._is_finished(level)
         is_over = is_finished or current.is_at_limit
         if is_over:
             refuse_reuse(self._options.directory, self._differences)
         self._refuse_other_inputs()
+        self._is_over, self._is_run_finished = is_over, is_finished
+
+    def _say_where(self) -> None:
+        """After the files have gone back, since these lines may go to one of them."""
+        if self._is_over is None:  # a pass has had to start over
+            return
+        is_over, where = self._is_over, describe(self.checkpoint.progress)
         if self._rank == 0:
-            where = describe(self.checkpoint.progress)
+            is_finished = self._is_run_finished
             notify(f"the run is finished ({where}); restoring its end" if is_finished else f"resuming at {where}")
         told = [change for change in self._differences if not (change.is_data or (is_over and change.kind == VALUE))]
         for change in sorted(told, key=lambda it: it.kind == VALUE)[:_MOST_TOLD] if self._rank == 0 else ():
@@ -258,12 +267,14 @@ class Replay:
 
     def arrive(self, scan: Scan, chain: list[Level]) -> None:
         """Restore everything, which undoes whatever the replayed code did."""
-        for file in open_logs(scan):
-            file.flush()
         restore = self._program.restore(scan, self._record.now)
         restore.feeding, restore.calls_every_load = feeding(chain), self._record.format is not None
-        with restoring():
-            self._saver.settle(scan, restore.apply())
+        with self._files.arriving(scan), restoring():
+            handlers = restore.apply()
+            self._ranks.gather(True)
+            for handler in handlers:
+                handler.settle()
+        self._say_where()
         self._program.tracker.made.clear()
         self._program.histories, self._save, self._set_up = dict(self._history), None, None
         restored = self._program.scan()

@@ -15,22 +15,19 @@ from resumable._engine.levels import Level, owned_by
 from resumable._engine.pasts import PutOff, verify
 from resumable._engine.ranks import Place
 from resumable._engine.waiting import Waiting
-from resumable._errors import SaveError, Unstorable, notify
-from resumable._logs import open_logs
+from resumable._errors import SaveError, notify
 from resumable._plugins import adapters, ask
-from resumable._protocols import Guard, Handler, Role
+from resumable._protocols import Guard, Role
 from resumable._state import report
 from resumable._state.capture import Captured, capture
 from resumable._state.graph import Scan
-from resumable._state.nodes import Node
-from resumable._state.records import Ending, LoopRecord, RankRecord, Record, SavedState
+from resumable._state.records import Ending, LoopRecord, RankRecord
 from resumable._state.tracker import Tracker
-from resumable._state.tree import freeze
 from resumable._state.verdicts import Account, Concern, Lasts, LateModules, stale_traces
 from resumable._storage import retention
 from resumable._storage.draft import Draft
 from resumable._storage.save import Save
-from resumable._storage.store import LOG_ORIGINS, snapshot_series
+from resumable._storage.store import snapshot_series
 from resumable._storage.writer import Writer
 
 #: The snapshot of a run that left its loop by `break`.
@@ -136,6 +133,7 @@ class Saver:
     def _draft(self, chain: list[Level], background: bool) -> Save:
         program, innermost = self._program, chain[-1]
         earlier = _earlier_captures(chain)
+        self._context.files.prepare()
         guards = self._guards() if background else []
         held = [value for captured in earlier for _, value in captured.held]
         scan = program.scan(full=True, held=held)
@@ -160,6 +158,7 @@ class Saver:
             started_with=program.started_with,
             devices=program.devices[: len(chain)],
             memos={key: text for it in self._context.observers for key, text in it.memos().items()},
+            files=self._context.files.for_checkpoint(scan),
         )
         progress = [level.loop.progress() for level in chain]
         return Save(Draft(saved), progress, alarms=program.health.alarms(scan), guards=guards)
@@ -180,8 +179,6 @@ class Saver:
         return [guard for handler in handlers if (guard := handler.guard()) is not None]
 
     def _capture(self, scan: Scan, skip: set[int]) -> Captured:
-        for file in open_logs(scan):
-            file.flush()
         self._program.replacements.watch(scan, only_containers=True)  # the first step may have put arrays in them
         return self._program.capture(scan, skip)
 
@@ -196,6 +193,7 @@ class Saver:
             self._report(scan, now, chain, concerns)
         for concern in concerns:
             self._program.tell(concern)
+        self._context.files.tell()
         distinct = {loss.cause: loss for loss in losses}.values()
         return [*self._program.ledger.lasting, *(Lost(it.message, it.path) for it in distinct)]
 
@@ -239,31 +237,6 @@ class Saver:
             ranks.share_snapshot(save)
         self._write(save, self._options.background)
 
-    def keep_log_origins(self, scan: Scan) -> None:
-        """Saves logs and file-backed arrays at the first launch, and resets them if a later one starts afresh."""
-        logs = [node for node in scan.nodes if _is_in_a_file(node)]
-        if not logs:
-            return
-        for file in open_logs(scan):
-            file.flush()
-        series = f"{LOG_ORIGINS}/{self._context.ranks.rank}"
-        self._store.clear_leftovers([series])
-        origin, _ = self._store.newest(series)
-        if origin is None:
-            saved = SavedState([record for node in logs if (record := _origin(node))])
-            self._write(Save(Draft(RankRecord(saved)), [], series), background=False)
-        else:
-            self.settle(scan, self._program.restore(scan, origin.ranks[0].now).apply(), together=False)
-
-    def settle(self, scan: Scan, handlers: list[Handler], together: bool = True) -> None:
-        """Ends a restore: waits for all ranks if `together`, settles the handlers, and seeks open logs to their end."""
-        if together:
-            self._context.ranks.gather(True)
-        for handler in handlers:
-            handler.settle()
-        for file in open_logs(scan):
-            file.seek(0, 2)
-
     def _write(self, save: Save, background: bool) -> None:
         with self.writer.saving(save, background, is_awaited=not background):
             pass
@@ -279,17 +252,3 @@ def _outer_loop(level: Level) -> LoopRecord:
     assert start is not None
     finished = [(key, captured.saved) for key, captured in start.finished.items()]
     return replace(start.record, start=start.captured.saved, item=start.item, finished=finished, counts=start.counts)
-
-
-def _is_in_a_file(node: Node) -> bool:
-    return node.handler.role is Role.LOG if node.handler else node.array is not None and node.array.outlives_process
-
-
-def _origin(node: Node) -> Record | None:
-    record = Record(node.path, node.path, "log", old=True)
-    try:
-        return (
-            replace(record, state=freeze(node.handler.state())) if node.handler else replace(record, whole=node.array)
-        )
-    except Unstorable:  # the first steps warn of it, or refuse it if `state=` names it
-        return None

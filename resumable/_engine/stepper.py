@@ -52,6 +52,7 @@ class Stepper:
             if level.has_nested:
                 self._forecast.note_nested_iteration(level)
             level.forget_iteration()
+            self._context.files.end_pasts(level.loop.depth)
             self._check_source(level)
             self._check_earlier_passes(level)
         if level.can_save and not level.loop.is_leaving:

@@ -1,4 +1,4 @@
-"""Files that the program holds open. One that it writes is cut back to the save; one that it reads keeps its place."""
+"""Files that the program holds open, and a file's content in a checkpoint. `_files/` undoes what is written."""
 
 import io
 import os
@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from resumable._arrays import Array, Bytes, LiveArray
-from resumable._errors import ResumeError, SaveError, Unstorable, notify
+from resumable._errors import SaveError, Unstorable, notify
 from resumable._protocols import Handler, Role
 from resumable._state.tree import MAX_PIECES_BYTES, Pieces
 
@@ -24,7 +23,9 @@ MAX_BYTES = MAX_PIECES_BYTES
 #: A log is stored in pieces of this size, so that those which have not changed are not written again.
 PIECE_BYTES = 1 << 19
 _KINDS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedReader, io.BufferedRandom, io.FileIO)
-_undo: ContextVar[list[Callable[[], object]] | None] = ContextVar("resumable_undo", default=None)
+#: Set while a resume restores the objects, and while a run's loops do.
+_put_back: ContextVar[Callable[[Path, bytes], None] | None] = ContextVar("resumable_put_back", default=None)
+_log_finders: list[Callable[[], None]] = []
 
 
 class _Piece(LiveArray):
@@ -65,52 +66,53 @@ def read_content(path: Path) -> bytes | Pieces | None:
 
 
 def put_back(path: Path, saved: bytes) -> None:
-    """Make a file what it was at the save. Whatever that cuts off is kept beside it."""
+    """Make a file what it was at the save. A resume leaves in it what is not provably its job's."""
+    (_put_back.get() or cut_back)(path, saved)
+
+
+@contextmanager
+def putting_back_by(function: Callable[[Path, bytes], None]) -> Iterator[None]:
+    token = _put_back.set(function)
+    try:
+        yield
+    finally:
+        _put_back.reset(token)
+
+
+def cut_back(path: Path, saved: bytes) -> None:
+    """For a checkpoint that has no journal. Whatever this cuts off is kept beside the file."""
     found = path.read_bytes() if path.exists() else b""
     if found == saved:
         return
     kept = len(saved) if found.startswith(saved) else 0
     if not saved.startswith(found):
         notify(f"{path} is back to the save; the rest is in {set_tail_aside(path, found[kept:], path.name).name}")
-    else:
-        _note_undo(partial(_replace_tail, path, 0, found) if path.exists() else partial(path.unlink, missing_ok=True))
     path.parent.mkdir(parents=True, exist_ok=True)
-    _replace_tail(path, kept, saved[kept:])
-
-
-def _replace_tail(path: Path, kept: int, tail: bytes) -> None:
     with path.open("ab") as file:  # change the file in place, since the program may have it open
         file.truncate(kept)
-        file.write(tail)
+        file.write(saved[kept:])
 
 
 def set_tail_aside(log: Path, tail: bytes, stem: str) -> Path:
     """Keep what is about to be cut from a log, in a new file beside it."""
     target = next(path for n in count(1) if not (path := log.with_name(f"{stem}.cut-{n}")).exists())
     target.write_bytes(tail)
-    _note_undo(target.unlink)
-    _note_undo(partial(_replace_tail, log, log.stat().st_size - len(tail), tail))
     return target
 
 
+def look_for_logs() -> None:
+    """Tells the run that code in C has just opened a file for which an adapter's `is_own_log` is true."""
+    for find in list(_log_finders):
+        find()
+
+
 @contextmanager
-def undone_if_refused() -> Iterator[None]:
-    """If the block ends in a `ResumeError`, the logs that it has cut or put back become what they were."""
-    steps: list[Callable[[], object]] = []
-    token = _undo.set(steps)
+def finding_logs(find: Callable[[], None]) -> Iterator[None]:
+    _log_finders.append(find)
     try:
         yield
-    except ResumeError:
-        for step in reversed(steps):
-            step()
-        raise
     finally:
-        _undo.reset(token)
-
-
-def _note_undo(step: Callable[[], object]) -> None:
-    if (steps := _undo.get()) is not None:
-        steps.append(step)
+        _log_finders.remove(find)
 
 
 class OutputFile(Handler):
@@ -119,13 +121,13 @@ class OutputFile(Handler):
     def path(self) -> Path:
         name = self.target.name
         path = Path(os.fsdecode(name)).absolute() if isinstance(name, str | bytes | os.PathLike) else None
-        if path is None or not path.exists() or not os.path.samestat(path.stat(), os.fstat(self.target.fileno())):
+        if path is None or not path.exists() or not os.path.samestat(path.stat(), os.fstat(_descriptor(self.target))):
             raise Unstorable(f"the open file {name!r} is not found under that name", "Open it by its whole path")
         return path
 
     def state(self) -> dict[str, Any]:
         self.target.flush()
-        return {"content": read_content(self.path()), "position": os.lseek(self.target.fileno(), 0, os.SEEK_CUR)}
+        return {"content": read_content(self.path()), "position": os.lseek(_descriptor(self.target), 0, os.SEEK_CUR)}
 
     def brief(self) -> dict[str, Any]:
         return {}
@@ -133,7 +135,10 @@ class OutputFile(Handler):
     def load(self, state: dict[str, Any]) -> None:
         self.target.flush()
         put_back(self.path(), state["content"])
-        self.target.seek(state["position"])
+        self.target.seek(min(state["position"], self.path().stat().st_size))
+
+    def flush(self) -> None:
+        self.target.flush()
 
 
 class InputFile(Handler):
@@ -164,9 +169,19 @@ def make_closed(name: str) -> Any:
     return file
 
 
+def _raw(file: Any) -> Any:
+    layer = getattr(file, "buffer", file)
+    return getattr(layer, "raw", layer)
+
+
+def _descriptor(file: Any) -> int:
+    """Not by the file's own `fileno`, from which the journal learns that the program may write unseen."""
+    return io.FileIO.fileno(_raw(file))
+
+
 def is_on_disk(file: Any) -> bool:
-    raw = getattr(getattr(file, "buffer", file), "raw", file)
-    return type(raw) is io.FileIO and stat.S_ISREG(os.fstat(raw.fileno()).st_mode)
+    raw = _raw(file)
+    return type(raw) is io.FileIO and stat.S_ISREG(os.fstat(_descriptor(raw)).st_mode)
 
 
 def handler(value: Any) -> Handler | None:

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from resumable._consent import Lost
+from resumable._files.entries import Origin
+from resumable._files.pasts import Past
 
 #: An encoded value. See `tree.py`.
 Tree = Any
@@ -122,6 +124,31 @@ class Ending(Struct):
     steps: dict[str, Count] | None = None  # by loop
 
 
+class CarriedFile(Struct):
+    """A file's content at the save. See `_files/logs.py`."""
+
+    path: str
+    content: Tree = None  # None if there was no file
+    origin: Origin | None = None
+    is_shared: bool = False
+    #: Code in C had it open, so it cannot be put back. It is held so that the output is not lost.
+    is_unseen: bool = False
+
+
+class SavedFiles(Struct):
+    """Where the program's files stood. See `_engine/files/`."""
+
+    run: str
+    location: str
+    home: str
+    #: For the checkpoints that were kept, this one last: the mark in the journal, and when the oldest past began.
+    needs: list[tuple[int, int]]
+    has_journal: bool = False
+    pasts: list[Past] = []
+    carried: list[CarriedFile] = []
+    sizes: dict[str, str] = {}  # see `outline.py`
+
+
 class RankRecord(Struct):
     """One process's part of a checkpoint. A snapshot has no loops."""
 
@@ -143,6 +170,7 @@ class RankRecord(Struct):
     started_with: list[str] = []
     #: By path, the weights in each list of them that set-up code made. See `orders.py`.
     orders: dict[str, list[str]] = {}
+    files: SavedFiles | None = None
 
 
 def set_fields(record: Struct) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from resumable._storage.finite import Inspector
 from resumable._storage.holdings import Holdings
 from resumable._storage.retry import PAUSES, is_out_of_room
 from resumable._storage.save import Part, Save
-from resumable._storage.store import LOG_ORIGINS, Store
+from resumable._storage.store import Store
 
 
 class Writer:
@@ -131,8 +131,7 @@ class Writer:
 
     def _write(self, save: Save) -> None:
         store, is_first = self._store, save.rank == 0
-        holdings = Holdings(store) if save.series.startswith(LOG_ORIGINS) else self.holdings
-        part = Part(store, holdings, save, self.inspector.inspect(save.draft.entries, save.alarms))
+        part = Part(store, self.holdings, save, self.inspector.inspect(save.draft.entries, save.alarms))
         try:
             name, shared = self._step(save, part.begin)[0]
             parts = self._step(save, lambda: part.write(name, shared))
@@ -160,7 +159,7 @@ class Writer:
 
     def _step(self, save: Save, step: Callable[[], Any]) -> list[Any]:
         """Runs one step on all ranks, with retries. All make the same attempts, since all hear of the same error."""
-        failures, may_make_room = 0, not save.series.startswith(LOG_ORIGINS)
+        failures, may_make_room = 0, True
         while True:
             try:
                 return _together(save, step)

@@ -1,0 +1,141 @@
+"""Where one rank's journal lies, and what the program has open."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from resumable._files import hearing, taps
+from resumable._files.bounds import JOURNAL, Bounds
+from resumable._files.journal import Head, Journal
+from resumable._files.origins import digest
+from resumable._files.recorder import Recorder
+from resumable._files.whence import Site
+from resumable._logs import LogFile
+from resumable._plugins import ask
+from resumable._process import files_being_written, is_appending, mapped_files, path_of
+from resumable._protocols import Role
+from resumable._state.files import OutputFile
+from resumable._state.graph import Scan
+from resumable._storage.identity import read_id
+from resumable._storage.store import SET_ASIDE, Store
+from resumable._storage.volume import TEMPORARY, Disk
+
+
+def _local_folder(store: Store) -> str:
+    """The run's directory. A bucket has a stand-in on this machine."""
+    if isinstance(store.volume, Disk):
+        return os.path.realpath(store.volume.root)
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.join(os.path.realpath(state), "resumable", digest(os.fsencode(str(store))))
+
+
+class Desk:
+    def __init__(self, store: Store, rank: int, scan: Scan, wake_up: Callable[[], None]) -> None:
+        self.rank, self.folder = rank, _local_folder(store)
+        self.is_on_disk = isinstance(store.volume, Disk)
+        self.site = Site(read_id(store) or "", self.folder if self.is_on_disk else str(store), _home())
+        self.journals = os.path.join(self.folder, JOURNAL)
+        self.set_aside = os.path.join(self.folder, SET_ASIDE)
+        homes = [self.site.home, *([self.folder] if self.is_on_disk else [])]
+        self.bounds = Bounds(homes, _ignored_paths(scan, self.site.home), self._spares)
+        self.journal = Journal(os.path.join(self.journals, str(rank)), Head(*self.site))
+        self.recorder = Recorder(self.journal, self.bounds, wake_up)
+        #: The files that the user has named as this run's logs.
+        self.named: set[str] = set()
+        self._own_logs: set[str] = set()
+
+    def _spares(self, path: str) -> bool:
+        is_being_saved = path.startswith(self.folder) and os.path.basename(path).startswith(TEMPORARY)
+        return is_being_saved or bool(ask("is_left_alone", path))
+
+    def tap_open_files(self, scan: Scan) -> None:
+        """Finds the file objects that set-up code has opened, wherever they are held."""
+        found = [handler.target for _, handler in scan.objects() if isinstance(handler, OutputFile)]
+        if any(map(self.bounds.covers, files_being_written())):
+            found += taps.file_objects()
+        for file in filter(None, map(taps.raw_of, found)):
+            if self.bounds.covers(path_of(io.FileIO.fileno(file)) or ""):
+                hearing.tap(file)
+        taps.note_layers(found)
+        self.note_names(scan)
+
+    def note_names(self, scan: Scan) -> None:
+        self.named |= {os.path.realpath(node.value) for node in scan.nodes if type(node.value) is LogFile}
+
+    def held(self) -> dict[str, taps.Tap]:
+        """By path, the files that are open as Python's objects."""
+        paths = ((path_of(tap.descriptor), tap) for tap in taps.open_taps())
+        return {path: tap for path, tap in paths if path is not None and self.bounds.covers(path)}
+
+    def look_around(self, only_new_logs: bool = False) -> None:
+        """Tells the recorder of all that is open, or named, and that it has not heard being opened."""
+        recorder, held = self.recorder, self.held()
+        others = [path for path in files_being_written() if path not in held and self.bounds.covers(path)]
+        for path in others:
+            if ask("is_own_log", path):
+                recorder.expect_growth(path, "alone", is_new=only_new_logs and path not in self._own_logs)
+                self._own_logs.add(path)
+        if only_new_logs:
+            return
+        for path in held:
+            recorder.note_held(path)
+        for path in self.named:
+            recorder.expect_growth(path, "does")
+        mapped = mapped_files() if others else set()  # a map is an array's, or a database's adapter's
+        for path in set(others) - self._own_logs - mapped:
+            recorder.note_held_in_c(path)
+
+    def flush(self, scan: Scan) -> None:
+        """Writes out all that the program has buffered."""
+        for _, handler in scan.objects():
+            if handler.role is Role.LOG:
+                handler.flush()
+        taps.note_layers(handler.target for _, handler in scan.objects() if isinstance(handler, OutputFile))
+        self.recorder.flush()
+
+    def emptied(self) -> set[str]:
+        """The open files that the program has emptied itself, with the mode "w"."""
+        return {path for path, tap in self.held().items() if tap.file.mode == "wb" and not is_appending(tap.descriptor)}
+
+    @contextmanager
+    def staying_at_the_end(self) -> Iterator[None]:
+        """A file that stands at its end does so again after the block, which may change its length."""
+        self.recorder.flush()
+        ends = [tap for tap in self.held().values() if tap.file.tell() == os.fstat(tap.descriptor).st_size]
+        try:
+            yield
+        finally:
+            for tap in (tap for tap in ends if not tap.file.closed):
+                tap.file.seek(0, os.SEEK_END)
+                for layer in filter(None, (reference() for reference in tap.layers or ())):
+                    layer.seek(0, os.SEEK_END)
+
+    def shown(self, path: str) -> str:
+        return path.removeprefix(self.site.home.rstrip(os.sep) + os.sep)
+
+    def as_ignored(self, path: str) -> str:
+        """How to name the path in `ignore=`."""
+        shown = self.shown(path)
+        return shown if os.sep in shown else os.path.join(os.curdir, shown)
+
+
+def _home() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # it has been deleted
+        return os.sep
+
+
+def _ignored_paths(scan: Scan, home: str) -> list[str]:
+    """A plain name is a path too, unless it has matched a variable. So is an ignored file object's."""
+    names = [name for name in scan.ignore.names if name not in scan.ignored or not name.isidentifier()]
+    for value in scan.ignored.values():
+        if type(value) is LogFile:
+            names.append(os.fspath(value))
+        elif (file := taps.raw_of(value)) is not None:
+            names.append(path_of(io.FileIO.fileno(file)) or os.devnull)
+    return [os.path.realpath(Path(home, os.path.expanduser(os.path.expandvars(name)))) for name in names]

@@ -1,0 +1,266 @@
+"""Runs the journal through the phases of a run, and gives each checkpoint its mark."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from resumable._consent import warn_of_loss
+from resumable._engine.files import outline
+from resumable._engine.files.desk import Desk
+from resumable._engine.files.way_back import WayBack
+from resumable._engine.observers import Observer
+from resumable._engine.program import Program
+from resumable._engine.ranks import Ranks
+from resumable._errors import ResumeError, Unstorable, caution, notify
+from resumable._files import logs
+from resumable._files.entries import look
+from resumable._files.hearing import unheard
+from resumable._files.journal import discard
+from resumable._loops.passes import Pass
+from resumable._process import started_at
+from resumable._progress import Progress
+from resumable._state import files
+from resumable._state.graph import Scan
+from resumable._state.records import CarriedFile, SavedFiles
+from resumable._state.tree import Encoder
+from resumable._storage.checkpoint import Checkpoint
+from resumable._storage.store import Store
+
+#: A file's time lags the clock by up to a tick of the kernel's. In nanoseconds.
+_TICK = 12_000_000
+#: By process, when its last run ended. Set-up code is what has run since.
+_last_ends: dict[int, int] = {}
+
+
+def _launch_began() -> int:
+    return _last_ends.get(os.getpid()) or int(started_at() * 1e9) - 2 * _TICK
+
+
+class Files(Observer):
+    def __init__(self, store: Store, program: Program, keep: int, wake_up: Callable[[], None]) -> None:
+        self._store, self._program, self._keep, self._wake_up = store, program, keep, wake_up
+        self._stack = ExitStack()
+        self._desk: Desk | None = None
+        self._way_back: WayBack | None = None
+        self._is_accepted = False
+        #: The checkpoint that the run resumes from, once it has been read.
+        self.checkpoint: Checkpoint | None = None
+        self._sizes: outline.Outline = {}
+        #: For the newest checkpoints, oldest first: the mark, and when the oldest past began.
+        self._needs: list[tuple[int, int]] = []
+        self._in_flight = (0, 0)
+        self._told_failure: OSError | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        process = os.getpid()
+        with self._stack:
+            try:
+                yield
+            except ResumeError:
+                if os.getpid() == process:
+                    self._leave()
+                    self._rescue()
+                raise
+            finally:
+                if os.getpid() == process:
+                    self._leave()
+
+    def _leave(self) -> None:
+        if self._way_back is not None and not self._is_accepted:
+            self._way_back, way_back = None, self._way_back
+            way_back.give_up()
+        elif self._desk is not None:
+            try:
+                self._desk.recorder.flush()  # what is written later is not heard
+            except OSError as error:
+                notify(f"could not write out one of the program's files: {error}")
+
+    def _rescue(self) -> None:
+        if self._desk is not None and self.checkpoint is not None:
+            WayBack.rescue(self._desk, self.checkpoint)
+
+    def _note_end(self) -> None:
+        time.sleep(_TICK / 1e9 if self._desk is not None and self._desk.journal.exists else 0)
+        _last_ends[os.getpid()] = time.time_ns() - _TICK
+
+    # The loops begin
+
+    def begin(self, scan: Scan, top: Pass, ranks: Ranks) -> None:
+        """A top-level loop is beginning. In a new run, this undoes what a launch without a checkpoint has left."""
+        self._sizes = outline.sizes(scan, top.source.length())
+        is_first = self._desk is None
+        if self._desk is None:
+            self._desk = Desk(self._store, ranks.rank, scan, self._wake_up)
+            self._stack.callback(self._note_end)
+            self._stack.enter_context(self._desk.recorder.running())
+            self._stack.enter_context(files.finding_logs(self._look_for_logs))
+            self._desk.recorder.logs.launch_began = _launch_began()
+        desk, recorder = self._desk, self._desk.recorder
+        with unheard():
+            desk.tap_open_files(scan)
+            desk.flush(scan)
+        recorder.end_set_up()
+        if not is_first:
+            desk.look_around()
+            return
+        now = self._sizes | outline.values(self._program.settings)
+        self._way_back = WayBack(desk, ranks, self.checkpoint, now, self._program.ignore, self._stack)
+        if self.checkpoint is None:
+            self._way_back.start_again()
+            self.on_accepted()
+
+    def resume(self) -> None:
+        """The program fits the checkpoint, so the files go back to it."""
+        assert self._way_back is not None
+        self._way_back.go_to_checkpoint()
+        self._needs = self._way_back.needs
+
+    def rewind(self, depth: int, key: str = "") -> None:
+        assert self._way_back is not None
+        self._way_back.go_to_past(depth, key)
+
+    @contextmanager
+    def arriving(self, scan: Scan) -> Iterator[None]:
+        """Undoes what the replay has done. The block restores the objects, among them the logs'."""
+        assert self._way_back is not None and self._desk is not None
+        self._desk.flush(scan)
+        self._way_back.arrive()
+        with files.putting_back_by(self._way_back.put_back):
+            yield
+
+    def on_accepted(self) -> None:
+        if self._way_back is not None and self._desk is not None and not self._is_accepted:
+            self._is_accepted = True
+            self._way_back.accept()
+            self._desk.look_around()
+            self._way_back = self.checkpoint = None  # which keeps its files mapped
+
+    def _look_for_logs(self) -> None:
+        if self._desk is not None and self._desk.recorder.process == os.getpid():
+            self._desk.look_around(only_new_logs=True)
+
+    # While they run
+
+    def begin_past(self, depth: int, key: str = "") -> None:
+        """A replay keeps those of its checkpoint."""
+        if self._desk is not None and self._is_accepted:
+            with self._desk.recorder.lock, unheard():
+                self._desk.recorder.pasts.begin(depth, key)
+
+    def end_stretch(self) -> None:
+        if self._desk is not None:
+            self._desk.recorder.pasts.open = None
+
+    def end_pasts(self, depth: int) -> None:
+        if self._desk is not None and self._is_accepted and self._desk.recorder.pasts.live:
+            with self._desk.recorder.lock, unheard():
+                self._desk.recorder.pasts.end(depth)
+
+    def on_tick(self, loops: Sequence[Pass], now: float) -> float:
+        if self._desk is not None and self._desk.recorder.is_unsettled:
+            self._desk.recorder.settle()
+            self._tell_of_failure(self._desk)
+        return math.inf
+
+    def on_loops_left(self) -> None:
+        if self._desk is not None:
+            self._desk.recorder.takes_new_paths = False
+
+    def _tell_of_failure(self, desk: Desk) -> None:
+        if (failure := desk.recorder.failure) is not None and self._told_failure is None:
+            self._told_failure = failure
+            message = (
+                f"could not write to {desk.journals}: {failure}. Training goes on, but until the next checkpoint a "
+                "resume cannot undo what the loops do to files, and will be refused."
+            )
+            caution(message, "files", RuntimeWarning)
+
+    def tell(self) -> None:
+        """Warns of the changes that a resume could not undo."""
+        if (desk := self._desk) is None or not self._is_accepted:
+            return
+        recorder = desk.recorder
+        recorder.settle(is_thorough=True)
+        self._tell_of_failure(desk)
+        for path in sorted(recorder.unseen.changed)[:3]:
+            self._warn(desk, path, "is written by code in C or by another process, which a resume cannot undo")
+        for path, found in list(recorder.images.lacking.items())[:3]:
+            if not look(path).matches(found):
+                self._warn(desk, path, "is written over or removed, and there is no room to keep what it held")
+        if not recorder.logs.has_all_origins:
+            warn_of_loss(
+                f"the loops change over {logs.MOST_FROM_SET_UP} files that set-up code has written, and a checkpoint "
+                "holds no more. Have set-up code write only those that are missing.",
+                page="files",
+            )
+
+    def _warn(self, desk: Desk, path: str, what: str) -> None:
+        self._program.warn_once(
+            f"{desk.shown(path)} {what}. If that happens between a checkpoint and a kill, the resume will be refused. "
+            f"If it may stay as the kill leaves it, pass ignore={[desk.as_ignored(path)]!r}.",
+            page="files",
+        )
+
+    # Checkpoints
+
+    def prepare(self) -> None:
+        """Before a save looks at the program."""
+        if self._desk is not None:
+            self._desk.recorder.threads.wait()
+            self._desk.recorder.flush()
+
+    def for_checkpoint(self, scan: Scan) -> SavedFiles | None:
+        if (desk := self._desk) is None:
+            return None
+        recorder = desk.recorder
+        desk.note_names(scan)
+        desk.flush(scan)
+        with recorder.lock, unheard():
+            desk.look_around(only_new_logs=True)
+            mark, has_journal = recorder.mark(), desk.journal.exists
+            recorder.threads.note_checkpoint()
+            desk.look_around()
+            carried = list(self._carried(desk))
+            recorder.link_outputs([it.path for it in carried])
+            pasts = recorder.pasts.for_checkpoint()
+        self._in_flight = mark, min([mark, *(it.began for it in recorder.pasts.live)])
+        needs = [*self._needs, self._in_flight][-self._keep :]
+        return SavedFiles(*desk.site, needs, has_journal, pasts, carried, self._sizes)
+
+    def _carried(self, desk: Desk) -> Iterator[CarriedFile]:
+        known, unseen = desk.recorder.logs, desk.recorder.unseen
+        for path in dict.fromkeys([*known.carried(), *sorted(unseen.from_set_up & unseen.changed)]):
+            try:
+                content = files.read_content(Path(path)) if look(path).kind == "file" else None
+            except Unstorable as error:
+                self._program.warn_once(f"{error.reason}, so it will be lost if set-up code empties it.", page="files")
+                continue
+            tree = None if content is None else Encoder().encode(content)
+            yield CarriedFile(path, tree, known.origins.get(path), path in known.shared, path in unseen.from_set_up)
+
+    def on_commit(self, name: str, progress: list[Progress]) -> None:
+        if (desk := self._desk) is None:
+            return
+        self._needs = [*self._needs, self._in_flight][-self._keep :]
+        (mark, oldest_past), recorder = self._needs[0], desk.recorder
+        try:
+            with unheard():
+                with recorder.lock:
+                    segments = desk.journal.outdated(mark)
+                    for image in recorder.pasts.outdated(oldest_past):
+                        desk.journal.drop(image)
+                for segment in segments:
+                    discard(segment)
+        except OSError as error:
+            notify(f"could not delete the older part of {desk.journals}, and will try again: {error}")
+
+    def on_end(self, outcome: str, progress: list[Progress]) -> None:
+        if self._desk is not None and outcome == "finished" and self._needs:
+            with self._desk.recorder.lock, unheard():
+                self._desk.journal.drop_large_images(self._needs[-1][0])

@@ -1,0 +1,92 @@
+"""Notices that set-up code has read the loops' own output, as a script does that skips what it has done.
+
+Such a script would not write again what a resume has taken away.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Collection
+from contextlib import suppress
+from itertools import islice
+
+from resumable._state import slots
+from resumable._state.graph import Scan
+from resumable._state.nodes import Kind, Node
+from resumable._state.records import Settings
+from resumable._state.settings import SETTING, VALUE
+
+_MOST_CONTAINERS = 1000
+_SIZE = "the size of "
+_CONTAINERS = (list, tuple, set, frozenset, dict)
+
+#: By name, as text.
+Outline = dict[str, str]
+
+
+def sizes(scan: Scan, loop_length: int | None) -> Outline:
+    """How many items the top-level loop has, and each container that the loops may read."""
+    found = {
+        f"{_SIZE}{node.path}": str(_size(node)) for node in islice(filter(_is_sized, scan.nodes), _MOST_CONTAINERS)
+    }
+    for scope in (node for node in scan.nodes if node.kind is Kind.SCOPE):
+        for key in scope.slots:
+            if scan.reach.is_idle(scope.value, key[1]):
+                found.pop(f"{_SIZE}{slots.join(scope.path, key)}", None)
+    return found | {LOOP: str(loop_length)}
+
+
+LOOP = "the length of the loop"
+
+
+def _is_sized(node: Node) -> bool:
+    is_near = node.parent is not None and len(node.lineage()) <= 3 and not node.is_bystander
+    return is_near and (type(node.value) in _CONTAINERS or node.kind is Kind.ARRAY)
+
+
+def _size(node: Node) -> object:
+    return node.array.shape[:1] if node.array is not None else len(node.value)
+
+
+def values(settings: Settings) -> Outline:
+    """Counts and texts, and all that the user chooses."""
+    return {
+        f"{kind}:{path}": str(value)
+        for path, (kind, value) in settings.items()
+        if kind == SETTING or (kind == VALUE and (type(value) is int or str(value).startswith("text #")))
+    }
+
+
+def path_in(name: str) -> str:
+    return name.removeprefix(_SIZE).removeprefix(f"{VALUE}:")
+
+
+def telling_difference(then: Outline, now: Outline, since: int, was_read: bool, waived: Collection[str]) -> str | None:
+    """The name of something that differs, and may do so because of the output.
+
+    A plain value counts only if a file of the output was read, and the user has changed neither script nor settings.
+    """
+    differing = [name for name in now if then.get(name, now[name]) != now[name] and path_in(name) not in waived]
+    for name in differing:
+        if name == LOOP or (name.startswith(_SIZE) and not _is_edited(since)):
+            return name
+    if not was_read or _is_edited(since) or any(name.startswith(f"{SETTING}:") for name in differing):
+        return None
+    return next((name.removeprefix(f"{VALUE}:") for name in differing), None)
+
+
+def _is_edited(since: int) -> bool:
+    with suppress(OSError):  # a notebook has no file
+        return os.stat(getattr(sys.modules["__main__"], "__file__", "")).st_mtime_ns > since
+    return False
+
+
+def is_read_since(path: str, since: int) -> bool:
+    """True also if the disk does not tell."""
+    try:
+        return os.stat(path).st_atime_ns >= since or bool(os.statvfs(path).f_flag & os.ST_NOATIME)
+    except FileNotFoundError:
+        return False
+    except AttributeError:  # only Linux says whether a disk notes reads
+        return True

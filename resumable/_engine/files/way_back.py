@@ -1,0 +1,431 @@
+"""Takes the files back to a checkpoint, through the replay, and on to the moment at which the resume is accepted.
+
+Each stage has a mark of its own. So a refusal can take back the undoing itself, and a kill at any point leaves a
+journal from which the next launch does the same again.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from resumable._consent import refuse_inexact
+from resumable._engine.files import outline
+from resumable._engine.files.desk import Desk
+from resumable._engine.files.history import History, read_history
+from resumable._engine.ranks import Ranks
+from resumable._errors import MALFORMED, Damaged, notify
+from resumable._files.appends import InDoubt
+from resumable._files.carried import Carried, common_length
+from resumable._files.entries import NOTHING, Change, Found, look
+from resumable._files.folders import making_again
+from resumable._files.hearing import unheard
+from resumable._files.journal import Head, Journal, Line, discard
+from resumable._files.plan import Step, by_path, learn, plan, what_is_at
+from resumable._files.set_aside import SetAside
+from resumable._files.undoing import Undoing
+from resumable._files.whence import Site, Whence
+from resumable._state import files, report, slots
+from resumable._state.ignoring import Ignored
+from resumable._state.records import CarriedFile, SavedFiles
+from resumable._state.tree import thaw
+from resumable._storage.checkpoint import Checkpoint
+
+_MOST_TOLD = 5
+
+
+def _content(carried: CarriedFile) -> bytes | None:
+    try:
+        content = None if carried.content is None else thaw(carried.content)
+    except MALFORMED as error:
+        raise Damaged(f"the checkpoint's copy of {carried.path} is malformed: {error!r:.200}") from error
+    if not isinstance(content, bytes | None):
+        raise Damaged(f"the checkpoint's copy of {carried.path} is not a file's")
+    return content
+
+
+def _own_part(checkpoint: Checkpoint | None, rank: int) -> SavedFiles | None:
+    return checkpoint.ranks[rank].files if checkpoint is not None and rank < len(checkpoint.ranks) else None
+
+
+class WayBack:
+    def __init__(
+        self,
+        desk: Desk,
+        ranks: Ranks,
+        checkpoint: Checkpoint | None,
+        now: outline.Outline,
+        ignore: Ignored,
+        stack: ExitStack,
+    ) -> None:
+        self._desk, self._ranks, self._checkpoint, self._now = desk, ranks, checkpoint, now
+        self._ignore, self._stack = ignore, stack
+        self._recorder, self._journal = desk.recorder, desk.journal
+        saved = _own_part(checkpoint, ranks.rank)
+        self._saved = saved if saved is not None and saved.run == desk.site.run else None  # not a fork's
+        self.needs = list(self._saved.needs) if self._saved else []
+        self._history, self._undoing = History(), Undoing(self._recorder, ())
+        self._as_launched: dict[str, Found] = {}
+        #: The marks at which the undoing, the replay, the arrival and the restore began.
+        self._marks: list[int] = []
+        self._doubts: dict[str, str] = {}
+        self._brought_back: set[str] = set()
+        self._is_forgiving = False
+        #: The folders that the replay may make again.
+        self._in_the_replay: set[str] = set()
+        self._replay = ExitStack()
+        stack.enter_context(self._replay)
+
+    # Going back
+
+    def start_again(self) -> None:
+        """There is no checkpoint, so the files go back to where the loops first began."""
+        self._read(lambda rank, head: head.start)
+        own = self._history.journals.get(self._ranks.rank)
+        name = self._reads_its_output(own.head.outline, own.head.start, ()) if own else None
+        # Without the first segments, the run has had checkpoints and the user has deleted them.
+        if any(self._ranks.gather(bool(name or self._history.gap or self._history.unplaced))):
+            if name and self._history.lines:
+                notify(f"{name} differs from the last launch's, so the files that it wrote stay as they are")
+            self._history.lines, self._history.unplaced, self._history.gap = [], set(), None
+            self._recorder.logs.origins.clear()
+        self._undo(self._drop_repeated_headers)
+
+    def go_to_checkpoint(self) -> None:
+        self._read(self._mark_of)
+        if self._saved is not None and self._checkpoint is not None:
+            for carried in self._saved.carried:
+                self._learn(carried)
+            self._adopt_pasts(self._saved)
+            self._refuse_if_output_is_read(self._saved, self._checkpoint)
+        self._undo(self._bring_back_carried)
+        self._replay.enter_context(making_again(self._in_the_replay))
+
+    def _mark_of(self, rank: int, head: Head) -> int:
+        """A rank that the checkpoint lacks, as does one of an earlier release or another run, began after it."""
+        saved = _own_part(self._checkpoint, rank)
+        return saved.needs[-1][0] if saved is not None and saved.run == head.run and saved.needs else head.start
+
+    def _is_in_use(self, path: str) -> bool:
+        """Whether the program itself shows, in this launch, that it writes this file."""
+        return path in self._undoing.held or path in self._desk.named
+
+    def _read(self, mark_of: Callable[[int, Head], int]) -> None:
+        held = {path for paths in self._ranks.gather(list(self._desk.held())) for path in paths or ()}
+        self._undoing.held = held
+        with unheard():
+            self._history = read_history(self._desk, mark_of, self._is_in_use)
+        self._ranks.gather(True)  # before any rank adds to its own
+        learn(self._recorder.logs, self._history.lines)
+        if (own := self._history.journals.get(self._ranks.rank)) is not None:
+            self._journal.head = own.head
+        self._since = mark_of(self._ranks.rank, self._journal.head)
+
+    def _here(self, path: str) -> str | None:
+        """Where a path that the checkpoint names is."""
+        assert self._saved is not None
+        then = Site(self._saved.run, self._saved.location, self._saved.home)
+        here = Whence(then, self._desk.site, self._ranks.rank in self._history.natives, self._is_in_use).here(path)
+        return here if here is not None and not self._desk.bounds.is_spared(here) else None
+
+    def _learn(self, carried: CarriedFile) -> None:
+        logs = self._recorder.logs
+        if (path := self._here(carried.path)) is None or carried.is_unseen:
+            return
+        if carried.origin is None:
+            logs.note_log(path)
+        else:
+            logs.origins[path] = carried.origin
+        if carried.is_shared:
+            logs.shared.add(path)
+
+    def _adopt_pasts(self, saved: SavedFiles) -> None:
+        pasts = self._recorder.pasts
+        for past in saved.pasts:
+            places = {path: here for path in past.used if (here := self._here(path)) is not None}
+            past.used = {here: past.used[path] for path, here in places.items()}
+            past.changed = {here: past.changed[path] for path, here in places.items() if path in past.changed}
+            pasts.live.append(past)
+        pasts.pinned_until = self._journal.mark
+
+    def _reads_its_output(self, then: outline.Outline, since: int, restored: Iterable[str]) -> str | None:
+        began = self._recorder.logs.launch_began
+        paths = {line.entry.path for line in self._history.lines}
+        was_read = any(outline.is_read_since(path, began) for path in paths if look(path).kind == "file")
+        waived = {*restored, *(path for path in map(outline.path_in, self._now) if self._ignore.covers(path))}
+        return outline.telling_difference(then, self._now, since, was_read, waived)
+
+    def _refuse_if_output_is_read(self, saved: SavedFiles, checkpoint: Checkpoint) -> None:
+        record = checkpoint.ranks[self._ranks.rank]
+        restored = {it.path for it in record.now.nodes}
+        restored |= {slots.join(it.path, place) for it in record.now.nodes for place, _ in it.slots}
+        then = saved.sizes | outline.values(record.settings)
+        name = self._reads_its_output(then, self._since, {*restored, outline.LOOP})
+        if name is None or not (paths := [step.path for step in self._plan(self._history.lines, {})]):
+            return
+        reason = f"would go back to the save, but {name} differs from the first run's, as if set-up code had read it"
+        self._doubts |= dict.fromkeys(paths, reason)
+        self._history.lines, self._unrelated = [], outline.path_in(name)
+
+    _unrelated = ""
+
+    def _plan(self, lines: list[Line], doubts: dict[str, str]) -> list[Step]:
+        """A path is for the lowest rank that has touched it, of those that are left."""
+        steps = []
+        for path, history in by_path(lines).items():
+            first = min(line.rank for line in history)
+            if (first if first < self._ranks.size else 0) != self._ranks.rank:
+                continue
+            try:
+                with unheard():
+                    steps += filter(None, [plan(path, history, self._recorder.logs)])
+            except InDoubt as doubt:
+                doubts[path] = str(doubt)
+            except OSError as error:
+                doubts[path] = f"cannot be read: {error}"
+        return steps
+
+    def _undo(self, then: Callable[[Carried], None]) -> None:
+        recorder, history = self._recorder, self._history
+        self._clear_strangers()
+        paths = {*(line.entry.path for line in history.lines), *recorder.logs.origins, *recorder.logs.carried()}
+        self._as_launched = {path: what_is_at(path) for path in paths}
+        wiped = self._wiped_outputs()
+        steps = self._plan(history.lines, self._doubts)
+        self._doubts |= dict.fromkeys(history.unplaced, "is named by a journal that was written somewhere else")
+        self._refuse(history.gap)
+        self._marks = [recorder.mark()]
+        with self._desk.staying_at_the_end():
+            self._carry_out(self._undoing, [*steps, *wiped])
+            self._refuse()
+            then(Carried(self._undoing, recorder.logs, self._as_launched))
+            self._refuse()
+        self._marks.append(recorder.mark())
+
+    def _carry_out(self, undoing: Undoing, steps: list[Step]) -> None:
+        for doubt in undoing.try_to_carry_out(steps):
+            self._doubts[doubt.args[0]] = doubt.args[1]
+
+    def _refuse(self, gap: str | None = None) -> None:
+        """All ranks refuse together. With consent, a file in doubt stays as it is."""
+        own = {path: self._doubts[path] for path in sorted(self._doubts)[: 4 * _MOST_TOLD]}
+        found, self._doubts = self._ranks.gather([gap, own, self._unrelated]), {}
+        if gap := next((it[0] for it in found if it and it[0]), None):
+            refuse_inexact(f"what the loops did to files after the checkpoint cannot be undone: {gap}", page="files")
+        doubts = {path: reason for it in found if it for path, reason in it[1].items()}
+        if not doubts:
+            return
+        (first, reason), desk = next(iter(doubts.items())), self._desk
+        others = [desk.shown(path) for path in doubts if path != first]
+        cause = f"{desk.shown(first)} {reason}" + (f"; {report.listed(others)} cannot go back either" if others else "")
+        names = [desk.as_ignored(path) for path in doubts]
+        remedy = f"To leave {'them as they are' if others else 'it as it is'}, pass ignore={names!r}."
+        if unrelated := next((it[2] for it in found if it and it[2]), ""):
+            remedy += f" If the difference has another cause, pass ignore={[unrelated]!r} instead."
+        refuse_inexact(cause, remedy, page="files")
+
+    def _clear_strangers(self) -> None:
+        """Another run's journal moves nothing. It may hold the only copy of a file, so it is set aside."""
+        for folder in self._history.strangers if self._ranks.rank == 0 else ():
+            with unheard():
+                aside = SetAside(self._desk.set_aside, self._desk.folder)
+                aside.move(folder)
+
+    def _wiped_outputs(self) -> list[Step]:
+        """Brings back the loops' earlier files that set-up code has removed."""
+        outputs, steps = self._recorder.outputs, []
+        if self._saved is None or self._ranks.rank not in self._history.natives:
+            return []
+        try:
+            outputs.load()
+        except MALFORMED as error:
+            notify(f"{self._journal.folder} has a damaged list of outputs, which is begun anew: {error}")
+        for path, is_all in outputs.wiped(self._recorder.logs.launch_began).items():
+            found, link = outputs.files[path], outputs.link_of(path)
+            if found is None or path in self._as_launched or self._desk.bounds.is_spared(path):
+                continue
+            if found.kind != "file" or look(link).matches(found):
+                steps.append(Step(path, NOTHING, found, outputs.take(path)))
+            if is_all and not (outputs.is_whole and steps and steps[-1].path == path):
+                self._doubts[os.path.dirname(path)] = (
+                    "has been emptied as the script started, and too much of what the loops had written there is gone. "
+                    "If set-up code empties it, have it do so only when the run's directory does not exist"
+                )
+        return steps
+
+    def _drop_repeated_headers(self, carried: Carried) -> None:
+        for path, origin in self._recorder.logs.origins.items() if self._ranks.rank == 0 else ():
+            self._try(partial(carried.drop_repeated, path, origin.size, origin))
+
+    def _try(self, deed: Callable[[], int]) -> int:
+        try:
+            with unheard():
+                return deed()
+        except InDoubt as doubt:
+            self._doubts[doubt.args[0]] = doubt.args[1]
+            return 0
+
+    def _bring_back_carried(self, carried: Carried) -> None:
+        places = {self._here(it.path): it for it in self._saved.carried} if self._saved else {}
+        lower = self._ranks.gather(list(filter(None, places)))[: self._ranks.rank]
+        self._brought_back = set(filter(None, places))
+        has_no_journal = self._saved is not None and self._saved.has_journal and not self._history.journals
+        emptied = self._desk.emptied()
+        for path, saved in places.items():
+            if path is None or any(path in (paths or ()) for paths in lower):
+                continue
+            content = _content(saved)
+            if saved.is_unseen:
+                if look(path).size != len(content or b"") or common_length(path, content or b"") < 0:
+                    self._doubts[path] = "was being written from C, and has been begun anew as the script started"
+                    self.rescue(self._desk, self._checkpoint)
+                continue
+            rest = self._try(partial(carried.bring_back, path, content, saved.origin, path in emptied))
+            if rest and has_no_journal and not saved.is_shared:
+                self._doubts[path] = "has grown since the checkpoint, and no journal here says who wrote that"
+        if has_no_journal and self._ranks.rank == 0:
+            notify(f"the journal of files is not in {self._desk.folder}, so only logs are put back", page="files")
+
+    # The replay
+
+    def go_to_past(self, depth: int, key: str) -> None:
+        pasts, steps = self._recorder.pasts, []
+        for past in (it for it in pasts.live if (it.depth, it.key) == (depth, key)):
+            for path, name in past.changed.items():
+                then, now, image = past.used[path], what_is_at(path), pasts.image(os.path.basename(name))
+                is_kept = then.kind != "file" or look(image).matches(then)
+                if is_kept and not now.matches(then) and path not in self._recorder.logs.shared:
+                    steps.append(Step(path, now, then, image))
+        undoing = Undoing(self._recorder, self._undoing.held)
+        with self._desk.staying_at_the_end():
+            undoing.try_to_carry_out(steps)  # one that cannot go back is left for the replay to do without
+        self._in_the_replay |= undoing.standing
+
+    def arrive(self) -> None:
+        self._replay.close()
+        self._desk.look_around(only_new_logs=True)
+        self._marks.append(self._recorder.mark())
+        replayed = self._ranks.gather(self._marks[1:3])
+        with unheard():
+            lines = [line for rank, marks in enumerate(replayed) if marks for line in self._lines(rank, *marks)]
+        self._ranks.gather(True)
+        with self._desk.staying_at_the_end():
+            self._carry_out(Undoing(self._recorder, self._held_now()), self._plan(lines, self._doubts))
+            self._refuse()
+        self._marks.append(self._recorder.mark())
+
+    def _held_now(self) -> set[str]:
+        return {*self._undoing.held, *self._desk.held()}
+
+    def _lines(self, rank: int, since: int, until: float = float("inf")) -> list[Line]:
+        """Of this launch."""
+        journal = self._journal if rank == self._ranks.rank else Journal(os.path.join(self._desk.journals, str(rank)))
+        return [line._replace(rank=rank, is_done=True) for line in journal.read(since, until)]
+
+    def put_back(self, path: Path, saved: bytes) -> None:
+        """For a log's handler. Most logs are back already, but not one that has another name in this launch."""
+        real = os.path.realpath(path)
+        if self._checkpoint is not None and self._checkpoint.ranks[0].files is None:
+            files.cut_back(path, saved)  # an earlier release kept no journal, and promised this
+        elif real not in self._brought_back and not self._desk.bounds.is_spared(real) and (saved or path.exists()):
+            part = _own_part(self._checkpoint, self._ranks.rank)
+            origins = (it.origin for it in part.carried if it.origin and _content(it) == saved) if part else iter(())
+            carried = Carried(self._undoing, self._recorder.logs, self._as_launched)
+            self._try(partial(carried.bring_back, real, saved, next(origins, None), real in self._desk.emptied()))
+            self._doubts.clear()  # it is another file than the one that was saved, so it may stay as it is
+
+    # The end
+
+    def give_up(self) -> None:
+        """The resume has been refused or has failed, so the files become what they were before it."""
+        if not self._marks:
+            return
+        self._desk.recorder.flush()
+        self._recorder.mark()
+        undoing, doubts, steps = Undoing(self._recorder, self._held_now()), list[InDoubt](), []
+        with unheard():
+            for path, lines in by_path(self._lines(self._ranks.rank, self._marks[0])).items():
+                if path in self._recorder.logs.shared and not all(isinstance(it.entry, Change) for it in lines[:1]):
+                    continue
+                try:
+                    steps += filter(None, [plan(path, lines, self._recorder.logs)])
+                except InDoubt as doubt:
+                    doubts.append(doubt)
+            with self._desk.staying_at_the_end():
+                doubts += undoing.try_to_carry_out(steps)
+            if not doubts:  # else the entries and their images stay, for the next launch
+                self._void(self._journal, self._marks[0])
+
+    def _void(self, journal: Journal, since: int) -> None:
+        with self._recorder.lock:
+            journal.void(since)
+            self._recorder.mark()
+
+    def accept(self) -> None:
+        """Sets aside what was displaced, and forgets all since the checkpoint."""
+        desk, journal, aside = self._desk, self._journal, SetAside(self._desk.set_aside, self._desk.site.home)
+        with unheard(), self._recorder.lock:
+            try:
+                for path, image in self._displaced():
+                    aside.add(path, image)
+                self._begin_anew()
+                if self._ranks.rank == 0:
+                    aside.keep_the_budget(newest=self._ranks.size)
+            except OSError as error:  # the journal still has it all
+                notify(f"could not tidy {journal.folder}: {error}")
+            self._recorder.restate()
+        if self._undoing.standing:
+            self._stack.enter_context(making_again(self._undoing.standing))
+        changed = [step.path for step in self._undoing.done if "file" in (step.present.kind, step.target.kind)]
+        if names := [desk.shown(path) for path in dict.fromkeys([*changed, *self._undoing.refilled])]:
+            where = f"; what that displaced is in {desk.shown(aside.folder)}" if aside.folder else ""
+            notify(f"back to {'the save' if self._checkpoint else 'the start'}: {report.listed(names)}{where}")
+
+    def _displaced(self) -> Iterable[tuple[str, str]]:
+        """Also what an earlier launch displaced, if it was killed before it could set that aside."""
+        lines = [line for line in self._history.lines if line.rank % self._ranks.size == self._ranks.rank]
+        lines += self._lines(self._ranks.rank, *self._marks[:2])
+        lines += self._lines(self._ranks.rank, self._marks[3]) if len(self._marks) > 3 else []
+        for line in lines:
+            entry = line.entry
+            if not (isinstance(entry, Change) and entry.is_proved and entry.image.isdecimal()):
+                continue
+            if look(image := os.path.join(line.folder, entry.image)).size:
+                yield entry.path, image
+
+    def _begin_anew(self) -> None:
+        journal, head = self._journal, self._journal.head
+        if self._history.gap or self._ranks.rank not in self._history.natives:
+            head.since = self._since  # its older entries name another place, or have a gap
+            for segment in journal.outdated(self._since):
+                discard(segment)
+        head.run, head.location, head.home = self._desk.site
+        if self._saved is None:
+            head.start, head.outline = self._since, self._now
+        self._void(journal, self._since)
+        for rank, other in self._history.journals.items() if self._ranks.rank == 0 else ():
+            if rank >= self._ranks.size:
+                other.void(self._mark_of(rank, other.head))
+
+    @staticmethod
+    def rescue(desk: Desk, checkpoint: Checkpoint | None) -> None:
+        """If a resume cannot be exact, writes out the saved content of the files that set-up code has emptied."""
+        saved = _own_part(checkpoint, desk.rank)
+        if saved is None or checkpoint is None:
+            return
+        is_lossy = any(rank.lost for rank in checkpoint.ranks)
+        folder = os.path.join(desk.set_aside, f"output-at-{os.path.basename(checkpoint.name)}")
+        for carried in (it for it in saved.carried if it.origin or it.is_unseen):
+            content, copy = _content(carried), os.path.join(folder, os.path.basename(carried.path))
+            with unheard():
+                is_there = look(carried.path).kind == "file" and common_length(carried.path, content or b"") == len(
+                    content or b""
+                )
+                if not content or is_there or not (is_lossy or carried.is_unseen) or os.path.lexists(copy):
+                    continue
+                os.makedirs(folder, exist_ok=True)
+                Path(copy).write_bytes(content)
+            notify(f"{desk.shown(carried.path)} has been begun anew. What it held at the save is in {desk.shown(copy)}")

@@ -1,0 +1,135 @@
+"""What the journal says, as types. See docs/format.md."""
+
+from __future__ import annotations
+
+import os
+import stat
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=0)]
+
+
+class Found(Struct, omit_defaults=True):
+    """What is at a path."""
+
+    kind: Literal["nothing", "folder", "link", "file", "other"]
+    size: Count = 0
+    #: When a file was last written, in nanoseconds. None if only its size is known.
+    time: int | None = None
+    mode: int = 0
+    inode: int = 0
+    names: int = 1  # how many hard links it has
+    target: str = ""  # of a link
+
+    def matches(self, other: Found) -> bool:
+        is_same_time = self.time is None or other.time is None or self.time == other.time
+        return (self.kind, self.size, self.target) == (other.kind, other.size, other.target) and is_same_time
+
+
+NOTHING, FOLDER = Found("nothing"), Found("folder")
+
+
+def look(path: str) -> Found:
+    """Follows no link."""
+    try:
+        status = os.lstat(path)
+        if stat.S_ISLNK(status.st_mode):
+            return Found("link", target=os.readlink(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return NOTHING
+    return described(status)
+
+
+def described(status: os.stat_result) -> Found:
+    mode = stat.S_IMODE(status.st_mode)
+    if stat.S_ISDIR(status.st_mode):
+        return Found("folder", mode=mode)
+    if not stat.S_ISREG(status.st_mode):
+        return Found("other")
+    return Found("file", status.st_size, status.st_mtime_ns, mode, status.st_ino, status.st_nlink)
+
+
+class Origin(Struct):
+    """What set-up code had left in a file that the loops went on to change. Every launch's set-up does it again."""
+
+    size: Count
+    lines: Count | None  # None for a large file
+    last_lines: list[str]  # their hashes
+
+
+class Entry(Struct, tag=True, omit_defaults=True):
+    """Each is written before the deed that it tells of, so that a kill leaves no deed untold."""
+
+    path: str
+
+
+class Change(Entry):
+    """The path is about to be made, removed, replaced or written over."""
+
+    found: Found
+    #: The name of the image of `found`, in the segment's folder. Only a segment's first change of a file has one.
+    image: str = ""
+    #: What will be there. If that cannot be foreseen, an `After` or an `Append` will tell.
+    result: Found | None = None
+    #: An undoing makes this change, and has proved that all of `found` is this job's.
+    is_proved: bool = False
+
+
+class After(Entry):
+    """A change is complete."""
+
+    found: Found
+
+
+class Retimed(Entry):
+    """The file is about to be given another time."""
+
+
+class Made(Entry):
+    """The file is about to be opened for appending, which makes it. Other jobs may append to it too."""
+
+
+class Append(Entry):
+    offset: Count
+    size: Count
+    hash: str  # of its first MiB
+    head: str  # its first bytes, in hex
+
+
+class Landed(Entry):
+    """The last `Append` went elsewhere, as another writer came first, or it was cut short."""
+
+    offset: Count
+    size: Count
+    hash: str
+
+
+class Growing(Entry):
+    """From this offset on, the job may append to the file unseen, until the next `Append` or `After`."""
+
+    offset: Count
+    #: "may": its descriptor was asked for. "does": that was written to. "alone": no other job writes to such a file.
+    writes: Literal["may", "does", "alone"]
+
+
+class Shared(Entry):
+    """The file has grown by bytes that are not this process's."""
+
+
+class Unseen(Entry):
+    """Code in C has the file open for writing, and there is no image of it."""
+
+    found: Found
+
+
+class Doubt(Entry):
+    """The file has been changed unseen, or by bytes whose writer cannot be told."""
+
+
+class SetUp(Entry):
+    origin: Origin
+
+
+AnyEntry = Change | After | Retimed | Made | Append | Landed | Growing | Shared | Unseen | Doubt | SetUp

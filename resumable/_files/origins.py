@@ -1,0 +1,58 @@
+"""Knows bytes again: an append of the job's, and what set-up code does to a file before the journal can see it."""
+
+from __future__ import annotations
+
+import os
+
+import xxhash
+
+from resumable._files.entries import Append, Found, Origin
+
+HASHED_BYTES = 1 << 20
+_HEAD_BYTES = 32
+_MOST_LINES = 500
+
+
+def digest(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)  # type: ignore[arg-type]
+
+
+def read_range(path: str, offset: int, size: int) -> bytes:
+    with open(path, "rb") as file:
+        file.seek(offset)
+        return file.read(size)
+
+
+def append_entry(path: str, offset: int, size: int, data: memoryview) -> Append:
+    return Append(path, offset, size, digest(data[:HASHED_BYTES]), data[:_HEAD_BYTES].hex())
+
+
+def is_same_content(path: str, other: str) -> bool:
+    """Not `filecmp`, whose cache goes by a file's time, which two quick writes may share."""
+    if os.path.samefile(path, other):
+        return True
+    with open(path, "rb") as first, open(other, "rb") as second:
+        while (block := first.read(HASHED_BYTES)) == second.read(HASHED_BYTES):
+            if not block:
+                return True
+    return False
+
+
+def read_origin(path: str, found: Found) -> Origin:
+    start = max(found.size - HASHED_BYTES, 0)
+    lines = read_range(path, start, found.size - start).splitlines()
+    return Origin(found.size, None if start else len(lines), [digest(line) for line in lines[-_MOST_LINES:]])
+
+
+def is_made_anew(origin: Origin, path: str, found: Found) -> bool:
+    """Whether the file is as set-up code makes it. Its text may differ, as by a time or an argument."""
+    if found.kind != "file":
+        return False
+    if found.size == origin.size:
+        return True
+    return bool(origin.lines) and origin.lines == read_origin(path, found).lines
+
+
+def is_repeated(origin: Origin, added: bytes) -> bool:
+    """Whether these lines are the very ones that set-up code had added the first time, such as a header."""
+    return set(map(digest, added.splitlines())) <= set(origin.last_lines)

@@ -1,0 +1,232 @@
+"""Works out from a journal what was at each path at a mark, and whether all that has come since is this job's."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from resumable._files.appends import InDoubt, own_ranges
+from resumable._files.entries import (
+    NOTHING,
+    After,
+    Append,
+    Change,
+    Doubt,
+    Found,
+    Growing,
+    Landed,
+    Made,
+    Retimed,
+    SetUp,
+    Shared,
+    Unseen,
+    look,
+)
+from resumable._files.journal import Line
+from resumable._files.logs import Logs
+from resumable._files.origins import is_made_anew, is_same_content
+from resumable._files.unseen import is_as_it_was
+
+#: A file that was written more than this long after the job's last sign of life is not the job's. In nanoseconds.
+GRACE = 300_000_000
+
+
+@dataclass
+class Step:
+    """What to put at a path."""
+
+    path: str
+    present: Found
+    target: Found
+    #: For a file: where its bytes are, and the ranges to leave out. The source may be the file itself.
+    source: str = ""
+    cuts: list[tuple[int, int]] = field(default_factory=list)
+
+
+def by_path(lines: Iterable[Line]) -> dict[str, list[Line]]:
+    """Each path's history. A process's own entries keep their order, even if its clock was set back."""
+    clocks: dict[str, int] = {}
+    timed = []
+    for line in lines:
+        clocks[line.launch] = max(clocks.get(line.launch, 0), line.time)
+        timed.append((clocks[line.launch], line))
+    histories = defaultdict(list)
+    for _, line in sorted(timed, key=lambda pair: pair[0]):
+        histories[line.entry.path].append(line)
+    return dict(histories)
+
+
+def learn(logs: Logs, lines: list[Line]) -> None:
+    """Takes in what the entries say of the files themselves."""
+    for line in lines:
+        if isinstance(line.entry, SetUp):
+            logs.origins.setdefault(line.entry.path, line.entry.origin)
+        elif isinstance(line.entry, Shared):
+            logs.shared.add(line.entry.path)
+
+
+def what_is_at(path: str) -> Found:
+    """Nothing, if a link has taken the place of one of its folders."""
+    folder = os.path.dirname(path)
+    return look(path) if os.path.realpath(folder) == folder else NOTHING
+
+
+def plan(path: str, lines: list[Line], logs: Logs) -> Step | None:
+    """None if there is nothing to do. Raises `InDoubt`."""
+    present = what_is_at(path)
+    first = next((place for place, line in enumerate(lines) if isinstance(line.entry, Change)), len(lines))
+    step = Step(path, present, present, path)
+    is_proved = False
+    if first < len(lines):
+        change = lines[first].entry
+        assert isinstance(change, Change)
+        step.target, is_proved = change.found, change.is_proved
+        step.source = _image(lines[first], present)
+    _refuse_unseen(lines[:first], step.target)
+    _leave_out_appends(step, lines[:first], logs, is_proved)
+    if _is_done(step):
+        return None
+    if step.target.kind == "file" and not step.source:
+        raise InDoubt("was written over or removed, and what it held could not be kept")
+    if first < len(lines) and not _is_ours(present, lines[first:]) and not _is_from_set_up(path, present, logs):
+        raise InDoubt("has been changed by something else since the loops wrote it")
+    return step
+
+
+def _image(line: Line, present: Found) -> str:
+    change = line.entry
+    assert isinstance(change, Change)
+    image = os.path.join(line.folder, change.image)
+    if change.image.isdecimal() and look(image).matches(change.found):
+        return image
+    return change.path if present.matches(change.found) else ""
+
+
+def _was_alive(line: Line, found: Found) -> bool:
+    return (found.time or 0) <= line.death + GRACE
+
+
+def _refuse_unseen(lines: list[Line], found: Found) -> None:
+    last_append = max((place for place, line in enumerate(lines) if isinstance(line.entry, Append)), default=-1)
+    for place, line in enumerate(lines):
+        entry = line.entry
+        is_watched = isinstance(entry, Unseen) and place > last_append and not is_as_it_was(found, entry.found)
+        if isinstance(entry, Doubt) or (is_watched and found.kind == "file" and _was_alive(line, found)):
+            raise InDoubt("has been written by code in C or by another process, which cannot be undone")
+
+
+def _leave_out_appends(step: Step, lines: list[Line], logs: Logs, is_proved: bool) -> None:
+    if step.target.kind != "file" or not step.source or not lines:
+        return
+    is_shared = step.path in logs.shared
+    if step.target.size and not (step.source == step.path and _is_emptied(step.path, step.present, lines, logs)):
+        step.cuts = own_ranges(step.source, lines, is_shared)
+        step.cuts += _unseen_tail(step, lines, logs, is_proved)
+    is_empty = sum(end - start for start, end in step.cuts) == step.target.size
+    if is_empty and any(isinstance(line.entry, Made) for line in lines):
+        step.target, step.cuts = NOTHING, []
+
+
+def _is_emptied(path: str, present: Found, lines: list[Line], logs: Logs) -> bool:
+    """Whether set-up code has begun the file anew, so that none of the appends is in it."""
+    first = next((line.entry.offset for line in lines if isinstance(line.entry, Append | Growing)), 0)
+    return present.size <= first and _is_from_set_up(path, present, logs)
+
+
+def _unseen_tail(step: Step, lines: list[Line], logs: Logs, is_proved: bool) -> list[tuple[int, int]]:
+    """What the job may have appended unseen in its last moments."""
+    writes = [line for line in lines if isinstance(line.entry, Append | Landed | After | Growing)]
+    entry = writes[-1].entry if writes else None
+    if not isinstance(entry, Growing) or step.target.size <= entry.offset:
+        return []
+    is_ours = _was_alive(writes[-1], step.target)
+    if entry.writes == "does":  # set-up code may have given it a later time
+        is_ours |= is_proved or (step.path in logs.origins and logs.is_from_set_up(step.target))
+    if entry.writes == "alone" or (is_ours and step.path not in logs.shared):
+        return [(max([entry.offset, *(end for _, end in step.cuts[-1:])]), step.target.size)]
+    if entry.writes == "does":
+        raise InDoubt("has grown, and it cannot be told whether this job or another wrote that")
+    return []
+
+
+def _is_done(step: Step) -> bool:
+    present, target = step.present, step.target
+    if step.cuts or (present.kind, present.size, present.target) != (target.kind, target.size, target.target):
+        return False
+    if target.kind != "file" or step.source == step.path:
+        return True
+    return bool(step.source) and is_same_content(step.source, step.path)
+
+
+def _is_from_set_up(path: str, present: Found, logs: Logs) -> bool:
+    origin = logs.origins.get(path)
+    return origin is not None and logs.is_from_set_up(present) and is_made_anew(origin, path, present)
+
+
+def _is_ours(present: Found, lines: list[Line]) -> bool:
+    """Whether the entries lead, without a gap, from the first change to what is there."""
+    if present.kind in ("nothing", "folder"):  # a folder is removed only if it is empty
+        return True
+    ranks = {line.rank for line in lines}
+    if len(ranks) == 1:
+        return _Trail(lines).leads_to(present, may_have_gaps=False)
+    # Several ranks have written it at once, so each has found the others' bytes.
+    trails = (_Trail([line for line in lines if line.rank == rank]) for rank in ranks)
+    return any(trail.leads_to(present, may_have_gaps=True) for trail in trails)
+
+
+class _Trail:
+    """Follows one path through its entries."""
+
+    def __init__(self, lines: list[Line]) -> None:
+        #: What may be there, since a deed that was told of may have failed. None while it is being written unseen.
+        self._known: list[Found] | None = None
+        self._has_gap = self._may_have_grown = False
+        self._last = lines[-1]
+        for line in lines:
+            self._follow(line)
+
+    def _check(self, found: Found) -> None:
+        if self._known is not None and not any(found.matches(it) for it in self._known):
+            self._has_gap = True
+
+    def _follow(self, line: Line) -> None:
+        entry = line.entry
+        if isinstance(entry, Change | After | Append):
+            self._last, self._may_have_grown = line, False
+        match entry:
+            case Change():
+                self._check(entry.found)
+                self._has_gap &= not entry.is_proved
+                self._known = None if entry.result is None else [entry.result, entry.found]
+            case After():
+                self._check(Found(entry.found.kind, entry.found.size, target=entry.found.target))
+                self._known = [entry.found]
+            case Append():
+                self._check(Found("file", entry.offset))
+                self._known = [Found("file", entry.offset + entry.size)]
+                self._may_have_grown = not line.is_done
+            case Landed():
+                planned = self._last.entry
+                self._has_gap |= not isinstance(planned, Append) or planned.offset != entry.offset
+                self._known = [Found("file", entry.offset + entry.size)]
+            case Made():
+                self._check(NOTHING)
+                self._known = [Found("file"), NOTHING]
+            case Growing():
+                if entry.offset:
+                    self._check(Found("file", entry.offset))
+                self._last, self._may_have_grown = line, True
+            case Retimed() | Unseen():
+                self._last, self._known = line, None
+
+    def leads_to(self, present: Found, may_have_gaps: bool) -> bool:
+        if self._has_gap and not may_have_gaps:
+            return False
+        matching = [it for it in self._known or () if it.matches(present)]
+        if any(it.time is not None or it.kind != "file" for it in matching):
+            return True
+        is_possible = self._known is None or self._may_have_grown or bool(matching)
+        return is_possible and present.kind == "file" and _was_alive(self._last, present)

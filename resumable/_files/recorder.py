@@ -1,0 +1,446 @@
+"""Turns what the process does to files into entries of its journal."""
+
+from __future__ import annotations
+
+import os
+import stat
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Concatenate, Literal, ParamSpec
+
+from resumable._files import taps
+from resumable._files.bounds import Bounds
+from resumable._files.entries import (
+    NOTHING,
+    After,
+    Append,
+    Change,
+    Found,
+    Landed,
+    Made,
+    Retimed,
+    SetUp,
+    Shared,
+    described,
+    look,
+)
+from resumable._files.hearing import listening, unheard
+from resumable._files.images import Fate, Images, may_link
+from resumable._files.journal import Journal
+from resumable._files.logs import Logs
+from resumable._files.origins import append_entry
+from resumable._files.outputs import Outputs
+from resumable._files.pasts import Pasts
+from resumable._files.taps import Tap
+from resumable._files.threads import Threads
+from resumable._files.unseen import Growth, UnseenWrites
+from resumable._process import files_being_written, is_appending, path_of
+
+P = ParamSpec("P")
+
+#: While the job may be writing unseen, it gives a sign of life this often, in seconds.
+BEAT = 0.2
+_DATABASE_PARTS = ("", "-wal")
+#: What ends a change whose result cannot be foreseen: the first write or the closing of a tapped file; or the end of a
+#: step in which no descriptor is left. A file that may be mapped has its writes covered until then.
+_Until = Literal["tap", "step", "unmapped"]
+
+
+def _recording(method: Callable[Concatenate[Recorder, P], None]) -> Callable[Concatenate[Recorder, P], None]:
+    """One thread at a time, in the run's own process. A journal that cannot be written never stops the program."""
+
+    @wraps(method)
+    def record(self: Recorder, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        if os.getpid() != self.process:
+            return
+        with self.lock, unheard():
+            try:
+                if self.failure is None:
+                    method(self, *args, **kwargs)
+            except OSError as error:
+                self.failure = error
+                self.journal.note_break()
+                self._wake_up()
+
+    return record
+
+
+class Recorder:
+    """See `Listener`. `wake_up` asks for a call of `settle` at the end of the step."""
+
+    def __init__(self, journal: Journal, bounds: Bounds, wake_up: Callable[[], None] = lambda: None) -> None:
+        self.journal, self.bounds, self._wake_up = journal, bounds, wake_up
+        self.process, self.lock = os.getpid(), threading.RLock()
+        self.images, self.outputs, self.logs, self.threads = Images(journal), Outputs(journal), Logs(), Threads()
+        self.unseen, self.pasts = UnseenWrites(journal, self.logs), Pasts(journal)
+        #: Why the journal has a gap. Nothing more is recorded until the next checkpoint.
+        self.failure: OSError | None = None
+        #: False once the loops have ended. What the program then writes elsewhere is a result, and is never undone.
+        self.takes_new_paths = True
+        self._changing: dict[str, _Until] = {}
+        self._beating: threading.Thread | None = None
+        self._has_ended = threading.Event()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            with listening(self):
+                yield
+        finally:
+            self._has_ended.set()
+            if self._beating is not None and os.getpid() == self.process:
+                self._beating.join()
+            self.settle(is_thorough=True)
+            self.journal.close()
+
+    @property
+    def hears_reads(self) -> bool:
+        return self.pasts.open is not None
+
+    @property
+    def is_unsettled(self) -> bool:
+        return bool(self._changing) or self.failure is not None
+
+    def end_set_up(self) -> None:
+        """All that has been written so far is set-up code's, also if an earlier loop wrote it."""
+        with self.lock:
+            self.logs.loops_began, self.takes_new_paths = time.time_ns(), True
+            self.outputs.forget()
+            self.images.note_mark()
+
+    def is_known(self, path: str) -> bool:
+        return path in self.outputs.files or self.logs.has(path) or self.images.has_changed(path)
+
+    def _covers(self, path: str) -> bool:
+        if not (self.takes_new_paths or self.is_known(path)):
+            return False
+        return self.bounds.covers(path) and self.threads.may_record(path)
+
+    # What is done to paths
+
+    @_recording
+    def using(self, path: str, is_change: bool) -> None:
+        if self.pasts.open is not None and self.bounds.covers(path):
+            self.pasts.note_use(path, look(path), is_change)
+
+    @_recording
+    def opening(self, path: str, flags: int, is_tapped: bool) -> None:
+        if not self._covers(path) or not _will_open(path, found := look(path), flags):
+            return
+        if flags & os.O_APPEND and not flags & os.O_TRUNC:
+            if found == NOTHING:
+                self.pasts.note_use(path, found, is_change=True)
+                self._touch(path, found)
+                self.journal.add(Made(path))
+            if not is_tapped and not self.logs.has_end(path):  # `os.write` may yet tell what is written
+                self._watch(path, found)
+        elif found == NOTHING or flags & os.O_TRUNC or not is_tapped:
+            self._change(path, found, None, "emptied" if flags & os.O_TRUNC else "edited")
+            self._await_end(path, "tap" if is_tapped else "step")
+
+    @_recording
+    def written(self, path: str) -> None:
+        if path in self._changing:
+            self._end_change(path)
+
+    @_recording
+    def becoming(self, path: str, result: Found) -> None:
+        if self._covers(path):
+            self._change(path, look(path), result, "unlinked")
+
+    @_recording
+    def truncating(self, path: str) -> None:
+        if self._covers(path) and (found := look(path)).kind == "file":
+            self._change(path, found, None, "edited")
+            self._await_end(path, self._changing.get(path, "step"))
+
+    @_recording
+    def moving(self, path: str, target: str) -> None:
+        if path == target or not (self._covers(path) or self._covers(target)):
+            return
+        for inner in _within(path):
+            found, until = look(path + inner), self._changing.get(path + inner)
+            # A new file from a temporary folder is not put back there. An older one may be the user's only copy.
+            if self._covers(path + inner) or (found.time or 0) < self.logs.loops_began:
+                self._change(path + inner, found, NOTHING, "unlinked")
+            if self._covers(target + inner):
+                self._change(target + inner, look(target + inner), None if until else found, "unlinked")
+                if until:  # it is moved while it may still be written
+                    self._await_end(target + inner, "step")
+
+    @_recording
+    def retiming(self, path: str) -> None:
+        if self.is_known(path) and self._covers(path) and (found := look(path)).kind == "file":
+            self.journal.part_from(found.inode)
+            self.outputs.touch(path)
+            self.journal.add(Retimed(path))
+            self._await_end(path, self._changing.get(path, "step"))
+
+    @_recording
+    def connecting(self, path: str) -> None:
+        for part in (path + ending for ending in _DATABASE_PARTS) if self._covers(path) else ():
+            self._watch(part, look(part))
+
+    @_recording
+    def locking(self, path: str) -> None:
+        if self._covers(path) and path in files_being_written():
+            self.unseen.note_shared(path)
+
+    # What is done to open files
+
+    def writing(self, descriptor: int, data: memoryview, write: Callable[[], int]) -> int:
+        if os.getpid() != self.process or not data.nbytes or not _is_a_file(descriptor):
+            return write()
+        path = path_of(descriptor)
+        if path is None or not self.bounds.covers(path):
+            self._shield_images(descriptor)  # it has been removed, or moved out of bounds
+            return write()
+        told: list[Append | None] = []
+        with self.lock:  # no mark may fall between an entry and its write
+            self._before_write(path, descriptor, data, told)
+            count = write()
+            if told:
+                self._after_write(path, descriptor, data[:count], told[0])
+        return count
+
+    @_recording
+    def _shield_images(self, descriptor: int) -> None:
+        self.journal.part_from(os.fstat(descriptor).st_ino)
+
+    @_recording
+    def _before_write(self, path: str, descriptor: int, data: memoryview, told: list[Append | None]) -> None:
+        found, appends = described(os.fstat(descriptor)), is_appending(descriptor)
+        if not self._covers(path) or self._changing.get(path) == "unmapped":
+            self.journal.part_from(found.inode)
+        elif not appends and os.lseek(descriptor, 0, os.SEEK_CUR) != found.size:
+            self._change(path, found, None, "edited")
+            self._beat()
+            told.append(None)
+        else:
+            self._before_append(path, found)
+            if appends:
+                self.logs.note_log(path)
+            if self.logs.has_grown(path, found.size):
+                self.unseen.note_shared(path)
+            self.unseen.note_seen(path)
+            self.journal.add(entry := append_entry(path, found.size, data.nbytes, data))
+            told.append(entry)
+
+    def _before_append(self, path: str, found: Found) -> None:
+        self.unseen.catch_up(path)
+        self._touch(path, found)
+        self.journal.part_from(found.inode)
+        if self._changing.get(path) == "tap":
+            del self._changing[path]
+            self.images.mend(path)
+
+    @_recording
+    def _after_write(self, path: str, descriptor: int, data: memoryview, entry: Append | None) -> None:
+        end = os.lseek(descriptor, 0, os.SEEK_CUR)
+        if entry is None:
+            self.journal.add(After(path, described(os.fstat(descriptor))))
+        elif (end - data.nbytes, data.nbytes) != (entry.offset, entry.size):
+            landed = append_entry(path, end - data.nbytes, data.nbytes, data)
+            self.journal.add(Landed(path, landed.offset, landed.size, landed.hash))
+            if landed.offset != entry.offset:
+                self.unseen.note_shared(path)
+        self.logs.note_end(path, None if entry is None else end)
+        if self._changing.get(path) == "step":  # it may be written unseen too
+            self.journal.add(Change(path, described(os.fstat(descriptor))))
+        elif (growth := self.unseen.growing.get(path)) is not None:
+            self.unseen.expect(path, growth, end if entry else os.fstat(descriptor).st_size)
+
+    @_recording
+    def lending(self, tap: Tap) -> None:
+        path = path_of(tap.descriptor)
+        if path is None or not tap.file.writable() or not self._covers(path) or (found := look(path)).kind != "file":
+            return
+        if tap.file.readable() and not is_appending(tap.descriptor):
+            if self._changing.get(path) != "unmapped":
+                self._change(path, found, None, "edited")
+                self._await_end(path, "unmapped")
+        elif path not in self.unseen.growing:
+            self._before_append(path, found)
+            self.unseen.expect(path, Growth(found.size, "may", tap), found.size)
+            self._beat()
+
+    @_recording
+    def closing(self, tap: Tap) -> None:
+        path = path_of(tap.descriptor)
+        if path is None or not self.is_known(path) or not self._covers(path):
+            return
+        self.unseen.catch_up(path)
+        growth, until = self.unseen.growing.get(path), self._changing.get(path, "none")
+        if growth is not None and growth.tap is not tap:
+            return
+        self.unseen.growing.pop(path, None)
+        if until == "tap" and not look(path).size:  # perhaps it is only a name, for code in C to fill
+            self._await_end(path, "step")
+        elif until in ("tap", "none"):
+            self._end_change(path)
+
+    # What the run knows of
+
+    @_recording
+    def note_held(self, path: str) -> None:
+        """A file object is open on it, so set-up code may write to it in every launch."""
+        if not self.logs.has(path):
+            self._note_origin(path, look(path))
+            self.logs.note_log(path)
+
+    @_recording
+    def note_held_in_c(self, path: str) -> None:
+        if path not in self.unseen.growing and not self.logs.has_end(path) and not self.threads.is_late_file(path):
+            self._watch(path, look(path))
+
+    @_recording
+    def expect_growth(self, path: str, writes: Literal["does", "alone"], is_new: bool = False) -> None:
+        """The job appends to this file from C, or through another process."""
+        if path in self.unseen.growing or not self.bounds.covers(path):
+            return
+        found = look(path)
+        self._touch(path, found)
+        self.logs.note_log(path)
+        if is_new or found == NOTHING:
+            self.journal.add(Made(path))
+        start = 0 if is_new else found.size
+        self.unseen.expect(path, Growth(start, writes), start)
+        self._beat()
+
+    @_recording
+    def announce(self, path: str, is_in_place: bool) -> None:
+        """Before a change that an undoing makes. `written` must follow."""
+        self.unseen.growing.pop(path, None)
+        self._change(path, look(path), None, "edited" if is_in_place else "unlinked", is_proved=True)
+        self._changing[path] = "step"
+        self._beat()
+
+    @_recording
+    def restate(self) -> None:
+        """Writes again what is known of the files, after the entries that told of it have been voided."""
+        for path, origin in self.logs.origins.items():
+            self.journal.add(SetUp(path, origin))
+        for path in self.logs.shared:
+            self.journal.add(Shared(path))
+
+    # Entries
+
+    def _touch(self, path: str, found: Found, fate: Fate = "edited") -> None:
+        self._note_origin(path, found)
+        self.outputs.touch(path)
+        self.pasts.before_change(path, found, may_link(found, fate))
+
+    def _note_origin(self, path: str, found: Found) -> None:
+        if not self.is_known(path) and (origin := self.logs.note_origin(path, found)) is not None:
+            self.journal.add(SetUp(path, origin))
+
+    def _watch(self, path: str, found: Found) -> None:
+        if self.logs.is_from_set_up(found) and not self.is_known(path):
+            self.unseen.from_set_up.add(path)
+        self.unseen.watch(path, found)
+        self._beat()
+
+    def _change(self, path: str, found: Found, result: Found | None, fate: Fate, is_proved: bool = False) -> None:
+        if found.kind == "other":
+            return
+        self.unseen.catch_up(path)
+        if is_proved:
+            self.outputs.touch(path)
+        else:
+            self._touch(path, found, fate)
+        self.logs.note_end(path, None)
+        self.journal.add(Change(path, found, self.images.keep(path, found, fate), result, is_proved))
+        self.images.shield(path, found, fate)
+        if result is not None:
+            self._changing.pop(path, None)
+        if (growth := self.unseen.growing.get(path)) is not None and fate != "edited":
+            growth.end = result.size if result else 0
+
+    def _await_end(self, path: str, until: _Until) -> None:
+        self._changing[path] = until
+        self._beat()
+        if until != "tap":
+            self._wake_up()
+
+    def _end_change(self, path: str) -> None:
+        self._changing.pop(path, None)
+        self.images.mend(path)
+        self.journal.add(After(path, look(path)))
+
+    def _beat(self) -> None:
+        if self._beating is None and not self._has_ended.is_set():
+            self._beating = threading.Thread(target=self._keep_beating, name="resumable-journal", daemon=True)
+            self._beating.start()
+
+    def _keep_beating(self) -> None:
+        while not self._has_ended.wait(BEAT):
+            self._show_life()
+
+    @_recording
+    def _show_life(self) -> None:
+        self.unseen.look_at_all()
+        if self._changing or self.unseen:
+            self.journal.beat()
+
+    # Between steps
+
+    @_recording
+    def settle(self, is_thorough: bool = False) -> None:
+        """Ends the changes of the files that are no longer open."""
+        waiting = [path for path, until in self._changing.items() if until != "tap" or self._has_ended.is_set()]
+        held = set(files_being_written()) if waiting else set()
+        for path in waiting:
+            if path not in held or self._has_ended.is_set():
+                self._end_change(path)
+        if is_thorough:
+            self.unseen.look_at_all()
+
+    def flush(self) -> None:
+        """Writes out the buffers of the files that the program has open."""
+        taps.flush([tap for tap in taps.open_taps() if self.bounds.covers(path_of(tap.descriptor) or "")])
+
+    def mark(self) -> int:
+        with self.lock:
+            self.settle(is_thorough=True)
+            if self.failure is not None:  # a journal with a gap begins anew
+                self.journal.close()
+                self.journal.mark = self.journal.head.since = max(time.time_ns(), self.journal.mark + 1)
+                self.failure = None
+            mark = self.journal.new_mark()
+            self._begin_segment()
+        return mark
+
+    @_recording
+    def _begin_segment(self) -> None:
+        self.images.note_mark()
+        self._changing.clear()  # they are still open. A tap tells of its next write, and the others are watched
+        self.unseen.note_checkpoint()
+
+    @_recording
+    def link_outputs(self, carried: list[str]) -> None:
+        self.outputs.note_checkpoint(carried)
+
+
+def _will_open(path: str, found: Found, flags: int) -> bool:
+    if found == NOTHING:
+        return bool(flags & os.O_CREAT) and os.path.isdir(os.path.dirname(path))
+    return found.kind == "file" and not flags & os.O_EXCL and os.access(path, os.W_OK)
+
+
+def _is_a_file(descriptor: int) -> bool:
+    try:
+        return stat.S_ISREG(os.fstat(descriptor).st_mode)
+    except (OSError, TypeError):  # the program's own call is about to say so
+        return False
+
+
+def _within(path: str) -> list[str]:
+    """What to add to a path for itself, and for all that is in it."""
+    found = look(path)
+    inner = [] if found == NOTHING else [""]
+    for folder, subfolders, files in os.walk(path) if found.kind == "folder" else ():
+        inner += [os.path.join(folder, name)[len(path) :] for name in subfolders + files]
+    return inner

@@ -1,0 +1,62 @@
+"""Threads that are still at work as a checkpoint is made. What they then write may belong before it."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+import weakref
+from itertools import islice
+from types import FrameType
+
+from resumable._frames import module_of, outward, read_locals
+
+#: How long a save waits for the threads that write files.
+PATIENCE = 5.0
+
+
+def _is_idle(top: FrameType) -> bool:
+    """Whether a thread waits for work on an empty queue."""
+    if (module_of(top), top.f_code.co_name) == ("concurrent.futures.thread", "_worker"):
+        return bool(read_locals(top)["work_queue"].empty())
+    for frame in islice(outward(top), 2):
+        if (module_of(frame), frame.f_code.co_name) == ("queue", "get"):
+            return not read_locals(frame)["self"].queue
+    return False
+
+
+def _busy() -> set[threading.Thread]:
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    others = (it for it in threading.enumerate() if not it.name.startswith("resumable-"))
+    return {it for it in others if it.ident in frames and not _is_idle(frames[it.ident])}
+
+
+class Threads:
+    """A thread that is busy at a checkpoint is **late**: no step that is redone would write its files again."""
+
+    def __init__(self) -> None:
+        self._last_files: weakref.WeakKeyDictionary[threading.Thread, str] = weakref.WeakKeyDictionary()
+        self._writers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._late: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._never_idle: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+    def may_record(self, path: str) -> bool:
+        """Called by a thread that is about to change a file."""
+        thread = threading.current_thread()
+        self._writers.add(thread)
+        self._last_files[thread] = path
+        return thread not in self._late
+
+    def is_late_file(self, path: str) -> bool:
+        return any(self._last_files.get(thread) == path for thread in self._late)
+
+    def wait(self) -> None:
+        deadline = time.monotonic() + PATIENCE
+        while waiting := [it for it in _busy() if it in self._writers and it not in self._never_idle]:
+            if time.monotonic() > deadline:
+                self._never_idle.update(waiting)
+            time.sleep(0.002)
+
+    def note_checkpoint(self) -> None:
+        self._late = weakref.WeakSet(_busy())

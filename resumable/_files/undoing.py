@@ -1,0 +1,215 @@
+"""Carries out a plan. Each step is itself recorded, with an image of what it displaces, so a kill loses nothing."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from io import FileIO
+
+from resumable._files.appends import InDoubt
+from resumable._files.entries import NOTHING, described, look
+from resumable._files.hearing import unheard
+from resumable._files.journal import SMALL_BYTES, listing, try_link
+from resumable._files.plan import Step, what_is_at
+from resumable._files.recorder import Recorder
+from resumable._process import is_written_by_another_job, try_lease
+
+_BLOCK = 4 << 20
+#: A shared file that cannot be leased must stay unchanged for this long before it is cut, in seconds.
+_QUIET = 0.25
+
+
+class Undoing:
+    """`held` are the files that the job has open, which must keep their inodes."""
+
+    def __init__(self, recorder: Recorder, held: Collection[str]) -> None:
+        self._recorder, self.held = recorder, held
+        self.done: list[Step] = []
+        #: The files that have been given a checkpoint's content.
+        self.refilled: list[str] = []
+        #: The folders that should have gone, but hold something else.
+        self.standing: set[str] = set()
+
+    def carry_out(self, steps: list[Step]) -> None:
+        for doubt in self.try_to_carry_out(steps):
+            raise doubt
+
+    def try_to_carry_out(self, steps: list[Step]) -> list[InDoubt]:
+        """Returns a doubt, with the path and the reason, for each step that could not be taken."""
+        steps = sorted(steps, key=lambda step: step.path.split(os.sep))
+        doubts: dict[str, InDoubt] = {}
+        # A folder is cleared after what is in it, and filled before.
+        for deed, step in [*((self._clear, it) for it in reversed(steps)), *((self._fill, it) for it in steps)]:
+            try:
+                with unheard():
+                    if step.path not in doubts:
+                        deed(step)
+            except InDoubt as doubt:
+                doubts[step.path] = InDoubt(step.path, *doubt.args)
+            except OSError as error:
+                doubts[step.path] = InDoubt(step.path, f"cannot be put back: {error}")
+        return list(doubts.values())
+
+    @contextmanager
+    def changing(self, path: str, is_in_place: bool) -> Iterator[None]:
+        recorder = self._recorder
+        recorder.images.lacking.pop(path, None)
+        recorder.announce(path, is_in_place)
+        try:
+            if recorder.failure is not None:
+                raise recorder.failure
+            if recorder.images.lacking.pop(path, None) is not None:
+                raise InDoubt("cannot be put back, as there is no room to set aside what it holds now")
+            yield
+        finally:
+            recorder.written(path)
+
+    def _is_in_place(self, step: Step) -> bool:
+        present, target = step.present, step.target
+        if present.kind != "file" or target.kind != "file":
+            return False
+        # Another inode may have other names, whose content must stay.
+        is_same_file = present.inode == target.inode and present.names <= target.names
+        return step.source == step.path or step.path in self.held or (is_same_file and os.access(step.path, os.W_OK))
+
+    def _clear(self, step: Step) -> None:
+        present = step.present
+        if present == NOTHING or self._is_in_place(step):
+            return
+        if present.kind == "folder" and listing(step.path):
+            if step.target != NOTHING:
+                raise InDoubt("is a folder now, and holds files that the loops did not write")
+            self.standing.add(step.path)
+            return
+        if present.kind == "file" and (step.path in self.held or step.path in self._recorder.logs.shared):
+            self._empty(step)
+            return
+        with self.changing(step.path, is_in_place=False):
+            if not look(step.path).matches(present):
+                raise InDoubt("is being written by another process")
+            remove = os.rmdir if present.kind == "folder" else os.unlink
+            remove(step.path)
+        if step.target == NOTHING:
+            self.done.append(step)
+
+    def _empty(self, step: Step) -> None:
+        """What is written to an open file would be lost with its name."""
+        if not step.present.size:
+            return
+        with self.changing(step.path, is_in_place=True), self._alone_with(step.path) as file:
+            _cut(file, [(0, step.present.size)])
+            if step.path not in self.held and not os.fstat(file.fileno()).st_size and step.target != NOTHING:
+                os.unlink(step.path)
+        self.done.append(step)
+
+    def _fill(self, step: Step) -> None:
+        path, target = step.path, step.target
+        if target.kind in ("nothing", "other"):
+            return
+        if self._is_in_place(step):
+            self._write_in_place(step)
+        else:
+            self.make_folder(os.path.dirname(path))
+            if what_is_at(path) != NOTHING and not (target.kind == "folder" and os.path.isdir(path)):
+                raise InDoubt("cannot be put back, as something else is in its place")
+            with self.changing(path, is_in_place=False):
+                self._make(step)
+        self.done.append(step)
+
+    def make_folder(self, folder: str) -> None:
+        if os.path.realpath(folder) != folder:
+            raise InDoubt(f"cannot be put back, as {folder} is a link now")
+        if not os.path.isdir(folder):
+            self.make_folder(os.path.dirname(folder))
+            with self.changing(folder, is_in_place=False):
+                os.makedirs(folder, exist_ok=True)  # another rank may be doing the same
+
+    def _make(self, step: Step) -> None:
+        path, target = step.path, step.target
+        if target.kind == "folder":
+            os.makedirs(path, target.mode or 0o777, exist_ok=True)
+        elif target.kind == "link":
+            os.symlink(target.target, path)
+        elif target.size > SMALL_BYTES and not step.cuts and try_link(step.source, path):
+            self._recorder.journal.note_link(look(path).inode, step.source)
+        else:
+            with FileIO(path, "x", opener=lambda name, flags: os.open(name, flags, target.mode & 0o777)) as file:
+                _copy(step, file)
+            os.chmod(path, target.mode & 0o777)
+            _set_time(step)
+
+    def _write_in_place(self, step: Step) -> None:
+        with self.changing(step.path, is_in_place=True), self._alone_with(step.path) as file:
+            now = described(os.fstat(file.fileno()))
+            may_have_grown = step.source == step.path and now.inode == step.present.inode
+            if not now.matches(step.present) and not (may_have_grown and now.size > step.present.size):
+                raise InDoubt("is being written by another process")
+            if step.source == step.path:
+                _cut(file, step.cuts)
+            else:
+                _copy(step, file)
+                file.truncate()
+                _set_time(step)
+
+    @contextmanager
+    def _alone_with(self, path: str) -> Iterator[FileIO]:
+        """A lease holds back whoever opens the file meanwhile. Without one, a shared file must be quiet."""
+        with FileIO(path, "r+") as file:
+            if not try_lease(file.fileno()) and path in self._recorder.logs.shared:
+                before = look(path)
+                time.sleep(_QUIET)
+                is_busy = look(path) != before or is_written_by_another_job(path)
+                if not try_lease(file.fileno()) and is_busy:
+                    raise InDoubt("is being written by another job, so this one's rows cannot be taken out")
+            yield file
+
+
+def _kept(cuts: list[tuple[int, int]], size: int) -> Iterator[tuple[int, int]]:
+    """The ranges between the cuts, in blocks."""
+    start = 0
+    for cut, next_start in [*cuts, (size, size)]:
+        yield from ((offset, min(_BLOCK, cut - offset)) for offset in range(start, cut, _BLOCK))
+        start = max(start, next_start)
+
+
+def write_all(file: FileIO, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]
+
+
+def _copy(step: Step, file: FileIO) -> None:
+    with open(step.source, "rb") as source:
+        for offset, size in _kept(step.cuts, step.target.size):
+            source.seek(offset)
+            write_all(file, source.read(size))
+
+
+def _cut(file: FileIO, cuts: list[tuple[int, int]]) -> None:
+    """Moves all that follows a cut forward, up to the very end, which another job may have moved on."""
+    end = 0
+    for offset, size in _kept(cuts, cuts[-1][1]):
+        if offset != end:
+            _move(file, offset, size, end)
+        end += size
+    offset = cuts[-1][1]
+    while size := _move(file, offset, _BLOCK, end):
+        offset, end = offset + size, end + size
+    file.truncate(end)
+
+
+def _move(file: FileIO, offset: int, size: int, target: int) -> int:
+    file.seek(offset)
+    if data := file.read(size):
+        file.seek(target)
+        write_all(file, data)
+    return len(data)
+
+
+def _set_time(step: Step) -> None:
+    """The entries of an earlier mark know the file by its time."""
+    if not step.cuts and step.target.time is not None:
+        with suppress(PermissionError):  # only its owner may
+            os.utime(step.path, ns=(time.time_ns(), step.target.time))
