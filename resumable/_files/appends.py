@@ -57,11 +57,11 @@ def _elsewhere(content: mmap.mmap, entry: Append, taken: dict[int, int]) -> list
     return found
 
 
-def own_ranges(path: str, lines: list[Line], is_shared: bool) -> list[tuple[int, int]]:
-    """The start and the end of each, in order. An append that is no longer there has none."""
+def own_ranges(path: str, size: int, lines: list[Line], is_shared: bool) -> list[tuple[int, int]]:
+    """The start and the end of each in the first `size` bytes, in order. An append that is no longer there has none."""
     ends: dict[int, int] = {}
     misses = 0
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) as content:
         for entry, is_done in _as_landed(lines):
             if _is_at(content, entry, entry.offset) and entry.offset not in ends:
                 ends[entry.offset] = entry.offset + entry.size

@@ -5,84 +5,109 @@ from __future__ import annotations
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
 
 import msgspec
+from msgspec import Struct
 
 from resumable._files.entries import Found, look
 from resumable._files.journal import Journal, listing, try_link, write_json
-from resumable._files.origins import digest
 
-#: The newest files are remembered, up to this many, and those that fit in these bytes get a link.
+#: The newest paths are remembered, up to this many. The files among them that fit in these bytes get a link.
 MOST_FILES = 1000
 MOST_BYTES = 1 << 30
 
 _FOLDER, _INDEX = "outputs", "outputs.json"
 
 
+class Output(Struct):
+    """As it was at a checkpoint. Its link may have been appended to since."""
+
+    found: Found
+    link: str = ""
+
+
 class Outputs:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._folder = os.path.join(journal.folder, _FOLDER)
-        #: Oldest first. None stands for one that has been touched since the last checkpoint.
-        self.files: dict[str, Found | None] = {}
+        #: Both oldest first: those of the last checkpoint, and the paths that have been touched since.
+        self.files: dict[str, Output] = {}
+        self._touched: dict[str, None] = {}
         #: Whether these are all.
         self.is_whole = True
-        self._is_changed = False
+        self._by_inode: dict[int, list[str]] = {}
+        self._links = 0
+
+    def __contains__(self, path: str) -> bool:
+        return path in self._touched or path in self.files
 
     def load(self) -> None:
         """Raises one of `MALFORMED` if the index is damaged."""
         with suppress(FileNotFoundError), open(os.path.join(self._journal.folder, _INDEX), "rb") as file:
-            self.is_whole, self.files = msgspec.convert(json.load(file), tuple[bool, dict[str, Found | None]])
+            self.is_whole, self.files = msgspec.convert(json.load(file), tuple[bool, dict[str, Output]])
+        self._note_inodes()
+
+    def _note_inodes(self) -> None:
+        self._by_inode = {}
+        for output in (it for it in self.files.values() if it.link):
+            self._by_inode.setdefault(output.found.inode, []).append(self._path_of(output))
+
+    def _path_of(self, output: Output) -> str:
+        return os.path.join(self._folder, os.path.basename(output.link))
+
+    def image_of(self, output: Output) -> str:
+        """Empty if there is none."""
+        linked = look(path := self._path_of(output))
+        is_intact = linked.matches(output.found) or linked.size > output.found.size
+        return path if output.link and linked.kind == "file" and is_intact else ""
 
     def forget(self) -> None:
-        self.files, self.is_whole = {}, True
-
-    def take(self, path: str) -> str:
-        """Returns a file's link, which from now on outlasts a change of the path, until the next checkpoint."""
-        self.files[path] = None
-        return self.link_of(path)
-
-    def link_of(self, path: str) -> str:
-        return os.path.join(self._folder, digest(os.fsencode(path)))
+        self.files, self._touched, self.is_whole = {}, {}, True
 
     def touch(self, path: str) -> None:
-        """Before a change. From here on the journal's own entries lead back to the file."""
-        if self.files.pop(path, None) is not None:
-            self._journal.drop(self.link_of(path))
-        self.files[path], self._is_changed = None, True
-        if len(self.files) > MOST_FILES:
-            oldest = next(iter(self.files))
-            self.is_whole &= look(oldest).kind != "file"
-            if self.files.pop(oldest) is not None:
-                self._journal.drop(self.link_of(oldest))
+        self._touched[path] = self._touched.pop(path, None)
+        if len(self._touched) > MOST_FILES:
+            self._drop(oldest := next(iter(self._touched)))
+            del self._touched[oldest]
 
-    def note_checkpoint(self, carried: Iterable[str]) -> None:
-        """Links those that the checkpoint does not hold."""
-        if not self._is_changed:
+    def _drop(self, path: str) -> None:
+        self.is_whole = self.is_whole and look(path).kind != "file"
+        self.files.pop(path, None)
+
+    def before_edit(self, inode: int) -> None:
+        """From here on, a link to this file needs the care that an image gets."""
+        for link in self._by_inode.pop(inode, ()):
+            self._journal.note_link(inode, link)
+
+    def note_checkpoint(self) -> None:
+        if not self._touched:
             return
         os.makedirs(self._folder, exist_ok=True)
-        held, linked = set(carried), set(listing(self._folder))
-        room = MOST_BYTES
-        for path, known in reversed(list(self.files.items())):
-            found, link = known or look(path), self.link_of(path)
-            if found.kind in ("nothing", "other") or path in held:
-                del self.files[path]
-                continue
-            self.files[path] = found
-            if found.kind == "file" and found.size <= room:
-                room -= found.size
-                if known is not None or self._link(path, link):
-                    linked.discard(os.path.basename(link))
-        for name in linked:
-            self._journal.drop(os.path.join(self._folder, name))
+        for path in self._touched:
+            self.files.pop(path, None)
+            if (found := look(path)).kind in ("file", "folder", "link"):
+                self.files[path] = Output(found)
+        for path in list(self.files)[:-MOST_FILES]:
+            self._drop(path)
+        self._link_the_newest()
         write_json(os.path.join(self._journal.folder, _INDEX), (self.is_whole, self.files))
-        self._is_changed = False
+        for name in set(listing(self._folder)) - {it.link for it in self.files.values()}:
+            self._journal.drop(os.path.join(self._folder, name))
+        self._touched = {}
+        self._note_inodes()
 
-    def _link(self, path: str, link: str) -> bool:
-        self._journal.drop(link)
-        return try_link(path, link)
+    def _link_the_newest(self) -> None:
+        room = MOST_BYTES
+        for path, output in reversed(self.files.items()):
+            if output.found.kind != "file" or output.found.size > room:
+                output.link = ""
+                continue
+            room -= output.found.size
+            if path in self._touched:
+                self._links += 1
+                name = f"{self._journal.launch}-{self._links}"
+                output.link = name if try_link(path, os.path.join(self._folder, name)) else ""
 
     def wiped(self, since: int) -> dict[str, bool]:
         """The paths that are gone from a folder that has changed since then, so perhaps not by hand between launches.

@@ -73,11 +73,11 @@ def what_is_at(path: str) -> Found:
     return look(path) if os.path.realpath(folder) == folder else NOTHING
 
 
-def plan(path: str, lines: list[Line], logs: Logs) -> Step | None:
-    """None if there is nothing to do. Raises `InDoubt`."""
+def plan(path: str, lines: list[Line], logs: Logs, wiped: Step | None = None) -> Step | None:
+    """None if there is nothing to do. Raises `InDoubt`. `wiped` would bring back what set-up code has removed."""
     present = what_is_at(path)
     first = next((place for place, line in enumerate(lines) if isinstance(line.entry, Change)), len(lines))
-    step = Step(path, present, present, path)
+    step = wiped or Step(path, present, present, path)
     is_proved = False
     if first < len(lines):
         change = lines[first].entry
@@ -122,7 +122,7 @@ def _leave_out_appends(step: Step, lines: list[Line], logs: Logs, is_proved: boo
         return
     is_shared = step.path in logs.shared
     if step.target.size and not (step.source == step.path and _is_emptied(step.path, step.present, lines, logs)):
-        step.cuts = own_ranges(step.source, lines, is_shared)
+        step.cuts = own_ranges(step.source, step.target.size, lines, is_shared)
         step.cuts += _unseen_tail(step, lines, logs, is_proved)
     is_empty = sum(end - start for start, end in step.cuts) == step.target.size
     if is_empty and any(isinstance(line.entry, Made) for line in lines):

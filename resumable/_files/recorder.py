@@ -112,7 +112,7 @@ class Recorder:
             self.images.note_mark()
 
     def is_known(self, path: str) -> bool:
-        return path in self.outputs.files or self.logs.has(path) or self.images.has_changed(path)
+        return path in self.outputs or self.logs.has(path) or self.images.has_changed(path)
 
     def _covers(self, path: str) -> bool:
         if not (self.takes_new_paths or self.is_known(path)):
@@ -353,6 +353,8 @@ class Recorder:
             self._touch(path, found, fate)
         self.logs.note_end(path, None)
         self.journal.add(Change(path, found, self.images.keep(path, found, fate), result, is_proved))
+        if fate != "unlinked":
+            self.outputs.before_edit(found.inode)
         self.images.shield(path, found, fate)
         if result is not None:
             self._changing.pop(path, None)
@@ -420,8 +422,8 @@ class Recorder:
         self.unseen.note_checkpoint()
 
     @_recording
-    def link_outputs(self, carried: list[str]) -> None:
-        self.outputs.note_checkpoint(carried)
+    def link_outputs(self) -> None:
+        self.outputs.note_checkpoint()
 
 
 def _will_open(path: str, found: Found, flags: int) -> bool:

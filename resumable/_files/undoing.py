@@ -132,7 +132,7 @@ class Undoing:
             os.makedirs(path, target.mode or 0o777, exist_ok=True)
         elif target.kind == "link":
             os.symlink(target.target, path)
-        elif target.size > SMALL_BYTES and not step.cuts and try_link(step.source, path):
+        elif _may_be_linked(step) and try_link(step.source, path):
             self._recorder.journal.note_link(look(path).inode, step.source)
         else:
             with FileIO(path, "x", opener=lambda name, flags: os.open(name, flags, target.mode & 0o777)) as file:
@@ -164,6 +164,10 @@ class Undoing:
                 if not try_lease(file.fileno()) and is_busy:
                     raise InDoubt("is being written by another job, so this one's rows cannot be taken out")
             yield file
+
+
+def _may_be_linked(step: Step) -> bool:
+    return step.target.size > SMALL_BYTES and not step.cuts and look(step.source).size == step.target.size
 
 
 def _kept(cuts: list[tuple[int, int]], size: int) -> Iterator[tuple[int, int]]:

@@ -16,13 +16,14 @@ import time
 import traceback
 import warnings
 import zipfile
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stderr
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 import resumable
-import resumable._run
+from resumable._files import undoing
 from resumable._files.journal import SMALL_BYTES
 
 EPOCHS, STEPS = 3, 6
@@ -190,8 +191,13 @@ class Deeds:
 
 def program(seed, is_shared, is_wrapped, on_step):
     choice = random.Random(seed)
-    options = {"bar": "none", "background": choice.random() < 0.5, "keep": choice.choice([1, 3]), "ignore": "on_step"}
-    every = choice.choice([2, 3, 5])
+    options = {
+        "bar": "none",
+        "background": choice.random() < 0.5,
+        "keep": choice.choice([1, 3]),
+        "ignore": ["on_step", "killer"],
+    }
+    every = choice.choice([3, 4, 7])
     if choice.random() < 0.15 and not is_shared:
         shutil.rmtree("out", ignore_errors=True)
     os.makedirs("out/tree", exist_ok=True)
@@ -206,28 +212,51 @@ def program(seed, is_shared, is_wrapped, on_step):
                     print(step, file=file)
                 on_step()
             deeds.keep_best(epoch)
-            for _ in loop(range(2), "valid", save_every=1):
+            for _ in loop(range(2), "valid", save_every=3):
                 deeds.step()
     deeds.held.close()
 
 
-def _is_into_the_system(function):
-    owner = getattr(function, "__self__", None)
-    return getattr(function, "__module__", None) in ("posix", "io", "_io") or isinstance(owner, io.IOBase)
+class Killer:
+    """Kills the process at a call into the system, the `calls`th after `steps` steps. A write counts before and after."""
+
+    def __init__(self, steps, calls):
+        self.steps, self.calls = steps, calls
+        sys.addaudithook(self.hear)
+        os.write, undoing.write_all = self.around(os.write), self.around(undoing.write_all)
+
+    def hear(self, event, arguments):
+        if event == "open" or event.startswith(("os.", "fcntl.")):
+            self.count()
+
+    def around(self, write):
+        def counted(*arguments):
+            self.count()
+            result = write(*arguments)
+            self.count()
+            return result
+
+        return counted
+
+    def count(self):
+        self.calls -= self.steps <= 0
+        if not self.calls:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+@cache
+def _warm_up():
+    """Each child would load the same modules and plug-ins."""
+    with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()), resumable.Run(folder, bar="none"):
+        for _ in resumable.loop(range(1)):
+            pass
 
 
 def launch(folder, seed, is_shared=False, is_wrapped=True, kill_at=None):
-    """In a forked child. Returns what it said, how many steps it did, and its calls into the system as each ended."""
+    """In a forked child. Returns what it said, and how many steps it did."""
+    _warm_up()
     said, steps = folder / "said", os.pipe()
     if not (child := os.fork()):
-        calls = [0]
-
-        def count(frame, event, function):
-            if event in ("c_call", "c_return") and _is_into_the_system(function):
-                calls[0] += 1
-                if calls[0] == kill_at:
-                    os.kill(os.getpid(), signal.SIGKILL)
-
         try:
             os.chdir(folder)
             os.dup2(os.open(said, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
@@ -235,18 +264,23 @@ def launch(folder, seed, is_shared=False, is_wrapped=True, kill_at=None):
             logging.getLogger().handlers.clear()
             warnings.resetwarnings()
             warnings.showwarning = lambda message, kind, *_: print(kind.__name__, message, file=sys.stderr)
-            sys.setprofile(count)
-            program(seed, is_shared, is_wrapped, lambda: os.write(steps[1], b"%d " % calls[0]))
+            os.fsync = lambda descriptor: None  # only a power cut needs it
+            killer = Killer(*kill_at or (0, -1))
+
+            def on_step():
+                os.write(steps[1], b".")
+                killer.steps -= 1
+
+            program(seed, is_shared, is_wrapped, on_step)
         except BaseException:
-            sys.setprofile(None)
             traceback.print_exc()
         finally:
             os._exit(0)
     os.close(steps[1])
     with open(steps[0]) as pipe:
-        ends = list(map(int, pipe.read().split()))
+        done = len(pipe.read())
     os.waitpid(child, 0)
-    return said.read_text(), ends
+    return said.read_text(), done
 
 
 def tree(folder):
@@ -311,17 +345,14 @@ def _only(content, start):
 def trial(seed, folder, is_shared=False):
     """Returns what went wrong, or None; and how many finished steps the last launch skipped."""
     choice = random.Random(f"kills {seed}")
-    plain, straight, killed = (_prepare(folder / name, seed) for name in ("plain", "straight", "killed"))
+    plain, killed = (_prepare(folder / name, seed) for name in ("plain", "killed"))
     said, _ = launch(plain, seed, is_shared, is_wrapped=False)
     assert not said, said
-    expected = tree(plain)
-    said, ends = launch(straight, seed, is_shared)
-    if tree(straight) != expected or "Warning" in said or "Traceback" in said:
-        return f"wrapping alone has changed something: {said}", 0
-
-    other, outputs = OtherJob(killed), []
-    # Half of the second kills fall early, where the first is being undone.
-    for kill_at in (choice.randint(1, ends[-1]), choice.randint(1, choice.choice([ends[0] * 2, ends[-1] // 2])), None):
+    expected, other, outputs = tree(plain), OtherJob(killed), []
+    first = choice.randint(0, EPOCHS * STEPS), choice.randint(1, 400)
+    # Half of the second kills fall before the first step, where the first kill is being undone.
+    second = choice.choice([(0, choice.randint(1, 900)), (choice.randint(1, STEPS), choice.randint(1, 400))])
+    for kill_at in (first, second, None):
         if is_shared and kill_at:
             said, done = other.beside(lambda: launch(killed, seed, True, kill_at=kill_at))
         else:
@@ -337,4 +368,4 @@ def trial(seed, folder, is_shared=False):
         found[name] = "".join(line for line in _only(found[name], "") if not line.startswith("theirs")).encode()
     if differing := sorted(name for name in {*found, *expected} if found.get(name, 0) != expected.get(name, 0)):
         return f"these differ: {differing}\n{''.join(outputs)}", 0
-    return None, EPOCHS * STEPS - len(done)
+    return None, EPOCHS * STEPS - done

@@ -227,7 +227,7 @@ class Files(Observer):
             recorder.threads.note_checkpoint()
             desk.look_around()
             carried = list(self._carried(desk))
-            recorder.link_outputs([it.path for it in carried])
+            recorder.link_outputs()
             pasts = recorder.pasts.for_checkpoint()
         self._in_flight = mark, min([mark, *(it.began for it in recorder.pasts.live)])
         needs = [*self._needs, self._in_flight][-self._keep :]

@@ -172,16 +172,17 @@ class WayBack:
 
     _unrelated = ""
 
-    def _plan(self, lines: list[Line], doubts: dict[str, str]) -> list[Step]:
+    def _plan(self, lines: list[Line], doubts: dict[str, str], wiped: Iterable[Step] = ()) -> list[Step]:
         """A path is for the lowest rank that has touched it, of those that are left."""
-        steps = []
-        for path, history in by_path(lines).items():
+        histories, gone = by_path(lines), {step.path: step for step in wiped}
+        steps = [step for path, step in gone.items() if path not in histories]
+        for path, history in histories.items():
             first = min(line.rank for line in history)
             if (first if first < self._ranks.size else 0) != self._ranks.rank:
                 continue
             try:
                 with unheard():
-                    steps += filter(None, [plan(path, history, self._recorder.logs)])
+                    steps += filter(None, [plan(path, history, self._recorder.logs, gone.get(path))])
             except InDoubt as doubt:
                 doubts[path] = str(doubt)
             except OSError as error:
@@ -193,13 +194,12 @@ class WayBack:
         self._clear_strangers()
         paths = {*(line.entry.path for line in history.lines), *recorder.logs.origins, *recorder.logs.carried()}
         self._as_launched = {path: what_is_at(path) for path in paths}
-        wiped = self._wiped_outputs()
-        steps = self._plan(history.lines, self._doubts)
+        steps = self._plan(history.lines, self._doubts, self._wiped_outputs())
         self._doubts |= dict.fromkeys(history.unplaced, "is named by a journal that was written somewhere else")
         self._refuse(history.gap)
         self._marks = [recorder.mark()]
         with self._desk.staying_at_the_end():
-            self._carry_out(self._undoing, [*steps, *wiped])
+            self._carry_out(self._undoing, steps)
             self._refuse()
             then(Carried(self._undoing, recorder.logs, self._as_launched))
             self._refuse()
@@ -243,18 +243,23 @@ class WayBack:
             outputs.load()
         except MALFORMED as error:
             notify(f"{self._journal.folder} has a damaged list of outputs, which is begun anew: {error}")
+        elsewhere = {*(self._here(it.path) for it in self._saved.carried), *self._changed_paths()}
         for path, is_all in outputs.wiped(self._recorder.logs.launch_began).items():
-            found, link = outputs.files[path], outputs.link_of(path)
-            if found is None or path in self._as_launched or self._desk.bounds.is_spared(path):
+            output = outputs.files[path]
+            if path in elsewhere or self._desk.bounds.is_spared(path):
                 continue
-            if found.kind != "file" or look(link).matches(found):
-                steps.append(Step(path, NOTHING, found, outputs.take(path)))
-            if is_all and not (outputs.is_whole and steps and steps[-1].path == path):
+            is_kept = bool(image := outputs.image_of(output)) or output.found.kind != "file"
+            if is_kept:
+                steps.append(Step(path, NOTHING, output.found, image))
+            if is_all and not (is_kept and outputs.is_whole):
                 self._doubts[os.path.dirname(path)] = (
                     "has been emptied as the script started, and too much of what the loops had written there is gone. "
                     "If set-up code empties it, have it do so only when the run's directory does not exist"
                 )
         return steps
+
+    def _changed_paths(self) -> set[str]:
+        return {line.entry.path for line in self._history.lines if isinstance(line.entry, Change)}
 
     def _drop_repeated_headers(self, carried: Carried) -> None:
         for path, origin in self._recorder.logs.origins.items() if self._ranks.rank == 0 else ():
@@ -371,6 +376,9 @@ class WayBack:
             try:
                 for path, image in self._displaced():
                     aside.add(path, image)
+                for path in {line.entry.path for line in self._history.lines} & self._recorder.outputs.files.keys():
+                    self._recorder.outputs.touch(path)  # a save that was never committed may have listed it
+                self._recorder.link_outputs()
                 self._begin_anew()
                 if self._ranks.rank == 0:
                     aside.keep_the_budget(newest=self._ranks.size)
