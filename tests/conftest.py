@@ -5,7 +5,7 @@ from hypothesis import Phase, settings
 
 from resumable._engine.directory import forget_earlier_runs
 
-pytest.register_assert_rewrite("every_type", "harness", "replaying")
+pytest.register_assert_rewrite("every_type", "file_trials", "harness", "replaying")
 
 
 @pytest.fixture(autouse=True, scope="module")

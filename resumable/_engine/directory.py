@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Hashable
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from resumable._engine.recovery import Recovery
 from resumable._engine.replay import Replay
 from resumable._engine.saver import FINAL, Saver
 from resumable._errors import Damaged, ResumeError, caution, notify
+from resumable._files.bounds import JOURNAL
 from resumable._state.clock import has_launch_stamp
 from resumable._state.graph import Scan
 from resumable._state.records import Ending
@@ -25,7 +27,7 @@ from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import MANIFEST
 from resumable._storage.load import load_with
 from resumable._storage.retry import retrying
-from resumable._storage.store import snapshot_series
+from resumable._storage.store import LOG_ORIGINS, snapshot_series
 
 #: For each directory, how to undo what its last run in this process did. See `Undo`.
 _undos: dict[str, Undo] = {}
@@ -158,6 +160,17 @@ class Directory:
         if is_new and (ending := self._last_ending()) is not None:
             changes = compare_settings(ending.settings, program.settings, set())
             program.retrace = retrace(self._context.options.directory, changes, ending.steps)
+        if is_new:
+            self._restore_log_origins(scan)
+
+    def _restore_log_origins(self, scan: Scan) -> None:
+        """A launch of format 1 or 2 that was killed before its first checkpoint has left this in place of a journal."""
+        series = f"{LOG_ORIGINS}/{self._context.ranks.rank}"
+        origin, _ = self._store.newest(series)
+        if origin is None or os.path.isdir(os.path.join(str(self._store), JOURNAL)):
+            return
+        for handler in self._context.program.restore(scan, origin.ranks[0].now).apply():
+            handler.settle()
 
     def _warn_if_half_trained(self) -> None:
         """Warns if the run starts afresh on weights that an earlier run trained, as when a notebook's cell is rerun."""

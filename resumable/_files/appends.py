@@ -48,11 +48,12 @@ def _was_cut_short(content: mmap.mmap, entry: Append) -> bool:
 
 
 def _elsewhere(content: mmap.mmap, entry: Append, taken: dict[int, int]) -> list[int]:
-    """Up to two other places that hold the same bytes."""
+    """Up to two other places that hold the same bytes, from the start of a line."""
     found: list[int] = []
     head, offset = bytes.fromhex(entry.head), -1
     while len(found) < 2 and (offset := content.find(head, offset + 1)) >= 0:
-        if offset not in taken and _is_at(content, entry, offset):
+        is_a_line = not offset or content[offset - 1] == ord("\n") or offset in taken.values()
+        if is_a_line and offset not in taken and _is_at(content, entry, offset):
             found.append(offset)
     return found
 
@@ -60,18 +61,18 @@ def _elsewhere(content: mmap.mmap, entry: Append, taken: dict[int, int]) -> list
 def own_ranges(path: str, size: int, lines: list[Line], is_shared: bool) -> list[tuple[int, int]]:
     """The start and the end of each in the first `size` bytes, in order. An append that is no longer there has none."""
     ends: dict[int, int] = {}
-    misses = 0
+    misses, start = 0, next((line.entry.offset for line in lines if isinstance(line.entry, Append)), 0)
     with open(path, "rb") as file, mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) as content:
         for entry, is_done in _as_landed(lines):
             if _is_at(content, entry, entry.offset) and entry.offset not in ends:
                 ends[entry.offset] = entry.offset + entry.size
             elif not is_done and _was_cut_short(content, entry):
                 ends[entry.offset] = len(content)
-            elif entry.size and misses < _MOST_MISSES and (is_shared or (is_done and len(content) > entry.offset)):
+            elif entry.size and misses < _MOST_MISSES and (is_shared or (is_done and len(content) > start)):
                 places = _elsewhere(content, entry, ends)
                 misses = 0 if places else misses + 1
                 # Another job's resume moves the rows that follow its own.
-                if len(places) == 1 and places[0] < entry.offset and is_shared:
+                if len(places) == 1 and places[0] < entry.offset and (is_shared or is_done):
                     ends[places[0]] = places[0] + entry.size
                 elif places and is_done:
                     raise InDoubt("has been edited, so the rows that the loops had added cannot be told from others")

@@ -141,7 +141,8 @@ class Undoing:
             _set_time(step)
 
     def _write_in_place(self, step: Step) -> None:
-        with self.changing(step.path, is_in_place=True), self._alone_with(step.path) as file:
+        has_others_bytes = step.source == step.path and step.cuts[-1][1] < step.present.size
+        with self.changing(step.path, is_in_place=True), self._alone_with(step.path, has_others_bytes) as file:
             now = described(os.fstat(file.fileno()))
             may_have_grown = step.source == step.path and now.inode == step.present.inode
             if not now.matches(step.present) and not (may_have_grown and now.size > step.present.size):
@@ -154,10 +155,10 @@ class Undoing:
                 _set_time(step)
 
     @contextmanager
-    def _alone_with(self, path: str) -> Iterator[FileIO]:
+    def _alone_with(self, path: str, has_others_bytes: bool = False) -> Iterator[FileIO]:
         """A lease holds back whoever opens the file meanwhile. Without one, a shared file must be quiet."""
         with FileIO(path, "r+") as file:
-            if not try_lease(file.fileno()) and path in self._recorder.logs.shared:
+            if not try_lease(file.fileno()) and (has_others_bytes or path in self._recorder.logs.shared):
                 before = look(path)
                 time.sleep(_QUIET)
                 is_busy = look(path) != before or is_written_by_another_job(path)

@@ -24,7 +24,7 @@ from resumable._storage.volume import TEMPORARY, Disk, Volume, open_volume
 
 SNAPSHOTS = "snapshots"
 SET_ASIDE = "set-aside"
-#: Up to format 2, each rank kept here what its logs held as the loops began. It moves with the run, and is not read.
+#: Up to format 2, each rank kept here what its logs held as the loops began.
 LOG_ORIGINS = "log-origins"
 #: A copy of the checkpoint from which the run took some objects as it began.
 START_FROM = "start-from"

@@ -218,7 +218,7 @@ def program(seed, is_shared, is_wrapped, on_step):
 
 
 class Killer:
-    """Kills the process at a call into the system, the `calls`th after `steps` steps. A write counts before and after."""
+    """Kills the process at its `calls`th call into the system after `steps` steps. A write counts twice."""
 
     def __init__(self, steps, calls):
         self.steps, self.calls = steps, calls

@@ -1,0 +1,166 @@
+"""A resume touches only what is provably its job's."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from file_trials import assert_goes_on_exactly, assert_refused, go, kill, tree, write
+from replaying import printed_ignore
+from resumable._files import set_aside
+
+ROW = "print(os.environ.get('RUN', 'run'), i, file=log, flush=True)"
+SHARING = {
+    "held open": {"set_up": "log = open('out/all.csv', 'a')", "body": ROW},
+    "reopened": {"body": f"with open('out/all.csv', 'a') as log:\n    {ROW}"},
+    "named": {"set_up": "name = resumable.LogFile('out/all.csv')", "body": f"with open(name, 'a') as log:\n    {ROW}"},
+    "locked": {
+        "set_up": "import fcntl",
+        "body": f"with open('out/all.csv', 'a') as log:\n    fcntl.flock(log, 2)\n    {ROW}",
+    },
+}
+REWRITE = "Path('out/latest').write_text(str(i))"
+
+
+def rows_of(job):
+    return [int(row.split()[1]) for row in Path("job/out/all.csv").read_text().splitlines() if row.split()[0] == job]
+
+
+@pytest.mark.parametrize("name", ["held open", "reopened", "locked"])
+def test_two_killed_jobs_share_a_file_and_each_has_its_rows_once(name):
+    write(**SHARING[name])
+    kill(RUN="a")
+    kill(RUN="b", at=17)
+    assert [go(RUN=job).steps for job in "aba"] == [10, 5, 0]
+    assert rows_of("a") == rows_of("b") == list(range(20))
+
+
+def test_a_named_log_that_another_job_has_added_to_is_left_alone():
+    write(**SHARING["named"])
+    kill(RUN="a")
+    go(RUN="b")
+    go(RUN="a")
+    assert rows_of("b") == list(range(20))
+
+
+def test_a_file_that_another_job_holds_open_is_not_cut():
+    write(**SHARING["reopened"])
+    kill()
+    holder = (
+        "import sys; log = open('job/out/all.csv', 'a'); print('b 0', file=log, flush=True); print(flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", holder], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        assert_refused("is being written by another job")
+        other.communicate(b"\n")
+    assert go().steps == 10
+    assert (rows_of("run"), rows_of("b")) == (list(range(20)), [0])
+
+
+@pytest.mark.parametrize("mode", "wa")
+def test_a_file_that_was_changed_after_the_kill_moves_nothing(mode):
+    write(f"{REWRITE}\nPath(f'out/{{i}}').touch()")
+    kill()
+    with open("job/out/latest", mode) as file:
+        file.write("by hand")
+    said = assert_refused("out/latest has been changed by something else")
+    kill(at=10, OPTIONS=repr({"ignore": printed_ignore(said)}))
+    assert not Path("job/out/13").exists()
+
+
+def test_consent_leaves_a_file_in_doubt_as_it_is():
+    write("if i == 12:\n    Path('out/new').write_text('ours')")
+    kill()
+    Path("job/out/new").write_text("by hand")
+    kill(at=10, RESUMABLE_ALLOW_INEXACT="1", strict=False)
+    assert Path("job/out/new").read_text() == "by hand"
+
+
+def test_a_folder_with_a_strangers_file_stays_and_is_made_again():
+    write("os.mkdir(f'out/{i}')")
+    kill()
+    Path("job/out/12/mine").write_text("by hand")
+    assert go().steps == 10
+    assert Path("job/out/12/mine").read_text() == "by hand"
+
+
+def test_a_refusal_after_the_undoing_takes_it_back():
+    set_up = "last = None"
+    body = f"{REWRITE}\nos.mkdir(f'out/{{i}}')\nprint(i, file=open('out/log', 'a'), flush=True)"
+    write(body, set_up, top="Path('out/top').write_text(str(epoch))\nif os.environ.get('ASTRAY'):\n    continue")
+    kill()
+    assert_refused("on the way back", ASTRAY="1")
+    assert_goes_on_exactly()
+
+
+def test_a_copy_of_a_run_does_not_touch_the_originals_files():
+    write(f"{REWRITE}\nPath(f'out/{{i}}').touch()")
+    kill()
+    before = tree("job/out")
+    shutil.copytree("job/run", "job/copy")
+    assert_refused("a journal that was written somewhere else", RUN="copy")
+    write(f"{REWRITE}\nPath(f'out/{{i}}').touch()", folder="far")
+    shutil.copytree("job/run", "far/run")
+    go("far")
+    assert tree("job/out") == before
+
+
+def test_a_project_that_is_moved_as_a_whole_goes_on():
+    write(f"{REWRITE}\nos.mkdir(f'out/{{i}}')\nprint(i, file=open('out/log', 'a'), flush=True)")
+    kill()
+    shutil.copytree("job", "moved")
+    before = tree("job/out")
+    assert_goes_on_exactly("moved")
+    assert tree("job/out") == before
+
+
+@pytest.mark.parametrize("victim", ["../outside.txt", "out/../../outside.txt", "helper.py", ".profile"])
+def test_a_journal_from_elsewhere_makes_no_file_outside_and_no_code(victim):
+    write(REWRITE, folder="theirs")
+    kill("theirs")
+    for entries in Path("theirs/run/.resumable-journal").rglob("entries"):
+        entries.write_text(entries.read_text().replace("out/latest", victim))
+    write(REWRITE)
+    shutil.copytree("theirs/run", "job/run")
+    go(RESUMABLE_ALLOW_INEXACT="1", strict=False)
+    assert not os.path.exists(f"job/{victim}")
+
+
+def test_a_new_run_in_the_old_folder_undoes_nothing():
+    write("Path(f'out/{i}').touch()")
+    kill()
+    kill(at=0, OPTIONS="{'resume': False}")
+    assert Path("job/out/13").exists()
+
+
+def test_a_link_that_has_taken_a_folders_place_is_not_followed():
+    write("os.makedirs('out/sub', exist_ok=True)\nPath('out/sub/latest').write_text(str(i))")
+    kill()
+    shutil.move("job/out/sub", "job/mine")
+    os.symlink("../mine", "job/out/sub")
+    assert_refused("is a link now")
+    assert Path("job/mine/latest").read_text() == "13"
+
+
+def test_a_second_name_of_a_file_keeps_its_content():
+    body = "Path(f'out/{i}').write_text(str(i))\nos.link(f'out/{i // 2}', 'out/new')\n"
+    write(body + "Path('out/latest').unlink(missing_ok=True)\nos.replace('out/new', 'out/latest')")
+    kill()
+    assert_goes_on_exactly()
+
+
+def test_only_older_folders_that_were_set_aside_go_and_only_our_files_in_them(monkeypatch):
+    monkeypatch.setattr(set_aside, "MOST_BYTES", 25)
+    for number in range(4):
+        Path("image").unlink(missing_ok=True)
+        Path("image").write_text(json.dumps("8 bytes."))
+        aside = set_aside.SetAside(os.path.abspath("aside"), os.getcwd())
+        aside.add(os.path.abspath("out/file"), "image")
+    Path("aside/files-1/mine").write_text("by hand")
+    aside.keep_the_budget(newest=1)
+    left = sorted(name for name, content in tree("aside").items() if content and ".set-aside" not in name)
+    assert left == ["files-1/mine", "files-3/out/file", "files-4/out/file"]
