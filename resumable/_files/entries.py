@@ -99,7 +99,7 @@ class Append(Entry):
 
 
 class Landed(Entry):
-    """The last `Append` went elsewhere, as another writer came first, or it was cut short."""
+    """Where the last `Append` went. A log always has this, since another job may come first or move its rows."""
 
     offset: Count
     size: Count

@@ -242,7 +242,7 @@ class Recorder:
         end = os.lseek(descriptor, 0, os.SEEK_CUR)
         if entry is None:
             self.journal.add(After(path, described(os.fstat(descriptor))))
-        elif (end - data.nbytes, data.nbytes) != (entry.offset, entry.size):
+        elif self.logs.has(path) or (end - data.nbytes, data.nbytes) != (entry.offset, entry.size):
             landed = append_entry(path, end - data.nbytes, data.nbytes, data)
             self.journal.add(Landed(path, landed.offset, landed.size, landed.hash))
             if landed.offset != entry.offset:

@@ -3,8 +3,10 @@
 import io
 import os
 import queue
+import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +15,7 @@ import pytest
 import resumable
 from file_trials import assert_goes_on_exactly, assert_refused, go, kill, tree, write
 from generated.file_deeds import trial
-from harness import Child, wait_until
+from harness import wait_until
 from replaying import printed_ignore
 from resumable._files import outputs, taps, threads
 from resumable._files.journal import SMALL_BYTES
@@ -77,7 +79,8 @@ SCRIPTS = {
     },
     "the top of the epoch makes and removes": {
         "top": "os.mkdir(f'out/{epoch}')\nif epoch:\n    os.remove('out/0/9')\nopen(f'out/{epoch}/log', 'x').close()",
-        "body": "Path(f'out/{epoch}/{i}').touch()\nwith open(f'out/{epoch}/log', 'a') as file:\n    print(i, file=file)",
+        "body": "Path(f'out/{epoch}/{i}').touch()\n"
+        "with open(f'out/{epoch}/log', 'a') as file:\n    print(i, file=file)",
     },
     "a pool that is waited for": {
         "set_up": "from concurrent.futures import ThreadPoolExecutor\npool = ThreadPoolExecutor(1)",
@@ -250,7 +253,7 @@ def test_caches_temporary_folders_and_other_runs_are_left_alone(folder):
 def test_what_the_shell_redirects_is_left_alone():
     write("print('row', i, flush=True)")
     script = f'DIE=13 "{sys.executable}" train.py >> all.txt; "{sys.executable}" train.py >> all.txt'
-    assert Child(["-c", f"import os; os.system({script!r})"], Path("job").absolute()).wait().code == 0
+    subprocess.run(script, shell=True, cwd="job", check=True)
     assert Path("job/all.txt").read_text().count("row 13") == 2
 
 
@@ -293,6 +296,7 @@ def test_files_that_the_user_has_deleted_stay_deleted():
     kill(at=14)
     kill(at=10)
     os.remove("job/out/3")
+    time.sleep(0.1)  # a process knows its own start only roughly
     assert go().steps == 10
     assert not Path("job/out/3").exists()
 
@@ -312,6 +316,5 @@ def test_a_journal_that_cannot_be_written_ends_no_job_and_is_refused():
 def test_a_rollback_takes_the_files_back_too():
     write(f"{BEST}\n{APPEND}", "last = None")
     kill(at=17)
-    rollback = ["-m", "resumable", "rollback", "run", "ckpt-00000001"]
-    assert Child(rollback, Path("job").absolute()).wait().code == 0
+    subprocess.run([sys.executable, "-m", "resumable", "rollback", "run", "ckpt-00000001"], cwd="job", check=True)
     assert_goes_on_exactly(steps=15)

@@ -122,6 +122,8 @@ class WayBack:
         learn(self._recorder.logs, self._history.lines)
         if (own := self._history.journals.get(self._ranks.rank)) is not None:
             self._journal.head = own.head
+        else:
+            self._journal.head.start = self._journal.mark
         self._since = mark_of(self._ranks.rank, self._journal.head)
 
     def _here(self, path: str) -> str | None:
