@@ -29,7 +29,7 @@ class Trainer:
         self.optimizer = torch.optim.RMSprop(self.model.parameters(), lr=0.01)
         self.train_loader = DataLoader(points(4 * cfg.batches), batch_size=4, shuffle=True)
         self.val_loader = DataLoader(points(8), batch_size=4)
-        self.log = resumable.LogFile("train.log")
+        self.log = "train.log"
 
     @resumable.checkpointed("{self.cfg.model_dir}/run", bar="progress")
     def train(self):

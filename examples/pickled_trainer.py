@@ -24,7 +24,7 @@ class Trainer:
         self.epoch_bar = self.batch_bar = None
 
     def fit(self):
-        self.run = resumable.Run("runs/pickled", {"log": resumable.LogFile("losses.csv")})
+        self.run = resumable.Run("runs/pickled")
         with self.run:
             self.epoch_bar = resumable.loop(range(100), "epoch")
             for epoch in self.epoch_bar:

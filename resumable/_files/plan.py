@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from resumable._files.appends import InDoubt, own_ranges
 from resumable._files.entries import (
@@ -67,6 +67,11 @@ def learn(logs: Logs, lines: list[Line]) -> None:
             logs.shared.add(line.entry.path)
 
 
+def first_changes(lines: list[Line]) -> dict[str, Change]:
+    changes = ((path, (it.entry for it in own if isinstance(it.entry, Change))) for path, own in by_path(lines).items())
+    return {path: first for path, found in changes if (first := next(found, None)) is not None}
+
+
 def what_is_at(path: str) -> Found:
     """Nothing, if a link has taken the place of one of its folders."""
     folder = os.path.dirname(path)
@@ -77,9 +82,9 @@ def plan(path: str, lines: list[Line], logs: Logs, wiped: Step | None = None) ->
     """None if there is nothing to do. Raises `InDoubt`. `wiped` would bring back what set-up code has removed."""
     present = what_is_at(path)
     first = next((place for place, line in enumerate(lines) if isinstance(line.entry, Change)), len(lines))
-    step = wiped or Step(path, present, present, path)
+    step = replace(wiped, present=present) if wiped else Step(path, present, present, path)
     is_proved = False
-    if first < len(lines):
+    if first < len(lines) and wiped is None:
         change = lines[first].entry
         assert isinstance(change, Change)
         step.target, is_proved = change.found, change.is_proved

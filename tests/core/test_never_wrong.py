@@ -14,6 +14,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from multiprocessing.pool import ThreadPool
 from types import SimpleNamespace
 
@@ -358,7 +359,8 @@ def over_tasks(order):
         for task in order([events.create_task(work(number)) for number in range(6)]):
             yield events.run_until_complete(task)
     finally:
-        events.run_until_complete(asyncio.sleep(0))
+        with suppress(RuntimeError):  # the collector may end this after its event loop, or inside another
+            events.run_until_complete(asyncio.sleep(0))
         events.close()
 
 

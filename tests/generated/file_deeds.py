@@ -214,7 +214,8 @@ def program(seed, is_shared, is_wrapped, on_step):
             deeds.keep_best(epoch)
             for _ in loop(range(2), "valid", save_every=3):
                 deeds.step()
-    deeds.held.close()
+    for file in filter(None, (deeds.held, deeds.shared)):
+        file.close()
 
 
 class Killer:

@@ -24,7 +24,7 @@ from resumable._files.entries import NOTHING, Change, Found, look
 from resumable._files.folders import making_again
 from resumable._files.hearing import unheard
 from resumable._files.journal import Head, Journal, Line, discard
-from resumable._files.plan import Step, by_path, learn, plan, what_is_at
+from resumable._files.plan import Step, by_path, first_changes, learn, plan, what_is_at
 from resumable._files.set_aside import SetAside
 from resumable._files.undoing import Undoing
 from resumable._files.whence import Site, Whence
@@ -245,8 +245,11 @@ class WayBack:
             outputs.load()
         except MALFORMED as error:
             notify(f"{self._journal.folder} has a damaged list of outputs, which is begun anew: {error}")
-        elsewhere = {*(self._here(it.path) for it in self._saved.carried), *self._changed_paths()}
-        for path, is_all in outputs.wiped(self._recorder.logs.launch_began).items():
+        changes = first_changes(self._history.lines)
+        # An earlier launch was bringing these back when it was killed.
+        begun = {path for path, it in changes.items() if it.is_proved and it.found == NOTHING and path in outputs.files}
+        elsewhere = {*(self._here(it.path) for it in self._saved.carried), *(changes.keys() - begun)}
+        for path, is_all in (dict.fromkeys(begun, False) | outputs.wiped(self._recorder.logs.launch_began)).items():
             output = outputs.files[path]
             if path in elsewhere or self._desk.bounds.is_spared(path):
                 continue
@@ -259,9 +262,6 @@ class WayBack:
                     "If set-up code empties it, have it do so only when the run's directory does not exist"
                 )
         return steps
-
-    def _changed_paths(self) -> set[str]:
-        return {line.entry.path for line in self._history.lines if isinstance(line.entry, Change)}
 
     def _drop_repeated_headers(self, carried: Carried) -> None:
         for path, origin in self._recorder.logs.origins.items() if self._ranks.rank == 0 else ():
