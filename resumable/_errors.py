@@ -8,6 +8,7 @@ import warnings
 
 from msgspec import MsgspecError
 
+from resumable._credentials.known import hide
 from resumable._frames import module_of, outward
 from resumable._user_code import is_user_module
 
@@ -27,7 +28,7 @@ class _Explained(BaseException):
     page: str | None = None
 
     def __init__(self, *arguments: object, page: str | None = None) -> None:
-        super().__init__(*arguments)
+        super().__init__(*(hide(it) if isinstance(it, str) else it for it in arguments))
         self.page = page or self.page
 
     def __str__(self) -> str:
@@ -111,19 +112,19 @@ def warn(message: str, line: tuple[str, int] | None = None, *, page: str | None 
     if line is None:
         caution(message, page, InexactWarning)
     else:
-        warnings.warn_explicit(with_page(message, page), InexactWarning, *line)
+        warnings.warn_explicit(with_page(hide(message), page), InexactWarning, *line)
 
 
 def caution(message: str, page: str | None, category: type[Warning]) -> None:
     """Warn at the user's line that is running."""
     frames = enumerate(outward(sys._getframe()), 1)
     level = next((level for level, frame in frames if is_user_module(module_of(frame))), 3)
-    warnings.warn(with_page(message, page), category, stacklevel=level)
+    warnings.warn(with_page(hide(message), page), category, stacklevel=level)
 
 
 def notify(message: str, *, page: str | None = None) -> None:
     """Say one line: through the `resumable` logger if the program set up logging, else on stderr."""
-    message = with_page(message, page)
+    message = with_page(hide(message), page)
     logger = logging.getLogger("resumable")
     if not logger.hasHandlers():
         print(f"resumable: {message}", file=sys.stderr, flush=True)

@@ -86,7 +86,7 @@ class Job:
     @contextmanager
     def running(self) -> Iterator[None]:
         options, loops = self._context.options, self.engine.loops
-        with keeping(self._context.program.ledger), self._stack:
+        with keeping(self._context.program.ledger), self._context.program.credentials.in_effect(), self._stack:
             if self._probe:
                 self._stack.enter_context(self._probe.running())
             if self._rank == 0:

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from resumable._credentials.known import hide
+
 Metric = float | int | str
 UNNAMED = "loop"
 _LONGEST_NAME = 40
@@ -40,16 +42,21 @@ class Progress:
         return self.desc or self.name
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as JSON data; `Progress(**data)` is the inverse."""
-        return {name: value for name, value in asdict(self).items() if name != "initial" or value}
+        """The fields as JSON data; `Progress(**data)` is the inverse. A run's credentials are left out."""
+        data = {name: _hidden(value) for name, value in asdict(self).items() if name != "initial" or value}
+        return data | {"metrics": {_hidden(name): _hidden(value) for name, value in data["metrics"].items()}}
 
     def __str__(self) -> str:
         return f"{short_name(self.name, self.desc)} {self.index}" + ("" if self.total is None else f"/{self.total}")
 
 
+def _hidden(value: Any) -> Any:
+    return hide(value) if isinstance(value, str) else value
+
+
 def short_name(name: str, desc: str | None) -> str:
     """What messages call a loop: its name, or its description if it was given no name."""
-    return " ".join((desc or "").split()).rstrip(": ")[:_LONGEST_NAME] or name if name == UNNAMED else name
+    return " ".join(hide(desc or "").split()).rstrip(": ")[:_LONGEST_NAME] or name if name == UNNAMED else name
 
 
 def describe(loops: list[Progress]) -> str:

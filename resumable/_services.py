@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from resumable._credentials.known import to_hash
 from resumable._engine.context import Context, Phase
 from resumable._engine.observers import Observer
 from resumable._entry_points import load_plugin, registered
@@ -24,7 +25,7 @@ from resumable._user_code import is_namesake
 
 def _program() -> str:
     script = Path(getattr(sys.modules["__main__"], "__file__", ""))
-    return checksum(ascii(sys.argv).encode() + (script.read_bytes() if script.is_file() else b""))
+    return checksum(to_hash(sys.argv) + (script.read_bytes() if script.is_file() else b""))
 
 
 class _Launch:

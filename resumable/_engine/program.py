@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from resumable._consent import Ledger
+from resumable._credentials.known import Credentials, environment
 from resumable._errors import ResumeError, warn
 from resumable._logs import log_paths
 from resumable._loops.passes import Pass
@@ -18,6 +19,7 @@ from resumable._state.capture import Captured, Copies, capture, random_state
 from resumable._state.generators import Generators
 from resumable._state.graph import Scan
 from resumable._state.ignoring import Ignored
+from resumable._state.named_texts import named_texts
 from resumable._state.nodes import Node
 from resumable._state.orders import Orders, read_orders
 from resumable._state.reading import Defers
@@ -39,7 +41,8 @@ class Program:
         self._options, self._reach = options, reach
         self._warned: set[str] = set()
         self.tracker = Tracker()
-        self.surroundings, self._bystanders = Surroundings(), Bystanders()
+        self.credentials = Credentials()
+        self.surroundings, self._bystanders = Surroundings(self.credentials), Bystanders()
         #: These four come from the latest scan, and are used where a new scan would cost too much.
         self.weights = Weights()
         self.generators = Generators(Scan([]))
@@ -97,10 +100,20 @@ class Program:
         """Bring `weights`, `generators`, `in_reach` and `logs` up to date, as every scan does."""
         self.scan(as_at_set_up)
 
+    def scan_set_up(self, full: bool = False) -> Scan:
+        """Scans what set-up code has made, and learns the credentials in it."""
+        self.credentials.learn(environment())
+        scan, known = self.scan(as_at_set_up=True, full=full), self.credentials.hiding
+        self.credentials.learn(named_texts(scan))
+        # Some names and numbers are hashes of paths, and these must not depend on a credential.
+        if self.credentials.hiding is not known and self.credentials.hiding.occurs_in("\n".join(scan.paths)):
+            return self.scan(as_at_set_up=True, full=full)
+        return scan
+
     def baseline(self) -> tuple[Tracker, Scan]:
         """The program as set-up code has made it."""
         adopt_importers()
-        tracker, scan = Tracker(), self.scan(as_at_set_up=True, full=True)
+        tracker, scan = Tracker(), self.scan_set_up(full=True)
         tracker.enter(scan, 0)
         tracker.catalog.freeze()
         return tracker, scan

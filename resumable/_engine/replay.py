@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from resumable._consent import refuse_inexact, way_back
+from resumable._credentials.known import HIDDEN, stands_for
 from resumable._engine.context import Context
 from resumable._engine.levels import Level
 from resumable._engine.saver import Saver, feeding
@@ -27,6 +28,7 @@ from resumable._state.graph import Scan
 from resumable._state.orders import put_in_order
 from resumable._state.own_loads import accept_what_loads_left
 from resumable._state.records import Ending, Opening, SavedState
+from resumable._state.references import with_credentials
 from resumable._state.restore import Restore, set_random_state
 from resumable._state.settings import SHAPE, VALUE, Difference, compare_settings, refuse_reuse, retrace
 from resumable._state.tracker import Tracker
@@ -64,7 +66,7 @@ class Replay:
         self._has_arrived = False
 
     def reopens(self, current: Pass) -> bool:
-        return current.depth <= self._innermost and current.key == self._saved_loops[current.depth].key
+        return current.depth <= self._innermost and stands_for(self._saved_loops[current.depth].key, current.key)
 
     def left_by(self, current: Pass) -> SavedState | None:
         """What a loop left behind, if it had finished in the iteration that is being replayed."""
@@ -91,8 +93,10 @@ class Replay:
         )
 
     def baseline(self) -> tuple[Tracker, Scan]:
-        """The program as set-up code has made it, with its weights in the saved order."""
+        """The program as set-up code has made it, with its weights in the saved order. It has the credentials too."""
         tracker, scan = self._program.baseline()
+        self._record = with_credentials(self._record, self._program.credentials, is_told=self._rank == 0)
+        self._saved_loops, self._history = self._record.loops, self._record.history
         return self._program.baseline() if put_in_order(scan, self._record.orders) else (tracker, scan)
 
     def check(self, scan: Scan) -> None:
@@ -102,6 +106,8 @@ class Replay:
         restored = {it.path for it in now.nodes if it.whole is not None or it.table is not None}
         restored |= {slots.join(it.path, place) for it in now.nodes for place, _ in it.slots}
         found = compare_settings(saved, program.settings, restored)
+        if self._record.format is not None:  # its hashes depend on the credentials, so they cannot be compared
+            found = [change for change in found if HIDDEN not in str(change.found)]
         self._differences = [change for change in found if not program.ignore.matches(change.path)]
         fed = tuple(f"{loop.data}." for loop in self._history.values() if loop.data is not None)
         for change in self._differences:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from resumable._consent import Lost
+from resumable._credentials.known import environment, hide
 from resumable._engine.context import Context
 from resumable._engine.levels import Level, owned_by
 from resumable._engine.pasts import PutOff, verify
@@ -24,6 +25,8 @@ from resumable._state.capture import Captured, capture
 from resumable._state.graph import Scan
 from resumable._state.nodes import Node
 from resumable._state.records import Ending, LoopRecord, RankRecord, Record, SavedState
+from resumable._state.references import with_references
+from resumable._state.rewriting import may_be_in
 from resumable._state.tracker import Tracker
 from resumable._state.tree import freeze
 from resumable._state.verdicts import Account, Concern, Lasts, LateModules, stale_traces
@@ -162,7 +165,17 @@ class Saver:
             memos={key: text for it in self._context.observers for key, text in it.memos().items()},
         )
         progress = [level.loop.progress() for level in chain]
-        return Save(Draft(saved), progress, alarms=program.health.alarms(scan), guards=guards)
+        return Save(self._without_credentials(saved, scan), progress, alarms=program.health.alarms(scan), guards=guards)
+
+    def _without_credentials(self, record: RankRecord, scan: Scan) -> Draft:
+        credentials, draft = self._program.credentials, Draft(record)
+        credentials.notice_new(environment())
+        if not may_be_in(credentials.hiding, draft.text, (entry.array for entry in draft.entries)):
+            return draft
+        # The content of the user's files must come back byte for byte.
+        logs = {path for node, handler in scan.objects() if handler.role is Role.LOG for path in node.aliases}
+        contents = [it.state for it in record.now.nodes if it.path in logs]
+        return Draft(with_references(record, credentials, contents))
 
     def rehearse(self, chain: list[Level]) -> None:
         """Find out what a save would hold and lose here, and tell the user. Nothing is copied or written."""
@@ -197,7 +210,7 @@ class Saver:
         for concern in concerns:
             self._program.tell(concern)
         distinct = {loss.cause: loss for loss in losses}.values()
-        return [*self._program.ledger.lasting, *(Lost(it.message, it.path) for it in distinct)]
+        return [*self._program.ledger.lasting, *(Lost(hide(it.message), hide(it.path)) for it in distinct)]
 
     def _concerns(self, scan: Scan, now: Captured, chain: list[Level]) -> list[Concern]:
         tracker = self._program.tracker
@@ -231,9 +244,8 @@ class Saver:
         self.writer.wait()
         logs = {id(node.value) for node, handler in scan.objects() if handler.role is Role.LOG and not ending}
         saved = (capture(tracker, scan, logs) if tracker else self._capture(scan, logs)).saved
-        save = Save(
-            Draft(RankRecord(saved, ending=ending)), [it.loop.progress() for it in chain], snapshot_series(name)
-        )
+        draft = self._without_credentials(RankRecord(saved, ending=ending), scan)
+        save = Save(draft, [it.loop.progress() for it in chain], snapshot_series(name))
         save.alarms = self._program.health.alarms(scan)
         if is_sharded:
             ranks.share_snapshot(save)

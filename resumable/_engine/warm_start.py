@@ -63,7 +63,7 @@ def take_objects(context: Context, resumed: Checkpoint | None) -> None:
         names = msgspec.json.decode(store.file(START_FROM, _NAMES, _MOST_BYTES).tobytes(), type=list[str])
     except msgspec.DecodeError as error:
         raise Damaged(f"{store}/{START_FROM}/{_NAMES} is malformed: {error}") from error
-    checkpoint, scan = Store(f"{store}/{START_FROM}").read(""), context.program.scan(as_at_set_up=True)
+    checkpoint, scan = Store(f"{store}/{START_FROM}").read(""), context.program.scan_set_up()
     context.program.started_with = names
     places = {name: _find(scan, name) for name in names}
     values = {name: holder.slots[key] for name, (holder, key) in places.items()}

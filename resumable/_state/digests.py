@@ -6,16 +6,18 @@ import marshal
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 from resumable._arrays import SAMPLES
+from resumable._credentials.known import hide, hiding, to_hash
 from resumable._errors import Unstorable
 from resumable._state import reading, sets, slots
 from resumable._state.catalog import Catalog
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
+from resumable._state.rewriting import steady_digest
 from resumable._state.tree import Encoder, tree_digest
 
 HASHED = (Kind.ARRAY, Kind.WHOLE, Kind.TABLE, Kind.REDUCED, Kind.SEALED)
@@ -24,16 +26,24 @@ CHEAP_BYTES = 16 << 20
 _BYTES_PER_ITEM = 800  # hashing one item of a container takes as long as hashing this many bytes of an array
 
 
-def content(node: Node, scan: Scan, name: Callable[[Node], str | None], catalog: Catalog) -> str | None:
-    """A hash of what a node holds outside its places. None if that cannot be read, or is in part new."""
+class Digest(NamedTuple):
+    exact: str | None
+    #: If the value holds a credential: a hash that does not depend on that, for another launch to compare with.
+    steady: str | None = None
+
+
+def content(node: Node, scan: Scan, name: Callable[[Node], str | None], catalog: Catalog, steady: bool) -> Digest:
+    """A hash of what a node holds outside its places. It has none if that cannot be read, or is in part new."""
     if node.is_deferred or node.kind not in HASHED:
-        return None
+        return Digest(None)
+    if node.array is not None and not node.array.mutable:
+        return Digest("")
     if node.array is not None:
-        return node.array.digest() if node.array.mutable else ""
+        return Digest(node.array.digest(), steady_digest(node.array) if steady else None)
     if node.kind is Kind.SEALED:
-        return reading.seal(node.value)
-    if node.kind is Kind.WHOLE and not node.links and (digest := _flat(node)):
-        return digest
+        return Digest(reading.seal(node.value))
+    if node.kind is Kind.WHOLE and not node.links and (data := _flat(node)) is not None:
+        return Digest(xxhash.xxh3_64_hexdigest(data), _steady_flat(node, data) if steady else None)
     inside = {node}
 
     def reference(value: Any) -> Any:
@@ -52,23 +62,34 @@ def content(node: Node, scan: Scan, name: Callable[[Node], str | None], catalog:
     encoder = Encoder(reference=reference, catalog=catalog)
     try:
         if node.kind is Kind.TABLE:
-            return tree_digest(node.content.encode(encoder, with_shells=False))
-        return tree_digest(encoder.reduced(node.content, "") if node.content else encoder.content(_as_list(node.value)))
+            tree = node.content.encode(encoder, with_shells=False)
+        else:
+            tree = encoder.reduced(node.content, "") if node.content else encoder.content(_as_list(node.value))
+        return Digest(tree_digest(tree), steady_digest(tree) if steady else None)
     except Unstorable:  # so it counts as changed, and the save says what is wrong with it
-        return None
+        return Digest(None)
     finally:
         del encoder.reference  # which refers to the encoder, and the cycle would keep the scan alive
 
 
-def _flat(node: Node) -> str | None:
+def _flat(node: Node) -> bytes | None:
     items = node.value if type(node.value) in (list, dict, tuple) else _as_list(node.value)
     if node.is_large and type(items) is list and type(items[0]) is str:
         with suppress(TypeError):  # raised unless all items are text, which is the usual and fastest case
-            return xxhash.xxh3_64_hexdigest("\0".join(items).encode("utf-8", "surrogatepass"))
+            return "\0".join(items).encode("utf-8", "surrogatepass")
     try:
-        return xxhash.xxh3_64_hexdigest(marshal.dumps(items, 2))  # version 2 ignores which items are shared
+        return marshal.dumps(items, 2)  # version 2 ignores which items are shared
     except ValueError:  # an item is not of a built-in type
         return None
+
+
+def _steady_flat(node: Node, data: bytes) -> str | None:
+    if not hiding().occurs_in(data):
+        return None
+    items = _as_list(node.value)
+    if isinstance(node.value, set | frozenset):
+        items = sorted(hide(repr(item)) for item in items)
+    return xxhash.xxh3_64_hexdigest(to_hash(items))
 
 
 def _as_list(container: Any) -> list[Any]:
@@ -87,7 +108,7 @@ def layout(node: Node) -> str | None:
         uses, finger = sets.read_layout(node.value)
         return f"{xxhash.xxh3_64_hexdigest(uses.data)} {finger}"
     found = node.handler.layout() if node.handler is not None and node.owner is None else None
-    return None if found is None else xxhash.xxh3_64_hexdigest(ascii(found).encode())
+    return None if found is None else xxhash.xxh3_64_hexdigest(to_hash(found))
 
 
 def cost(node: Node) -> int:

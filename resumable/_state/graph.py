@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from resumable._credentials.known import hide, to_hash
 from resumable._plugins import ask
 from resumable._protocols import Handler
 from resumable._state import reading, slots
@@ -174,8 +175,8 @@ class Scan:
             for position, item in enumerate(value):
                 self._visit(f"{path}[{position}]", item, parent, place, depth + 1)
             return
-        if len(path) > LONGEST_PATH:
-            path = f"{path[:60]}...{xxhash.xxh3_64_hexdigest(ascii(path).encode())}"
+        if len(path) > LONGEST_PATH and len(hidden := hide(path)) > LONGEST_PATH:
+            path = f"{hidden[:60]}...{xxhash.xxh3_64_hexdigest(to_hash(path))}"
         if node is None:
             node = self._add(Node(path, value, parent=parent, place=place))
         else:

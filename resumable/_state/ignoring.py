@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
+from resumable._credentials.known import HIDDEN, hide
 from resumable._state import slots
 from resumable._state.scopes import Scope
 
@@ -45,7 +46,10 @@ class Ignored:
         return any(self._matches(path, name) for name in self.names)
 
     def _matches(self, path: str, name: str) -> bool:
-        return path in (name, self._pinned[name]) if name in self._pinned else ends_in(path, name)
+        pinned = self._pinned.get(name)
+        if HIDDEN in name or HIDDEN in path:  # as a message shows it
+            path, name, pinned = hide(path), hide(name), pinned and hide(pinned)
+        return ends_in(path, name) if pinned is None else path in (name, pinned)
 
     def covers(self, path: str) -> bool:
         """Whether the path is ignored, or leads through something that is."""

@@ -143,6 +143,8 @@ class RankRecord(Struct):
     started_with: list[str] = []
     #: By path, the weights in each list of them that set-up code made. See `orders.py`.
     orders: dict[str, list[str]] = {}
+    #: By the label in its placeholders, where to read each credential again. See `references.py`.
+    credentials: dict[str, list[str]] = {}
 
 
 def set_fields(record: Struct) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from types import GeneratorType
 import xxhash
 
 from resumable._bytecode import all_names
+from resumable._credentials.known import to_hash
 from resumable._frames import read_locals
 from resumable._protocols import Role
 from resumable._state import slots
@@ -119,4 +120,4 @@ def position_of(value: object) -> str | None:
     if type(value) is not GeneratorType or value.gi_frame is None:
         return None
     plain = {name: it for name, it in read_locals(value.gi_frame).items() if type(it) in slots.SCALARS}
-    return xxhash.xxh3_64_hexdigest(ascii([value.gi_suspended, plain]).encode())
+    return xxhash.xxh3_64_hexdigest(to_hash([value.gi_suspended, plain]))

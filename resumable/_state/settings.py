@@ -1,4 +1,4 @@
-"""What a run was set up with, and how a rerun differs. Settings are recognized by type and value, never by name."""
+"""What a run was set up with, and how a rerun differs. Settings are recognized by type and value, not by name."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import Any
 import xxhash
 
 from resumable._consent import refuse_inexact
+from resumable._credentials.known import HIDDEN, to_hash
 from resumable._errors import ResumeError, warn
 from resumable._plugins import ask
 from resumable._protocols import Role
@@ -48,7 +49,8 @@ def _shown(value: Any, depth: int = 0) -> Any:
     if value is None or type(value) in (bool, int):
         return value if value is None or abs(value) < 2**63 else hex(value)
     if isinstance(value, str | bytes | PurePath):
-        return f"text #{xxhash.xxh3_64_hexdigest(ascii(value).encode())[:8]}"
+        text = to_hash(value)
+        return f"text #{xxhash.xxh3_64_hexdigest(text)[:8]}" + f" with a {HIDDEN}" * (HIDDEN.encode() in text)
     return str(value) if is_atom(value) else type(value).__name__
 
 
@@ -110,7 +112,9 @@ class _Reader:
             return ()
         if known is not None and known.digest and (node.array or node.is_large) and node.kind is not Kind.SEALED:
             # Format 1 hashed a table differently. The suffix keeps this hash from being compared with one of those.
-            self._note(node.path + "[...]" * (node.kind is Kind.TABLE), GIVEN_DATA if is_given else DATA, known.digest)
+            path = node.path + "[...]" * (node.kind is Kind.TABLE)
+            digest = f"{known.steady_digest} with a {HIDDEN}" if known.steady_digest else known.digest
+            self._note(path, GIVEN_DATA if is_given else DATA, digest)
             return ()
         if (config := ask("settings", value)) is not None:
             for name, item in config.items():

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any
 
+from resumable._credentials.known import Credentials, in_environment
 from resumable._frames import module_of, outward
 from resumable._plugins import adapters
 from resumable._protocols import Switch
@@ -18,8 +19,6 @@ from resumable._user_code import is_user_module
 
 SURROUNDINGS = "<process>"
 _VARIABLE = re.compile(r"os\.environ\[(.*)\]", re.DOTALL)
-#: These are never written to a checkpoint. A rerun has its own.
-_CREDENTIAL = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH", re.IGNORECASE)
 #: The modules through which `os.environ` reaches `os.putenv`.
 _GO_BETWEENS = ("os", "collections.abc", "_collections_abc", __name__)
 
@@ -29,8 +28,9 @@ class Surroundings(Scope):
 
     holds_settings = False
 
-    def __init__(self) -> None:
+    def __init__(self, credentials: Credentials) -> None:
         super().__init__(SURROUNDINGS, "", {})
+        self._credentials = credentials
         self._variables: dict[str, None] = {}
         self._first_directory = _directory()
 
@@ -91,7 +91,9 @@ class Surroundings(Scope):
             stock(key, *value)
             callers = (module for module in map(module_of, outward(sys._getframe())) if module not in _GO_BETWEENS)
             name = os.fsdecode(key)
-            if is_user_module(next(callers, "os")) and not _CREDENTIAL.search(name):
+            if value:
+                self._credentials.notice_new([in_environment(name, os.fsdecode(*value))])
+            if is_user_module(next(callers, "os")):
                 self._variables[name] = None
 
         return noting

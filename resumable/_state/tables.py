@@ -16,6 +16,7 @@ import numpy as np
 import xxhash
 
 from resumable._arrays import LiveArray
+from resumable._credentials.known import hide, hiding, to_hash
 from resumable._errors import Unstorable
 from resumable._plugins import ask
 from resumable._state import in_flight, reading, slots
@@ -56,7 +57,7 @@ class _Shell(NamedTuple):
 class Table:
     def __init__(self, node: Node, members: Members) -> None:
         self._path, self._is_forced, self._members = node.path, node.forced, members
-        self._next_number = ((xxhash.xxh32_intdigest(ascii(node.path).encode()) >> 1) << 32) + 1
+        self._next_number = ((xxhash.xxh32_intdigest(to_hash(node.path)) >> 1) << 32) + 1
         self._forms: dict[type, str] = {}
         self._waiting: deque[tuple[Integers, list[Any]]] = deque()
         self._named = np.sort(np.fromiter(chain(members.nodes, members.named, [0]), np.int64))
@@ -115,6 +116,8 @@ class Table:
         """Numbers the values in key order. A dictionary filled from a set has another order in each process."""
         if type(keys[0]) not in (str, bytes, tuple) or all(map(is_atom_type, set(map(type, values)))):
             return
+        if hiding() and type(keys[0]) is str and all_same(type, keys) and hiding().occurs_in("\0".join(keys)):
+            keys = list(map(hide, keys))  # or a new credential would change the order
         try:
             order = sorted(range(len(keys)), key=keys.__getitem__)
         except (TypeError, ValueError):  # the keys cannot be sorted, so their own order has to do

@@ -48,6 +48,7 @@ class Known:
     #: What each place held, in a form that keeps nothing alive.
     places: dict[Key, Any] | None = None
     digest: str | None = None
+    steady_digest: str | None = None  # see `digests.Digest`
     layout: str | None = None
     #: For a transient array or a container above one: its shape in words, to check a replacement against.
     form: str | None = None
@@ -212,7 +213,8 @@ class Tracker(Past):
             self._levels[level][0].append(id(value))
 
     def _remember(self, node: Node, known: Known, scan: Scan) -> None:
-        known.digest, known.layout = self.digest(node, scan), digests.layout(node)
+        known.digest, known.steady_digest = self._digests(node, scan, steady=True)
+        known.layout = digests.layout(node)
         if node.is_large:
             known.cost = digests.cost(node)
             known.is_inert = all(isinstance(it, type) for it in node.links.values())
@@ -227,7 +229,10 @@ class Tracker(Past):
                 self._settings.add((name, value))
 
     def digest(self, node: Node, scan: Scan) -> str | None:
-        return digests.content(node, scan, lambda other: self.name(other, scan), self.catalog)
+        return self._digests(node, scan, steady=False).exact
+
+    def _digests(self, node: Node, scan: Scan, steady: bool) -> digests.Digest:
+        return digests.content(node, scan, lambda other: self.name(other, scan), self.catalog, steady)
 
     def _places(self, node: Node, scan: Scan, replaced: set[Node]) -> dict[Key, Any]:
         stand_in = self._stand_in

@@ -16,6 +16,7 @@ from resumable._progress import Progress
 from resumable._state import slots
 from resumable._state.fit import check_object
 from resumable._state.records import RankRecord, Record, SavedState
+from resumable._state.references import for_objects
 from resumable._state.restore import load_object
 from resumable._state.tree import Decoder
 from resumable._state.unpacking import Unpacker
@@ -60,6 +61,10 @@ class Checkpoint:
         return replace(
             own, now=SavedState(nodes, own.now.random if rank < len(self.ranks) else None, bars=own.now.bars)
         )
+
+    def _for(self, objects: Mapping[str, Any], trees: list[Any]) -> Checkpoint:
+        """A copy with the credentials that these trees need, so that no placeholder goes into a live object."""
+        return Checkpoint(self.progress, for_objects(self.ranks, objects, trees), self.name, self.created)
 
     def _objects(self) -> dict[str, Any]:
         return {record.path: record.state for record in self._records().values() if record.state is not None}
@@ -140,19 +145,24 @@ class Checkpoint:
         """
         with _well_formed():
             variables, path = self._variable(name)
+            if any(rank.credentials for rank in self.ranks):
+                trees = [tree for it, tree in self.variable_trees() if it.startswith(path)]
+                variables, path = self._for({path: like}, trees)._variable(name)
             return variables.rebuild(path, like)
 
     def restore(self, objects: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Fill the given objects in place. If any does not fit, none is changed."""
-        loads = []
-        for name, target in {**(objects or {}), **named}.items():
+        loads, targets, source = [], {**(objects or {}), **named}, self
+        if any(rank.credentials for rank in self.ranks):
+            source = self._for(targets, list(map(self.object_tree, targets)))
+        for name, target in targets.items():
             handler = ask("handler", target)
             if handler is None:
                 kind = type(target).__name__
                 raise WrongType(
                     f"{name} is a {kind}, which has no state_dict; use .rebuild({name!r}, like) or .variables"
                 )
-            loads.append((handler, self.object_tree(name)))
+            loads.append((handler, source.object_tree(name)))
             check_object(name, *loads[-1])
         for handler, tree in sorted(loads, key=lambda load: load[0].role):
             handler.is_loaded_alone = True

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from resumable._arrays import PAGE
+from resumable._credentials.known import hide
 from resumable._errors import MALFORMED, Damaged, ResumeError, notify
 from resumable._progress import Progress
 from resumable._storage.retry import is_out_of_room
@@ -43,7 +44,7 @@ class Status:
                 return
             self._thread.join()
         status = {"state": state, "updated": time.time(), "progress": [loop.to_dict() for loop in progress]}
-        text = json.dumps(status | {"failure": self.failure and self.failure[:1000]}).encode()
+        text = json.dumps(status | {"failure": self.failure and hide(self.failure)[:1000]}).encode()
         self._thread = threading.Thread(target=self._write, args=[text], name="resumable-status")
         self._thread.start()
         if state != "running":

@@ -13,8 +13,11 @@ from resumable._probe.walk import Walk
 from resumable._tools.cli import main
 from resumable.testing import drill
 
-#: A variable that is named like a credential is never saved.
-HIDDEN_COUNT = "os.environ['COUNT_KEY'] = str(int(os.environ.get('COUNT_KEY', 0)) + 1)"
+#: A variable that a library sets is not saved.
+HIDDEN_COUNT = (
+    "exec(\"environ['COUNT_KEY'] = str(int(environ.get('COUNT_KEY', 0)) + 1)\", "
+    "{'__name__': 'json', 'environ': os.environ})"
+)
 
 
 @pytest.fixture

@@ -8,9 +8,11 @@ from typing import Any
 
 import xxhash
 
+from resumable._credentials.known import to_hash
 from resumable._loops.sources import END
 from resumable._plugins import ask
 from resumable._state import slots
+from resumable._state.rewriting import is_text_array, steady_digest
 from resumable._state.thresholds import ITEM_DEPTH, ITEM_MOST_ITEMS, ITEM_MOST_PARTS, ITEM_SMALL_BYTES, LARGE_BYTES
 from resumable._state.tree import is_atom
 from resumable._user_code import is_user_module
@@ -32,8 +34,10 @@ class _Hash:
 
     def _add(self, value: Any, depth: int) -> None:
         self._parts_left -= 1
-        if is_atom(value):
-            self._hasher.update(ascii(hex(value) if type(value) is int else value).encode())
+        if type(value) is int:
+            self._hasher.update(ascii(hex(value)).encode())
+        elif is_atom(value):
+            self._hasher.update(ascii(value).encode() if type(value) is float else to_hash(value))
         elif (array := ask("array", value)) is not None:
             self._add_array(array)
         elif isinstance(value, Mapping | list | tuple) and depth < ITEM_DEPTH:
@@ -51,7 +55,9 @@ class _Hash:
         return [value for _, value in sorted(mapping.items(), key=itemgetter(0))] if is_record else mapping.values()
 
     def _add_array(self, array: Any) -> None:
-        if array.nbytes > self._most_bytes:
+        if is_text_array(array) and (steady := steady_digest(array)):
+            self._hasher.update(steady.encode())
+        elif array.nbytes > self._most_bytes:
             self._hasher.update(str(array).encode())
         elif not self._is_quick:
             self._hasher.update(array.digest().encode())
