@@ -109,7 +109,8 @@ def test_the_fixtures_of_format_2_fill_every_field_of_its_records():
     unfilled = {(kind.__name__, name) for kind in kinds for name in kind.__struct_fields__} - filled
     assert {f"{kind}.{name}" for kind, name in unfilled} == {
         "RankRecord.is_itemized",  # of a run that began in format 1
-        "RankRecord.orders",  # these three are new in format 3
+        "RankRecord.orders",  # these four are new in format 3
+        "RankRecord.credentials",
         "Record.position",
         "SavedState.row_views",
         "RankRecord.memos",  # a tracker's, which a resume would need its store for

@@ -31,8 +31,9 @@ _FOR_ACCESS = _words(
 _NOT_FOR_ACCESS = _words(
     "pad padding bos eos sos eot eod unk unknown oov sep cls mask start end stop special image video audio "
     "placeholder class instance initializer trigger prefix suffix first last next prev current page "
-    "continuation resume sort cache hash primary foreign partition group row column index lookup object s3 public rng prng "
-    "random seed data dataset split shard sample run job experiment model config metric label text input output target"
+    "continuation resume sort cache hash primary foreign partition group row column index lookup object "
+    "s3 public rng prng random seed data dataset split shard sample run job experiment model config metric label "
+    "text input output target"
 )
 #: After the word, these say that the value describes a credential, or leads to one.
 _DESCRIBES = _words(

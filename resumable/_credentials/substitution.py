@@ -42,6 +42,21 @@ class Substitution:
         for old in self._found_in(text):
             yield from (match.start() for match in re.finditer(re.escape(old), text))
 
+    def moved(self, text: AnyStr, position: int) -> tuple[int, int]:
+        """Where a position in the text ends up. For one inside an occurrence: its start, and the distance from that."""
+        olds = list(self.table) if isinstance(text, str) else self._as_bytes
+        news = self.table.values() if isinstance(text, str) else map(to_bytes, self.table.values())
+        sizes = dict(zip(olds, map(len, news)))
+        either = "|" if isinstance(text, str) else b"|"
+        growth = 0
+        for match in re.finditer(either.join(map(re.escape, self._found_in(text))), text):
+            if match.start() >= position:
+                break
+            if match.end() > position:
+                return match.start() + growth, position - match.start()
+            growth += sizes[match[0]] - len(match[0])
+        return position + growth, 0
+
     def replacement(self, old: str) -> str:
         self.used.add(self.table[old])
         return self.table[old]

@@ -74,5 +74,5 @@ def _in_large_config(node: Node) -> Iterator[_Entry]:
 
 def _may_be_a_section(value: Any) -> bool:
     if issubclass(type(value), dict):
-        return dict.__len__(value) <= LARGE_ITEMS
+        return dict.__len__(value) <= LARGE_ITEMS and set(map(type, dict.keys(value))) == {str}
     return type(value) is list and len(value) <= _MOST_ALIKE

@@ -37,7 +37,7 @@ def with_references(record: RankRecord, credentials: Credentials, verbatim: Coll
         for placeholder, text in spellings(label, value).items():
             table.setdefault(text, placeholder)
     substitution = Substitution(table)
-    made = _Blanking(substitution, verbatim).rewrite(record)
+    made: RankRecord = _Blanking(substitution, verbatim).rewrite(record)
     used = {label: sources for label, value, sources in known if substitution.used & spellings(label, value).keys()}
     return replace(made, credentials=used)
 
@@ -70,12 +70,12 @@ def with_credentials(record: RankRecord, credentials: Credentials, is_told: bool
         if not credentials.is_unchanged(label, value):
             replaced |= dict.fromkeys(spellings(label, value), _described(sources))
     try:
-        made = _Filling(Substitution(table), replaced).rewrite(replace(record, credentials={}))
+        made: RankRecord = _Filling(Substitution(table), replaced).rewrite(replace(record, credentials={}))
     except MALFORMED as error:
         raise Damaged(f"the checkpoint's references to credentials are malformed: {error!r:.200}") from error
     for described in dict.fromkeys(replaced.values()) if is_told else ():
         notify(f"the credential in {described} is a new one; the run goes on with it")
-    return made  # type: ignore[no-any-return]
+    return made
 
 
 def for_objects(ranks: list[RankRecord], objects: Mapping[str, Any], trees: list[Tree]) -> list[RankRecord]:

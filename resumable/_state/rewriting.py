@@ -92,11 +92,22 @@ class Rewriter:
             case {"columns": ["strings" | "paths" | "bytes" as how, {"bytes": Array() as joined}, Array() as ends]}:
                 joined, ends = self._column(joined, ends, is_text=how != "bytes")
                 return {"columns": [how, {"bytes": self.rewrite(joined)}, ends]}
+            case {"foreign": ["python", ["buffer", name, {"tuple": [content, *rest, int(position)]}, *beyond]]}:
+                content, position, inside = self._buffer(content, position)
+                state = {"tuple": [content, *rest, position + sum(beyond)]}
+                return {"foreign": ["python", ["buffer", name, state, *([inside] if inside else [])]]}
             case {"bytes": Array() as array}:
                 return {"bytes": self.rewrite(self._bytes(array))}
             case {"bytearray": Array() as array}:
                 return {"bytearray": self.rewrite(self._bytes(array))}
         return {self.rewrite(key): self.rewrite(item) for key, item in tree.items()}
+
+    def _buffer(self, content: Tree, position: int) -> tuple[Tree, int, int]:
+        """The position of a `StringIO` or a `BytesIO` moves with its text. See `Substitution.moved`."""
+        made = self.rewrite(content)
+        old, new = _plain(content), _plain(made)
+        is_replaced = old != new and (isinstance(old, str) or self._if_text(old) != old)
+        return (made, *self.substitution.moved(old, position)) if is_replaced else (made, position, 0)
 
     def _bytes(self, array: Array) -> Array:
         if not is_in_array(self.substitution, array):
@@ -129,6 +140,11 @@ class Rewriter:
         data = to_bytes(whole) if is_text else whole
         moved = with_bytes(ends, (cuts + growth.cumsum()).tobytes(), ends.meta, ends.shape)
         return with_bytes(joined, data, joined.meta, (len(data),)), moved
+
+
+def _plain(content: Tree) -> Any:
+    array = content["bytes"] if isinstance(content, dict) else content
+    return array.bytes().tobytes() if isinstance(array, Array) else array
 
 
 class _ForHashing(Rewriter):

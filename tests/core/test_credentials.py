@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import io
 import os
 import pickle
 import signal
@@ -164,6 +165,20 @@ def test_a_copied_config_a_cached_getter_and_a_copy_of_the_environment(token):
                 tick()
                 copies.append([dict(config), os.environ.copy(), getter(), first["API_TOKEN"]])
         return copies
+
+    assert_rotates(trainer, token)
+
+
+@pytest.mark.parametrize(("buffer", "convert"), [(io.StringIO, str), (io.BytesIO, str.encode)])
+def test_the_position_of_a_buffer_moves_with_the_token(buffer, convert, token):
+    def trainer(run, loop):
+        written, read = buffer(), buffer(convert(f"é {os.environ['API_TOKEN']} and more"))
+        with run:
+            for _ in loop(range(6)):
+                tick()
+                written.write(convert(f"é {os.environ['API_TOKEN']};"))
+                read.read(2)
+        return written.getvalue(), written.tell(), read.read()
 
     assert_rotates(trainer, token)
 
