@@ -103,6 +103,11 @@ def is_named_like_one(name: str) -> bool:
     return _test_of_name(name) is not None
 
 
+def is_weak_credential(name: str, text: str) -> bool:
+    """Whether the name leaves little doubt, but the value is too short or too ordinary to look for in other texts."""
+    return _test_of_name(name) not in (None, _looks_random) and not is_credential(name, text)
+
+
 def essence(text: str) -> str:
     """The part of a value that a program passes on: without white space around it, or a leading `Bearer`."""
     text = text.strip()

@@ -11,6 +11,7 @@ from functools import partial, wraps
 from typing import Any
 
 from resumable._credentials.known import Credentials, in_environment
+from resumable._credentials.rule import is_weak_credential
 from resumable._frames import module_of, outward
 from resumable._plugins import adapters
 from resumable._protocols import Switch
@@ -43,7 +44,10 @@ class Surroundings(Scope):
         return found
 
     def read(self) -> dict[str, Any]:
-        return {name: switch.read() for name, switch in self._switches().items()}
+        # No reference can stand for these, and they may not be written. A rerun has its own.
+        weak = [it for it in list(self._variables) if it in os.environ and is_weak_credential(it, os.environ[it])]
+        left_out = {f"os.environ[{name}]" for name in weak}
+        return {name: switch.read() for name, switch in self._switches().items() if name not in left_out}
 
     def write(self, name: str, value: Any) -> None:
         if variable := _VARIABLE.fullmatch(name):

@@ -49,7 +49,8 @@ def test_a_librarys_object_that_ends_wrong_is_named(tmp_path, name, setup, body)
 
 def test_a_file_written_from_cpp_is_compared_and_the_users_comes_back(tmp_path):
     (tmp_path / "model.pt").write_text("mine")
-    body = "os.environ['SUM_KEY'] = str(int(os.environ.get('SUM_KEY', 0)) + step)"
+    count = "environ['SUM_KEY'] = str(int(environ.get('SUM_KEY', 0)) + step)"
+    body = f"exec({count!r}, {{'__name__': 'json', 'environ': os.environ, 'step': step}})"  # a library's is not saved
     report = drilled(tmp_path, "", body, "torch.save(torch.tensor(int(os.environ['SUM_KEY'])), 'model.pt')")
     assert report.verdict == "differs" and report.findings[0].startswith("the file model.pt"), str(report)
     assert (tmp_path / "model.pt").read_text() == "mine"
