@@ -171,6 +171,8 @@ class RankRecord(Struct):
     #: By path, the weights in each list of them that set-up code made. See `orders.py`.
     orders: dict[str, list[str]] = {}
     files: SavedFiles | None = None
+    #: By the label in its placeholders, where to read each credential again. See `references.py`.
+    credentials: dict[str, list[str]] = {}
 
 
 def set_fields(record: Struct) -> dict[str, Any]:

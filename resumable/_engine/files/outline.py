@@ -11,6 +11,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from itertools import islice
 
+from resumable._credentials.known import hide
 from resumable._state import slots
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
@@ -19,6 +20,7 @@ from resumable._state.settings import SETTING, VALUE
 
 _MOST_CONTAINERS = 1000
 _SIZE = "the size of "
+LOOP = "the length of the loop"
 _CONTAINERS = (list, tuple, set, frozenset, dict)
 
 #: By name, as text.
@@ -34,10 +36,7 @@ def sizes(scan: Scan, loop_length: int | None) -> Outline:
         for key in scope.slots:
             if scan.reach.is_idle(scope.value, key[1]):
                 found.pop(f"{_SIZE}{slots.join(scope.path, key)}", None)
-    return found | {LOOP: str(loop_length)}
-
-
-LOOP = "the length of the loop"
+    return {hide(name): size for name, size in found.items()} | {LOOP: str(loop_length)}
 
 
 def _is_sized(node: Node) -> bool:
@@ -52,7 +51,7 @@ def _size(node: Node) -> object:
 def values(settings: Settings) -> Outline:
     """Counts and texts, and all that the user chooses."""
     return {
-        f"{kind}:{path}": str(value)
+        f"{kind}:{hide(path)}": str(value)
         for path, (kind, value) in settings.items()
         if kind == SETTING or (kind == VALUE and (type(value) is int or str(value).startswith("text #")))
     }
