@@ -14,7 +14,7 @@ _MOST_LINES = 500
 
 
 def digest(data: bytes | memoryview) -> str:
-    return xxhash.xxh3_64_hexdigest(data)  # type: ignore[arg-type]
+    return xxhash.xxh3_64_hexdigest(data)
 
 
 def read_range(path: str, offset: int, size: int) -> bytes:

@@ -117,7 +117,7 @@ class Outputs:
         by_folder: defaultdict[str, list[str]] = defaultdict(list)
         for path in self.files:
             by_folder[os.path.dirname(path)].append(path)
-        found = {}
+        found: dict[str, bool] = {}
         for folder, paths in by_folder.items():
             gone = [path for path in paths if look(path).kind == "nothing"]
             if gone and _has_changed(folder, since):

@@ -12,6 +12,7 @@ from pathlib import Path
 from resumable._consent import warn_of_loss
 from resumable._engine.files import outline
 from resumable._engine.files.desk import Desk
+from resumable._engine.files.rescue import rescue
 from resumable._engine.files.way_back import WayBack
 from resumable._engine.observers import Observer
 from resumable._engine.program import Program
@@ -73,7 +74,7 @@ class Files(Observer):
 
     def _leave(self) -> None:
         if self._way_back is not None and not self._is_accepted:
-            self._way_back, way_back = None, self._way_back
+            way_back, self._way_back = self._way_back, None
             way_back.give_up()
         elif self._desk is not None:
             try:
@@ -83,7 +84,7 @@ class Files(Observer):
 
     def _rescue(self) -> None:
         if self._desk is not None and self.checkpoint is not None:
-            WayBack.rescue(self._desk, self.checkpoint)
+            rescue(self._desk, self.checkpoint)
 
     def _note_end(self) -> None:
         time.sleep(_TICK / 1e9 if self._desk is not None and self._desk.journal.exists else 0)

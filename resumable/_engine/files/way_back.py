@@ -16,8 +16,9 @@ from resumable._consent import refuse_inexact
 from resumable._engine.files import outline
 from resumable._engine.files.desk import Desk
 from resumable._engine.files.history import History, read_history
+from resumable._engine.files.rescue import content_of, part_of, rescue
 from resumable._engine.ranks import Ranks
-from resumable._errors import MALFORMED, Damaged, notify
+from resumable._errors import MALFORMED, notify
 from resumable._files.appends import InDoubt
 from resumable._files.carried import Carried, common_length
 from resumable._files.entries import NOTHING, Change, Found, look
@@ -31,24 +32,9 @@ from resumable._files.whence import Site, Whence
 from resumable._state import files, report, slots
 from resumable._state.ignoring import Ignored
 from resumable._state.records import CarriedFile, SavedFiles
-from resumable._state.tree import thaw
 from resumable._storage.checkpoint import Checkpoint
 
 _MOST_TOLD = 5
-
-
-def _content(carried: CarriedFile) -> bytes | None:
-    try:
-        content = None if carried.content is None else thaw(carried.content)
-    except MALFORMED as error:
-        raise Damaged(f"the checkpoint's copy of {carried.path} is malformed: {error!r:.200}") from error
-    if not isinstance(content, bytes | None):
-        raise Damaged(f"the checkpoint's copy of {carried.path} is not a file's")
-    return content
-
-
-def _own_part(checkpoint: Checkpoint | None, rank: int) -> SavedFiles | None:
-    return checkpoint.ranks[rank].files if checkpoint is not None and rank < len(checkpoint.ranks) else None
 
 
 class WayBack:
@@ -64,7 +50,7 @@ class WayBack:
         self._desk, self._ranks, self._checkpoint, self._now = desk, ranks, checkpoint, now
         self._ignore, self._stack = ignore, stack
         self._recorder, self._journal = desk.recorder, desk.journal
-        saved = _own_part(checkpoint, ranks.rank)
+        saved = part_of(checkpoint, ranks.rank)
         self._saved = saved if saved is not None and saved.run == desk.site.run else None  # not a fork's
         self.needs = list(self._saved.needs) if self._saved else []
         self._history, self._undoing = History(), Undoing(self._recorder, ())
@@ -73,7 +59,10 @@ class WayBack:
         self._marks: list[int] = []
         self._doubts: dict[str, str] = {}
         self._brought_back: set[str] = set()
-        self._is_forgiving = False
+        #: The mark that the files go back to.
+        self._since = 0
+        #: A variable that differs, as if set-up code had read the loops' output.
+        self._unrelated = ""
         #: The folders that the replay may make again.
         self._in_the_replay: set[str] = set()
         self._replay = ExitStack()
@@ -106,7 +95,7 @@ class WayBack:
 
     def _mark_of(self, rank: int, head: Head) -> int:
         """A rank that the checkpoint lacks, as does one of an earlier release or another run, began after it."""
-        saved = _own_part(self._checkpoint, rank)
+        saved = part_of(self._checkpoint, rank)
         return saved.needs[-1][0] if saved is not None and saved.run == head.run and saved.needs else head.start
 
     def _is_in_use(self, path: str) -> bool:
@@ -171,8 +160,6 @@ class WayBack:
         reason = f"would go back to the save, but {name} differs from the first run's, as if set-up code had read it"
         self._doubts |= dict.fromkeys(paths, reason)
         self._history.lines, self._unrelated = [], outline.path_in(name)
-
-    _unrelated = ""
 
     def _plan(self, lines: list[Line], doubts: dict[str, str], wiped: Iterable[Step] = ()) -> list[Step]:
         """A path is for the lowest rank that has touched it, of those that are left."""
@@ -284,11 +271,11 @@ class WayBack:
         for path, saved in places.items():
             if path is None or any(path in (paths or ()) for paths in lower):
                 continue
-            content = _content(saved)
+            content = content_of(saved)
             if saved.is_unseen:
                 if look(path).size != len(content or b"") or common_length(path, content or b"") < 0:
                     self._doubts[path] = "was being written from C, and has been begun anew as the script started"
-                    self.rescue(self._desk, self._checkpoint)
+                    rescue(self._desk, self._checkpoint)
                 continue
             rest = self._try(partial(carried.bring_back, path, content, saved.origin, path in emptied))
             if rest and has_no_journal and not saved.is_shared:
@@ -338,8 +325,8 @@ class WayBack:
         if self._checkpoint is not None and self._checkpoint.ranks[0].files is None:
             files.cut_back(path, saved)  # an earlier release kept no journal, and promised this
         elif real not in self._brought_back and not self._desk.bounds.is_spared(real) and (saved or path.exists()):
-            part = _own_part(self._checkpoint, self._ranks.rank)
-            origins = (it.origin for it in part.carried if it.origin and _content(it) == saved) if part else iter(())
+            part = part_of(self._checkpoint, self._ranks.rank)
+            origins = (it.origin for it in part.carried if it.origin and content_of(it) == saved) if part else iter(())
             carried = Carried(self._undoing, self._recorder.logs, self._as_launched)
             self._try(partial(carried.bring_back, real, saved, next(origins, None), real in self._desk.emptied()))
             self._doubts.clear()  # it is another file than the one that was saved, so it may stay as it is
@@ -352,7 +339,9 @@ class WayBack:
             return
         self._desk.recorder.flush()
         self._recorder.mark()
-        undoing, doubts, steps = Undoing(self._recorder, self._held_now()), list[InDoubt](), []
+        undoing = Undoing(self._recorder, self._held_now())
+        doubts: list[InDoubt] = []
+        steps: list[Step] = []
         with unheard():
             for path, lines in by_path(self._lines(self._ranks.rank, self._marks[0])).items():
                 if path in self._recorder.logs.shared and not all(isinstance(it.entry, Change) for it in lines[:1]):
@@ -419,23 +408,3 @@ class WayBack:
         for rank, other in self._history.journals.items() if self._ranks.rank == 0 else ():
             if rank >= self._ranks.size:
                 other.void(self._mark_of(rank, other.head))
-
-    @staticmethod
-    def rescue(desk: Desk, checkpoint: Checkpoint | None) -> None:
-        """If a resume cannot be exact, writes out the saved content of the files that set-up code has emptied."""
-        saved = _own_part(checkpoint, desk.rank)
-        if saved is None or checkpoint is None:
-            return
-        is_lossy = any(rank.lost for rank in checkpoint.ranks)
-        folder = os.path.join(desk.set_aside, f"output-at-{os.path.basename(checkpoint.name)}")
-        for carried in (it for it in saved.carried if it.origin or it.is_unseen):
-            content, copy = _content(carried), os.path.join(folder, os.path.basename(carried.path))
-            with unheard():
-                is_there = look(carried.path).kind == "file" and common_length(carried.path, content or b"") == len(
-                    content or b""
-                )
-                if not content or is_there or not (is_lossy or carried.is_unseen) or os.path.lexists(copy):
-                    continue
-                os.makedirs(folder, exist_ok=True)
-                Path(copy).write_bytes(content)
-            notify(f"{desk.shown(carried.path)} has been begun anew. What it held at the save is in {desk.shown(copy)}")
