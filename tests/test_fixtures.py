@@ -106,10 +106,12 @@ def test_the_fixtures_of_format_2_fill_every_field_of_its_records():
     for path in FORMAT_2.rglob("manifest.json"):
         visit(resumable.load(path.parent).ranks)
     kinds = [it for it in vars(records).values() if isinstance(it, type) and it.__module__ == records.__name__]
+    kinds = [it for it in kinds if it not in (records.SavedFiles, records.CarriedFile)]  # new in format 3
     unfilled = {(kind.__name__, name) for kind in kinds for name in kind.__struct_fields__} - filled
     assert {f"{kind}.{name}" for kind, name in unfilled} == {
         "RankRecord.is_itemized",  # of a run that began in format 1
-        "RankRecord.orders",  # these four are new in format 3
+        "RankRecord.orders",  # these five are new in format 3
+        "RankRecord.files",
         "RankRecord.credentials",
         "Record.position",
         "SavedState.row_views",

@@ -199,10 +199,13 @@ class Journal:
         self._delete_void()
         self.close()
         self.mark = max(time.time_ns(), self.mark + 1)
-        self.head.void, self.head.since = (since, self.mark), min(self.head.since, since)
+        self.head.since = min(self.head.since, since)
         if os.path.isdir(self.folder):
+            self.head.void = since, self.mark
             self.write_head()
             self._delete_void()
+            self.head.void = 0, 0
+            self.write_head()
 
     def _delete_void(self) -> None:
         for _, _, folder in set(self._segments(is_any=True)) - set(self._segments()):

@@ -46,7 +46,7 @@ digest = Digest(); """
 HELPER = "count = 0\nclass Box:\n    total = 0\n"
 LATE_CLASS = "box = box or Box(); box.total += 1; readings.append(box.total)"
 COUNT = "helper.count += 1; readings.append(helper.count)"
-APPEND = "print(step, file=(file := open('steps.log', 'a'))); file.close()"
+
 
 #: The set-up and the step that are warned of, what the warning says, and both again once its remedy is applied.
 WARNINGS = {
@@ -98,13 +98,6 @@ WARNINGS = {
         "rule is the function <lambda>, whose code a resume cannot find.*Define it in the script",
         "rule = None",
         "rule = rule or (lambda x: 2 * x); readings.append(rule(step))",
-    ),
-    "a log that is opened at each step": (
-        "",
-        APPEND,
-        r"train.py:10: InexactWarning: the loops append to steps.log.*resumable.LogFile\('steps.log'\)",
-        "options['state'] = {'log': resumable.LogFile('steps.log')}",
-        None,
     ),
     "a file that is opened in the loops and kept": (
         "log = None",

@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 import uuid
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -11,6 +12,7 @@ import psutil
 import pytest
 from moto.server import ThreadedMotoServer
 
+import file_trials
 import resumable
 from harness import TRAINERS, Child, Crash, free_port, results
 from resumable import ResumeError, Run, Store, loop
@@ -19,7 +21,7 @@ from resumable._tools.cli import main
 
 
 @pytest.fixture(scope="module")
-def s3():
+def s3(tmp_path_factory):
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     env = {
@@ -31,6 +33,7 @@ def s3():
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "NO_PROXY": "127.0.0.1",
+        "XDG_STATE_HOME": str(tmp_path_factory.mktemp("state")),
     }
     with pytest.MonkeyPatch.context() as patch:
         for name, value in env.items():
@@ -64,6 +67,18 @@ def test_a_killed_job_resumes_on_a_machine_with_an_empty_disk(tmp_path, s3, url)
     second = Child([script], tmp_path / "second", env=env).wait()
     assert results(second.output) == results(expected.output) and "step 1.0" not in second.output, second.output
     assert (tmp_path / "second/steps.csv").read_text() == (tmp_path / "plain/steps.csv").read_text()
+
+
+def test_files_go_back_on_the_same_machine_and_logs_come_along_to_another(s3, url):
+    env, body = s3[1] | {"RUN": url}, "os.mkdir(f'out/{i}')\nprint(i, file=open('out/log.csv', 'a'), flush=True)"
+    for folder in ("job", "other"):
+        file_trials.write(body, folder=folder)
+    file_trials.kill(at=8, **env)
+    file_trials.kill(at=13, **env)
+    last = file_trials.go("other", **env)
+    assert last.steps == 10 and "only logs are put back" in last.output
+    assert Path("other/out/log.csv").read_text().split() == list(map(str, range(20)))
+    assert sorted(map(int, filter(str.isdigit, os.listdir("other/out")))) == list(range(10, 20))
 
 
 def test_an_upload_killed_midway_is_ignored_and_a_copy_loads(tmp_path, s3, url):

@@ -1,8 +1,9 @@
-"""The types of PyTorch, pandas and scikit-learn. See `python_types.py` for what a case is."""
+"""The types of PyTorch, pandas, Pillow and scikit-learn. See `python_types.py` for what a case is."""
 
 import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 from sklearn import cluster, ensemble, linear_model, neural_network, pipeline, preprocessing
 from torch import nn, optim
 from torch.optim import lr_scheduler
@@ -246,6 +247,11 @@ def refitted_case(build):
     return lambda rng, _: build().fit(*batch_for(rng)), fit_again
 
 
+def use_image(image, rng):
+    image.putpixel((rng.randrange(3), rng.randrange(2)), (rng.randrange(256),) * 3)
+    return image.mode, image.size, list(image.tobytes())
+
+
 TORCH = {
     **{name: model_case(build) for name, build in MODELS.items()},
     **{name: optimizer_case(name) for name in OPTIMIZERS},
@@ -256,6 +262,7 @@ TORCH = {
 CASES = {
     **{name: (seeded(make), seeded(use)) for name, (make, use) in TORCH.items()},
     **{f"DataFrame with {name}": frame_case(index) for name, index in INDICES.items()},
+    "Image": (lambda *_: Image.new("RGB", (3, 2)), use_image),
     "Series": (lambda *_: pd.Series({"start": 0.0}, name="loss"), use_series),
     **{name: online_case(build) for name, build in ONLINE.items()},
     **{name: refitted_case(build) for name, build in REFITTED.items()},

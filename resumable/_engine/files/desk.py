@@ -26,11 +26,11 @@ from resumable._storage.volume import TEMPORARY, Disk
 
 
 def _local_folder(store: Store) -> str:
-    """The run's directory. A bucket has a stand-in on this machine."""
+    """The run's directory. A bucket has a stand-in on this machine, for each working directory."""
     if isinstance(store.volume, Disk):
         return os.path.realpath(store.volume.root)
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return os.path.join(os.path.realpath(state), "resumable", digest(os.fsencode(str(store))))
+    return os.path.join(os.path.realpath(state), "resumable", digest(os.fsencode(f"{store} {_home()}")))
 
 
 class Desk:

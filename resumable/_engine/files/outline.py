@@ -33,8 +33,9 @@ def sizes(scan: Scan, loop_length: int | None) -> Outline:
         f"{_SIZE}{node.path}": str(_size(node)) for node in islice(filter(_is_sized, scan.nodes), _MOST_CONTAINERS)
     }
     for scope in (node for node in scan.nodes if node.kind is Kind.SCOPE):
-        for key in scope.slots:
-            if scan.reach.is_idle(scope.value, key[1]):
+        for key, value in scope.slots.items():
+            is_options = type(value) is dict and key[1] in scope.value.arguments
+            if is_options or scan.reach.is_idle(scope.value, key[1]):
                 found.pop(f"{_SIZE}{slots.join(scope.path, key)}", None)
     return {hide(name): size for name, size in found.items()} | {LOOP: str(loop_length)}
 

@@ -1,4 +1,4 @@
-"""Hands the user the output that a checkpoint holds, where set-up code has emptied it and no resume will put it back."""
+"""Writes out the output that a checkpoint holds, where set-up code has emptied it and no resume will put it back."""
 
 from __future__ import annotations
 
