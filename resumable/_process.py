@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -86,11 +87,24 @@ def try_lease(descriptor: int) -> bool:
     return True
 
 
-def is_written_by_another_job(path: str) -> bool:
-    """Whether a process on this machine has the file open for writing. Our own ranks and workers do not count."""
-    own = _command("self")
-    others = (os.path.basename(it) for it in _listed("/proc") if os.path.basename(it).isdecimal())
-    return any(path in _written_by(process) and _command(process) != own for process in others)
+def written_by_others(paths: Collection[str], job: Collection[int]) -> dict[str, bool]:
+    """Those that a process on this machine has open for writing, other than the `job`'s and their descendants.
+
+    True for each whose holders all run the same command as this process.
+    """
+    found: dict[str, bool] = {}
+    for process in filter(str.isdecimal, map(os.path.basename, _listed("/proc") if paths else ())):
+        held = [path for path in _written_by(process) if path in paths]
+        for path in held if held and not _descends_from(int(process), job) else ():
+            found[path] = found.get(path, True) and _command(process) == _command("self")
+    return found
+
+
+def _descends_from(process: int, ancestors: Collection[int]) -> bool:
+    with suppress(OSError):  # it has ended
+        while process > 1 and process not in ancestors:
+            process = int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    return process in ancestors
 
 
 def _command(process: str) -> bytes:

@@ -75,6 +75,7 @@ class Change(Entry):
     result: Found | None = None
     #: An undoing makes this change, and has proved that all of `found` is this job's.
     is_proved: bool = False
+    moved_to: str = ""
 
 
 class After(Entry):
@@ -106,6 +107,12 @@ class Landed(Entry):
     hash: str
 
 
+class Cut(Entry):
+    """The last `Change` has only taken out this job's appends, from this time on. None if it took out none of those."""
+
+    since: int | None
+
+
 class Growing(Entry):
     """From this offset on, the job may append to the file unseen, until the next `Append` or `After`."""
 
@@ -132,4 +139,4 @@ class SetUp(Entry):
     origin: Origin
 
 
-AnyEntry = Change | After | Retimed | Made | Append | Landed | Growing | Shared | Unseen | Doubt | SetUp
+AnyEntry = Change | After | Retimed | Made | Append | Landed | Cut | Growing | Shared | Unseen | Doubt | SetUp

@@ -23,7 +23,8 @@ class Images:
         #: The files that were over the budget, as they were.
         self.lacking: dict[str, Found] = {}
 
-    def has_changed(self, path: str) -> bool:
+    def __contains__(self, path: str) -> bool:
+        """Whether the path has been changed in this segment."""
         return path in self._changed
 
     def keep(self, path: str, found: Found, fate: Fate) -> str:
@@ -63,13 +64,22 @@ class Images:
         self._stand_ins[path] = look(path), links[-1]
         return True
 
-    def mend(self, path: str) -> None:
-        """A change has ended. If the program did not open the stand-in after all, its file goes back."""
-        stand_in, image = self._stand_ins.pop(path, (None, ""))
-        if stand_in is not None and look(path) == stand_in:
-            draft = os.path.join(os.path.dirname(image), "stand-in")
-            os.link(image, draft)
-            os.replace(draft, path)
+    @property
+    def has_stand_ins(self) -> bool:
+        return bool(self._stand_ins)
+
+    def mend(self) -> None:
+        """Where the program has not opened a stand-in after all, its file goes back."""
+        while self._stand_ins:
+            path, (stand_in, image) = self._stand_ins.popitem()
+            if look(path) == stand_in:
+                draft = os.path.join(os.path.dirname(image), "stand-in")
+                os.link(image, draft)
+                os.replace(draft, path)
+
+    def forget(self, path: str) -> None:
+        """Its next change needs an image again."""
+        self._changed.discard(path)
 
     def note_mark(self) -> None:
         self._changed = set()

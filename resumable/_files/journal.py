@@ -194,6 +194,14 @@ class Journal:
                 is_done = number < len(texts) or folder != last[launch] or launch == self.launch
                 yield Line(at, entry, folder, launch, deaths[launch], is_done)
 
+    def undoings(self, until: int) -> Iterator[Line]:
+        """The entries of undoings that were never completed. A damaged entry does not hide the others."""
+        for mark, launch, folder in self._segments():
+            for text in _whole_lines(os.path.join(folder, _ENTRIES)) if mark < until else ():
+                with suppress(ValueError, msgspec.ValidationError):  # a resume is refused for that
+                    if b'"is_proved": true' in text:
+                        yield Line(*msgspec.convert(json.loads(text), tuple[int, AnyEntry]), folder, launch, 0, True)
+
     def void(self, since: int) -> None:
         """Forgets all from a mark on, in one step. The files must be as they were at that mark."""
         self._delete_void()

@@ -56,6 +56,9 @@ class Logs:
         end = self._ends.get(path)
         return end is not None and size > end
 
+    def grown(self) -> list[str]:
+        return [path for path in self._ends if self.has_grown(path, look(path).size)]
+
     def carried(self) -> list[str]:
         paths, room = dict.fromkeys(self.origins), MOST_LOG_BYTES
         for path in reversed(self._ends):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import IO
 
 import xxhash
 
@@ -21,6 +22,14 @@ def read_range(path: str, offset: int, size: int) -> bytes:
     with open(path, "rb") as file:
         file.seek(offset)
         return file.read(size)
+
+
+def hash_of_ranges(file: IO[bytes], ranges: list[tuple[int, int]]) -> str:
+    hasher = xxhash.xxh3_64()
+    for start, end in ranges:
+        file.seek(start)
+        hasher.update(file.read(min(end - start, HASHED_BYTES)))
+    return hasher.hexdigest()
 
 
 def append_entry(path: str, offset: int, size: int, data: memoryview) -> Append:

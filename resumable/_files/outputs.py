@@ -75,6 +75,9 @@ class Outputs:
         self.is_whole = self.is_whole and look(path).kind != "file"
         self.files.pop(path, None)
 
+    def links_to(self, inode: int) -> list[str]:
+        return [link for link in self._by_inode.get(inode, ()) if look(link).inode == inode]
+
     def before_edit(self, inode: int) -> None:
         """From here on, a link to this file needs the care that an image gets."""
         for link in self._by_inode.pop(inode, ()):

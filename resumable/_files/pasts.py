@@ -7,8 +7,9 @@ import time
 from collections.abc import Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from resumable._files.entries import Found
+from resumable._files.entries import Found, look
 from resumable._files.journal import Journal, listing
 
 #: For each stretch of code, so many paths are remembered, and as many again that it changes.
@@ -26,6 +27,8 @@ class Past(Struct):
     used: dict[str, Found] = {}
     #: Those that the job has changed since, with the names of their images.
     changed: dict[str, str] = {}
+    #: Their sizes at the checkpoint.
+    sizes: dict[str, int] = {}
 
 
 class Pasts:
@@ -57,19 +60,22 @@ class Pasts:
         if self.open is not None and len(self.open.used) < MOST_PATHS * (1 + is_change):
             self.open.used.setdefault(path, found)
 
-    def before_change(self, path: str, found: Found, may_link: bool) -> None:
+    def before_change(self, path: str, found: Found, may_link: bool, is_append: bool) -> None:
+        """A file that only grows stays as it is for the replay, since other jobs may be appending too."""
         for past in self.live:
-            if path not in past.used or path in past.changed:
+            if path not in past.used or path in past.changed or (is_append and past.used[path].kind == "file"):
                 continue
             past.changed[path] = ""
-            if found.kind == "file" and found.matches(past.used[path]):
+            if found.kind == past.used[path].kind == "file":
+                past.used[path] = found
                 name = f"{past.began}-{len(past.changed)}-{self._journal.launch}"
                 os.makedirs(os.path.dirname(self.image(name)), exist_ok=True)
                 past.changed[path] = name if self._journal.keep_as(self.image(name), path, found, may_link) else ""
 
     def for_checkpoint(self) -> list[Past]:
         self.pinned_until = time.time_ns()
-        return [Past(it.depth, it.key, it.began, dict(it.used), dict(it.changed)) for it in self.live if it.used]
+        copies = [replace(it, used=dict(it.used), changed=dict(it.changed)) for it in self.live if it.used]
+        return [replace(it, sizes={path: look(path).size for path in it.changed}) for it in copies]
 
     def outdated(self, before: int) -> Iterator[str]:
         """The images of the pasts that began before then."""

@@ -13,6 +13,7 @@ from resumable._files.entries import (
     After,
     Append,
     Change,
+    Cut,
     Doubt,
     Found,
     Growing,
@@ -26,7 +27,7 @@ from resumable._files.entries import (
 )
 from resumable._files.journal import Line
 from resumable._files.logs import Logs
-from resumable._files.origins import is_made_anew, is_same_content
+from resumable._files.origins import hash_of_ranges, is_made_anew, is_same_content
 from resumable._files.unseen import is_as_it_was
 
 #: A file that was written more than this long after the job's last sign of life is not the job's. In nanoseconds.
@@ -43,6 +44,10 @@ class Step:
     #: For a file: where its bytes are, and the ranges to leave out. The source may be the file itself.
     source: str = ""
     cuts: list[tuple[int, int]] = field(default_factory=list)
+    #: The time of the first entry that it undoes.
+    since: int | None = None
+    #: Of the ranges, as they were planned.
+    hash: str | None = None
 
 
 def by_path(lines: Iterable[Line]) -> dict[str, list[Line]]:
@@ -80,10 +85,10 @@ def what_is_at(path: str) -> Found:
 
 def plan(path: str, lines: list[Line], logs: Logs, wiped: Step | None = None) -> Step | None:
     """None if there is nothing to do. Raises `InDoubt`. `wiped` would bring back what set-up code has removed."""
-    present = what_is_at(path)
+    present, lines = what_is_at(path), _without_cuts(lines)
     first = next((place for place, line in enumerate(lines) if isinstance(line.entry, Change)), len(lines))
     step = replace(wiped, present=present) if wiped else Step(path, present, present, path)
-    is_proved = False
+    step.since, is_proved = min((line.time for line in lines), default=None), False
     if first < len(lines) and wiped is None:
         change = lines[first].entry
         assert isinstance(change, Change)
@@ -98,6 +103,18 @@ def plan(path: str, lines: list[Line], logs: Logs, wiped: Step | None = None) ->
     if first < len(lines) and not _is_ours(present, lines[first:]) and not _is_from_set_up(path, present, logs):
         raise InDoubt("has been changed by something else since the loops wrote it")
     return step
+
+
+def _without_cuts(lines: list[Line]) -> list[Line]:
+    """A log that an earlier undoing has cut is a log still. Other jobs may have appended to it since."""
+    kept: list[Line] = []
+    for line in lines:
+        if not isinstance(line.entry, Cut):
+            kept.append(line)
+        elif len(changes := [place for place, it in enumerate(kept) if isinstance(it.entry, Change)]) == 1:
+            since = line.entry.since
+            kept = [it for it in kept[: changes[0]] if since is None or it.time < since]
+    return kept
 
 
 def _image(line: Line, present: Found) -> str:
@@ -129,9 +146,14 @@ def _leave_out_appends(step: Step, lines: list[Line], logs: Logs, is_proved: boo
     if step.target.size and not (step.source == step.path and _is_emptied(step.path, step.present, lines, logs)):
         step.cuts = own_ranges(step.source, step.target.size, lines, is_shared)
         step.cuts += _unseen_tail(step, lines, logs, is_proved)
+        with open(step.source, "rb") as file:
+            step.hash = hash_of_ranges(file, step.cuts)
     is_empty = sum(end - start for start, end in step.cuts) == step.target.size
-    if is_empty and any(isinstance(line.entry, Made) for line in lines):
+    is_made = any(isinstance(line.entry, Made) for line in lines)
+    if is_made and is_empty:
         step.target, step.cuts = NOTHING, []
+    elif is_made and step.cuts and step.cuts[0][0] == 0:
+        raise InDoubt("was begun by this job and added to by another, so a header would not be written again")
 
 
 def _is_emptied(path: str, present: Found, lines: list[Line], logs: Logs) -> bool:
@@ -189,7 +211,7 @@ class _Trail:
         #: What may be there, since a deed that was told of may have failed. None while it is being written unseen.
         self._known: list[Found] | None = None
         self._has_gap = self._may_have_grown = False
-        self._last = lines[-1]
+        self._last, self._began = lines[-1], lines[0].time
         for line in lines:
             self._follow(line)
 
@@ -234,4 +256,15 @@ class _Trail:
         if any(it.time is not None or it.kind != "file" for it in matching):
             return True
         is_possible = self._known is None or self._may_have_grown or bool(matching)
-        return is_possible and present.kind == "file" and _was_alive(self._last, present)
+        return (
+            is_possible and present.kind == "file" and _was_alive(self._last, present) and not self._is_older(present)
+        )
+
+    def _is_older(self, present: Found) -> bool:
+        """Whether it was written before the job began to write it, as is a backup that has been moved there."""
+        entry = self._last.entry
+        if isinstance(entry, Retimed | Unseen) or (isinstance(entry, Change) and entry.is_proved):
+            return False
+        if isinstance(entry, Change) and present.matches(entry.found):  # the kill came before the deed
+            return False
+        return (present.time or 0) < min(self._began, self._last.death) - GRACE and not self._may_have_grown

@@ -18,6 +18,7 @@ from resumable._files.entries import (
     After,
     Append,
     Change,
+    Cut,
     Found,
     Landed,
     Made,
@@ -43,6 +44,7 @@ P = ParamSpec("P")
 
 #: While the job may be writing unseen, it gives a sign of life this often, in seconds.
 BEAT = 0.2
+_SECOND = 10**9
 _DATABASE_PARTS = ("", "-wal")
 #: What ends a change whose result cannot be foreseen: the first write or the closing of a tapped file; or the end of a
 #: step in which no descriptor is left. A file that may be mapped has its writes covered until then.
@@ -58,6 +60,8 @@ def _recording(method: Callable[Concatenate[Recorder, P], None]) -> Callable[Con
             return
         with self.lock, unheard():
             try:
+                if self.images.has_stand_ins and threading.current_thread() is not self._beating:
+                    self.images.mend()
                 if self.failure is None:
                     method(self, *args, **kwargs)
             except OSError as error:
@@ -76,10 +80,12 @@ class Recorder:
         self.process, self.lock = os.getpid(), threading.RLock()
         self.images, self.outputs, self.logs, self.threads = Images(journal), Outputs(journal), Logs(), Threads()
         self.unseen, self.pasts = UnseenWrites(journal, self.logs), Pasts(journal)
+        #: The ids of the job's processes.
+        self.job = {self.process}
         #: Why the journal has a gap. Nothing more is recorded until the next checkpoint.
         self.failure: OSError | None = None
-        #: False once the loops have ended. What the program then writes elsewhere is a result, and is never undone.
-        self.takes_new_paths = True
+        #: When the loops ended, if they have. What the program then writes elsewhere is a result, and is never undone.
+        self.loops_ended = 0
         self._changing: dict[str, _Until] = {}
         self._beating: threading.Thread | None = None
         self._has_ended = threading.Event()
@@ -98,7 +104,7 @@ class Recorder:
 
     @property
     def hears_reads(self) -> bool:
-        return self.pasts.open is not None
+        return self.pasts.open is not None or self.images.has_stand_ins
 
     @property
     def is_unsettled(self) -> bool:
@@ -107,17 +113,23 @@ class Recorder:
     def end_set_up(self) -> None:
         """All that has been written so far is set-up code's, also if an earlier loop wrote it."""
         with self.lock:
-            self.logs.loops_began, self.takes_new_paths = time.time_ns(), True
+            self.logs.loops_began, self.loops_ended = time.time_ns(), 0
             self.outputs.forget()
             self.images.note_mark()
 
     def is_known(self, path: str) -> bool:
-        return path in self.outputs or self.logs.has(path) or self.images.has_changed(path)
+        return path in self.outputs or self.logs.has(path) or path in self.images
 
     def _covers(self, path: str) -> bool:
-        if not (self.takes_new_paths or self.is_known(path)):
+        if self.loops_ended and not (self.is_known(path) or self._may_be_an_output(path)):
             return False
         return self.bounds.covers(path) and self.threads.may_record(path)
+
+    def _may_be_an_output(self, path: str) -> bool:
+        """For a run that has written more files than it remembers."""
+        if self.outputs.is_whole:
+            return False
+        return self.journal.head.start - _SECOND <= (look(path).time or 0) <= self.loops_ended
 
     # What is done to paths
 
@@ -165,7 +177,7 @@ class Recorder:
             found, until = look(path + inner), self._changing.get(path + inner)
             # A new file from a temporary folder is not put back there. An older one may be the user's only copy.
             if self._covers(path + inner) or (found.time or 0) < self.logs.loops_began:
-                self._change(path + inner, found, NOTHING, "unlinked")
+                self._change(path + inner, found, NOTHING, "unlinked", moved_to=target + inner)
             if self._covers(target + inner):
                 self._change(target + inner, look(target + inner), None if until else found, "unlinked")
                 if until:  # it is moved while it may still be written
@@ -235,7 +247,6 @@ class Recorder:
         self.journal.part_from(found.inode)
         if self._changing.get(path) == "tap":
             del self._changing[path]
-            self.images.mend(path)
 
     @_recording
     def _after_write(self, path: str, descriptor: int, data: memoryview, entry: Append | None) -> None:
@@ -319,6 +330,11 @@ class Recorder:
         self._beat()
 
     @_recording
+    def note_cut(self, path: str, since: int | None) -> None:
+        self.journal.add(Cut(path, since))
+        self.images.forget(path)
+
+    @_recording
     def restate(self) -> None:
         """Writes again what is known of the files, after the entries that told of it have been voided."""
         for path, origin in self.logs.origins.items():
@@ -328,10 +344,11 @@ class Recorder:
 
     # Entries
 
-    def _touch(self, path: str, found: Found, fate: Fate = "edited") -> None:
+    def _touch(self, path: str, found: Found, fate: Fate | None = None) -> None:
+        """An append has no `fate`."""
         self._note_origin(path, found)
         self.outputs.touch(path)
-        self.pasts.before_change(path, found, may_link(found, fate))
+        self.pasts.before_change(path, found, fate is not None and may_link(found, fate), is_append=fate is None)
 
     def _note_origin(self, path: str, found: Found) -> None:
         if not self.is_known(path) and (origin := self.logs.note_origin(path, found)) is not None:
@@ -343,7 +360,9 @@ class Recorder:
         self.unseen.watch(path, found)
         self._beat()
 
-    def _change(self, path: str, found: Found, result: Found | None, fate: Fate, is_proved: bool = False) -> None:
+    def _change(
+        self, path: str, found: Found, result: Found | None, fate: Fate, is_proved: bool = False, moved_to: str = ""
+    ) -> None:
         if found.kind == "other":
             return
         self.unseen.catch_up(path)
@@ -352,7 +371,7 @@ class Recorder:
         else:
             self._touch(path, found, fate)
         self.logs.note_end(path, None)
-        self.journal.add(Change(path, found, self.images.keep(path, found, fate), result, is_proved))
+        self.journal.add(Change(path, found, self.images.keep(path, found, fate), result, is_proved, moved_to))
         if fate != "unlinked":
             self.outputs.before_edit(found.inode)
         self.images.shield(path, found, fate)
@@ -364,12 +383,11 @@ class Recorder:
     def _await_end(self, path: str, until: _Until) -> None:
         self._changing[path] = until
         self._beat()
-        if until != "tap":
+        if until != "tap" or self.images.has_stand_ins:
             self._wake_up()
 
     def _end_change(self, path: str) -> None:
         self._changing.pop(path, None)
-        self.images.mend(path)
         self.journal.add(After(path, look(path)))
 
     def _beat(self) -> None:
@@ -418,6 +436,8 @@ class Recorder:
     @_recording
     def _begin_segment(self) -> None:
         self.images.note_mark()
+        for path in self.logs.grown():
+            self.unseen.note_shared(path)
         self._changing.clear()  # they are still open. A tap tells of its next write, and the others are watched
         self.unseen.note_checkpoint()
 

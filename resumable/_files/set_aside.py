@@ -24,6 +24,7 @@ class SetAside:
     def __init__(self, parent: str, home: str) -> None:
         self._parent, self._home = parent, home
         self.folder: str | None = None
+        self.paths: list[str] = []
 
     def place_for(self, path: str) -> str:
         if self.folder is None:
@@ -39,6 +40,7 @@ class SetAside:
     def add(self, path: str, image: str) -> None:
         if not try_link(image, place := self.place_for(path)):
             shutil.copy2(image, place)
+        self.paths.append(path)
 
     def move(self, folder: str) -> None:
         """A journal's folder. Its files count against the budget like any others."""

@@ -12,13 +12,15 @@ from resumable._files.appends import InDoubt
 from resumable._files.entries import NOTHING, described, look
 from resumable._files.hearing import unheard
 from resumable._files.journal import SMALL_BYTES, listing, try_link
+from resumable._files.origins import hash_of_ranges
 from resumable._files.plan import Step, what_is_at
 from resumable._files.recorder import Recorder
-from resumable._process import is_written_by_another_job, try_lease
+from resumable._process import try_lease, written_by_others
 
 _BLOCK = 4 << 20
 #: A shared file that cannot be leased must stay unchanged for this long before it is cut, in seconds.
 _QUIET = 0.25
+_LINGERING = 7.0
 
 
 class Undoing:
@@ -39,7 +41,8 @@ class Undoing:
     def try_to_carry_out(self, steps: list[Step]) -> list[InDoubt]:
         """Returns a doubt, with the path and the reason, for each step that could not be taken."""
         steps = sorted(steps, key=lambda step: step.path.split(os.sep))
-        doubts: dict[str, InDoubt] = {}
+        busy = self._held_by_other_jobs({step.path for step in steps if step.present.kind == "file"})
+        doubts = {path: InDoubt(path, "is being written by another job, which has it open") for path in busy}
         # A folder is cleared after what is in it, and filled before.
         for deed, step in [*((self._clear, it) for it in reversed(steps)), *((self._fill, it) for it in steps)]:
             try:
@@ -51,6 +54,15 @@ class Undoing:
             except OSError as error:
                 doubts[step.path] = InDoubt(step.path, f"cannot be put back: {error}")
         return list(doubts.values())
+
+    def _held_by_other_jobs(self, paths: set[str]) -> set[str]:
+        """The workers of a killed launch take some seconds to notice, and hold its files until then."""
+        deadline = time.monotonic() + _LINGERING
+        while (held := written_by_others(paths, self._recorder.job)) and time.monotonic() < deadline:
+            if not any(held.values()):
+                break
+            time.sleep(0.1)
+        return set(held)
 
     @contextmanager
     def changing(self, path: str, is_in_place: bool) -> Iterator[None]:
@@ -132,7 +144,7 @@ class Undoing:
             os.makedirs(path, target.mode or 0o777, exist_ok=True)
         elif target.kind == "link":
             os.symlink(target.target, path)
-        elif _may_be_linked(step) and try_link(step.source, path):
+        elif self._may_be_linked(step) and try_link(step.source, path):
             self._recorder.journal.note_link(look(path).inode, step.source)
         else:
             with FileIO(path, "x", opener=lambda name, flags: os.open(name, flags, target.mode & 0o777)) as file:
@@ -140,19 +152,35 @@ class Undoing:
             os.chmod(path, target.mode & 0o777)
             _set_time(step)
 
+    def _may_be_linked(self, step: Step) -> bool:
+        """Not if the image is also a file of the user's, which the program would then write over."""
+        image = look(step.source)
+        own_names = {step.source, *self._recorder.outputs.links_to(image.inode)}
+        return image.size == step.target.size > SMALL_BYTES and not step.cuts and image.names == len(own_names)
+
     def _write_in_place(self, step: Step) -> None:
-        has_others_bytes = step.source == step.path and step.cuts[-1][1] < step.present.size
-        with self.changing(step.path, is_in_place=True), self._alone_with(step.path, has_others_bytes) as file:
-            now = described(os.fstat(file.fileno()))
-            may_have_grown = step.source == step.path and now.inode == step.present.inode
-            if not now.matches(step.present) and not (may_have_grown and now.size > step.present.size):
+        if step.source == step.path:
+            self._cut_in_place(step)
+            return
+        with self.changing(step.path, is_in_place=True), self._alone_with(step.path) as file:
+            if not described(os.fstat(file.fileno())).matches(step.present):
                 raise InDoubt("is being written by another process")
-            if step.source == step.path:
+            _copy(step, file)
+            file.truncate()
+            _set_time(step)
+
+    def _cut_in_place(self, step: Step) -> None:
+        has_others_bytes = step.cuts[-1][1] < step.present.size
+        try:
+            with self.changing(step.path, is_in_place=True), self._alone_with(step.path, has_others_bytes) as file:
+                # Another job's resume may have moved them meanwhile.
+                if step.hash is not None and hash_of_ranges(file, step.cuts) != step.hash:
+                    raise InDoubt("is being written by another process")
                 _cut(file, step.cuts)
-            else:
-                _copy(step, file)
-                file.truncate()
-                _set_time(step)
+        except InDoubt:
+            self._recorder.note_cut(step.path, None)
+            raise
+        self._recorder.note_cut(step.path, step.since)
 
     @contextmanager
     def _alone_with(self, path: str, has_others_bytes: bool = False) -> Iterator[FileIO]:
@@ -161,14 +189,9 @@ class Undoing:
             if not try_lease(file.fileno()) and (has_others_bytes or path in self._recorder.logs.shared):
                 before = look(path)
                 time.sleep(_QUIET)
-                is_busy = look(path) != before or is_written_by_another_job(path)
-                if not try_lease(file.fileno()) and is_busy:
+                if not try_lease(file.fileno()) and look(path) != before:
                     raise InDoubt("is being written by another job, so this one's rows cannot be taken out")
             yield file
-
-
-def _may_be_linked(step: Step) -> bool:
-    return step.target.size > SMALL_BYTES and not step.cuts and look(step.source).size == step.target.size
 
 
 def _kept(cuts: list[tuple[int, int]], size: int) -> Iterator[tuple[int, int]]:

@@ -5,13 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
 
 from file_trials import assert_goes_on_exactly, assert_refused, go, kill, tree, write
 from replaying import printed_ignore
-from resumable._files import set_aside
+from resumable._files import outputs, set_aside
+from resumable._files.journal import SMALL_BYTES
 
 ROW = "print(os.environ.get('RUN', 'run'), i, file=log, flush=True)"
 SHARING = {
@@ -164,3 +166,86 @@ def test_only_older_folders_that_were_set_aside_go_and_only_our_files_in_them(mo
     aside.keep_the_budget(newest=1)
     left = sorted(name for name, content in tree("aside").items() if content and ".set-aside" not in name)
     assert left == ["files-1/mine", "files-3/out/file", "files-4/out/file"]
+
+
+def test_a_large_file_that_the_user_has_moved_away_is_not_linked_back():
+    write(f"if i % 5 == 4:\n    Path('out/model').write_bytes(str(i).encode().ljust({SMALL_BYTES + 1}))")
+    kill()
+    os.rename("job/out", "job/kept")
+    assert go().steps == 10
+    assert Path("job/kept/model").read_bytes().strip() == b"9"
+
+
+def test_a_replay_leaves_a_shared_file_that_it_reads_in_its_place():
+    Path("job/out").mkdir(parents=True)
+    Path("job/out/all.csv").touch()
+    write(SHARING["reopened"]["body"], top="Path('out/all.csv').read_text()")
+    kill(at=15)
+    inode = os.stat("job/out/all.csv").st_ino
+    assert go().steps == 5
+    assert os.stat("job/out/all.csv").st_ino == inode
+
+
+def test_what_a_replay_has_taken_in_is_set_aside(tmp_path):
+    top = "for path in Path('.cache').glob('*'):\n    shutil.copy(path, 'out')\n    path.unlink()"
+    write("pass", top=top)
+    kill(at=16)
+    Path("job/.cache").mkdir()
+    Path("job/.cache/new").write_text("arrived since")
+    assert "run/set-aside/files-1" in go().output
+    assert Path("job/run/set-aside/files-1/out/new").read_text() == "arrived since"
+
+
+def test_a_rerun_of_a_finished_run_finds_all_that_the_code_after_the_loops_has_removed():
+    body = f"for n in range({outputs.MOST_FILES // 16}):\n    Path(f'out/{{i}}-{{n}}').touch()"
+    after = "names = os.listdir('out')\nfor name in names:\n    os.remove(f'out/{name}')\nprint('merged', len(names))"
+    write(body)
+    with open("job/train.py", "a") as script:
+        script.write(textwrap.indent(after, "    "))
+    assert [go().output.splitlines()[-1].split()[-1] for _ in range(2)] == [str(outputs.MOST_FILES // 16 * 20)] * 2
+
+
+def test_what_a_killed_resume_had_displaced_is_set_aside_even_if_it_is_then_ignored():
+    write(
+        "if i == 16:\n    Path('out/late').write_text('only here')",
+        top="os.environ.get('TOP') and os.kill(os.getpid(), 9)",
+    )
+    kill(at=17)
+    kill(TOP="1")
+    kill(at=15, OPTIONS="{'ignore': 'out/late'}")
+    assert Path("job/run/set-aside/files-1/out/late").read_text() == "only here"
+
+
+def test_a_large_file_that_an_opener_refuses_to_write_over_stays():
+    Path("job/out").mkdir(parents=True)
+    Path("job/out/big").write_bytes(content := b"x" * (SMALL_BYTES + 1))
+    set_up = "def never_over(path, flags):\n    return os.open(path, flags | os.O_EXCL)"
+    write("with contextlib.suppress(FileExistsError):\n    open('out/big', 'wb', opener=never_over)", set_up)
+    kill()
+    assert Path("job/out/big").read_bytes() == content
+
+
+def test_a_log_that_this_job_began_and_another_added_to_keeps_its_header():
+    write("if i >= 11:\n    print(i, file=open('out/all.csv', 'a'), flush=True)")
+    kill()
+    with open("job/out/all.csv", "a") as other:
+        other.write("theirs\n")
+    assert_refused("was begun by this job")
+
+
+def test_a_backup_that_is_moved_over_a_half_written_file_stays():
+    write("with open('out/best', 'wb') as file:\n    os.environ.get('DIE') == str(i) and os.kill(os.getpid(), 9)")
+    Path("backup").write_text("older")
+    os.utime("backup", (1e9, 1e9))
+    kill()
+    os.replace("backup", "job/out/best")
+    assert_refused("has been changed by something else")
+
+
+def test_a_file_that_came_from_an_ignored_folder_stays_where_it_went():
+    Path("job/inbox").mkdir(parents=True)
+    Path("job/inbox/a").write_text("only here")
+    write("if i == 12:\n    os.rename('inbox/a', 'out/a')", options="ignore='inbox/'")
+    kill()
+    kill(at=10)
+    assert Path("job/out/a").read_text() == "only here"

@@ -299,6 +299,8 @@ def _prepare(folder, seed):
     for number in range(3):
         (path := folder / f"out/tree/old/file {number}").write_text(f"old {seed} {number}\n")
         os.utime(path, (1e9, 1e9))
+    for name in SHARED:
+        (folder / name).write_text("a header\n")
     return folder
 
 

@@ -64,12 +64,18 @@ def _read(
         return
     whence = Whence(Site(head.run, head.location, head.home), desk.site, rank in history.natives, is_in_use)
     places: dict[str, str | None] = {}
+    stranded: set[str] = set()  # where a file has gone that cannot go back, so that it must stay there
     for line in journal.read(mark):
-        path = line.entry.path
-        if path not in places:
-            places[path] = whence.here(path)
-        if (here := places[path]) is None:
-            if isinstance(line.entry, Change | Append | Made) and not desk.bounds.is_ignored(path):
-                history.unplaced.add(path)
-        elif not desk.bounds.is_spared(here):
-            history.lines.append(line._replace(entry=replace(line.entry, path=here), rank=rank))
+        entry = line.entry
+        if entry.path not in places:
+            places[entry.path] = whence.here(entry.path)
+        here = places[entry.path]
+        if entry.path in stranded or (here is not None and desk.bounds.is_spared(here)):
+            if isinstance(entry, Change) and entry.moved_to and (entry.image or entry.path in stranded):
+                stranded.add(entry.moved_to)
+        elif here is not None:
+            history.lines.append(line._replace(entry=replace(entry, path=here), rank=rank))
+        elif isinstance(entry, Change | Append | Made) and not desk.bounds.is_ignored(entry.path):
+            history.unplaced.add(entry.path)
+    left = {places.get(path) for path in stranded}
+    history.lines = [line for line in history.lines if line.entry.path not in left]

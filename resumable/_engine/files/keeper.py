@@ -140,7 +140,7 @@ class Files(Observer):
             self._is_accepted = True
             self._way_back.accept()
             self._desk.look_around()
-            self._way_back = self.checkpoint = None  # which keeps its files mapped
+            self.checkpoint = None  # which keeps its files mapped
 
     def _look_for_logs(self) -> None:
         if self._desk is not None and self._desk.recorder.process == os.getpid():
@@ -171,7 +171,7 @@ class Files(Observer):
 
     def on_loops_left(self) -> None:
         if self._desk is not None:
-            self._desk.recorder.takes_new_paths = False
+            self._desk.recorder.loops_ended = time.time_ns()
 
     def _tell_of_failure(self, desk: Desk) -> None:
         if (failure := desk.recorder.failure) is not None and self._told_failure is None:
@@ -253,6 +253,8 @@ class Files(Observer):
         try:
             with unheard():
                 with recorder.lock:
+                    if self._way_back is not None and not self._way_back.pay():
+                        return
                     segments = desk.journal.outdated(mark)
                     for image in recorder.pasts.outdated(oldest_past):
                         desk.journal.drop(image)

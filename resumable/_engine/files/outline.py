@@ -6,9 +6,7 @@ Such a script would not write again what a resume has taken away.
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Collection
-from contextlib import suppress
 from itertools import islice
 
 from resumable._credentials.known import hide
@@ -16,7 +14,7 @@ from resumable._state import slots
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
 from resumable._state.records import Settings
-from resumable._state.settings import SETTING, VALUE
+from resumable._state.settings import VALUE
 
 _MOST_CONTAINERS = 1000
 _SIZE = "the size of "
@@ -50,36 +48,22 @@ def _size(node: Node) -> object:
 
 
 def values(settings: Settings) -> Outline:
-    """Counts and texts, and all that the user chooses."""
-    return {
-        f"{kind}:{hide(path)}": str(value)
-        for path, (kind, value) in settings.items()
-        if kind == SETTING or (kind == VALUE and (type(value) is int or str(value).startswith("text #")))
-    }
+    """Counts and texts."""
+    plain = ((path, value) for path, (kind, value) in settings.items() if kind == VALUE)
+    return {hide(path): str(value) for path, value in plain if type(value) is int or str(value).startswith("text #")}
 
 
 def path_in(name: str) -> str:
-    return name.removeprefix(_SIZE).removeprefix(f"{VALUE}:")
+    return name.removeprefix(_SIZE)
 
 
-def telling_difference(then: Outline, now: Outline, since: int, was_read: bool, waived: Collection[str]) -> str | None:
+def telling_difference(then: Outline, now: Outline, was_read: bool, waived: Collection[str]) -> str | None:
     """The name of something that differs, and may do so because of the output.
 
-    A plain value counts only if a file of the output was read, and the user has changed neither script nor settings.
+    A plain value counts only if a file of the output was read.
     """
-    differing = [name for name in now if then.get(name, now[name]) != now[name] and path_in(name) not in waived]
-    for name in differing:
-        if name == LOOP or (name.startswith(_SIZE) and not _is_edited(since)):
-            return name
-    if not was_read or _is_edited(since) or any(name.startswith(f"{SETTING}:") for name in differing):
-        return None
-    return next((name.removeprefix(f"{VALUE}:") for name in differing), None)
-
-
-def _is_edited(since: int) -> bool:
-    with suppress(OSError):  # a notebook has no file
-        return os.stat(getattr(sys.modules["__main__"], "__file__", "")).st_mtime_ns > since
-    return False
+    differing = (name for name in now if then.get(name, now[name]) != now[name] and path_in(name) not in waived)
+    return next((name for name in differing if was_read or name == LOOP or name.startswith(_SIZE)), None)
 
 
 def is_read_since(path: str, since: int) -> bool:

@@ -7,7 +7,7 @@ journal from which the next launch does the same again.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from resumable._engine.ranks import Ranks
 from resumable._errors import MALFORMED, notify
 from resumable._files.appends import InDoubt
 from resumable._files.carried import Carried, common_length
-from resumable._files.entries import NOTHING, Change, Found, look
+from resumable._files.entries import NOTHING, Change, Cut, Found, Made, look
 from resumable._files.folders import making_again
 from resumable._files.hearing import unheard
 from resumable._files.journal import Head, Journal, Line, discard
@@ -35,6 +35,17 @@ from resumable._state.records import CarriedFile, SavedFiles
 from resumable._storage.checkpoint import Checkpoint
 
 _MOST_TOLD = 5
+
+
+def _displaced(lines: Iterable[Line], only: set[str] | None = None) -> Iterator[tuple[str, str]]:
+    """Each path that an undoing has changed, and the image of what it held."""
+    for line in lines:
+        entry = line.entry
+        if not (isinstance(entry, Change) and entry.is_proved and entry.image.isdecimal()):
+            continue
+        image = os.path.join(line.folder, entry.image)
+        if (only is None or entry.path in only) and look(image).kind == "file" and look(image).size:
+            yield os.path.abspath(entry.path), image
 
 
 class WayBack:
@@ -65,6 +76,9 @@ class WayBack:
         self._unrelated = ""
         #: The folders that the replay may make again.
         self._in_the_replay: set[str] = set()
+        self._aside = SetAside(desk.set_aside, desk.site.home)
+        #: What has been displaced and is not yet set aside: each path, and its image.
+        self._owed: list[tuple[str, str]] = []
         self._replay = ExitStack()
         stack.enter_context(self._replay)
 
@@ -74,7 +88,7 @@ class WayBack:
         """There is no checkpoint, so the files go back to where the loops first began."""
         self._read(lambda rank, head: head.start)
         own = self._history.journals.get(self._ranks.rank)
-        name = self._reads_its_output(own.head.outline, own.head.start, ()) if own else None
+        name = self._reads_its_output(own.head.outline, ()) if own else None
         # Without the first segments, the run has had checkpoints and the user has deleted them.
         if any(self._ranks.gather(bool(name or self._history.gap or self._history.unplaced))):
             if name and self._history.lines:
@@ -105,6 +119,7 @@ class WayBack:
     def _read(self, mark_of: Callable[[int, Head], int]) -> None:
         held = {path for paths in self._ranks.gather(list(self._desk.held())) for path in paths or ()}
         self._undoing.held = held
+        self._recorder.job = set(filter(None, self._ranks.gather(os.getpid())))
         with unheard():
             self._history = read_history(self._desk, mark_of, self._is_in_use)
         self._ranks.gather(True)  # before any rank adds to its own
@@ -139,22 +154,23 @@ class WayBack:
             places = {path: here for path in past.used if (here := self._here(path)) is not None}
             past.used = {here: past.used[path] for path, here in places.items()}
             past.changed = {here: past.changed[path] for path, here in places.items() if path in past.changed}
+            past.sizes = {here: past.sizes[path] for path, here in places.items() if path in past.sizes}
             pasts.live.append(past)
         pasts.pinned_until = self._journal.mark
 
-    def _reads_its_output(self, then: outline.Outline, since: int, restored: Iterable[str]) -> str | None:
+    def _reads_its_output(self, then: outline.Outline, restored: Iterable[str]) -> str | None:
         began = self._recorder.logs.launch_began
         paths = {line.entry.path for line in self._history.lines}
         was_read = any(outline.is_read_since(path, began) for path in paths if look(path).kind == "file")
         waived = {*restored, *(path for path in map(outline.path_in, self._now) if self._ignore.covers(path))}
-        return outline.telling_difference(then, self._now, since, was_read, waived)
+        return outline.telling_difference(then, self._now, was_read, waived)
 
     def _refuse_if_output_is_read(self, saved: SavedFiles, checkpoint: Checkpoint) -> None:
         record = checkpoint.ranks[self._ranks.rank]
         restored = {it.path for it in record.now.nodes}
         restored |= {slots.join(it.path, place) for it in record.now.nodes for place, _ in it.slots}
         then = saved.sizes | outline.values(record.settings)
-        name = self._reads_its_output(then, self._since, {*restored, outline.LOOP})
+        name = self._reads_its_output(then, {*restored, outline.LOOP})
         if name is None or not (paths := [step.path for step in self._plan(self._history.lines, {})]):
             return
         reason = f"would go back to the save, but {name} differs from the first run's, as if set-up code had read it"
@@ -193,6 +209,7 @@ class WayBack:
             then(Carried(self._undoing, recorder.logs, self._as_launched))
             self._refuse()
         self._marks.append(recorder.mark())
+        recorder.threads.note_checkpoint()
 
     def _carry_out(self, undoing: Undoing, steps: list[Step]) -> None:
         for doubt in undoing.try_to_carry_out(steps):
@@ -291,7 +308,8 @@ class WayBack:
             for path, name in past.changed.items():
                 then, now, image = past.used[path], what_is_at(path), pasts.image(os.path.basename(name))
                 is_kept = then.kind != "file" or look(image).matches(then)
-                if is_kept and not now.matches(then) and path not in self._recorder.logs.shared:
+                is_as_saved = now.size == past.sizes.get(path) and path not in self._recorder.logs.shared
+                if is_kept and not now.matches(then) and (is_as_saved or path in self._recorder.images):
                     steps.append(Step(path, now, then, image))
         undoing = Undoing(self._recorder, self._undoing.held)
         with self._desk.staying_at_the_end():
@@ -344,16 +362,29 @@ class WayBack:
         steps: list[Step] = []
         with unheard():
             for path, lines in by_path(self._lines(self._ranks.rank, self._marks[0])).items():
-                if path in self._recorder.logs.shared and not all(isinstance(it.entry, Change) for it in lines[:1]):
-                    continue
                 try:
+                    if path in self._recorder.logs.shared and any(isinstance(it.entry, Cut) for it in lines):
+                        doubts.append(InDoubt("is shared, so the rows that were cut do not go back in"))
+                    else:
+                        lines = [it for it in lines if not isinstance(it.entry, Cut)]
                     steps += filter(None, [plan(path, lines, self._recorder.logs)])
                 except InDoubt as doubt:
                     doubts.append(doubt)
             with self._desk.staying_at_the_end():
                 doubts += undoing.try_to_carry_out(steps)
-            if not doubts:  # else the entries and their images stay, for the next launch
+            self._owed = list(_displaced(self._lines(self._ranks.rank, self._marks[0]), self._written_in_the_replay()))
+            if self.pay() and not doubts:  # else the entries and their images stay, for the next launch
                 self._void(self._journal, self._marks[0])
+        if self._aside.folder:
+            notify(
+                f"what the code before the save point has written again is in {self._desk.shown(self._aside.folder)}"
+            )
+
+    def _written_in_the_replay(self) -> set[str]:
+        """Whole files, that is. A replay may have met input that the first run did not."""
+        lines = self._lines(self._ranks.rank, *self._marks[1:3]) if len(self._marks) > 1 else []
+        whole = (it.entry for it in lines if isinstance(it.entry, Made | Change))
+        return {entry.path for entry in whole if not (isinstance(entry, Change) and entry.is_proved)}
 
     def _void(self, journal: Journal, since: int) -> None:
         with self._recorder.lock:
@@ -362,38 +393,50 @@ class WayBack:
 
     def accept(self) -> None:
         """Sets aside what was displaced, and forgets all since the checkpoint."""
-        desk, journal, aside = self._desk, self._journal, SetAside(self._desk.set_aside, self._desk.site.home)
-        with unheard(), self._recorder.lock:
+        desk, recorder = self._desk, self._recorder
+        with unheard(), recorder.lock:
+            self._owed = self._all_displaced()
             try:
-                for path, image in self._displaced():
-                    aside.add(path, image)
-                for path in {line.entry.path for line in self._history.lines} & self._recorder.outputs.files.keys():
-                    self._recorder.outputs.touch(path)  # a save that was never committed may have listed it
-                self._recorder.link_outputs()
-                self._begin_anew()
+                for path in {line.entry.path for line in self._history.lines} & recorder.outputs.files.keys():
+                    recorder.outputs.touch(path)  # a save that was never committed may have listed it
+                recorder.link_outputs()
+                if self.pay():
+                    self._begin_anew()
                 if self._ranks.rank == 0:
-                    aside.keep_the_budget(newest=self._ranks.size)
+                    self._aside.keep_the_budget(newest=self._ranks.size)
             except OSError as error:  # the journal still has it all
-                notify(f"could not tidy {journal.folder}: {error}")
-            self._recorder.restate()
+                notify(f"could not tidy {self._journal.folder}: {error}")
+            recorder.restate()
         if self._undoing.standing:
             self._stack.enter_context(making_again(self._undoing.standing))
         changed = [step.path for step in self._undoing.done if "file" in (step.present.kind, step.target.kind)]
-        if names := [desk.shown(path) for path in dict.fromkeys([*changed, *self._undoing.refilled])]:
-            where = f"; what that displaced is in {desk.shown(aside.folder)}" if aside.folder else ""
+        names = [desk.shown(path) for path in dict.fromkeys([*changed, *self._undoing.refilled, *self._aside.paths])]
+        if names:
+            where = f"; what that displaced is in {desk.shown(self._aside.folder)}" if self._aside.folder else ""
             notify(f"back to {'the save' if self._checkpoint else 'the start'}: {report.listed(names)}{where}")
+        self._checkpoint = self._saved = None  # which keep its files mapped
+        self._history = History()
 
-    def _displaced(self) -> Iterable[tuple[str, str]]:
-        """Also what an earlier launch displaced, if it was killed before it could set that aside."""
-        lines = [line for line in self._history.lines if line.rank % self._ranks.size == self._ranks.rank]
-        lines += self._lines(self._ranks.rank, *self._marks[:2])
-        lines += self._lines(self._ranks.rank, self._marks[3]) if len(self._marks) > 3 else []
-        for line in lines:
-            entry = line.entry
-            if not (isinstance(entry, Change) and entry.is_proved and entry.image.isdecimal()):
-                continue
-            if look(image := os.path.join(line.folder, entry.image)).size:
-                yield entry.path, image
+    def _all_displaced(self) -> list[tuple[str, str]]:
+        """Also by an earlier launch that was killed on its way back, whatever has become of its entries since."""
+        rank, marks = self._ranks.rank, self._marks
+        own = [it for of, it in self._history.journals.items() if (of if of < self._ranks.size else 0) == rank]
+        found = [it for journal in own for it in _displaced(journal.undoings(until=marks[0]))]
+        found += _displaced(self._lines(rank, *marks[:2]))
+        if len(marks) > 3:
+            found += _displaced(self._lines(rank, *marks[2:4]), self._written_in_the_replay())
+            found += _displaced(self._lines(rank, marks[3]))
+        return found
+
+    def pay(self) -> bool:
+        """Sets aside what has been displaced. Until that has worked, the journal's images are the only copies."""
+        try:
+            while self._owed:
+                self._aside.add(*self._owed[-1])
+                self._owed.pop()
+        except OSError as error:
+            notify(f"could not set aside what is in {self._owed[-1][1]}, and will try again: {error}")
+        return not self._owed
 
     def _begin_anew(self) -> None:
         journal, head = self._journal, self._journal.head
