@@ -10,7 +10,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-from generated.file_deeds import trial
+from generated.file_deeds import REFUSED, trial
 
 
 def outcome(is_shared, seed):
@@ -25,15 +25,14 @@ def main():
     parser.add_argument("--shared", action="store_true", help="a second job appends to two of the files")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many programs at a time")
     args = parser.parse_args()
-    seeds, faults, skipping = range(args.first, args.first + args.count), 0, 0
+    seeds, faults, skipping, refused = range(args.first, args.first + args.count), 0, 0, 0
     with ProcessPoolExecutor(args.jobs) as pool:
         for seed, (fault, skipped) in zip(seeds, pool.map(partial(outcome, args.shared), seeds)):
-            faults, skipping = faults + bool(fault), skipping + bool(skipped)
+            faults, skipping, refused = faults + bool(fault), skipping + (skipped > 0), refused + (skipped == REFUSED)
             if fault:
                 print(f"seed {seed}: {fault}", flush=True)
-    print(
-        f"{faults} of {len(seeds)} differ, warn or are refused. In {skipping} the last launch skipped finished steps."
-    )
+    print(f"{faults} of {len(seeds)} differ, warn or fail. In {skipping} the last launch skipped finished steps.")
+    print(f"{refused} were refused, with all of the other job's rows still there.")
     return not faults
 
 

@@ -108,9 +108,11 @@ class Landed(Entry):
 
 
 class Cut(Entry):
-    """The last `Change` has only taken out this job's appends, from this time on. None if it took out none of those."""
+    """Of a `Change` that only takes this job's appends out of a log: those from this time on."""
 
     since: int | None
+    #: "planned" comes before that change. "end" or "middle" comes before the file is touched, and says where.
+    stage: Literal["planned", "end", "middle", "done"]
 
 
 class Growing(Entry):

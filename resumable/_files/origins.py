@@ -36,15 +36,12 @@ def append_entry(path: str, offset: int, size: int, data: memoryview) -> Append:
     return Append(path, offset, size, digest(data[:HASHED_BYTES]), data[:_HEAD_BYTES].hex())
 
 
-def is_same_content(path: str, other: str) -> bool:
+def begins_with(path: str, start: str) -> bool:
     """Not `filecmp`, whose cache goes by a file's time, which two quick writes may share."""
-    if os.path.samefile(path, other):
+    if os.path.samefile(path, start):
         return True
-    with open(path, "rb") as first, open(other, "rb") as second:
-        while (block := first.read(HASHED_BYTES)) == second.read(HASHED_BYTES):
-            if not block:
-                return True
-    return False
+    with open(path, "rb") as file, open(start, "rb") as other:
+        return all(file.read(len(block)) == block for block in iter(lambda: other.read(HASHED_BYTES), b""))
 
 
 def read_origin(path: str, found: Found) -> Origin:

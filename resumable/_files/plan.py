@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from resumable._files.appends import InDoubt, own_ranges
+from resumable._files.cuts import without_cuts
 from resumable._files.entries import (
     NOTHING,
     After,
     Append,
     Change,
-    Cut,
     Doubt,
     Found,
     Growing,
@@ -27,7 +27,7 @@ from resumable._files.entries import (
 )
 from resumable._files.journal import Line
 from resumable._files.logs import Logs
-from resumable._files.origins import hash_of_ranges, is_made_anew, is_same_content
+from resumable._files.origins import HASHED_BYTES, begins_with, hash_of_ranges, is_made_anew, is_repeated, read_range
 from resumable._files.unseen import is_as_it_was
 
 #: A file that was written more than this long after the job's last sign of life is not the job's. In nanoseconds.
@@ -85,7 +85,7 @@ def what_is_at(path: str) -> Found:
 
 def plan(path: str, lines: list[Line], logs: Logs, wiped: Step | None = None) -> Step | None:
     """None if there is nothing to do. Raises `InDoubt`. `wiped` would bring back what set-up code has removed."""
-    present, lines = what_is_at(path), _without_cuts(lines)
+    present, lines = what_is_at(path), without_cuts(lines)
     first = next((place for place, line in enumerate(lines) if isinstance(line.entry, Change)), len(lines))
     step = replace(wiped, present=present) if wiped else Step(path, present, present, path)
     step.since, is_proved = min((line.time for line in lines), default=None), False
@@ -100,21 +100,9 @@ def plan(path: str, lines: list[Line], logs: Logs, wiped: Step | None = None) ->
         return None
     if step.target.kind == "file" and not step.source:
         raise InDoubt("was written over or removed, and what it held could not be kept")
-    if first < len(lines) and not _is_ours(present, lines[first:]) and not _is_from_set_up(path, present, logs):
+    if first < len(lines) and not _is_ours(path, present, lines[first:], logs):
         raise InDoubt("has been changed by something else since the loops wrote it")
     return step
-
-
-def _without_cuts(lines: list[Line]) -> list[Line]:
-    """A log that an earlier undoing has cut is a log still. Other jobs may have appended to it since."""
-    kept: list[Line] = []
-    for line in lines:
-        if not isinstance(line.entry, Cut):
-            kept.append(line)
-        elif len(changes := [place for place, it in enumerate(kept) if isinstance(it.entry, Change)]) == 1:
-            since = line.entry.since
-            kept = [it for it in kept[: changes[0]] if since is None or it.time < since]
-    return kept
 
 
 def _image(line: Line, present: Found) -> str:
@@ -184,7 +172,7 @@ def _is_done(step: Step) -> bool:
         return False
     if target.kind != "file" or step.source == step.path:
         return True
-    return bool(step.source) and is_same_content(step.source, step.path)
+    return bool(step.source) and begins_with(step.path, step.source)
 
 
 def _is_from_set_up(path: str, present: Found, logs: Logs) -> bool:
@@ -192,13 +180,24 @@ def _is_from_set_up(path: str, present: Found, logs: Logs) -> bool:
     return origin is not None and logs.is_from_set_up(present) and is_made_anew(origin, path, present)
 
 
-def _is_ours(present: Found, lines: list[Line]) -> bool:
+def _has_another_header(path: str, present: Found, known: Found, logs: Logs) -> bool:
+    origin, added = logs.origins.get(path), present.size - known.size
+    if origin is None or path in logs.shared or not logs.is_from_set_up(present) or not 0 < added <= HASHED_BYTES:
+        return False
+    return is_repeated(origin, read_range(path, known.size, added))
+
+
+def _is_ours(path: str, present: Found, lines: list[Line], logs: Logs) -> bool:
     """Whether the entries lead, without a gap, from the first change to what is there."""
     if present.kind in ("nothing", "folder"):  # a folder is removed only if it is empty
         return True
+    if _is_from_set_up(path, present, logs):
+        return True
     ranks = {line.rank for line in lines}
     if len(ranks) == 1:
-        return _Trail(lines).leads_to(present, may_have_gaps=False)
+        trail = _Trail(lines)
+        ends = (it for it in trail.known or () if _has_another_header(path, present, it, logs))
+        return trail.leads_to(next(ends, present), may_have_gaps=False)
     # Several ranks have written it at once, so each has found the others' bytes.
     trails = (_Trail([line for line in lines if line.rank == rank]) for rank in ranks)
     return any(trail.leads_to(present, may_have_gaps=True) for trail in trails)
@@ -209,14 +208,14 @@ class _Trail:
 
     def __init__(self, lines: list[Line]) -> None:
         #: What may be there, since a deed that was told of may have failed. None while it is being written unseen.
-        self._known: list[Found] | None = None
+        self.known: list[Found] | None = None
         self._has_gap = self._may_have_grown = False
         self._last, self._began = lines[-1], lines[0].time
         for line in lines:
             self._follow(line)
 
     def _check(self, found: Found) -> None:
-        if self._known is not None and not any(found.matches(it) for it in self._known):
+        if self.known is not None and not any(found.matches(it) for it in self.known):
             self._has_gap = True
 
     def _follow(self, line: Line) -> None:
@@ -227,35 +226,35 @@ class _Trail:
             case Change():
                 self._check(entry.found)
                 self._has_gap &= not entry.is_proved
-                self._known = None if entry.result is None else [entry.result, entry.found]
+                self.known = None if entry.result is None else [entry.result, entry.found]
             case After():
                 self._check(Found(entry.found.kind, entry.found.size, target=entry.found.target))
-                self._known = [entry.found]
+                self.known = [entry.found]
             case Append():
                 self._check(Found("file", entry.offset))
-                self._known = [Found("file", entry.offset + entry.size)]
+                self.known = [Found("file", entry.offset + entry.size)]
                 self._may_have_grown = not line.is_done
             case Landed():
                 planned = self._last.entry
                 self._has_gap |= not isinstance(planned, Append) or planned.offset != entry.offset
-                self._known = [Found("file", entry.offset + entry.size)]
+                self.known = [Found("file", entry.offset + entry.size)]
             case Made():
                 self._check(NOTHING)
-                self._known = [Found("file"), NOTHING]
+                self.known = [Found("file"), NOTHING]
             case Growing():
                 if entry.offset:
                     self._check(Found("file", entry.offset))
                 self._last, self._may_have_grown = line, True
             case Retimed() | Unseen():
-                self._last, self._known = line, None
+                self._last, self.known = line, None
 
     def leads_to(self, present: Found, may_have_gaps: bool) -> bool:
         if self._has_gap and not may_have_gaps:
             return False
-        matching = [it for it in self._known or () if it.matches(present)]
+        matching = [it for it in self.known or () if it.matches(present)]
         if any(it.time is not None or it.kind != "file" for it in matching):
             return True
-        is_possible = self._known is None or self._may_have_grown or bool(matching)
+        is_possible = self.known is None or self._may_have_grown or bool(matching)
         return (
             is_possible and present.kind == "file" and _was_alive(self._last, present) and not self._is_older(present)
         )

@@ -330,8 +330,8 @@ class Recorder:
         self._beat()
 
     @_recording
-    def note_cut(self, path: str, since: int | None) -> None:
-        self.journal.add(Cut(path, since))
+    def note_cut(self, path: str, since: int | None, stage: Literal["planned", "end", "middle", "done"]) -> None:
+        self.journal.add(Cut(path, since, stage))
         self.images.forget(path)
 
     @_recording

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from io import FileIO
 
 from resumable._files.appends import InDoubt
@@ -171,16 +172,16 @@ class Undoing:
 
     def _cut_in_place(self, step: Step) -> None:
         has_others_bytes = step.cuts[-1][1] < step.present.size
-        try:
-            with self.changing(step.path, is_in_place=True), self._alone_with(step.path, has_others_bytes) as file:
-                # Another job's resume may have moved them meanwhile.
-                if step.hash is not None and hash_of_ranges(file, step.cuts) != step.hash:
-                    raise InDoubt("is being written by another process")
-                _cut(file, step.cuts)
-        except InDoubt:
-            self._recorder.note_cut(step.path, None)
-            raise
-        self._recorder.note_cut(step.path, step.since)
+        note = partial(self._recorder.note_cut, step.path, step.since)
+        note("planned")
+        with self.changing(step.path, is_in_place=True), self._alone_with(step.path, has_others_bytes) as file:
+            # Another job's resume may have moved them meanwhile.
+            if step.hash is not None and hash_of_ranges(file, step.cuts) != step.hash:
+                raise InDoubt("is being written by another process")
+            is_the_end = sum(end - start for start, end in step.cuts) == file.seek(0, os.SEEK_END) - step.cuts[0][0]
+            note("end" if is_the_end else "middle")
+            _cut(file, step.cuts)
+        note("done")
 
     @contextmanager
     def _alone_with(self, path: str, has_others_bytes: bool = False) -> Iterator[FileIO]:

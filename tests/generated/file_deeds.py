@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -27,6 +28,7 @@ from resumable._files import undoing
 from resumable._files.journal import SMALL_BYTES
 
 EPOCHS, STEPS = 3, 6
+REFUSED = -1
 SHARED = ("out/shared-held.csv", "out/shared-reopened.csv")
 
 
@@ -346,7 +348,7 @@ def _only(content, start):
 
 
 def trial(seed, folder, is_shared=False):
-    """Returns what went wrong, or None; and how many finished steps the last launch skipped."""
+    """Returns what went wrong, or None; and how many finished steps the last launch skipped, or `REFUSED`."""
     choice = random.Random(f"kills {seed}")
     plain, killed = (_prepare(folder / name, seed) for name in ("plain", "killed"))
     said, _ = launch(plain, seed, is_shared, is_wrapped=False)
@@ -361,14 +363,17 @@ def trial(seed, folder, is_shared=False):
         else:
             said, done = launch(killed, seed, is_shared, kill_at=kill_at)
         outputs.append(f"--- killed at {kill_at}\n{said}")
-        is_held_up = is_shared and kill_at and "is being written by another" in said
+        is_held_up = is_shared and re.search("ResumeError: out/shared-[a-z.]+ (is being written|was being cut)", said)
         if ("Warning" in said or "Traceback" in said) and not is_held_up:
             return "".join(outputs), 0
     found = tree(killed)
     for name in SHARED if is_shared else ():
-        if _only(found[name], "theirs") != other.rows:
+        theirs = _only(found[name], "theirs")
+        if not set(theirs) >= set(other.rows) or (theirs != other.rows and not is_held_up):
             return f"rows of the other job's are lost from {name}\n{''.join(outputs)}", 0
         found[name] = "".join(line for line in _only(found[name], "") if not line.startswith("theirs")).encode()
+    if is_held_up:
+        return None, REFUSED
     if differing := sorted(name for name in {*found, *expected} if found.get(name, 0) != expected.get(name, 0)):
         return f"these differ: {differing}\n{''.join(outputs)}", 0
     return None, EPOCHS * STEPS - done
