@@ -6,11 +6,13 @@ import os
 import random
 import re
 import signal
+import shutil
 import sys
 import tempfile
 import time
+import warnings
 from collections import Counter
-from contextlib import chdir, suppress
+from contextlib import chdir, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -19,9 +21,10 @@ import torch
 from common import table
 
 import resumable
+from resumable._engine.directory import forget_earlier_runs
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from harness import TRAINERS, Child, finish, on_small_disk, orphans, results, start, wait_until
+from harness import TRAINERS, Child, Crash, finish, on_small_disk, orphans, results, start, wait_until
 
 PLAIN = TRAINERS / "plain.py"
 SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2]
@@ -54,30 +57,53 @@ def kills(folder, count):
     return tally
 
 
-def flips(folder, count):
-    """In the newest checkpoint of a fine-tune, which shares its frozen weights with the others."""
-    model = torch.nn.Sequential(torch.nn.Linear(256, 256).requires_grad_(False), torch.nn.Linear(256, 2))
-    optimizer = torch.optim.Adam(model[1].parameters())
-    with resumable.Run(folder, bar="none"):
-        for _ in resumable.loop(range(6), save_every=1):
+def fine_tune(directory=None, keep=3, crash_at=None):
+    """Its first layer trains for two steps and is then frozen, so only the file that checkpoints share has it."""
+    forget_earlier_runs()
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Linear(256, 2))
+    optimizer, steps = torch.optim.Adam(model.parameters()), []
+    run = resumable.Run(directory, bar="none", keep=keep, ignore=["steps", "crash_at"]) if directory else nullcontext()
+    with suppress(Crash), run:
+        for step in resumable.loop(range(9), save_every=1) if directory else range(9):
+            if step == crash_at:
+                raise Crash
+            model[0].requires_grad_(step < 2)
             model(torch.randn(256)).sum().backward()
             optimizer.step()
-    checkpoint = max(folder.glob("ckpt-*"))
-    resumable.load(checkpoint)
-    tally = Counter(missed=0)
-    for _ in range(count):
-        file = random.choice(sorted(checkpoint.iterdir()))
+            optimizer.zero_grad()
+            steps.append(step)
+    return [weight.detach().numpy().tobytes() for weight in model.parameters()], steps
+
+
+def flips(folder, count):
+    """One byte of the newest checkpoint is changed, and the run is resumed. Every other run keeps only that one."""
+    expected, _ = fine_tune()
+    tally, run = Counter(wrong=0, unresumable=0, unnoticed=0), folder / "run"
+    for trial in range(count):
+        shutil.rmtree(run, ignore_errors=True)
+        keep = 1 if trial % 2 else 3
+        fine_tune(run, keep, crash_at=7)
+        dice = random.Random(trial)  # a resume sets the global generator back
+        file = dice.choice(sorted(max(run.glob("ckpt-*")).iterdir()))
+        data = bytearray(file.read_bytes())
+        is_manifest = file.name == "manifest.json"
+        is_in_header = not is_manifest and dice.random() < 0.2
+        end = 8 + int.from_bytes(data[:8], "little") if is_in_header else len(data)
+        data[dice.randrange(end)] ^= dice.randrange(1, 256)
+        file.write_bytes(data)
         tally["in a shared file"] += file.stat().st_nlink > 1
-        whole = file.read_bytes()
-        flipped = bytearray(whole)
-        flipped[random.randrange(len(whole))] ^= random.randrange(1, 256)
-        file.write_bytes(flipped)
+        tally["in a manifest"] += is_manifest
+        tally["aimed at a header"] += is_in_header
         try:
-            resumable.load(checkpoint)
-            tally["missed"] += 1
+            with warnings.catch_warnings(record=True, action="always") as told:
+                weights, steps = fine_tune(run, keep)
         except resumable.ResumeError:
-            tally["caught"] += 1
-        file.write_bytes(whole)
+            tally["unresumable"] += 1
+            continue
+        tally["resumed exactly" if weights == expected else "wrong"] += 1
+        tally["steps redone"] += len(steps) - 2
+        tally["unnoticed"] += not any("damaged" in str(it.message) for it in told)
     return tally
 
 
@@ -171,7 +197,7 @@ CAMPAIGNS = {
     "rank-kills": (rank_kills, 100),
     "full-disk": (full_disk, 5),
 }
-FAULTS = ("unresumable", "wrong", "orphans", "missed", "not saved", "processes left", "steps redone", "hung")
+FAULTS = ("unresumable", "wrong", "orphans", "unnoticed", "not saved", "processes left", "steps redone", "hung")
 
 
 def rows(names, count, total):

@@ -35,11 +35,10 @@ class Recovery:
             raise
         if problem := next(filter(None, ranks.gather("")), None):
             raise Damaged(problem)
+        self._mended = self._mended or store.what_was_mended(name)
         if self._mended is not None:  # no `InexactWarning`: the hashes prove that nothing is lost
             where = f"{store}/{name}".rstrip("/")
-            caution(
-                f"{where}: {self._mended}; using the program's own arrays, which are the same", "damaged", UserWarning
-            )
+            caution(f"{where}: {self._mended}", "damaged", UserWarning)
         return checkpoint
 
     def _from_set_up(self, damage: Damaged, hashes: Collection[str]) -> dict[str, Bytes]:
@@ -50,7 +49,7 @@ class Recovery:
                 found[content] = array.copy().bytes()
         if len(found) < len(hashes):
             raise damage
-        self._mended = str(damage)
+        self._mended = f"{damage}; using the program's own arrays, which are the same"
         return found
 
     def _live_arrays(self) -> Iterator[Array]:

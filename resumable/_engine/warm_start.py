@@ -59,10 +59,8 @@ def take_objects(context: Context, resumed: Checkpoint | None) -> None:
                 page="start-from",
             )
         return
-    try:
-        names = msgspec.json.decode(store.file(START_FROM, _NAMES, _MOST_BYTES).tobytes(), type=list[str])
-    except msgspec.DecodeError as error:
-        raise Damaged(f"{store}/{START_FROM}/{_NAMES} is malformed: {error}") from error
+    # A checkpoint has the names too, and there they are safe from damage.
+    names = (resumed and resumed.ranks[0].started_with) or _read_names(store)
     checkpoint, scan = Store(f"{store}/{START_FROM}").read(""), context.program.scan(as_at_set_up=True)
     context.program.started_with = names
     places = {name: _find(scan, name) for name in names}
@@ -75,6 +73,13 @@ def take_objects(context: Context, resumed: Checkpoint | None) -> None:
         write_place(holder.value, holder.handler, key, value)
     if not context.is_resumed and context.ranks.rank == 0:
         notify(f"starting at step 0, with {', '.join(names)} from {context.options.start_from}")
+
+
+def _read_names(store: Store) -> list[str]:
+    try:
+        return msgspec.json.decode(store.file(START_FROM, _NAMES, _MOST_BYTES).tobytes(), type=list[str])
+    except msgspec.DecodeError as error:
+        raise Damaged(f"{store}/{START_FROM}/{_NAMES} is malformed: {error}") from error
 
 
 def _rebuilt(checkpoint: Checkpoint, name: str, like: object) -> object:

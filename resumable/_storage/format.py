@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 from urllib.parse import quote
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
 from resumable._arrays import Array, Bytes
@@ -17,6 +18,7 @@ from resumable._errors import MALFORMED, Damaged, ResumeError, Unstorable
 from resumable._progress import Progress
 from resumable._state.records import Count, RankRecord
 from resumable._storage.migration import migrate
+from resumable._storage.parity import parity_of, suspects
 from resumable._storage.tensor_files import Seal, checksum
 
 VERSION = 3
@@ -27,6 +29,10 @@ IS_WINDOWS = os.name == "nt"
 #: Windows takes these for devices, whatever follows the dot.
 _DEVICE_NAME = re.compile(r"(aux|con|nul|prn|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 _SEAL = '{"checksum": "%s", '
+#: It follows the seal, and has a fixed length, so that the body is found whichever byte is damaged.
+_PARITY = '"parity": "%016x %016x %016x %016x", '
+_PARITY_AT = len(_SEAL % ("0" * 16))
+_BODY_AT = _PARITY_AT + len(_PARITY % (0, 0, 0, 0))
 _SEALED = re.compile(rb'\{"checksum": "(.{16})", ', re.DOTALL)
 _FILE_NAME = re.compile(r"[\w@%~\[\]-][\w@%~\[\].-]*\.safetensors", re.ASCII)
 #: The folder of a checkpoint, from the root of its run.
@@ -54,7 +60,45 @@ def write_manifest(head: dict[str, Any], parts: Iterable[dict[str, Any]]) -> byt
     body = f'{json.dumps({"format": VERSION} | head)[1:-1]},\n"ranks": [{ranks}]}}\n'.encode()
     if len(body) > MAX_MANIFEST_BYTES:
         raise Unstorable(f"the manifest would take more than {MAX_MANIFEST_BYTES >> 20} MiB")
-    return (_SEAL % checksum(body)).encode() + body
+    return _head(body) + body
+
+
+def _head(body: bytes) -> bytes:
+    parity = (_PARITY % parity_of(np.frombuffer(body, np.uint8))).encode()
+    return (_SEAL % checksum(parity + body)).encode() + parity
+
+
+def _is_sealed(text: bytes) -> bool:
+    seal = _SEALED.match(text)
+    return seal is not None and seal[1] == checksum(text[seal.end() :]).encode()
+
+
+def _mended(text: bytes) -> bytes | None:
+    """The manifest as it was written, if one byte of `text` is damaged."""
+    head, body = text[:_BODY_AT], text[_BODY_AT:]
+    right_head = _head(body)
+    if len(head) == len(right_head) and sum(found != right for found, right in zip(head, right_head)) == 1:
+        return right_head + body
+    numbers = [int(digits, 16) for digits in re.findall(rb"[0-9a-f]{16}", head[_PARITY_AT:])]
+    if len(numbers) != 4:
+        return None
+    for offset, bits in suspects(np.frombuffer(body, np.uint8), (numbers[0], numbers[1], numbers[2], numbers[3])):
+        attempt = bytearray(text)
+        attempt[_BODY_AT + offset] ^= bits
+        if _is_sealed(bytes(attempt)):
+            return bytes(attempt)
+    return None
+
+
+def manifest_text(data: Bytes, on_mended: Callable[[str], None]) -> bytes:
+    """The bytes of a manifest's file, mended if one is damaged."""
+    if data.nbytes > MAX_MANIFEST_BYTES + _BODY_AT:
+        raise Damaged(f"{MANIFEST} is larger than the limit of {MAX_MANIFEST_BYTES >> 20} MiB")
+    text = data.tobytes()
+    if _is_sealed(text) or (mended := _mended(text)) is None:
+        return text
+    on_mended(MANIFEST)
+    return mended
 
 
 class Rank(Struct):
@@ -81,12 +125,9 @@ class Manifest(Struct):
         return getattr(self, key)
 
 
-def read_manifest(data: Bytes) -> Manifest:
-    if data.nbytes > MAX_MANIFEST_BYTES + len(_SEAL) + 16:
-        raise Damaged(f"{MANIFEST} is larger than the limit of {MAX_MANIFEST_BYTES >> 20} MiB")
-    text = data.tobytes()
+def read_manifest(text: bytes) -> Manifest:
     seal = _SEALED.match(text)
-    if seal and seal[1] != checksum(text[seal.end() :]).encode():
+    if seal and not _is_sealed(text):
         raise Damaged(f"{MANIFEST} does not match its checksum")
     try:
         fields = json.loads(text, object_hook=lambda item: Slot(item["$"]) if item.keys() == {"$"} else item)

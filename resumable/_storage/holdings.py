@@ -6,6 +6,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ class Stored:
     seal: Seal
     checked_at: float = field(default_factory=time.monotonic)
     unchecked_uses: float = 0
+    is_mended: bool = False
 
 
 class Found(NamedTuple):
@@ -67,7 +69,8 @@ class Holdings:
                 file.unchecked_uses = math.inf
             elif (known := earlier.get(name_of(file.seal))) is not None:
                 file.checked_at, file.unchecked_uses = known.checked_at, known.unchecked_uses
-        hashes = ((files[file], key, files[file].seal.arrays) for file, key in places)
+        # A file of an earlier format is not shared: with no parity, one damaged byte could cost every checkpoint.
+        hashes = ((files[file], key, files[file].seal.arrays) for file, key in places if files[file].seal.parity)
         self._series.pop(series, None)
         self._series[series] = {by_key[key]: Found(file, key) for file, key, by_key in hashes if by_key}
         self._by_hash = {name: found for held in self._series.values() for name, found in held.items()}
@@ -114,6 +117,8 @@ class Holdings:
             else:
                 self._store.glance_at(file.path, file.seal)
         except Damaged as error:
+            if self._mend_one_byte(file):
+                return self._is_sound(file, supply, total, is_urgent)
             notify(f"{self._store}/{file.path}: {error}. This save writes its arrays anew, from the program's own.")
             self._forget(file)
             return False
@@ -128,6 +133,16 @@ class Holdings:
             raise Damaged("it does not match its checksum")
         if patches:
             notify(f"{self._store}/{file.path} was damaged, and has been mended from the program's own arrays")
+
+    def _mend_one_byte(self, file: Stored) -> bool:
+        """For damage that the program's arrays do not cover, as in a header. Older checkpoints need this file too."""
+        if file.is_mended:  # a medium that does not keep the mended byte must not be tried for ever
+            return False
+        with suppress(Damaged):  # the file is missing or too large, which the caller reports
+            file.is_mended = self._store.mend(file.path, file.seal)
+        if file.is_mended:
+            notify(f"{self._store}/{file.path} had a damaged byte, and has been mended")
+        return file.is_mended
 
     def _forget(self, file: Stored) -> None:
         """Forgets a damaged file, so that a new file with the same bytes does not inherit its history of checks."""

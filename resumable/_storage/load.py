@@ -9,7 +9,6 @@ from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import MANIFEST
 from resumable._storage.retry import retrying
 from resumable._storage.store import Store, snapshot_series
-from resumable._storage.tensor_files import TensorFile
 
 
 def locate(path: str | os.PathLike[str]) -> tuple[Store, str | None]:
@@ -35,7 +34,14 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
 
     It runs no code from the files and changes nothing on disk.
     """
-    return load_with(path, Store.read)
+    return load_with(path, _read)
+
+
+def _read(store: Store, name: str) -> Checkpoint:
+    checkpoint = store.read(name)
+    if damage := store.what_was_mended(name):
+        notify(f"{f'{store}/{name}'.rstrip('/')}: {damage}", page="damaged")
+    return checkpoint
 
 
 def load_with(path: str | os.PathLike[str], read: Callable[[Store, str], Checkpoint]) -> Checkpoint:
@@ -53,14 +59,15 @@ def copy_whole(path: str, folder: str) -> str:
     """Copy a checkpoint, with the files that it shares with others. Returns where to."""
     source, series = locate(path)
     name, target = "" if series is None else source.names(series)[-1], Store(folder)
-    text, found = source.volume.read(f"{name}/{MANIFEST}".lstrip("/")).tobytes(), target.volume.list("")
+    text, found = source.manifest_text(name), target.volume.list("")
     manifest = source.manifest(name)
-    is_same = target.volume.read(MANIFEST).tobytes() == text if MANIFEST in found else set(found) <= set(manifest.files)
+    is_same = target.manifest_text("") == text if MANIFEST in found else set(found) <= set(manifest.files)
     if not is_same:
         raise ResumeError(f"{target} holds something else; give a new folder", page="not-found")
-    read = source.reader(name, manifest)
-    for file, seal in manifest.files.items():
-        TensorFile(file, data := read(file), seal).verify()
-        retrying(partial(target.put, file, data.data))
+    open_file = source.opener(name, manifest)
+    for file in manifest.files:
+        opened = open_file(file, None)
+        opened.verify()
+        retrying(partial(target.put, file, opened.data.data))
     retrying(partial(target.put, MANIFEST, text))
     return str(target)

@@ -16,6 +16,9 @@ from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import MANIFEST, Manifest, Slot
 from resumable._storage.tensor_files import TensorFile
 
+#: Opens a checkpoint's file by its name, for the sake of some of its arrays, or all.
+Opener = Callable[[str, Collection[str] | None], TensorFile]
+
 
 class Needs(NamedTuple):
     """What a resume reads, where that is less than everything."""
@@ -26,12 +29,12 @@ class Needs(NamedTuple):
     replace: Callable[[Damaged, Collection[str]], Mapping[str, Bytes]]
 
 
-def read_checkpoint(name: str, manifest: Manifest, read: Callable[[str], Bytes], needs: Needs | None) -> Checkpoint:
+def read_checkpoint(name: str, manifest: Manifest, open_file: Opener, needs: Needs | None) -> Checkpoint:
     """Give the records their arrays, as verified views of the files. With `needs`, other ranks' stay blank."""
     is_own = needs is not None and needs.size == len(manifest.ranks)
     ranks = [manifest.ranks[needs.rank]] if needs and is_own else manifest.ranks
     try:
-        found = _read_arrays(manifest, {entry[:2] for rank in ranks for entry in rank.arrays}, read, needs)
+        found = _read_arrays(manifest, {entry[:2] for rank in ranks for entry in rank.arrays}, open_file, needs)
         for rank in ranks:
             arrays = [_array(found[entry[:2]], *entry[1:]) for entry in rank.arrays]
             for array, (file, key, *_) in zip(arrays, rank.arrays):
@@ -46,7 +49,7 @@ def read_checkpoint(name: str, manifest: Manifest, read: Callable[[str], Bytes],
 
 
 def _read_arrays(
-    manifest: Manifest, places: set[tuple[str, str]], read: Callable[[str], Bytes], needs: Needs | None
+    manifest: Manifest, places: set[tuple[str, str]], open_file: Opener, needs: Needs | None
 ) -> dict[tuple[str, str], Bytes]:
     keys: dict[str, list[str]] = {file: [] for file in (() if needs else manifest.files)}
     for file, key in sorted(places):
@@ -55,7 +58,7 @@ def _read_arrays(
     damage = None
     for file, wanted in keys.items():
         try:
-            opened = TensorFile(file, read(file), manifest.files[file])
+            opened = open_file(file, wanted if needs else None)
             found |= {(file, key): opened.array(key) for key in wanted if opened.is_intact(key)}
             opened.verify(wanted if needs else None)
         except Damaged as error:

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +18,7 @@ from resumable._progress import Progress
 from resumable._storage import format, tensor_files
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import MANIFEST
-from resumable._storage.reader import Needs, read_checkpoint
+from resumable._storage.reader import Needs, Opener, read_checkpoint
 from resumable._storage.retry import PAUSES, retrying
 from resumable._storage.tensor_files import Seal, TensorFile
 from resumable._storage.volume import TEMPORARY, Disk, Volume, open_volume
@@ -64,6 +65,8 @@ class Store:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.volume: Volume = open_volume(location)
         self._summaries: dict[str, Summary] = {}  # by checkpoint, since a manifest may be large
+        #: By checkpoint, the files in which a damaged byte was put right as they were read. On the volume it stays.
+        self.mended: defaultdict[str, set[str]] = defaultdict(set)
 
     def __str__(self) -> str:
         return self.volume.location
@@ -96,7 +99,15 @@ class Store:
             raise Damaged(f"{file} is missing") from None
 
     def manifest(self, name: str) -> format.Manifest:
-        return format.read_manifest(self.file(name, MANIFEST, 2 * format.MAX_MANIFEST_BYTES))
+        return format.read_manifest(self.manifest_text(name))
+
+    def manifest_text(self, name: str) -> bytes:
+        data = self.file(name, MANIFEST, 2 * format.MAX_MANIFEST_BYTES)
+        return format.manifest_text(data, lambda file: self.mended[name].add(file))
+
+    def what_was_mended(self, name: str) -> str | None:
+        files = " and of ".join(sorted(self.mended.get(name, ())))
+        return f"one byte of {files} is damaged, and is put right on reading" if files else None
 
     def summary(self, name: str) -> Summary:
         if name not in self._summaries and MANIFEST in self.listing(name):
@@ -121,8 +132,8 @@ class Store:
         away = {file: path for file, path in manifest.elsewhere.items() if file not in own}
         return {file: away.get(file, f"{name}/{file}".lstrip("/")) for file in manifest.files}
 
-    def reader(self, name: str, manifest: format.Manifest) -> Callable[[str], Bytes]:
-        """Reads a checkpoint's files by their names, wherever they lie."""
+    def opener(self, name: str, manifest: format.Manifest) -> Opener:
+        """Opens a checkpoint's files by their names, wherever they lie."""
         paths = self.paths(name, manifest)
 
         def read(file: str) -> Bytes:
@@ -136,7 +147,11 @@ class Store:
                     "run, use `resumable copy`"
                 ) from None
 
-        return read
+        def open_file(file: str, keys: Collection[str] | None) -> TensorFile:
+            seal = manifest.files[file]
+            return tensor_files.open_mending(file, read(file), seal, keys, self.mended[name].add)
+
+        return open_file
 
     def _run_of(self, name: str, manifest: format.Manifest) -> Volume:
         """The volume at the root of the run. This store may be on a snapshot's folder, or on one checkpoint's."""
@@ -149,9 +164,10 @@ class Store:
 
     def read(self, name: str, needs: Needs | None = None) -> Checkpoint:
         """A checkpoint, with every checksum verified. Raises `ResumeError` if it is damaged or too new."""
+        self.mended.pop(name, None)
         try:
             manifest = self.manifest(name)
-            return read_checkpoint(name, manifest, self.reader(name, manifest), needs)
+            return read_checkpoint(name, manifest, self.opener(name, manifest), needs)
         except ResumeError as error:
             raise type(error)(f"{f'{self}/{name}'.rstrip('/')}: {error}", page=error.page) from error
 
@@ -214,6 +230,15 @@ class Store:
         damage = TensorFile(file, self.file(folder, file, seal.size), seal).damage()
         uncache(path)
         return damage
+
+    def mend(self, path: str, seal: Seal) -> bool:
+        """Puts one damaged byte of a file right, on the volume. Returns whether there was just one."""
+        folder, _, file = path.rpartition("/")
+        data = self.file(folder, file, seal.size)
+        offset = tensor_files.mend(data, seal)
+        if offset is not None:
+            self.patch(path, {offset: data[offset : offset + 1]})
+        return offset is not None
 
     def patch(self, path: str, pieces: Mapping[int, Bytes]) -> None:
         if isinstance(volume := self.volume, Disk):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from resumable._arrays import PAGE, Array, Bytes, empty_bytes
 from resumable._errors import MALFORMED, Damaged, Unstorable
 from resumable._state.records import Count
 from resumable._storage import direct
+from resumable._storage.parity import Parity, Tally, suspects
 
 MAX_HEADER_BYTES = 100_000_000
 _PIECE = 8 << 20
@@ -30,6 +32,8 @@ class Seal(Struct, array_like=True):
     checksum: str
     #: The `content_hash` of each array, by its key.
     arrays: dict[str, str] | None = None
+    #: Of the whole file. Formats 1 and 2 have none.
+    parity: Parity | None = None
 
 
 def checksum(data: bytes | Bytes) -> str:
@@ -82,15 +86,22 @@ def write_arrays(arrays: Mapping[str, Array], path: Path, hashes: Mapping[str, s
                     yield piece
             found[key] = hasher.hexdigest()
 
-    direct.write_file(path, size, pieces())
-    return Seal(size, checksum(header), found)
+    tally = Tally()
+
+    def tallied() -> Iterator[Bytes]:
+        for piece in pieces():
+            tally.add(piece)
+            yield piece
+
+    direct.write_file(path, size, tallied())
+    return Seal(size, checksum(header), found, tally.parity())
 
 
 class TensorFile:
     """A file whose size and header have been verified. Its arrays are verified one by one."""
 
     def __init__(self, name: str, data: Bytes, seal: Seal) -> None:
-        self._name, self._data, self._seal = name, data, seal
+        self._name, self.data, self._seal = name, data, seal
         self._verdicts: dict[str, bool] = {}
         if data.nbytes != seal.size:
             raise Damaged(f"{name} has {data.nbytes} bytes instead of {seal.size}")
@@ -106,7 +117,7 @@ class TensorFile:
 
     def is_intact(self, key: str) -> bool:
         if self._seal.arrays is not None and key not in self._verdicts:
-            found = xxhash.xxh3_128_hexdigest(self._data[self.spans[key]].data)
+            found = xxhash.xxh3_128_hexdigest(self.data[self.spans[key]].data)
             self._verdicts[key] = found == self._seal.arrays[key]
         return self._verdicts.get(key, True)
 
@@ -116,11 +127,39 @@ class TensorFile:
     def array(self, key: str) -> Bytes:
         if not self.is_intact(key):
             raise Damaged(f"{self._name} does not match its checksum")
-        return self._data[self.spans[key]]
+        return self.data[self.spans[key]]
 
     def verify(self, keys: Iterable[str] | None = None) -> None:
         for key in self.spans if keys is None else keys:
             self.array(key)
+
+
+def mend(data: Bytes, seal: Seal) -> int | None:
+    """If one byte of a file's `data` is damaged, puts it right there and returns its offset."""
+    if seal.parity is None or data.nbytes != seal.size:
+        return None
+    for offset, bits in suspects(data, seal.parity):
+        data[offset] ^= bits
+        with suppress(Damaged):  # then it was another of the suspects
+            opened = TensorFile("", data, seal)
+            opened.verify(key for key, span in opened.spans.items() if span.start <= offset < span.stop)
+            return offset
+        data[offset] ^= bits
+    return None
+
+
+def open_mending(
+    name: str, data: Bytes, seal: Seal, keys: Iterable[str] | None, on_mended: Callable[[str], None]
+) -> TensorFile:
+    """Opens a file, and mends it in memory if a byte of its header or of these arrays (by default, all) is damaged."""
+    try:
+        opened = TensorFile(name, data, seal)
+        opened.verify(keys)
+        return opened
+    except Damaged:
+        if mend(data, seal) is not None:
+            on_mended(name)
+    return TensorFile(name, data, seal)
 
 
 def _spans(data: Bytes, start: int) -> dict[str, slice]:

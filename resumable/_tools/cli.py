@@ -70,7 +70,8 @@ def _verify(arguments: argparse.Namespace) -> int:
     for name in names:
         try:
             store.read(name)
-            damage[name or str(store)] = None
+            mended = store.what_was_mended(name)
+            damage[name or str(store)] = mended and f"{f'{store}/{name}'.rstrip('/')}: {mended}"
         except Damaged as error:
             damage[name or str(store)] = str(error)
     _report(arguments, damage, [f"damaged: {why}" if why else f"whole: {name}" for name, why in damage.items()])

@@ -75,8 +75,10 @@ def crashed(**options):
 
 
 def flip(path, place=-5):
+    """Two bytes, since one would be mended."""
     data = bytearray(path.read_bytes())
     data[place] ^= 1
+    data[place + 1] ^= 1
     path.write_bytes(data)
 
 

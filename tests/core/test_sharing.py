@@ -88,11 +88,12 @@ def largest_file(folder="run"):
 
 
 def flip(path):
+    """Two bytes, which is more than a file's parity can mend."""
     with path.open("rb+") as file:
         file.seek(SIZE)
-        byte = file.read(1)
+        found = file.read(2)
         file.seek(SIZE)
-        file.write(bytes([byte[0] ^ 1]))
+        file.write(bytes(byte ^ 1 for byte in found))
 
 
 @pytest.mark.parametrize("background", [True, False])

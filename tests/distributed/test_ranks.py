@@ -78,7 +78,7 @@ def test_a_rank_reads_only_its_own_shards_and_all_fall_back_if_one_finds_damage(
     argv, env = [CASES, "fsdp", "list_reads"], {"SAVE_EVERY": "3"}
     expected = results(finish(start(2, argv, tmp_path, env))[1])
     damaged = tmp_path / "run/ckpt-00000002/optimizer@1.safetensors"
-    damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
+    damaged.write_bytes(damaged.read_bytes()[:-2] + b"??")
     ranks = start(2, argv, tmp_path, env)
     codes, output = finish(ranks)
     assert codes == [0, 0] and results(output) == expected, output
