@@ -5,8 +5,8 @@ import json
 import os
 import random
 import re
-import signal
 import shutil
+import signal
 import sys
 import tempfile
 import time

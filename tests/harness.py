@@ -248,7 +248,7 @@ def orphans(run):
     for path in run.rglob("manifest.json"):
         manifest = json.loads(path.read_text())
         away = [run / it for it in manifest["elsewhere"].values()]
-        markers = (it.with_name("incomplete") for it in away if not it.with_name("manifest.json").exists())
+        markers = (it.with_name("resumable-incomplete") for it in away if not it.with_name("manifest.json").exists())
         needed |= {path, *map(path.with_name, manifest["files"]), *away, *markers}
     return sorted(set(run.rglob("ckpt-*/*")) - needed)
 

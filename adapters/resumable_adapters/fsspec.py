@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from resumable import ResumeError
 from resumable.adapter import this_process
 
-HOLDER = "writer.txt"
+HOLDER = "resumable-writer.txt"
 _SILENCE = 120.0  # seconds
 
 
@@ -131,7 +131,7 @@ class Bucket:
             return None
 
     def _seconds_idle(self) -> float:
-        files = [HOLDER, *{"status.json"}.intersection(self.list(""))]
+        files = [HOLDER, *{"resumable-status.json"}.intersection(self.list(""))]
         return time.time() - max(float(self._fs.modified(self._path(name)).timestamp()) for name in files)
 
 

@@ -26,6 +26,7 @@ from resumable._storage.format import MANIFEST
 from resumable._storage.load import load_with
 from resumable._storage.retry import retrying
 from resumable._storage.store import snapshot_series
+from resumable._storage.upgrade import take_over_bookkeeping
 
 #: For each directory, how to undo what its last run in this process did. See `Undo`.
 _undos: dict[str, Undo] = {}
@@ -64,6 +65,7 @@ class Directory:
 
     def prepare(self) -> None:
         """On rank 0, sets the old run aside if `resume=False`, and copies what `start_from` must supply."""
+        retrying(partial(take_over_bookkeeping, self._store))
         if not self._context.options.resume:
             _half_trained.pop(str(self._store), None)
             if (target := set_run_aside(self._store)) is not None:

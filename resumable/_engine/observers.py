@@ -62,7 +62,7 @@ class Observer:
 
 
 class StatusFile(Observer):
-    """Keeps `status.json` up to date."""
+    """Keeps the run's status file up to date."""
 
     def __init__(self, store: Store) -> None:
         self._status = status.Status(store)

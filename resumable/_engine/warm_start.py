@@ -21,9 +21,8 @@ from resumable._state.nodes import Node
 from resumable._state.restore import write_place
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.load import copy_whole
-from resumable._storage.store import START_FROM, Store
+from resumable._storage.store import ONLY, Store
 
-_NAMES = "only.json"
 _CHECKPOINT = re.compile(r"[/\\]ckpt-\d+$")
 _MOST_BYTES = 1 << 20
 
@@ -33,35 +32,39 @@ def keep_a_copy(context: Context) -> None:
     store, options = context.store, context.options
     if store.names():
         return
-    for file in sorted(store.listing(START_FROM), key=lambda file: file != _NAMES):
-        store.volume.remove(f"{START_FROM}/{file}")
+    earlier_copy = store.start_from()
+    for file in sorted(store.listing(earlier_copy), key=lambda file: file != ONLY):
+        store.volume.remove(f"{earlier_copy}/{file}")
     if options.start_from is None:
         return
     if options.only:
         source, names = options.start_from, json.dumps(options.only).encode()
     else:  # a fork of a run that began that way needs the same objects
-        earlier = Store(f"{re.sub(_CHECKPOINT, '', str(Store(options.start_from)))}/{START_FROM}")
-        if _NAMES not in earlier.listing(""):
+        origin = Store(re.sub(_CHECKPOINT, "", str(Store(options.start_from))))
+        earlier = Store(f"{origin}/{origin.start_from()}")
+        if ONLY not in earlier.listing(""):
             return
-        source, names = str(earlier), earlier.file("", _NAMES, _MOST_BYTES).tobytes()
-    copy_whole(source, f"{store}/{START_FROM}")
-    store.put(f"{START_FROM}/{_NAMES}", names)
+        source, names = str(earlier), earlier.file("", ONLY, _MOST_BYTES).tobytes()
+    folder = store.start_from()
+    copy_whole(source, f"{store}/{folder}")
+    store.put(f"{folder}/{ONLY}", names)
 
 
 def take_objects(context: Context, resumed: Checkpoint | None) -> None:
     """Loads the objects that `only` named from the run's copy of that checkpoint, as the first loop begins."""
     store = context.store
-    if not store.listing(START_FROM):
+    folder = store.start_from()
+    if not store.listing(folder):
         if needed := resumed and resumed.ranks[0].started_with:
             raise ResumeError(
-                f"the saved run began with {', '.join(needed)} from another one, and its folder {START_FROM}/ is "
-                f"missing. Put that folder back, as {store}/{START_FROM}.",
+                f"the saved run began with {', '.join(needed)} from another one, and its folder {folder}/ is "
+                f"missing. Put that folder back, as {store}/{folder}.",
                 page="start-from",
             )
         return
     # A checkpoint has the names too, and there they are safe from damage.
-    names = (resumed and resumed.ranks[0].started_with) or _read_names(store)
-    checkpoint, scan = Store(f"{store}/{START_FROM}").read(""), context.program.scan(as_at_set_up=True)
+    names = (resumed and resumed.ranks[0].started_with) or _read_names(store, folder)
+    checkpoint, scan = Store(f"{store}/{folder}").read(""), context.program.scan(as_at_set_up=True)
     context.program.started_with = names
     places = {name: _find(scan, name) for name in names}
     values = {name: holder.slots[key] for name, (holder, key) in places.items()}
@@ -75,11 +78,11 @@ def take_objects(context: Context, resumed: Checkpoint | None) -> None:
         notify(f"starting at step 0, with {', '.join(names)} from {context.options.start_from}")
 
 
-def _read_names(store: Store) -> list[str]:
+def _read_names(store: Store, folder: str) -> list[str]:
     try:
-        return msgspec.json.decode(store.file(START_FROM, _NAMES, _MOST_BYTES).tobytes(), type=list[str])
+        return msgspec.json.decode(store.file(folder, ONLY, _MOST_BYTES).tobytes(), type=list[str])
     except msgspec.DecodeError as error:
-        raise Damaged(f"{store}/{START_FROM}/{_NAMES} is malformed: {error}") from error
+        raise Damaged(f"{store}/{folder}/{ONLY} is malformed: {error}") from error
 
 
 def _rebuilt(checkpoint: Checkpoint, name: str, like: object) -> object:

@@ -139,7 +139,7 @@ class RankRecord(Struct):
     #: For each loop, by adapter: the devices of the weights as it opened. Arrays and generators use the same names.
     devices: list[dict[str, list[str]]] = []
     memos: dict[str, str] = {}  # the state of each service, as JSON
-    #: The names loaded from another run at the start. They count as set-up state, so a resume needs `start-from/` too.
+    #: The names loaded from another run at the start. They count as set-up state, so a resume needs the copy too.
     started_with: list[str] = []
     #: By path, the weights in each list of them that set-up code made. See `orders.py`.
     orders: dict[str, list[str]] = {}

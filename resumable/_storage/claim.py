@@ -1,13 +1,14 @@
 """Keeps a directory on a disk to one writer.
 
 A lock refuses a second job. Where there are no locks, or the directory was deleted with its lock, the newest job takes
-over: each job writes its name to `writer.txt`, and checks that it is still there before it changes anything.
+over: each job writes its name to a file, and checks that it is still there before it changes anything.
 """
 
 from __future__ import annotations
 
 import errno
 import os
+import re
 import socket
 import time
 import weakref
@@ -16,8 +17,11 @@ from pathlib import Path
 
 from resumable._errors import ResumeError
 
-LOCK = "writer.lock"
-HOLDER = "writer.txt"
+LOCK = "resumable-writer.lock"
+HOLDER = "resumable-writer.txt"
+#: Release 1.1 used these names. A user may too, so they are only read.
+_EARLIER_LOCK, _EARLIER_HOLDER = "writer.lock", "writer.txt"
+_TOKEN = re.compile(r"process \d+ on .* \([0-9a-f]{8}\)")
 #: Seconds without a sign of life, after which a writer that no lock vouches for counts as dead.
 SILENCE = 120.0
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL)
@@ -41,11 +45,11 @@ class Claim:
         lock = os.open(self._root / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             deadline = time.monotonic() + 1  # `resumable status` holds it for an instant
-            while (is_locked := _try_lock(lock)) is False:
+            while (is_locked := _try_lock(lock)) is False or self._earlier_writer():
                 if time.monotonic() > deadline:
+                    holder = self._earlier_writer() or self._holder() or "another process"
                     raise ResumeError(
-                        f"{self._root} is being written by {self._holder() or 'another process'}. "
-                        "Stop that job, or use another directory.",
+                        f"{self._root} is being written by {holder}. Stop that job, or use another directory.",
                         page="directory-in-use",
                     )
                 time.sleep(0.05)
@@ -103,7 +107,7 @@ class Claim:
 
     def writer(self) -> str | None:
         if (holder := self._holder()) is None:
-            return None
+            return self._earlier_writer()
         is_free = None
         # The lock file may be another user's, or missing from a copied run.
         with suppress(OSError), (self._root / LOCK).open("rb") as file:
@@ -111,6 +115,14 @@ class Claim:
         if is_free is None:
             is_free = time.time() - (self._root / HOLDER).stat().st_mtime > SILENCE
         return None if is_free else holder
+
+    def _earlier_writer(self) -> str | None:
+        """A job of an earlier release that is writing here now."""
+        with suppress(OSError), (self._root / _EARLIER_HOLDER).open(errors="replace") as file:
+            if _TOKEN.fullmatch(holder := file.read(500)):
+                with (self._root / _EARLIER_LOCK).open("rb") as lock:
+                    return holder if _try_lock(lock.fileno()) is False else None
+        return None
 
     def _holder(self) -> str | None:
         try:

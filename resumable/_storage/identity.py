@@ -11,9 +11,12 @@ from functools import cached_property
 import msgspec
 
 from resumable._errors import Damaged, ResumeError, notify
+from resumable._storage.ownership import PREFIX
 from resumable._storage.store import Store
 
-ID, NOTES = "id.txt", "notes.json"
+ID, NOTES = f"{PREFIX}id.txt", f"{PREFIX}notes.json"
+#: The program, and the notes by their keys.
+NotesFile = tuple[str, dict[str, str]]
 _MOST_BYTES = 16 << 20
 _PATIENCE = 600  # seconds
 
@@ -29,9 +32,9 @@ def _keep(store: Store, file: str, text: str) -> None:
         notify(f"could not write {store}/{file}, so a resume will be a new run to an experiment tracker: {error}")
 
 
-def read_id(store: Store) -> str | None:
+def read_id(store: Store, file: str = ID) -> str | None:
     with suppress(Damaged):
-        text = store.file("", ID, _MOST_BYTES).tobytes().strip()
+        text = store.file("", file, _MOST_BYTES).tobytes().strip()
         return text.decode() if text.isalnum() else None
     return None
 
@@ -72,7 +75,7 @@ class Notes:
             return {}
         try:
             text = self._store.file("", NOTES, _MOST_BYTES).tobytes()
-            program, notes = msgspec.json.decode(text, type=tuple[str, dict[str, str]])
+            program, notes = msgspec.json.decode(text, type=NotesFile)
         except (Damaged, msgspec.DecodeError) as error:
             notify(f"{self._store}/{NOTES} is damaged, so experiment trackers begin new runs: {error}")
             return {}

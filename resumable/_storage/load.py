@@ -4,11 +4,12 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from resumable._errors import ResumeError, notify
+from resumable._errors import Damaged, ResumeError, notify
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import MANIFEST
 from resumable._storage.retry import retrying
 from resumable._storage.store import Store, snapshot_series
+from resumable._storage.tensor_files import Seal, TensorFile
 
 
 def locate(path: str | os.PathLike[str]) -> tuple[Store, str | None]:
@@ -17,10 +18,10 @@ def locate(path: str | os.PathLike[str]) -> tuple[Store, str | None]:
     files = store.volume.list("")
     if store.names():
         return store, ""
-    if MANIFEST in files or (str(store).rpartition("/")[2].startswith("ckpt-") and files):
-        return store, None
     if store.names(snapshot_series("final")):
         return store, snapshot_series("final")
+    if MANIFEST in files or (str(store).rpartition("/")[2].startswith("ckpt-") and files):
+        return store, None
     parent, _, name = str(store).replace(os.sep, "/").rpartition("/")
     for run in (parent, parent.removesuffix("/snapshots")):
         if not files and run and Store(run).names(snapshot_series(name)):
@@ -61,7 +62,10 @@ def copy_whole(path: str, folder: str) -> str:
     name, target = "" if series is None else source.names(series)[-1], Store(folder)
     text, found = source.manifest_text(name), target.volume.list("")
     manifest = source.manifest(name)
-    is_same = target.manifest_text("") == text if MANIFEST in found else set(found) <= set(manifest.files)
+    if MANIFEST in found:
+        is_same = target.manifest_text("") == text
+    else:  # a copy that was cut short. A user's own file may have the same name as one of these
+        is_same = all(file in manifest.files and _holds(target, file, manifest.files[file]) for file in found)
     if not is_same:
         raise ResumeError(f"{target} holds something else; give a new folder", page="not-found")
     open_file = source.opener(name, manifest)
@@ -71,3 +75,11 @@ def copy_whole(path: str, folder: str) -> str:
         retrying(partial(target.put, file, opened.data.data))
     retrying(partial(target.put, MANIFEST, text))
     return str(target)
+
+
+def _holds(target: Store, file: str, seal: Seal) -> bool:
+    try:
+        TensorFile(file, target.file("", file, seal.size), seal).verify()
+    except Damaged:
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""`status.json`: where a run stands between its checkpoints, for `resumable status`."""
+"""`resumable-status.json`: where a run stands between its checkpoints, for `resumable status`."""
 
 import json
 import threading
@@ -11,11 +11,13 @@ from msgspec import Struct
 from resumable._arrays import PAGE
 from resumable._errors import MALFORMED, Damaged, ResumeError, notify
 from resumable._progress import Progress
+from resumable._storage.identity import ID
+from resumable._storage.ownership import PREFIX
 from resumable._storage.retry import is_out_of_room
 from resumable._storage.store import Store
 from resumable._storage.volume import Disk
 
-STATUS = "status.json"
+STATUS = f"{PREFIX}status.json"
 INTERVAL = 2.0
 _MOST_BYTES = 16 << 20
 
@@ -71,7 +73,9 @@ class Status:
 
 def read_status(store: Store) -> Posted | None:
     """The posted status, or None if it is unreadable. The file is never synced, so a power cut may leave it zeroed."""
+    is_of_an_earlier_release = not {ID, STATUS}.intersection(store.listing(""))
+    file = STATUS.removeprefix(PREFIX) if is_of_an_earlier_release else STATUS
     try:
-        return msgspec.convert(json.loads(store.file("", STATUS, _MOST_BYTES).tobytes()), Posted)
+        return msgspec.convert(json.loads(store.file("", file, _MOST_BYTES).tobytes()), Posted)
     except (Damaged, *MALFORMED):
         return None

@@ -9,15 +9,26 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from resumable._arrays import PAGE, Array, Bytes
 from resumable._errors import Damaged, ResumeError
 from resumable._progress import Progress
-from resumable._storage import format, tensor_files
+from resumable._storage import format, ownership, tensor_files
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import MANIFEST
+from resumable._storage.ownership import (
+    EARLIER_INCOMPLETE,
+    INCOMPLETE,
+    MARKER_TEXT,
+    NUMBERED,
+    PREFIX,
+    PUT_ASIDE,
+    is_data,
+    is_temporary,
+)
 from resumable._storage.reader import Needs, Opener, read_checkpoint
 from resumable._storage.retry import PAUSES, retrying
 from resumable._storage.tensor_files import Seal, TensorFile
@@ -28,12 +39,9 @@ SET_ASIDE = "set-aside"
 #: Each rank writes a series of its own in this folder, so its checkpoints share no files with others.
 LOG_ORIGINS = "log-origins"
 #: A copy of the checkpoint from which the run took some objects as it began.
-START_FROM = "start-from"
-#: Present while a folder is being written or deleted. It tells such a folder from one that lost its manifest.
-INCOMPLETE = "incomplete"
-
-_MARKER_TEXT = b"This is no checkpoint. Leave it to the run, as other checkpoints may need its files.\n"
-_NUMBERED = re.compile(r"ckpt-(\d{8,18})")
+START_FROM, _EARLIER_START_FROM = f"{PREFIX}start-from", "start-from"
+#: The file in that copy which names the objects.
+ONLY = "only.json"
 
 
 def snapshot_series(name: str) -> str:
@@ -74,18 +82,46 @@ class Store:
     def listing(self, folder: str) -> list[str]:
         return retrying(lambda: self.volume.list(folder), PAUSES[:2])
 
-    def folders(self, series: str) -> list[str]:
-        """The numbered folders of a series, oldest first, whether or not they are checkpoints."""
-        names = sorted(filter(_NUMBERED.fullmatch, self.listing(series)), key=_number)
-        return [f"{series}/{name}".lstrip("/") for name in names]
+    def _peek(self, name: str) -> ownership.Peek:
+        def peek(file: str) -> bytes:
+            with suppress(Damaged):  # what is missing or no plain file proves nothing
+                return self.file(name, file, 2 * format.MAX_MANIFEST_BYTES)[:PAGE].tobytes()
+            return b""
 
-    def _is_leftover(self, name: str) -> bool:
-        files = self.listing(name)
-        return MANIFEST not in files and (INCOMPLETE in files or not any(map(_is_data, files)))
+        return peek
+
+    def _markers(self, name: str, files: Collection[str]) -> set[str]:
+        return ownership.markers(files, self._peek(name))
+
+    def _is_ours(self, name: str, files: Collection[str]) -> bool:
+        if not files:  # a folder is empty as it is made or removed. A user's plain file lists as empty too
+            return isinstance(self.volume, Disk) and self.volume.is_folder(name)
+        return ownership.is_ours(files, self._peek(name))
+
+    def _contents(self, series: str) -> dict[str, list[str]]:
+        numbered = sorted(filter(NUMBERED.fullmatch, self.listing(series)), key=_number)
+        found = {name: self.listing(name) for name in (f"{series}/{it}".lstrip("/") for it in numbered)}
+        return {name: files for name, files in found.items() if self._is_ours(name, files)}
+
+    def folders(self, series: str) -> list[str]:
+        """The numbered folders that the library made in a series, oldest first, whether or not they are checkpoints."""
+        return list(self._contents(series))
+
+    def _is_leftover(self, name: str, files: Collection[str]) -> bool:
+        return MANIFEST not in files and (bool(self._markers(name, files)) or not any(map(is_data, files)))
 
     def names(self, series: str = "") -> list[str]:
         """The checkpoints of a series, oldest first. Damaged ones are among them."""
-        return [name for name in self.folders(series) if not self._is_leftover(name)]
+        return [name for name, files in self._contents(series).items() if not self._is_leftover(name, files)]
+
+    def put_aside(self) -> list[str]:
+        """The checkpoints that have been set aside one by one."""
+        return [f"{SET_ASIDE}/{name}" for name in self.listing(SET_ASIDE) if PUT_ASIDE.fullmatch(name)]
+
+    def start_from(self) -> str:
+        """The folder for the copy of the checkpoint from which the run took some objects."""
+        is_earlier = {ONLY, MANIFEST} <= set(self.listing(_EARLIER_START_FROM))
+        return _EARLIER_START_FROM if is_earlier else START_FROM
 
     def snapshots(self) -> list[str]:
         """The newest checkpoint of each snapshot."""
@@ -120,7 +156,7 @@ class Store:
     def refuse_if_emptied(self) -> None:
         """Raises `Damaged` if only empty checkpoint folders are left, and no killed writer's marker explains them."""
         emptied = [name for name in self.folders("") if not self.listing(name)]
-        if emptied and not self.names() and INCOMPLETE not in self.listing(""):
+        if emptied and not self.names() and not {INCOMPLETE, EARLIER_INCOMPLETE}.intersection(self.listing("")):
             raise Damaged(
                 f"{self} has had checkpoints, but their files are gone ({', '.join(emptied)}), as after a purge of "
                 "scratch space. Put back a copy, or move the directory away to start afresh."
@@ -194,9 +230,11 @@ class Store:
             self.volume.claim.renew()
         if not series and not self.names():  # the first folder is briefly empty, and must not look purged
             self.put(INCOMPLETE, b"")
-        folders = self.folders(series)
-        name = f"{series}/ckpt-{_number(folders[-1]) + 1 if folders else 1:08d}".lstrip("/")
-        self.put(f"{name}/{INCOMPLETE}", _MARKER_TEXT)
+        folders, taken = self.folders(series), self.listing(series)
+        numbers = count(_number(folders[-1]) + 1 if folders else 1)
+        free = next(folder for number in numbers if (folder := f"ckpt-{number:08d}") not in taken)
+        name = f"{series}/{free}".lstrip("/")
+        self.put(f"{name}/{INCOMPLETE}", MARKER_TEXT)
         return name
 
     def write(self, name: str, file: str, arrays: Mapping[str, Array], hashes: Mapping[str, str] | None) -> Seal:
@@ -266,7 +304,7 @@ class Store:
     def _needed_from(self, name: str) -> set[str]:
         """The files in a folder that other checkpoints need."""
         others = [folder for series in self._all_series() for folder in self.folders(series)]
-        others += [f"{SET_ASIDE}/{folder}" for folder in self.listing(SET_ASIDE)]
+        others += self.put_aside()
         paths = (path.rpartition("/") for other in others for path in self.summary(other).elsewhere)
         return {file for folder, _, file in paths if folder == name}
 
@@ -280,31 +318,38 @@ class Store:
 
     def _delete(self, name: str) -> None:
         files = self.listing(name)
-        ours: Iterable[str] = filter(_is_data, files) if INCOMPLETE in files else ()
         lenders = {path.rpartition("/")[0] for path in self.summary(name).elsewhere}
-        if MANIFEST in files:
-            ours = self.manifest(name).files
-        self._clear(name, {MANIFEST, *ours, *(file for file in files if file.startswith(TEMPORARY))} & set(files))
-        for folder in filter(self._is_leftover, lenders):
-            self._delete(folder)
+        ours = set(self.manifest(name).files) if MANIFEST in files else self._marked_files(name, files)
+        self._clear(name, {MANIFEST, *ours, *filter(is_temporary, files)} & set(files))
+        for folder in lenders:
+            if self._is_leftover(folder, left := self.listing(folder)) and self._is_ours(folder, left):
+                self._delete(folder)
+
+    def _marked_files(self, name: str, files: list[str]) -> set[str]:
+        """The library's files in a folder that has no manifest."""
+        markers = self._markers(name, files)
+        text = self.file(name, INCOMPLETE, math.inf).tobytes() if INCOMPLETE in markers else b""
+        named = text.decode(errors="replace").splitlines()[1:]
+        return set(named or filter(is_data, files)) if markers else set()
 
     def _clear(self, name: str, ours: set[str]) -> None:
-        """Remove these files, unless they are needed. Any others are set aside."""
-        needed, strangers = self._needed_from(name), set(self.listing(name)) - ours - {INCOMPLETE}
-        if needed and (mistakable := sorted(filter(_is_data, strangers))):  # later they would pass for ours
-            ours |= self._copy_out(name, mistakable, self._free_name(name, f"{len(mistakable)}-other-files"))
-        if MANIFEST in ours or (ours and INCOMPLETE not in self.listing(name)):
-            self.put(f"{name}/{INCOMPLETE}", _MARKER_TEXT if needed else b"")  # an empty marker fits on a full disk
+        """Remove these files, unless they are needed. Any others stay, and then so does the folder."""
+        needed, files = self._needed_from(name), self.listing(name)
+        markers = self._markers(name, files)
+        if needed or any(map(is_data, set(files) - ours)):
+            text = MARKER_TEXT + "".join(f"{file}\n" for file in sorted(ours)).encode()
+        else:
+            text = b""  # an empty marker fits on a full disk
+        if MANIFEST in ours or (ours and not markers):
+            self.put(f"{name}/{INCOMPLETE}", text)
         self._summaries.pop(name, None)
         for file in sorted(ours - needed, key=lambda file: file != MANIFEST):
             self.volume.remove(f"{name}/{file}")
         if needed:
             return
-        if strangers:
-            self.volume.remove(f"{self.set_aside(name, f'{len(strangers)}-other-files')}/{INCOMPLETE}")
-        else:
-            self.volume.remove(f"{name}/{INCOMPLETE}")
-            self.volume.remove(name)
+        for marker in sorted(markers | {INCOMPLETE}):
+            self.volume.remove(f"{name}/{marker}")
+        self.volume.remove(name)
 
     def discard(self, name: str) -> None:
         """Deletes a checkpoint. A damaged one is set aside, since its own files cannot be told from other people's."""
@@ -317,11 +362,11 @@ class Store:
         """Remove what a killed writer left, by default in the run's own series and the snapshots'."""
         if not series and INCOMPLETE in self.listing("") and self.names():
             self.volume.remove(INCOMPLETE)
-        for name in (folder for it in series or self._all_series() for folder in self.folders(it)):
-            if self._is_leftover(name):
+        for name, files in (pair for it in series or self._all_series() for pair in self._contents(it).items()):
+            if self._is_leftover(name, files):
                 self._delete(name)
                 continue
-            for file in {INCOMPLETE, f"{TEMPORARY}-{INCOMPLETE}"}.intersection(self.listing(name)):
+            for file in {*self._markers(name, files), f"{TEMPORARY}-{INCOMPLETE}"}.intersection(files):
                 self.volume.remove(f"{name}/{file}")
 
     def set_aside(self, name: str, reason: str) -> str:
@@ -367,7 +412,3 @@ def _read(volume: Volume, path: str, most_bytes: float) -> Bytes:
             raise _Missing from None
 
     return retrying(read, PAUSES[:2])
-
-
-def _is_data(file: str) -> bool:
-    return file.endswith(".safetensors") and not file.startswith(TEMPORARY)

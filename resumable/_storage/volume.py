@@ -78,6 +78,9 @@ class Disk:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
+    def is_folder(self, path: str) -> bool:
+        return (self.root / path).is_dir() and not (self.root / path).is_symlink()
+
     def read(self, path: str) -> Bytes:
         return map_file(self.root / path)
 
@@ -134,7 +137,7 @@ class Disk:
     def remove(self, path: str) -> None:
         self.claim.check()
         target = self.root / path
-        if target.is_dir() and not target.is_symlink():
+        if self.is_folder(path):
             if not self.list(path):
                 target.rmdir()
         else:

@@ -16,7 +16,9 @@ from resumable._errors import MALFORMED, Damaged, ResumeError
 from resumable._storage.identity import NOTES
 from resumable._storage.load import copy_whole, load, locate
 from resumable._storage.retention import last_good
+from resumable._storage.status import STATUS
 from resumable._storage.store import Store
+from resumable._storage.upgrade import take_over_bookkeeping
 from resumable._tools import compare, overview
 from resumable._tools.drill import drill
 from resumable._tools.export import endings, export
@@ -116,8 +118,9 @@ def _rollback(arguments: argparse.Namespace) -> int:
                 page="not-found",
             )
         store.read(target)
+        take_over_bookkeeping(store)
         moved = [store.set_aside(name, "rolled-back") for name in reversed(names[names.index(target) + 1 :])]
-        store.volume.remove("status.json")
+        store.volume.remove(STATUS)
         if moved:  # a tracker holds steps that may now come out otherwise
             store.volume.remove(NOTES)
     lines = [*(f"set aside as {name}" for name in moved), f"the run will resume from {target}"]

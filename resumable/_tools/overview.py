@@ -25,7 +25,8 @@ _DEEPEST = 4
 
 
 def _is_run(store: Store) -> bool:
-    return bool(store.names() or store.snapshots() or STATUS in store.volume.list("") or store.volume.writer())
+    has_status = STATUS in store.volume.list("") or read_status(store) is not None
+    return bool(has_status or store.names() or store.snapshots() or store.volume.writer())
 
 
 def require_run(store: Store) -> None:

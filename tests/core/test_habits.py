@@ -105,14 +105,14 @@ def test_a_scripts_own_handler_for_ctrl_c_runs_and_the_run_goes_on_later(number,
 
 def test_resume_false_sets_a_whole_run_aside_and_starts_afresh():
     count_to("run", end=3)
-    first = Path("run/id.txt").read_text()
+    first = Path("run/resumable-id.txt").read_text()
     Path("run/notes of mine").touch()
     main(["rollback", "run"])
     with pytest.raises(Crash):
         count_to("run", crash_at=1, resume=False)
     assert count_to("run", resume=False) == [0, 1, 2, 3]
     assert sorted(path.name for path in Path("run/set-aside").iterdir()) == ["run-1", "run-2"]
-    assert Path("run/set-aside/run-1/id.txt").read_text() == first != Path("run/id.txt").read_text()
+    assert Path("run/set-aside/run-1/resumable-id.txt").read_text() == first != Path("run/resumable-id.txt").read_text()
     assert resumable.load("run/set-aside/run-1/snapshots/best").variables["loss"] == 1.5
     assert count_to("run/set-aside/run-2") == [1, 2, 3] and Path("run/notes of mine").exists()
     assert count_to("new", resume=False) == [0, 1, 2, 3] and not Path("new/set-aside").exists()

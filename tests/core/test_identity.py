@@ -115,7 +115,7 @@ def test_without_a_checkpoint_only_the_same_command_gets_the_same_names(diary, m
 
 def test_damaged_notes_do_not_stop_the_run(diary, caplog):
     first = diary(crash_at=1)
-    Path("run/notes.json").write_bytes(b"\0" * 20)
+    Path("run/resumable-notes.json").write_bytes(b"\0" * 20)
     assert diary()[0] != first[0] and "notes.json is damaged" in caplog.text
 
 

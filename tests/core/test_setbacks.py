@@ -241,7 +241,7 @@ def test_a_job_whose_directory_is_deleted_makes_it_again():
 
 def test_a_job_does_without_its_name_file_and_its_times(monkeypatch):
     monkeypatch.setattr(os, "utime", lambda path: os.rmdir(path))
-    assert train(lambda step: os.unlink("run/writer.txt") if step == 2 else None, background=False)[0] == 15
+    assert train(lambda step: os.unlink("run/resumable-writer.txt") if step == 2 else None, background=False)[0] == 15
 
 
 def test_with_no_memory_for_a_copy_training_waits_for_the_save(monkeypatch, caplog):
@@ -291,7 +291,7 @@ def test_odd_damage_is_named_and_the_run_falls_back(harm):
 @pytest.mark.parametrize("text", [bytes(300), b"", b"[]", b'{"state": "running", "progress": [7]}'])
 def test_status_does_without_its_file(capsys, text):
     train(crash_at=4)
-    Path("run/status.json").write_bytes(text)
+    Path("run/resumable-status.json").write_bytes(text)
     assert main(["status", "run"]) == 0 and "stopped\n  loop 4/6" in capsys.readouterr().out
 
 
@@ -312,9 +312,9 @@ def test_without_locks_the_newest_job_takes_over(monkeypatch, number):
 
     monkeypatch.setattr(fcntl, "flock", refuse)
     train(crash_at=2)
-    Path("run/writer.txt").write_text("process 1 on another-host, which was killed")
+    Path("run/resumable-writer.txt").write_text("process 1 on another-host, which was killed")
     assert Store("run").volume.writer() is not None
-    os.utime("run/writer.txt", (0, 0))
+    os.utime("run/resumable-writer.txt", (0, 0))
     assert Store("run").volume.writer() is None
     newer = Store("run").volume.writing()
     with pytest.raises(ResumeError, match="has been taken over"):

@@ -57,7 +57,7 @@ def test_a_resume_needs_neither_the_other_run_nor_the_options(source):
         train("run", (0, 2), start_from="source", only=["model", "tree"])
     shutil.rmtree("source")
     assert train("fork", start_from="run") == train("run") == ([10, 6, 7, 10], 4)
-    shutil.move("run/start-from", "moved")
+    shutil.move("run/resumable-start-from", "moved")
     with pytest.raises(resumable.ResumeError, match="began with model, tree") as refusal:
         train("run")
     shutil.move("moved", re.search(r"Put that folder back, as (.*)\. \(", str(refusal.value))[1])
