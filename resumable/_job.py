@@ -24,7 +24,6 @@ from resumable._options import DRILL_VARIABLE, EXIT_FILE_VARIABLE, Options, back
 from resumable._plugins import adapters, ask
 from resumable._progress import describe
 from resumable._services import Services
-from resumable._signals import catching
 from resumable._state.layouts import require_known_layouts
 from resumable._state.records import Ending
 from resumable._state.scopes import Reach
@@ -74,6 +73,7 @@ class Job:
         self._stack = ExitStack()
         self._active: set[object] = set()
         self._signals = SignalHandler(self._context, self.engine)
+        observers.append(self._signals)
 
     @property
     def resumed(self) -> bool:
@@ -101,7 +101,7 @@ class Job:
                 self._stack.enter_context(self._no_loop_yet.waiting())
             self._activate_adapters()
             require_known_layouts()  # after the adapters, which keep a compiler out of this library
-            self._stack.enter_context(catching(options.signals, self._signals.on_signal))
+            self._stack.enter_context(self._signals.running())
             if options.discover:
                 self._stack.enter_context(watching_appends(self._on_append))
                 self._stack.enter_context(self._context.program.surroundings.watching())

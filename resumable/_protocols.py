@@ -257,6 +257,8 @@ class Adapter:
 
     #: Names this adapter's arrays and values in a checkpoint.
     name = ""
+    #: Parts of the command lines of the framework's own child processes, whose death cannot change a result.
+    helper_programs: tuple[str, ...] = ()
 
     def handler(self, value: Any) -> Handler | None:
         """The handler for one of the framework's objects."""

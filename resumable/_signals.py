@@ -47,6 +47,11 @@ def stop_signals() -> set[int]:
     return {number for _, previous in _in_effect for number in previous}
 
 
+def is_caught(number: int) -> bool:
+    """Whether this signal goes to the run. The program may have set a handler of its own since the run began."""
+    return any(signal.getsignal(number) is handle for handle, _ in _in_effect)
+
+
 @contextmanager
 def blocked(numbers: Collection[int]) -> Iterator[None]:
     """Holds these signals back until the block ends. A process started inside the block inherits the mask."""

@@ -1,6 +1,7 @@
 """What an adapter is built from. See docs/extending.md."""
 
 from resumable._arrays import Array, Lent, LiveArray, Rows, Span, empty_bytes
+from resumable._children.helpers import tending_helpers
 from resumable._consent import allows_inexact, refuse_inexact, warn_of_loss
 from resumable._errors import Mismatch, Unstorable, notify, warn
 from resumable._frames import calling_objects
@@ -62,6 +63,7 @@ __all__ = [
     "source_for",
     "started_at",
     "stop_signals",
+    "tending_helpers",
     "this_process",
     "warn",
     "warn_of_loss",

@@ -42,6 +42,9 @@ class Observer:
         """Whether to save, at a save point where a pass asks the engine. Not asked in a loop that a rank may skip."""
         return False
 
+    def before_save(self) -> None:
+        """The state is about to be read for a checkpoint or a snapshot. Raise to prevent that."""
+
     def on_commit(self, name: str, progress: list[Progress]) -> None:
         """A checkpoint, not a snapshot, is durable. Called in the writing thread, so it must not call into the run.
 

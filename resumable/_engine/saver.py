@@ -120,6 +120,7 @@ class Saver:
         if not manner.is_required and not self.writer.has_ended():
             return None  # a rank is silent. If it has died, the program's next collective says so
         self.writer.wait()
+        self._announce()
         setbacks.note_attempt()
         is_required = manner.is_required or setbacks.is_patience_over
         try:
@@ -132,6 +133,10 @@ class Saver:
             self._note_failure(error)
             return None
         return save
+
+    def _announce(self) -> None:
+        for observer in self._context.observers:
+            observer.before_save()
 
     def _draft(self, chain: list[Level], background: bool) -> Save:
         program, innermost = self._program, chain[-1]
@@ -229,6 +234,7 @@ class Saver:
         if ranks.rank and not is_sharded:
             return
         self.writer.wait()
+        self._announce()
         logs = {id(node.value) for node, handler in scan.objects() if handler.role is Role.LOG and not ending}
         saved = (capture(tracker, scan, logs) if tracker else self._capture(scan, logs)).saved
         save = Save(

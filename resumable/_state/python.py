@@ -67,6 +67,7 @@ class StatefulHandler(Handler):
 
 class PythonAdapter(Adapter):
     name = "numpy"
+    helper_programs = (".resource_tracker import main",)
 
     def handler(self, value: Any) -> Handler | None:
         cls = type(value)  # ask the class, since a dictionary with attribute access claims to have any name

@@ -75,7 +75,7 @@ def test_the_users_files_outlast_all_that_a_run_and_the_commands_do(tmp_path, is
     total, steps, second_id = train(directory, resume=False)
     assert (total, len(steps)) == (15, 6) and second_id != first_id
     assert_untouched()
-    assert resumable.load(f"{directory}/set-aside/run-2").variables["w"][0] == 10
+    assert resumable.load(f"{directory}/set-aside/run-2").variables["w"][0] == 15
 
 
 def test_a_script_goes_on_writing_its_own_status(capsys):
@@ -116,10 +116,10 @@ def as_an_earlier_release_left_it():
 def test_a_run_of_an_earlier_release_keeps_its_id_and_its_status(capsys):
     first_id = train()[2]
     as_an_earlier_release_left_it()
-    shutil.copytree("run/ckpt-00000006", "run/ckpt-00000007", ignore=lambda *_: ["manifest.json"])
-    Path("run/ckpt-00000007/incomplete").touch()
+    shutil.copytree("run/ckpt-00000006", "run/ckpt-00000009", ignore=lambda *_: ["manifest.json"])
+    Path("run/ckpt-00000009/incomplete").touch()
     assert main(["status", "run"]) == 0 and "finished" in capsys.readouterr().out
-    assert main(["rollback", "run"]) == main(["status", "run"]) == 0 and "stopped" in capsys.readouterr().out
+    assert main(["rollback", "run", "5"]) == main(["status", "run"]) == 0 and "stopped" in capsys.readouterr().out
     assert train() == (15, [5], first_id) and not list(Path("run").rglob("incomplete"))
     assert train(resume=False)[2] != first_id
 

@@ -89,5 +89,5 @@ def test_workers_end_with_a_trainer_that_is_killed(tmp_path):
     trainer.wait_for("step 0.0")
     workers = psutil.Process(trainer.pid).children()
     os.kill(trainer.pid, signal.SIGKILL)
-    assert trainer.wait(clean_up=False) and len(workers) == 2
+    assert trainer.wait(clean_up=False) and len(workers) == 2 + (sys.platform == "linux")  # and the witness
     assert not [it for it in psutil.wait_procs(workers, timeout=2)[1] if it.status() != psutil.STATUS_ZOMBIE]

@@ -5,15 +5,12 @@ import runpy
 import sys
 from pathlib import Path
 
-left = int(sys.argv[1])
 
-
-def on_event(event, arguments):
-    global left
+def on_event(event, arguments, left=[int(sys.argv[1])]):  # noqa: B006 - in a global, the count would be saved
     is_file_operation = event in ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.chmod", "os.link")
     if is_file_operation and "ckpt-" in str(arguments[0]):
-        left -= 1
-        if not left:
+        left[0] -= 1
+        if not left[0]:
             os.kill(os.getpid(), 9)
 
 

@@ -46,6 +46,7 @@ _NAMEABLE = tuple(
 
 class TorchAdapter(Adapter):
     name = "torch"
+    helper_programs = ("torch/_inductor/compile_worker", "torch_shm_manager")
 
     def handler(self, value: Any) -> Handler | None:
         cls = type(value)

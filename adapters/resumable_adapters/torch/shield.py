@@ -14,7 +14,7 @@ from functools import cache
 from multiprocessing import forkserver, resource_tracker
 from typing import Any, TypeVar
 
-from resumable.adapter import blocked, catching, stop_signals
+from resumable.adapter import blocked, catching, stop_signals, tending_helpers
 from resumable_adapters.patch import replaced
 
 _CAN_SHIELD = hasattr(signal, "pthread_sigmask")
@@ -115,7 +115,7 @@ def starting(method: str) -> Iterator[None]:
     if method != "fork":
         with blocked(signals()):
             resource_tracker.ensure_running()  # which unblocks some of them, the first time
-    with blocked(signals()), _own_fork_server(tuple(signals()) if method == "forkserver" else ()):
+    with tending_helpers(), blocked(signals()), _own_fork_server(tuple(signals()) if method == "forkserver" else ()):
         yield
 
 

@@ -5,6 +5,7 @@ indices, without loading what it skips.
 """
 
 import pickle
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind, _MultiProcessingDataLoaderIter
 
-from resumable.adapter import Skip, warn_of_loss
+from resumable.adapter import Skip, tending_helpers, warn_of_loss
 from resumable_adapters.patch import replaced
 from resumable_adapters.torch import carried, shield
 from resumable_adapters.torch.worker_state import WorkerState
@@ -113,6 +114,14 @@ class Workers(_MultiProcessingDataLoaderIter):
             if mid_pass:
                 self._plan(saved)
             self._reset(loader)
+
+    def _shutdown_workers(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        stock = super()._shutdown_workers
+        if self._shutdown or is_finalizing():  # at exit this module's globals may be gone
+            stock()  # type: ignore[no-untyped-call]
+            return
+        with tending_helpers():
+            stock()  # type: ignore[no-untyped-call]
 
     def _plan(self, saved: dict[str, Any]) -> None:
         self._skip = self._rotation = saved["done"]

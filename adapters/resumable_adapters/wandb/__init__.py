@@ -27,6 +27,7 @@ _MACHINERY = tuple(f"wandb.{it}" for it in ("sdk.wandb_", "sdk.lib.", "apis.", "
 
 class WandbAdapter(Adapter):
     name = "wandb"
+    helper_programs = ("wandb-core",)
 
     def handler(self, value: Any) -> Handler | None:
         return media.handler(value)
