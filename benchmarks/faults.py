@@ -7,6 +7,7 @@ import random
 import re
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -65,7 +66,7 @@ def fine_tune(directory=None, keep=3, crash_at=None):
     optimizer, steps = torch.optim.Adam(model.parameters()), []
     run = resumable.Run(directory, bar="none", keep=keep, ignore=["steps", "crash_at"]) if directory else nullcontext()
     with suppress(Crash), run:
-        for step in resumable.loop(range(9), save_every=1) if directory else range(9):
+        for step in resumable.loop(range(8), save_every=1) if directory else range(8):
             if step == crash_at:
                 raise Crash
             model[0].requires_grad_(step < 2)
@@ -80,10 +81,12 @@ def flips(folder, count):
     """One byte of the newest checkpoint is changed, and the run is resumed. Every other run keeps only that one."""
     expected, _ = fine_tune()
     tally, run = Counter(wrong=0, unresumable=0, unnoticed=0), folder / "run"
+    for keep in (1, 3):
+        fine_tune(folder / f"keep-{keep}", keep, crash_at=7)
     for trial in range(count):
         shutil.rmtree(run, ignore_errors=True)
         keep = 1 if trial % 2 else 3
-        fine_tune(run, keep, crash_at=7)
+        subprocess.run(["cp", "-a", folder / f"keep-{keep}", run], check=True)  # which keeps the links
         dice = random.Random(trial)  # a resume sets the global generator back
         file = dice.choice(sorted(max(run.glob("ckpt-*")).iterdir()))
         data = bytearray(file.read_bytes())
@@ -92,7 +95,7 @@ def flips(folder, count):
         end = 8 + int.from_bytes(data[:8], "little") if is_in_header else len(data)
         data[dice.randrange(end)] ^= dice.randrange(1, 256)
         file.write_bytes(data)
-        tally["in a shared file"] += file.stat().st_nlink > 1
+        tally["in a file that checkpoints share"] += file.stat().st_nlink > 1
         tally["in a manifest"] += is_manifest
         tally["aimed at a header"] += is_in_header
         try:
@@ -102,7 +105,7 @@ def flips(folder, count):
             tally["unresumable"] += 1
             continue
         tally["resumed exactly" if weights == expected else "wrong"] += 1
-        tally["steps redone"] += len(steps) - 2
+        tally["steps redone"] += len(steps) - 1
         tally["unnoticed"] += not any("damaged" in str(it.message) for it in told)
     return tally
 
