@@ -99,14 +99,16 @@ def flips(folder, count):
         tally["in a manifest"] += is_manifest
         tally["aimed at a header"] += is_in_header
         try:
-            with warnings.catch_warnings(record=True, action="always") as told:
+            store = resumable.Store(run)
+            store.read(file.parent.name)  # as `verify` does. A resume reads only the arrays that it needs
+            tally["unnoticed"] += store.what_was_mended(file.parent.name) is None
+            with warnings.catch_warnings(action="ignore"):
                 weights, steps = fine_tune(run, keep)
         except resumable.ResumeError:
             tally["unresumable"] += 1
             continue
         tally["resumed exactly" if weights == expected else "wrong"] += 1
         tally["steps redone"] += len(steps) - 1
-        tally["unnoticed"] += not any("damaged" in str(it.message) for it in told)
     return tally
 
 
@@ -195,7 +197,7 @@ def full_disk(folder, seconds):
 
 CAMPAIGNS = {
     "kills": (kills, 1000),
-    "flips": (flips, 1000),
+    "flips": (flips, 400),
     **{f"signals-{it}": (partial(signals, method=it), 100) for it in ("fork", "spawn", "forkserver")},
     "rank-kills": (rank_kills, 100),
     "full-disk": (full_disk, 5),

@@ -131,3 +131,16 @@ def test_a_pool_still_works_after_ctrl_c_as_a_notebook_needs():
     """
     done = subprocess.run([sys.executable, "-c", code], timeout=60, start_new_session=True, capture_output=True)
     assert results(done.stdout.decode()) == ["result: [1, 2]"], done.stderr
+
+
+def test_the_death_of_a_frameworks_own_helper_does_not_cost_the_save():
+    code = """if True:
+        import os, signal, resumable
+        from multiprocessing import resource_tracker
+        resource_tracker.ensure_running()
+        with resumable.Run("run", {}, discover=False):
+            for step in resumable.loop(range(3)):
+                os.killpg(os.getpid(), signal.SIGUSR1)
+    """
+    done = subprocess.run([sys.executable, "-c", code], timeout=60, start_new_session=True, capture_output=True)
+    assert b"saved and stopped at loop 1/3" in done.stderr

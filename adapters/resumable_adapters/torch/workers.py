@@ -118,10 +118,10 @@ class Workers(_MultiProcessingDataLoaderIter):
     def _shutdown_workers(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         stock = super()._shutdown_workers
         if self._shutdown or is_finalizing():  # at exit this module's globals may be gone
-            stock()  # type: ignore[no-untyped-call]
+            stock()
             return
         with tending_helpers():
-            stock()  # type: ignore[no-untyped-call]
+            stock()
 
     def _plan(self, saved: dict[str, Any]) -> None:
         self._skip = self._rotation = saved["done"]
