@@ -5,10 +5,13 @@ import re
 import signal
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from msgspec import MsgspecError
 
 from resumable._frames import module_of, outward
+from resumable._streams import leaving_nothing_behind, write_through
 from resumable._user_code import is_user_module
 
 #: The exceptions that Python or msgspec may raise while decoding malformed data.
@@ -110,15 +113,19 @@ def warn(message: str, line: tuple[str, int] | None = None, *, page: str | None 
     """Give an `InexactWarning`, at a file's line, or else at the user's line that is running."""
     if line is None:
         caution(message, page, InexactWarning)
-    else:
-        warnings.warn_explicit(with_page(message, page), InexactWarning, *line)
+        return
+    message = with_page(message, page)
+    with _saying(message, "py.warnings"):
+        warnings.warn_explicit(message, InexactWarning, *line)
 
 
 def caution(message: str, page: str | None, category: type[Warning]) -> None:
     """Warn at the user's line that is running."""
     frames = enumerate(outward(sys._getframe()), 1)
     level = next((level for level, frame in frames if is_user_module(module_of(frame))), 3)
-    warnings.warn(with_page(message, page), category, stacklevel=level)
+    message = with_page(message, page)
+    with _saying(message, "py.warnings"):
+        warnings.warn(message, category, stacklevel=level)
 
 
 def notify(message: str, *, page: str | None = None) -> None:
@@ -126,7 +133,28 @@ def notify(message: str, *, page: str | None = None) -> None:
     message = with_page(message, page)
     logger = logging.getLogger("resumable")
     if not logger.hasHandlers():
-        print(f"resumable: {message}", file=sys.stderr, flush=True)
+        _say_on_stderr(message)
     elif logger.level <= logging.INFO:
         # Not `logger.info`: the root logger's default level would hide that the run has resumed.
-        logger.handle(logger.makeRecord(logger.name, logging.INFO, "resumable", 0, message, (), None))
+        with _saying(message, logger.name):
+            logger.handle(logger.makeRecord(logger.name, logging.INFO, "resumable", 0, message, (), None))
+
+
+@contextmanager
+def _saying(message: str, logger_name: str) -> Iterator[None]:
+    """The block hands `message` to the program's own means of showing it. Their failure must not end the job."""
+    handlers = [*logging.getLogger(logger_name).handlers, *logging.root.handlers]
+    try:
+        with leaving_nothing_behind([sys.stderr, *(vars(handler).get("stream") for handler in handlers)]):
+            yield
+    except Warning:  # the program has asked for warnings to be errors
+        raise
+    except Exception:
+        _say_on_stderr(message)
+
+
+def _say_on_stderr(message: str) -> None:
+    for stream in (sys.stderr, sys.__stderr__):
+        with suppress(Exception):  # if both fail, there is nowhere left to say so
+            write_through(stream, f"resumable: {message}\n")
+            return

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from resumable._looking import is_huge
+
 Metric = float | int | str
 UNNAMED = "loop"
 _LONGEST_NAME = 40
@@ -59,8 +61,15 @@ def describe(loops: list[Progress]) -> str:
 
 def to_metric(value: Any) -> Metric:
     """Converts a value given to `show` to a number or a text. For a tensor, this waits for its device."""
-    if type(value) in (int, float, str):
+    try:
+        return _as_metric(value)
+    except Exception as error:  # it is only for show, and the bar says what went wrong
+        return f"<{type(error).__name__}>"
+
+
+def _as_metric(value: Any) -> Metric:
+    if type(value) in (float, str) or (type(value) is int and not is_huge(value)):
         return value  # type: ignore[no-any-return]
     if hasattr(value, "shape") and all(size == 1 for size in value.shape):
-        return to_metric(value.item() if hasattr(value, "item") else value.numpy().item())
+        return _as_metric(value.item() if hasattr(value, "item") else value.numpy().item())
     return str(value)

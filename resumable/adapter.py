@@ -17,6 +17,7 @@ from resumable._state.python import StatefulHandler
 from resumable._state.restore import preserving_generators
 from resumable._storage.claim import this_process
 from resumable._storage.volume import Volume
+from resumable._streams import is_terminal, write_through
 from resumable._user_code import is_user_module
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "generators_in",
     "has_launch_stamp",
     "is_looping",
+    "is_terminal",
     "is_user_module",
     "live_array",
     "notify",
@@ -65,4 +67,5 @@ __all__ = [
     "this_process",
     "warn",
     "warn_of_loss",
+    "write_through",
 ]

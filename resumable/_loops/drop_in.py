@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from resumable._errors import WrongType
 from resumable._loops.loop import Loop, make_spec
+from resumable._streams import is_terminal
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ class tqdm(Loop[T]):
     ) -> None:
         options = {"leave": True} | dict(zip(_IN_ORDER, in_order)) | options
         if options.get("disable", False) is None:  # tqdm's way to say "only on a terminal"
-            options["disable"] = not (options.get("file") or sys.stderr).isatty()
+            options["disable"] = not is_terminal(options.get("file") or sys.stderr)
         given = {name: value for name, value in options.items() if value is not None}
         whole = None if total is None or not 0 <= total < math.inf else math.ceil(total)
         super().__init__(make_spec(() if iterable is None else iterable, total=whole, desc=desc, **given))

@@ -7,10 +7,13 @@ import threading
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Protocol
 
-from resumable._errors import ResumeError
+from resumable._errors import ResumeError, notify
+from resumable._looking import text_of
 from resumable._loops import meter
+from resumable._loops.guarded_bar import GuardedBar
 from resumable._loops.passes import Pass, Spec, Supervisor
 from resumable._loops.sources import END
 from resumable._options import Backend, backend
@@ -34,6 +37,7 @@ class OpenLoops:
         #: Bars that are updated by hand: those not drawn yet, oldest first, and how many are on the screen.
         self.unshown: Unshown = weakref.WeakKeyDictionary()
         self.shown_by_hand = 0
+        self._has_a_bar_failed = False
         #: Oldest first. Those driven by a `for` nest in this order.
         self.passes: list[Pass] = []
         #: By name, the loops begun in each pass's present iteration. `None` stands for the top level.
@@ -108,7 +112,13 @@ class OpenLoops:
 
     def new_bar(self, **options: Any) -> Bar:
         depth = self.shown_by_hand + sum(other.meter.bar is not None for other in self.passes)
-        return (self.backend or backend("auto"))(depth=depth, **options)
+        make = partial(self.backend or backend("auto"), depth=depth, **options)
+        return GuardedBar(make, self._tell_of_failure)
+
+    def _tell_of_failure(self, error: Exception) -> None:
+        if not self._has_a_bar_failed:
+            self._has_a_bar_failed = True
+            notify(f"a bar cannot be drawn, so its loop goes on without it: {text_of(error):.200}", page="bar-failed")
 
     def skip(self, iterator: Iterator[Any], count: int) -> None:
         """Discard items that were done before a resume, under a bar if that takes a while."""

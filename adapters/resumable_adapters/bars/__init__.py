@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from resumable import Bar
+from resumable.adapter import is_terminal
 
 
 def in_notebook() -> bool:
@@ -13,7 +14,7 @@ def in_notebook() -> bool:
 
 def open_suitable_bar(**options: Any) -> Bar:
     """`bar="auto"`: tqdm where someone is watching, plain lines elsewhere."""
-    if in_notebook() or (options.get("file") or sys.stderr).isatty():
+    if in_notebook() or is_terminal(options.get("file") or sys.stderr):
         from resumable_adapters.bars.tqdm import open_bar
 
         return open_bar(**options)

@@ -6,6 +6,7 @@ import time
 from typing import Any, TextIO
 
 from resumable import Progress
+from resumable.adapter import write_through
 from resumable_adapters.bars import words
 
 CALM = 30.0  # seconds between lines
@@ -36,7 +37,7 @@ class LogBar:
         _last_line[self._depth], self._shown = time.monotonic(), progress.index
         place = f"{words.count(progress)} [{words.times(progress)}]"
         line = f"{words.plain(progress.label)}: {place} {words.details(progress)}"
-        print("  " * self._depth + line.rstrip(), file=self._file or sys.stderr, flush=True)
+        write_through(self._file or sys.stderr, "  " * self._depth + line.rstrip() + "\n")
 
 
 class NoBar:

@@ -8,6 +8,7 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from resumable import Progress
+from resumable.adapter import is_terminal
 from resumable_adapters.bars import in_notebook, words
 from resumable_adapters.bars.screen import LineBar
 
@@ -15,7 +16,7 @@ from resumable_adapters.bars.screen import LineBar
 class RichBar(LineBar):
     def __init__(self, **options: Any) -> None:
         super().__init__(**self.own_options(options))
-        has_colour = self.file.isatty() or in_notebook()
+        has_colour = is_terminal(self.file) or in_notebook()
         self._console = Console(file=io.StringIO(), force_terminal=has_colour, force_jupyter=False, width=9999)
 
     def render(self, progress: Progress, width: int) -> str:

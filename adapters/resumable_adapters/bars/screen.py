@@ -8,12 +8,14 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TextIO, cast
 
 import wcwidth
 
 from resumable import Progress
+from resumable.adapter import is_terminal, write_through
 from resumable_adapters.bars import in_notebook
 
 _UP, _CLEAR_DOWN = "\x1b[A", "\x1b[J"
@@ -45,7 +47,9 @@ class _Screen:
         self._height = 0  # the number of lines drawn; the cursor is on the last one
         self._is_mid_line = False  # the program has printed part of a line, which the bars must not cover
         self._replaced: list[tuple[Any, str, _Above]] = []
-        if file.isatty():
+        #: What went wrong during one of the program's prints. It is raised at a bar's next draw instead.
+        self._failure: Exception | None = None
+        if is_terminal(file):
             self._intercept()
 
     def _intercept(self) -> None:
@@ -58,7 +62,7 @@ class _Screen:
         ]
         for holder, name in holders:
             stream = getattr(holder, name)
-            if hasattr(stream, "isatty") and not isinstance(stream, _Above) and not stream.closed and stream.isatty():
+            if not isinstance(stream, _Above) and is_terminal(stream):
                 self._replaced.append((holder, name, _Above(stream, self)))
                 setattr(holder, name, self._replaced[-1][2])
 
@@ -68,8 +72,11 @@ class _Screen:
                 setattr(holder, name, above.stream)
 
     def size(self) -> os.terminal_size:
-        found = os.get_terminal_size(self.file.fileno()) if self.file.isatty() else (0, 0)
-        return os.terminal_size((found[0] or 100, found[1] or 24))
+        try:
+            columns, rows = os.get_terminal_size(self.file.fileno())
+        except (AttributeError, OSError, ValueError):  # it is no terminal, or only passes for one
+            columns = rows = 0
+        return os.terminal_size((columns or 100, rows or 24))
 
     def _erase(self) -> str:
         height, self._height = self._height, 0
@@ -78,6 +85,8 @@ class _Screen:
     def redraw(self, kept: str | None = None) -> None:
         """`kept` is a finished bar's line, to stay above the others."""
         with self._lock:
+            if self._failure is not None:
+                raise self._failure
             if self._is_mid_line and kept is None:
                 return
             columns, rows = self.size()
@@ -88,19 +97,28 @@ class _Screen:
 
     def _write(self, text: str) -> None:
         encoding = getattr(self.file, "encoding", None) or "utf-8"
-        self.file.write(text.encode(encoding, "replace").decode(encoding))
-        self.file.flush()
+        write_through(self.file, text.encode(encoding, "replace").decode(encoding))
 
     def print(self, stream: TextIO, text: str) -> int:
-        if os.getpid() != self._process or not text:  # a forked worker does not own the bars
+        is_forked = os.getpid() != self._process  # such a worker does not own the bars
+        if is_forked or self._failure is not None or not text:
             return stream.write(text)
         with self._lock:
-            self._write(self._erase())
+            with self._keeping_failure():
+                self._write(self._erase())
             stream.write(text)
-            stream.flush()
-            self._is_mid_line = not text.endswith("\n")
-            self.redraw()
+            with self._keeping_failure():
+                stream.flush()
+                self._is_mid_line = not text.endswith("\n")
+                self.redraw()
         return len(text)
+
+    @contextmanager
+    def _keeping_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._failure = error
 
 
 def _screen_for(stream: TextIO) -> Any:
@@ -118,13 +136,17 @@ class LineBar:
         self, depth: int = 0, file: TextIO | None = None, leave: bool | None = None, mininterval: float = 0.1
     ) -> None:
         stream = file or sys.stderr
-        stream = stream.stream if isinstance(stream, _Above) else stream
-        if id(stream) not in _screens:
-            _screens[id(stream)] = _screen_for(cast(TextIO, stream))
-        self._screen = _screens[id(stream)]
-        self._screen.lines[self] = ""
+        self.file = cast(TextIO, stream.stream if isinstance(stream, _Above) else stream)
         self._stays = depth == 0 if leave is None else leave
-        self.file, self.interval = self._screen.file, mininterval
+        self.interval = mininterval
+
+    def _take_line(self) -> Any:
+        """Returns the screen. It is not touched before the first draw, so a bar that cannot be made leaves no trace."""
+        if id(self.file) not in _screens:
+            _screens[id(self.file)] = _screen_for(self.file)
+        screen = _screens[id(self.file)]
+        screen.lines.setdefault(self, "")
+        return screen
 
     @staticmethod
     def own_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -134,11 +156,12 @@ class LineBar:
         raise NotImplementedError
 
     def draw(self, progress: Progress) -> None:
-        self._screen.lines[self] = self.render(progress, self._screen.size().columns - 1)
-        self._screen.redraw()
+        screen = self._take_line()
+        screen.lines[self] = self.render(progress, screen.size().columns - 1)
+        screen.redraw()
 
     def close(self, progress: Progress) -> None:
-        screen = self._screen
+        screen = self._take_line()
         del screen.lines[self]
         try:
             screen.redraw(self.render(progress, screen.size().columns - 1) if self._stays else None)
