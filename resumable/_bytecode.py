@@ -151,6 +151,25 @@ def operands(code: CodeType, *operations: str) -> frozenset[str]:
     return frozenset(step.argval for step in steps if step.opname in operations)
 
 
+@lru_cache(maxsize=4096)
+def receivers(code: CodeType, method: str) -> frozenset[str]:
+    """The last name before each use of an attribute: `b` for `a.b.method()`, and also for `a.b[key].method()`."""
+    found = set()
+    for inner in (it for it in nested_code(code) if method in it.co_names):
+        #: By where an expression begins in the source, the last name in it so far.
+        last_names: dict[object, list[str]] = {}
+        begins: object = None
+        for step in dis.get_instructions(inner):
+            is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+            if is_attribute and step.argval == method and begins in last_names:
+                found.update(last_names[begins])
+            begins = step.positions and (step.positions.lineno, step.positions.col_offset)
+            loaded = [step.argval] if is_attribute else [name for it, name in variable_uses(step) if it == "LOAD"]
+            if loaded:
+                last_names[begins] = loaded
+    return frozenset(found)
+
+
 @lru_cache(maxsize=512)
 def loaded_variables(code: CodeType) -> frozenset[str]:
     """The local variables that `code` reads anywhere."""

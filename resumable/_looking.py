@@ -11,11 +11,27 @@ def is_a(value: Any, kind: Any) -> bool:
     return issubclass(type(value), kind)
 
 
+def is_orderly(value: Any) -> bool:
+    """Whether its class (or itself, if it is one) can be hashed and compared. A metaclass may forbid that."""
+    cls = value if issubclass(type(value), type) else type(value)
+    if type(cls) is type:
+        return True
+    try:
+        return cls in {cls} and cls not in (None,)
+    except Exception:
+        return False
+
+
 def defines(cls: type, name: str) -> bool:
     """`hasattr` would go on to ask the metaclass, which may claim to have any name, or raise."""
     if type(cls) is type:  # the usual case, and much quicker
         return hasattr(cls, name)
     return any(name in vars(base) for base in cls.__mro__)
+
+
+def class_member(cls: type, name: str) -> Any:
+    """What a class or one of its bases holds under a name, or None."""
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
 
 
 def is_huge(number: int) -> bool:

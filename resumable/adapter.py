@@ -15,6 +15,7 @@ from resumable._state.files import put_back, read_content, set_tail_aside
 from resumable._state.generators import generators_in
 from resumable._state.python import StatefulHandler
 from resumable._state.restore import preserving_generators
+from resumable._state.windows import windowed
 from resumable._storage.claim import this_process
 from resumable._storage.volume import Volume
 from resumable._streams import is_terminal, write_through
@@ -67,5 +68,6 @@ __all__ = [
     "this_process",
     "warn",
     "warn_of_loss",
+    "windowed",
     "write_through",
 ]

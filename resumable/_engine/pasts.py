@@ -90,6 +90,7 @@ class Pasts:
         scan, read = self._scan(found)
         if self._program.wait_for_work(read):
             scan, read = self._scan(found)
+        found.values = [it for it in found.values if id(it) not in scan.resized]
         pasts = level.start.captures() if level.start else []
         spent = sum(it.nbytes for it in {it for past in pasts for it in past.copies.values()})
         if spent + self._size(scan, read) > MAX_PAST_BYTES:

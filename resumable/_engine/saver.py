@@ -15,8 +15,9 @@ from resumable._engine.levels import Level, owned_by
 from resumable._engine.pasts import PutOff, verify
 from resumable._engine.ranks import Place
 from resumable._engine.waiting import Waiting
-from resumable._errors import SaveError, Unstorable, notify
+from resumable._errors import ResumeError, SaveError, Unstorable, notify
 from resumable._logs import open_logs
+from resumable._looking import is_a, text_of
 from resumable._plugins import adapters, ask
 from resumable._protocols import Guard, Handler, Role
 from resumable._state import report
@@ -42,13 +43,11 @@ _WRAPPERS = 3  # how many layers of wrappers, such as `enumerate`, are searched 
 
 def feeding(chain: list[Level]) -> set[int]:
     """The iterators that feed these loops, and that a replay brings to their places."""
-    found = [
-        it for level in chain for it in (level.loop.iterator, level.loop.spec.iterable) if isinstance(it, Iterator)
-    ]
+    found = [it for level in chain for it in (level.loop.iterator, level.loop.spec.iterable) if is_a(it, Iterator)]
     found += [level.tape.iterator for level in chain if level.tape]
     for _ in range(_WRAPPERS):
         inner = (it for it in gc.get_referents(*found) if issubclass(type(it), Iterator | tuple))
-        found += [it for it in inner if not isinstance(it, tuple) or len(it) < 100]
+        found += [it for it in inner if not is_a(it, tuple) or len(it) < 100]
     return set(map(id, found)) - {id(it) for level in chain for it in level.loop.driver.advanced_by_body()}
 
 
@@ -131,7 +130,20 @@ class Saver:
                 raise
             self._note_failure(error)
             return None
+        except Exception as error:
+            if is_required:
+                raise
+            self._survive(error)
+            return None
         return save
+
+    def _survive(self, error: Exception) -> None:
+        """What no value could be blamed for is a failed save: the job goes on, and its last checkpoint stands."""
+        is_misuse = bool(self._options.state) and not self._program.tracker.has_checked_given
+        if is_misuse or isinstance(error, PutOff | ResumeError | Warning):
+            raise error
+        self._note_failure(SaveError(text_of(error)))
+        self._context.wake_up()
 
     def _draft(self, chain: list[Level], background: bool) -> Save:
         program, innermost = self._program, chain[-1]
@@ -166,6 +178,12 @@ class Saver:
 
     def rehearse(self, chain: list[Level]) -> None:
         """Find out what a save would hold and lose here, and tell the user. Nothing is copied or written."""
+        try:
+            self._rehearse(chain)
+        except Exception as error:
+            self._survive(error)
+
+    def _rehearse(self, chain: list[Level]) -> None:
         chain[-1].loop.source.position()  # this call makes the source update its `owned`
         scan = self._program.scan(full=True, defers=self._program.tracker.is_costly_input)
         if self._program.wait_for_work(scan.nodes):

@@ -28,6 +28,7 @@ from resumable._lookahead.values import (
     known,
     objects_in,
 )
+from resumable._looking import class_member, defines, is_a
 
 _MOST_OPTIONS = 32
 _IDLE = ("NOP", "RESUME", "EXTENDED_ARG", "PRECALL", "MAKE_CELL", "COPY_FREE_VARS", "NOT_TAKEN", "TO_BOOL", "GET_ITER")
@@ -233,7 +234,7 @@ class Interpreter:
             self.read(value, *keys)
             for holder in objects_in(owner):
                 # A store into a list depends on its length.
-                is_read = _stores_by_code(holder, step.argval) or isinstance(holder, list | deque)
+                is_read = _stores_by_code(holder, step.argval) or is_a(holder, list | deque)
                 self.read(known(holder) if is_read else UNKNOWN)
                 world.store(holder, step.argval, LOOP if value == LOOP else UNKNOWN)
         elif name in ("KW_NAMES", "CALL", "CALL_KW", "CALL_FUNCTION_EX"):
@@ -341,10 +342,11 @@ def _effect(step: dis.Instruction, jump: bool = False) -> int:
 def _may_depend_on_content(tested: Value) -> bool:
     """Whether `if tested:` may look at the value's content, through `__bool__` or `__len__`."""
     kinds = (type(it.value) if isinstance(it, Known) else list for it in tested)
-    return any(hasattr(kind, "__bool__") or hasattr(kind, "__len__") for kind in kinds)
+    return any(defines(kind, "__bool__") or defines(kind, "__len__") for kind in kinds)
 
 
 def _stores_by_code(holder: Any, name: str | None) -> bool:
     """Whether setting an attribute, or an item, runs the user's code."""
-    setter = getattr(getattr(type(holder), name, None), "fset", None) if name else None
-    return is_users(setter or getattr(type(holder), "__setattr__" if name else "__setitem__", None))
+    found = class_member(type(holder), name) if name else None
+    setter = found.fset if is_a(found, property) else None
+    return is_users(setter or class_member(type(holder), "__setattr__" if name else "__setitem__"))

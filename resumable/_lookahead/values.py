@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+from resumable._looking import class_member, defines
 from resumable._plugins import ask
 from resumable._protocols import Use
 from resumable._state.bulk import is_bulky
@@ -167,7 +168,7 @@ def _plain_attribute(owner: Any, name: str, found: Any, is_from_class: bool) -> 
         return UNKNOWN
     if type(found) is MethodType:
         return frozenset({Bound(Known(found.__func__), Known(found.__self__))})
-    return None if is_from_class and hasattr(type(found), "__get__") else known(found)
+    return None if is_from_class and defines(type(found), "__get__") else known(found)
 
 
 def _through_handler(owner: Any, name: str | None) -> Value | None:
@@ -192,9 +193,7 @@ def item(option: Option, key: Value | None) -> Value | None:
             return known(owner[name])
         members = owner.values() if type(owner) is dict and key is not None else owner
         return frozenset(map(Known, members)) if 0 < len(owner) <= _FEW else None
-    if isinstance(option, Known) and any(
-        is_users(getattr(type(owner), it, None)) for it in ("__getitem__", "__iter__")
-    ):
+    if isinstance(option, Known) and any(is_users(class_member(type(owner), it)) for it in ("__getitem__", "__iter__")):
         return None
     found = _through_handler(owner, name if isinstance(name, str) else None)
     return frozenset({Inside(owner)}) if found and found != UNKNOWN else found

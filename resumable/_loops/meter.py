@@ -4,6 +4,7 @@ import math
 import time
 from typing import Any
 
+from resumable._looking import is_orderly
 from resumable._plugins import ask
 from resumable._progress import Metric, Progress, to_metric
 from resumable._protocols import Bar
@@ -64,9 +65,10 @@ class Meter:
         """Reads the metrics. Unless `may_wait`, a tensor that is still being computed is shown at a later redraw."""
         for key, value in self.metrics.items():
             for candidate in (self._awaited.pop(key), value) if key in self._awaited else (value,):
-                if type(candidate) not in (int, float, str) and ask("is_gone", candidate):
+                may_be_tensor = is_orderly(candidate) and type(candidate) not in (int, float, str)
+                if may_be_tensor and ask("is_gone", candidate):
                     continue
-                if not may_wait and type(candidate) not in (int, float, str) and ask("is_pending", candidate):
+                if not may_wait and may_be_tensor and ask("is_pending", candidate):
                     self._awaited[key] = candidate
                     break
                 self._last_read[key] = to_metric(candidate)

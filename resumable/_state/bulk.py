@@ -11,6 +11,7 @@ from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
+from resumable._looking import is_a
 from resumable._plugins import ask
 from resumable._state import slots
 from resumable._state.thresholds import (
@@ -49,7 +50,7 @@ def is_bulky(container: Any, ignore: Collection[str] = ()) -> bool:
 
 
 def _items(container: Any) -> list[Any]:
-    return slots.flatten([container])[2] if isinstance(container, dict) else slots.items(container)
+    return slots.flatten([container])[2] if is_a(container, dict) else slots.items(container)
 
 
 def _few(items: list[Any]) -> list[Any]:
@@ -60,7 +61,7 @@ def _are_alike(items: list[Any]) -> bool:
     if len(set(map(type, items))) > 1:
         return False
     first, *others = _few(items)
-    has_fields = isinstance(first, dict) and type(next(iter(first), None)) is str
+    has_fields = is_a(first, dict) and type(next(iter(first), None)) is str
     return not has_fields or any(it.keys() == first.keys() for it in others)
 
 

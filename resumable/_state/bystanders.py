@@ -14,6 +14,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from resumable._bytecode import accumulated, all_names
+from resumable._looking import is_orderly
 from resumable._plugins import adapters, ask
 from resumable._protocols import Role
 from resumable._state import slots
@@ -52,7 +53,10 @@ class _Look:
             elif id(item) not in seen:
                 seen.add(id(item))
                 self.is_shared |= self._is_in_reach(item) and not callable(item)
-                waiting += self._inside(item)
+                try:
+                    waiting += self._inside(item)
+                except Exception:  # like any other value that cannot be saved
+                    self.is_plain = False
             if len(waiting) > MOST_OBJECTS:
                 self.is_plain = False
                 del waiting[MOST_OBJECTS:]
@@ -176,13 +180,16 @@ def _library_scopes(scan: Scan) -> Iterator[Scope]:
 
 def _may_be_state(name: str, value: Any, is_librarys: bool) -> bool:
     cls = type(value)
-    if name.startswith("__") or issubclass(cls, type | FunctionType | ModuleType):
+    if name.startswith("__") or not is_orderly(value) or issubclass(cls, type | FunctionType | ModuleType):
         return False
     if is_atom(value):
         return cls in (int, float) or value is None or not is_librarys
     if cls in (tuple, frozenset) or slots.is_proxy(value):
         return False
-    return not is_harmless(value)
+    try:
+        return not is_harmless(value)
+    except Exception:  # it could not be saved, and only what can be is watched
+        return False
 
 
 def _may_change(watched: _Watched) -> bool:

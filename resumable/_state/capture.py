@@ -13,17 +13,18 @@ from functools import cached_property
 from typing import Any
 
 from resumable._arrays import Array, LiveArray
-from resumable._errors import Unstorable
+from resumable._errors import ResumeError, Unstorable
+from resumable._looking import is_a, text_of
 from resumable._plugins import adapters, ask
 from resumable._protocols import Role
 from resumable._state import digests, in_flight, reading, sets, slots
 from resumable._state.bars import read_bars
-from resumable._state.exposure import Exposure, exposed_to
+from resumable._state.exposure import Exposure
 from resumable._state.functions import Recipes
 from resumable._state.graph import Scan
 from resumable._state.harmless import is_data
 from resumable._state.losses import Loss, forgotten, made_in_the_loops
-from resumable._state.nodes import Kind, Node
+from resumable._state.nodes import Kind, Node, reachable
 from resumable._state.python import StatefulHandler
 from resumable._state.records import SCOPE, Place, Record, SavedState, Tree
 from resumable._state.row_views import find_row_views
@@ -35,6 +36,7 @@ from resumable._state.thresholds import LARGE_BYTES
 from resumable._state.tracker import ORDER, Known, Tracker, hold
 from resumable._state.tree import Encoder, freeze
 from resumable._state.views import find_views
+from resumable._state.windows import description
 
 WRAPPED = "<wrapped>"
 NEW = "<new>"
@@ -109,9 +111,10 @@ class _Capture:
             tracker.compare(scan)
             for node in scan.nodes:
                 if tracker.name(node, scan) is not None or _is_held(node):
-                    self._add(node)
+                    self._add_or_lose(node)
             while self._waiting:
-                self._add(self._waiting.popleft())
+                self._add_or_lose(self._waiting.popleft())
+            tracker.has_checked_given |= scan.is_full
             loaded_by_others = self._mark_self_loading()
         finally:
             del self._encoder, self._state_encoder  # they refer back here; the cycle would keep tensors alive
@@ -165,7 +168,7 @@ class _Capture:
         node = self._scan.node(value)
         if node is None:
             return None
-        if isinstance(value, type) and (self._tracker.known(node) is None or self._tracker.catalog.can_look_up(value)):
+        if is_a(value, type) and (self._tracker.known(node) is None or self._tracker.catalog.can_look_up(value)):
             return None  # a class is found more reliably by its qualified name than by a path
         is_wrapper = value is node.wrapper
         if is_wrapper and not self._tracker.knows_wrapper(value):
@@ -189,6 +192,24 @@ class _Capture:
         self._referrers[node].append(self._node)
         return self._names[node]
 
+    def _add_or_lose(self, node: Node) -> None:
+        try:
+            self._add(node)
+        except Exception as error:
+            self._fail(node, error)
+
+    def _fail(self, node: Node, error: Exception, place: Key | None = None) -> None:
+        """Whatever has gone wrong in recording a value, it is a loss, unless `state=` has named it in error."""
+        if isinstance(error, ResumeError | Warning) or self._is_misuse(node):
+            raise error
+        if not isinstance(error, Unstorable):
+            path = slots.join(node.path, place) if place else node.path
+            error = Unstorable(f"recording {path} raised {text_of(error):.200}")
+        self._lose(node, error, place)
+
+    def _is_misuse(self, node: Node) -> bool:
+        return node.forced and not self._tracker.has_checked_given
+
     def _add(self, node: Node) -> None:
         if id(node.value) in self._skip:
             self._add_left_out(node)
@@ -211,19 +232,12 @@ class _Capture:
             if self._scan.is_full:
                 self._tracker.proofs.require(record, node, self._tracker.catalog, self._referred)
         except Unstorable as error:
-            if node.forced:
+            if self._is_misuse(node):
                 raise Unstorable(f"state[{node.path!r}] cannot be saved: {error.reason}", page=error.page) from error
-            self._lose(node, error)
-            return
+            raise
         if changed or is_whole or self._scan.is_full:
             self._add_slots(record, node, known, set(node.slots) if is_whole else changed)
-            try:
-                self._add_places(record, node, known, is_whole, changed)
-            except Unstorable as error:  # a key cannot be stored
-                if node.forced:
-                    raise
-                self._lose(node, error)
-                return
+            self._add_places(record, node, known, is_whole, changed)
         if not is_old and self._scan.is_full and (first := self._tracker.replaced_by(path)):
             record.was = first.form
         if record != Record(name, path, kind, is_old):
@@ -300,10 +314,10 @@ class _Capture:
         except Unstorable:
             raise
         except Exception as error:
-            if node.forced:
+            if self._is_misuse(node):
                 error.add_note(f"While reading the state of {node.path}. To leave it out, pass ignore=[{node.path!r}].")
                 raise
-            raise Unstorable(f"{node.described}, and reading its state raised {error!r:.200}") from error
+            raise Unstorable(f"{node.described}, and reading its state raised {text_of(error):.200}") from error
         if state:
             try:
                 record.state = self._state_encoder.encode(state)
@@ -322,7 +336,8 @@ class _Capture:
     @cached_property
     def _holding_much(self) -> set[Node]:
         unread = (node for node in self._scan.nodes if node.is_deferred and node.array is None)
-        return {holder for node in unread for holder in node.lineage() if holder.handler and holder.handler.is_complete}
+        holders = reachable(unread, lambda node: [node.parent] if node.parent else [])
+        return {holder for holder in holders if holder.handler and holder.handler.is_complete}
 
     def _add_part(self, record: Record, node: Node) -> None:
         """Records a new part. An attribute array is needed before its owner's state loads; other parts come with it."""
@@ -360,9 +375,9 @@ class _Capture:
             record.shell = None if record.old else encoder.shell(() if type(value) is tuple else value, node.path)
         else:
             # An old container is filled in place, so what it takes to make one is not needed.
-            is_filled = record.old and type(value) not in reading.CONTAINERS and not isinstance(value, tuple)
+            is_filled = record.old and type(value) not in reading.CONTAINERS and not is_a(value, tuple)
             record.whole = encoder.content(plain_copy(value) if is_filled else value, node.path)
-            if isinstance(value, set):
+            if is_a(value, set):
                 record.layout = encoder.encode(sets.read_layout(value))
 
     def _stand_in(self, node: Node, array: LiveArray) -> str | None:
@@ -382,8 +397,7 @@ class _Capture:
         assert array is not None
         if node in self._views:
             base, offset = self._views[node]
-            description = [array.kind, array.dtype, list(array.shape), array.meta]
-            record.view = ({"ref": self._name(base)}, offset, array.strides(), description)
+            record.view = ({"ref": self._name(base)}, offset, array.strides(), description(array))
         elif array.outlives_process and self._tracker.name(node, self._scan) is None:
             raise made_in_the_loops(node)  # a copy would not write to its file
         else:
@@ -419,7 +433,7 @@ class _Capture:
         raise made_in_the_loops(node)
 
     def _add_slots(self, record: Record, node: Node, known: Known | None, wanted: Collection[Key | None]) -> None:
-        loader = exposed_to(node) if self._scan.is_full and record.old else None
+        loader = self._exposure.exposed_to(node) if self._scan.is_full and record.old else None
         # An adapter's own load is known to keep such values in their places.
         is_plain = type(loader) is StatefulHandler
         for key, value in node.slots.items():
@@ -432,10 +446,8 @@ class _Capture:
             try:
                 tree = self._clock_reading(node, key, value) or self._encoder.encode(value, path)
                 record.slots.append((self._place(node, key), tree))
-            except Unstorable as error:
-                if node.forced:
-                    raise
-                self._lose(node, error, key)
+            except Exception as error:
+                self._fail(node, error, key)
 
     def _clock_reading(self, node: Node, key: Key, value: Any) -> Tree:
         if type(value) not in (float, int, datetime.datetime):
@@ -458,8 +470,8 @@ class _Capture:
             return
         before = (known.places if known is not None and record.old else None) or {}
         has_items = node.kind is Kind.SLOTS
-        if has_items and isinstance(node.value, list | deque):
-            record.length = len(node.value)
+        if has_items and is_a(node.value, list | deque):
+            record.length = slots.length(node.value)
         is_rekeyed = ORDER in changed or any(key and key[0] == "nth" for key in changed)
         has_object_keys = bool(node.keys) or any(key[0] == "nth" for key in before)
         is_complete = has_items or (node.handler is not None and node.handler.is_complete)
@@ -467,7 +479,7 @@ class _Capture:
             record.keys = [self._place(node, key) for key in node.slots]
         else:
             gone = [key for key in changed if key and key != ORDER and node.has_lost(key)]
-            gone = [key for key in gone if key[0] in ("attr", "name") or (has_items and isinstance(node.value, dict))]
+            gone = [key for key in gone if key[0] in ("attr", "name") or (has_items and is_a(node.value, dict))]
             record.gone = [self._place(node, key) for key in sorted(gone, key=repr)]
             record.order = [self._place(node, key) for key in node.slots] if has_items and is_rekeyed else []
         if not is_whole:
@@ -528,7 +540,7 @@ class _Capture:
             if node in dropped or node in kept or node not in self._names:
                 continue
             dropped.add(node)
-            if not isinstance(node.value, reading.CONTAINERS) or node not in self._records:
+            if not is_a(node.value, reading.CONTAINERS) or node not in self._records:
                 record = self._records.pop(node, None)
                 if record is not None and isinstance(node.handler, StatefulHandler):
                     self._losses.append(Loss.of(node.value, made_in_the_loops(node)))
@@ -546,6 +558,6 @@ def _is_held(node: Node) -> bool:
 
 
 def plain_copy(container: Any) -> Any:
-    if isinstance(container, dict):
+    if is_a(container, dict):
         return dict(slots.pairs(container))
-    return set(slots.items(container)) if isinstance(container, frozenset) else slots.items(container)
+    return set(slots.items(container)) if is_a(container, frozenset) else slots.items(container)

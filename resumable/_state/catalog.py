@@ -10,6 +10,7 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from resumable._errors import ResumeError, Unstorable
+from resumable._looking import defines
 from resumable._plugins import ask
 from resumable._state.slots import plain_base
 from resumable._user_code import is_user_module
@@ -47,11 +48,19 @@ def address(value: Any) -> tuple[str, str] | None:
     if issubclass(type(value), types.ModuleType):
         own_name: Any = vars(value).get("__name__")
         return (own_name, "") if sys.modules.get(own_name) is value else None
-    module = getattr(value, "__module__", None) or type(value).__module__
-    for name in (getattr(value, "__qualname__", None), getattr(value, "__name__", None)):
+    module = _plain_attribute(value, "__module__") or type(value).__module__
+    for name in (_plain_attribute(value, "__qualname__"), _plain_attribute(value, "__name__")):
         if isinstance(module, str) and isinstance(name, str) and lookup(module, name) is value:
             return module, name
     return None
+
+
+def _plain_attribute(value: Any, name: str) -> Any:
+    """An attribute, or None. It runs no `__getattr__`, which may raise, load something or make the attribute up."""
+    try:
+        return type(value).__getattribute__(value, name)
+    except AttributeError:
+        return None
 
 
 def package_of(value: Any) -> str:
@@ -74,7 +83,7 @@ def _all_classes() -> dict[int, type]:
 
 
 def _is_record(cls: type) -> bool:
-    return issubclass(cls, enum.Enum | UserDict | dict | list) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
+    return issubclass(cls, enum.Enum | UserDict | dict | list) or (issubclass(cls, tuple) and defines(cls, "_fields"))
 
 
 class Catalog:
@@ -115,7 +124,7 @@ class Catalog:
 
     def can_make(self, cls: Any) -> bool:
         """Whether a bare instance can be had, and dropped, without any of the class's code running."""
-        is_plain = isinstance(cls, type) and plain_base(cls) is not None and not hasattr(cls, "__del__")
+        is_plain = isinstance(cls, type) and plain_base(cls) is not None and not defines(cls, "__del__")
         return is_plain and self._allows_class(cls)
 
     def require_module(self, module: str, name: str, what: str) -> None:
@@ -148,7 +157,7 @@ class Catalog:
                 "Define the class before the loops",
                 page="made-in-loops",
             )
-        return [cls.__module__, cls.__qualname__]
+        return [str(cls.__module__), cls.__qualname__]
 
     def find_class(self, module: str, qualname: str) -> type:
         if (module, qualname) not in self._found:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from resumable._arrays import Array
+from resumable._looking import is_a
 from resumable._plugins import ask
 from resumable._protocols import Handler, Role
 from resumable._state import files, randomness, reading, slots
@@ -105,7 +106,7 @@ class _Check:
             return True  # the save lost it, or it is harmless
         is_in_place = known is not None and not known.level and not (record and _may_be_replaced(record))
         if is_in_place and known is not None and known.value() is not value and not self._is_inside:
-            return _is_gone(known.value()) and isinstance(value, io.IOBase)  # a load has reopened it
+            return _is_gone(known.value()) and is_a(value, io.IOBase)  # a load has reopened it
         if record is None:
             return True
         if type(value) in (list, dict, set, deque) and self._names.setdefault(id(value), name) != name:
@@ -126,7 +127,7 @@ class _Check:
     def _handler(self, value: Any) -> Handler | None:
         if (node := self._scan.node(value)) is not None:
             return node.handler
-        return None if isinstance(value, Scope) or type(value) in reading.CONTAINERS else ask("handler", value)
+        return None if is_a(value, Scope) or type(value) in reading.CONTAINERS else ask("handler", value)
 
     def _same_content(self, record: Record, value: Any, handler: Handler | None) -> bool:
         if record.position is not None:
@@ -134,10 +135,10 @@ class _Check:
             is_remade = known is None or known.value() is not value
             return is_remade or position_of(value) == record.position
         if record.table is not None:
-            is_container = isinstance(value, reading.CONTAINERS)
+            is_container = is_a(value, reading.CONTAINERS)
             return is_container and TableMatcher(self._matcher, self._members).same(record.table, value)
         if record.whole is not None:
-            is_subclass = isinstance(value, dict | list | deque | set) and type(value) not in reading.CONTAINERS
+            is_subclass = is_a(value, dict | list | deque | set) and type(value) not in reading.CONTAINERS
             is_plain = record.old and is_subclass and not isinstance(record.whole, Array)
             return self._matcher.same(record.whole, plain_copy(value) if is_plain else value)
         return record.state is None or (handler is not None and self._same_state(record, handler))
@@ -156,10 +157,10 @@ class _Check:
 
     def _compare_places(self, record: Record, value: Any, handler: Handler | None) -> Iterator[str]:
         places, is_inside = _places(value, handler), self._is_inside
-        if record.length is not None and (not isinstance(value, list | deque) or len(value) != record.length):
+        if record.length is not None and (not is_a(value, list | deque) or slots.length(value) != record.length):
             yield record.path
             return
-        if isinstance(value, dict) and not self._same_keys(record.keys or record.order, value):
+        if is_a(value, dict) and not self._same_keys(record.keys or record.order, value):
             yield record.path
             return
         for place, tree in record.slots:
@@ -171,7 +172,7 @@ class _Check:
 
     def _same_keys(self, saved: list[Place], mapping: dict[Any, Any]) -> bool:
         keys = [key for how, key in saved if how == "item"]
-        if not saved or (self._scan.ignore and len(keys) != len(mapping)):
+        if not saved or (self._scan.ignore and len(keys) != slots.length(mapping)):
             return True
         return self._matcher.same_items(keys, [key for key, _ in slots.pairs(mapping)])
 
@@ -228,7 +229,7 @@ def _may_be_replaced(record: Record) -> bool:
 
 
 def _places(value: Any, handler: Handler | None) -> dict[Any, Any]:
-    if isinstance(value, Scope):
+    if is_a(value, Scope):
         return {("name", name): it for name, it in {**value.namespace, **value.read()}.items()}
     if handler is not None:
         return {("attr", name): it for name, it in handler.attributes().items()}

@@ -8,6 +8,7 @@ import time
 from pathlib import PurePath
 from typing import Any
 
+from resumable._looking import is_a
 from resumable._paths import local_path
 from resumable._process import started_at
 
@@ -15,7 +16,7 @@ _DAY = 86_400
 
 
 def is_clock_reading(value: Any) -> bool:
-    if isinstance(value, str | PurePath):
+    if is_a(value, str | PurePath):
         return _has_time_stamp(str(value))
     if type(value) in (datetime.datetime, datetime.date):
         return bool(abs(datetime.date.today().toordinal() - value.toordinal()) < 2)
@@ -40,7 +41,7 @@ def _has_time_stamp(text: str) -> bool:
 
 def is_stamped_output(value: Any) -> bool:
     """Whether this is the path of something that this launch has made, under a name that no other launch will have."""
-    if not isinstance(value, str | PurePath) or not _has_time_stamp(str(value)) or "\0" in str(value):
+    if not is_a(value, str | PurePath) or not _has_time_stamp(str(value)) or "\0" in str(value):
         return False
     places = (
         place

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from resumable._arrays import Array, LiveArray
+from resumable._looking import defines, is_a
 from resumable._plugins import ask
 from resumable._state import slots
 from resumable._state.batches import all_same, interleave, labels, narrow, places_by_label, take
 from resumable._state.rows import Stack, like_arrays
 from resumable._state.thresholds import PACKED_LEAST_ROWS, PACKED_ROW_BYTES
+from resumable._state.windows import WINDOWS
 
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64}
 
@@ -28,7 +30,7 @@ def pack(values: list[Any], encode: Encode, keep: Callable[[LiveArray], Array]) 
         tags = labels(map(type, values))
     elif type(values[0]) is dict and set(map(type, chain.from_iterable(values))) != {str}:
         return None
-    elif isinstance(values[0], dict | tuple | list) and not all_same(shape := _shape(values[0]), values):
+    elif is_a(values[0], dict | tuple | list) and not all_same(shape := _shape(values[0]), values):
         tags = labels(map(shape, values))
     else:
         return _alike(values, encode, keep)
@@ -53,14 +55,14 @@ def _alike(values: list[Any], encode: Encode, keep: Callable[[LiveArray], Array]
             return ["numbers", encode(np.fromiter(values, _NUMBERS[cls], len(values)))]
         except OverflowError:
             return None
-    if isinstance(first, Path) or cls in (str, bytes):
+    if is_a(first, Path) or cls in (str, bytes):
         texts: list[Any] = values if cls in (str, bytes) else list(map(str, values))
         ends = np.fromiter(chain([0], map(len, texts)), np.int64, len(texts) + 1).cumsum()
         joined = b"".join(texts) if cls is bytes else "".join(texts).encode("utf-8", "surrogatepass")
         return [{str: "strings", bytes: "bytes"}.get(cls, "paths"), encode(joined), encode(ends)]
     if cls is dict and first:
         return ["records", list(first), [encode(list(map(itemgetter(key), values))) for key in first]]
-    if cls in (tuple, list) or (isinstance(first, tuple) and hasattr(cls, "_fields") and not slots.attributes(first)):
+    if cls in (tuple, list) or (is_a(first, tuple) and defines(cls, "_fields") and not slots.attributes(first)):
         if 0 < len(first) < PACKED_LEAST_ROWS:
             return ["rows", encode(first), [encode(list(column)) for column in zip(*values)]]
         return None
@@ -78,6 +80,8 @@ def unpack(packed: Any, decode: Callable[[Any], Any], make_array: Callable[[Arra
             raise ValueError("columns are not lists")
         return decoded
 
+    if any(isinstance(part, Array) and WINDOWS in part.meta for part in packed):  # they could exhaust memory
+        raise ValueError("a column is not stored whole")
     match packed:
         case ["nones", Array(shape=[_]) as marks]:
             return [None] * marks.nbytes

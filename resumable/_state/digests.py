@@ -12,6 +12,7 @@ import xxhash
 
 from resumable._arrays import SAMPLES
 from resumable._errors import Unstorable
+from resumable._looking import is_a
 from resumable._state import reading, sets, slots
 from resumable._state.catalog import Catalog
 from resumable._state.graph import Scan
@@ -25,7 +26,7 @@ _BYTES_PER_ITEM = 800  # hashing one item of a container takes as long as hashin
 
 
 def content(node: Node, scan: Scan, name: Callable[[Node], str | None], catalog: Catalog) -> str | None:
-    """A hash of what a node holds outside its places. None if that cannot be read, or is in part new."""
+    """A hash of what a node holds outside its places. It raises if that cannot be read, or is in part new."""
     if node.is_deferred or node.kind not in HASHED:
         return None
     if node.array is not None:
@@ -37,7 +38,7 @@ def content(node: Node, scan: Scan, name: Callable[[Node], str | None], catalog:
     inside = {node}
 
     def reference(value: Any) -> Any:
-        if isinstance(value, type):
+        if is_a(value, type):
             return value.__qualname__
         other = scan.node(value)
         if other is None:
@@ -54,8 +55,6 @@ def content(node: Node, scan: Scan, name: Callable[[Node], str | None], catalog:
         if node.kind is Kind.TABLE:
             return tree_digest(node.content.encode(encoder, with_shells=False))
         return tree_digest(encoder.reduced(node.content, "") if node.content else encoder.content(_as_list(node.value)))
-    except Unstorable:  # so it counts as changed, and the save says what is wrong with it
-        return None
     finally:
         del encoder.reference  # which refers to the encoder, and the cycle would keep the scan alive
 
@@ -72,10 +71,10 @@ def _flat(node: Node) -> str | None:
 
 
 def _as_list(container: Any) -> list[Any]:
-    if isinstance(container, bytearray):
+    if is_a(container, bytearray):
         return [bytes(container)]
-    items = slots.pairs(container) if isinstance(container, dict) else slots.items(container)
-    is_text = isinstance(container, set | frozenset) and all(type(item) is str for item in items)
+    items = slots.pairs(container) if is_a(container, dict) else slots.items(container)
+    is_text = is_a(container, set | frozenset) and all(type(item) is str for item in items)
     return sorted(items) if is_text else items  # the order of a set of strings differs between processes
 
 
@@ -83,7 +82,7 @@ def layout(node: Node) -> str | None:
     """The shape of an array, the hash table of a set, or what an object's state has to fit."""
     if node.kind is Kind.ARRAY:
         return str(node.array)
-    if node.kind is Kind.WHOLE and isinstance(node.value, set) and not node.is_deferred:
+    if node.kind is Kind.WHOLE and is_a(node.value, set) and not node.is_deferred:
         uses, finger = sets.read_layout(node.value)
         return f"{xxhash.xxh3_64_hexdigest(uses.data)} {finger}"
     found = node.handler.layout() if node.handler is not None and node.owner is None else None
@@ -102,7 +101,7 @@ def cost(node: Node) -> int:
 def is_mutable(node: Node) -> bool:
     if node.array is not None:
         return node.array.mutable
-    return node.kind is not Kind.REDUCED and not isinstance(node.value, tuple | frozenset)
+    return node.kind is not Kind.REDUCED and not is_a(node.value, tuple | frozenset)
 
 
 def sample(node: Node) -> Hashable:

@@ -65,7 +65,7 @@ def check_program(saved: RankRecord, tracker: Tracker, scan: Scan, ignore: Ignor
     first_objects = set(saved.objects)
     for node, handler in scan.objects():
         # Format 1 was written without looking into libraries' objects.
-        was_in_reach = not node.is_bystander and (saved.format != 1 or len(node.lineage()) == 2)
+        was_in_reach = not node.is_bystander and (saved.format != 1 or len(node.head) == 2)
         if was_in_reach and first_objects.isdisjoint(node.aliases) and handler.role <= Role.PLAIN and handler.state():
             raise _refusal(node.path, f"the checkpoint has nothing, the program has a {node.type_name}", node.path)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from resumable._looking import is_a, is_orderly
 from resumable._plugins import ask
 from resumable._protocols import Handler
 from resumable._state import reading, slots
@@ -19,6 +20,7 @@ from resumable._state.ignoring import Ignored, ends_in
 from resumable._state.members import Members, Numbering
 from resumable._state.nodes import Kind, Node
 from resumable._state.reading import Defers
+from resumable._state.resizing import resized_arrays
 from resumable._state.scopes import GIVEN, Reach, Scope, Variable
 from resumable._state.slots import Key
 from resumable._state.tables import Table
@@ -72,6 +74,8 @@ class Scan:
         self.paths: dict[str, Node] = {}
         self.ignored: dict[str, Any] = {}
         self.dead: list[str] = []
+        #: The identities of the arrays that nothing may keep a reference to. See `resizing.py`.
+        self.resized: set[int] = set()
         self.ignore, self._past, self._defers = ignore or Ignored(), past or Past(), defers
         self._by_id: dict[int, Node] = {}
         self._scopes: dict[Scope, Node] = {}
@@ -79,6 +83,7 @@ class Scan:
         self._waiting: deque[_Visit] = deque()
         self._in_sets: list[_Visit] = []
         self._tables: list[Node] = []
+        self._stand_ins: dict[int, reading.ValueWithAnOddMetaclass] = {}
         self._asked: set[Node] = set()
         self.members = Members(self._past.members, self._by_id, self._past.named)
         self._ignored_variables = self.ignore.pin([*given, *self.reach.scopes])
@@ -99,6 +104,8 @@ class Scan:
                 node.is_bystander = True
         for scope in self.reach.scopes:  # a scope needs a node even if it has no variable yet
             self._scope(scope)
+        for node in resized_arrays(self.nodes, (code for code, _ in self.reach.code)):
+            self._swap_for_a_copy(node)
 
     def node(self, value: Any) -> Node | None:
         return self._by_id.get(id(value))
@@ -117,7 +124,7 @@ class Scan:
             if (node := self._by_id.get(id(value))) is not None:
                 yield node
             elif depth < MAX_DEPTH and reading.is_inline(value):
-                yield from self.children(value, depth + 1)
+                yield from self.children(slots.items(value), depth + 1)
 
     def _scope(self, scope: Scope) -> Node:
         if scope not in self._scopes:
@@ -128,11 +135,12 @@ class Scan:
 
     def _take(self, variables: Iterable[Variable]) -> None:
         for scope, name, value in variables:
+            value = self._or_stand_in(value)
             node, key = self._scope(scope), ("name", name)
             if name in scope.dead and not self._past.is_old(value):
                 is_result = scope.module is not None and type(value) in (int, float, bool)
                 # Another object, such as a CSV writer, may still use it.
-                is_open_file = issubclass(type(value), io.IOBase) and not value.closed
+                is_open_file = _is_open_file(value)
                 if not (is_result or is_open_file):
                     self.dead.append(slots.join(node.path, key))
                     continue
@@ -140,6 +148,7 @@ class Scan:
                 self._add_slot(node, key, value)
 
     def _add_slot(self, node: Node, key: Key, value: Any) -> None:
+        value = self._or_stand_in(value)
         is_plain = type(value) in IMMUTABLE
         if not is_plain and _is_dead_proxy(value):
             value = slots.DEAD_PROXY
@@ -149,6 +158,12 @@ class Scan:
             node.slots[key] = value
             if not is_plain:
                 self._waiting.append((path, value, node, key))
+
+    def _or_stand_in(self, value: Any) -> Any:
+        """Nothing after the scan need then take care of a value whose very class cannot be looked up in a table."""
+        if is_orderly(value):
+            return value
+        return self._stand_ins.setdefault(id(value), reading.ValueWithAnOddMetaclass())
 
     def _admits(self, path: str, value: Any, is_cell: bool = False) -> bool:
         if self.ignore and (self.ignore.matches(path) or self._is_handed_on(path, value, is_cell)):
@@ -167,11 +182,12 @@ class Scan:
             self._visit(*self._waiting.popleft())
 
     def _visit(self, path: str, value: Any, parent: Node | None, place: Key | None, depth: int = 0) -> None:
+        value = self._or_stand_in(value)
         if is_atom(value) or _is_dead_proxy(value):
             return
         node = self._by_id.get(id(value))
         if node is None and depth < MAX_DEPTH and reading.is_inline(value):
-            for position, item in enumerate(value):
+            for position, item in enumerate(slots.items(value)):
                 self._visit(f"{path}[{position}]", item, parent, place, depth + 1)
             return
         if len(path) > LONGEST_PATH:
@@ -192,7 +208,7 @@ class Scan:
         value, parent = node.value, node.parent
         if parent is not None:
             node.forced = parent.forced and parent.kind is not Kind.OBJECT and node.place is not None
-            node.is_unnamed = parent.is_unnamed or (isinstance(parent.value, set | frozenset) and not callable(value))
+            node.is_unnamed = parent.is_unnamed or (is_a(parent.value, set | frozenset) and not callable(value))
         node.is_large = id(value) in self._past.large
         try:
             handler = None if type(value) in (*reading.CONTAINERS, *weakref.ProxyTypes) else ask("handler", value)
@@ -203,9 +219,8 @@ class Scan:
             else:
                 node.is_bulky = self._is_bulky(node)
                 reading.read(node, self._defers)
-        except Exception as error:  # a warning will say so, if the program can still read the value
-            node.kind, node.handler, node.reason = Kind.OPAQUE, None, f"and reading it raised {error!r:.200}"
-            node.slots, node.links = {}, {}
+        except Exception as error:
+            node.give_up_after(error)
         self._enter(node)
         return node
 
@@ -232,22 +247,28 @@ class Scan:
         """Go on to what the node holds."""
         self.nodes.append(node)
         self._by_id[id(node.value)] = node
+        try:
+            self._follow(node)
+        except Exception as error:
+            node.give_up_after(error)
+
+    def _follow(self, node: Node) -> None:
         value, found, node.slots = node.value, node.slots, {}
         for key, item in found.items():
             self._add_slot(node, key, item)
         node.links |= {f"{node.path}.keys()[{position}]": key for position, key in node.keys.items()}
         node.links = {path: item for path, item in node.links.items() if self._admits(path, item)}
-        queue = self._in_sets if isinstance(value, set | frozenset) else self._waiting
+        queue = self._in_sets if is_a(value, set | frozenset) else self._waiting
         queue.extend((path, item, node, None) for path, item in node.links.items())
         if node.kind is Kind.TABLE:
             self._tables.append(node)
         elif type(value) is types.FunctionType and node.kind is Kind.SLOTS:
             if is_user_module(value.__globals__.get("__name__")):
                 self._take(self.reach.follow(value.__code__, value.__globals__))
-        elif node.kind is Kind.CODE and isinstance(value, types.ModuleType) and is_user_module(value.__name__):
+        elif node.kind is Kind.CODE and is_a(value, types.ModuleType) and is_user_module(value.__name__):
             self._take(self.reach.open(value))
         if type(value) not in reading.CONTAINERS:
-            for cls in value.__bases__ if isinstance(value, type) and node.kind is Kind.SLOTS else [type(value)]:
+            for cls in value.__bases__ if is_a(value, type) and node.kind is Kind.SLOTS else [type(value)]:
                 self._link_class(node, cls)
 
     def _link_class(self, node: Node, cls: type) -> None:
@@ -286,14 +307,46 @@ class Scan:
                     return
             self._drain()
 
+    def _swap_for_a_copy(self, node: Node) -> None:
+        """See `resizing.py`."""
+        array, copy = node.value, node.value.copy("K")
+        holders = self.nodes if node.holders > 1 or node.parent is None else [node.parent]
+        places = [(holder, key) for holder in holders for key, it in holder.slots.items() if it is array]
+        is_shared = len(places) < node.holders or any(_overlap(node, other) for other in self.nodes)
+        for holder, key in places:
+            holder.slots[key] = copy
+        node.value, node.array, node.is_deferred = copy, ask("array", copy), False
+        self._by_id[id(copy)] = self._by_id.pop(id(array))
+        self.resized.add(id(array))
+        if is_shared:
+            node.give_up("which the code resizes in place, though a view or a tuple holds it too")
+
     def _read_table(self, node: Node) -> None:
         self._tables.remove(node)
         if node.kind is Kind.TABLE:
-            node.content = Table(node, self.members)
+            try:
+                node.content = Table(node, self.members)
+            except Exception as error:
+                node.give_up_after(error)
+                return
             links = {path: item for path, item in node.content.loose.items() if self._admits(path, item)}
             node.links |= links
             self._waiting.extend((path, item, node, None) for path, item in links.items())
 
 
+def _is_open_file(value: Any) -> bool:
+    try:
+        return is_a(value, io.IOBase) and not value.closed
+    except Exception:  # as for a wrapper that has been detached, which nothing can write through
+        return False
+
+
 def _is_dead_proxy(value: Any) -> bool:
     return type(value) in weakref.ProxyTypes and slots.proxied(value) is None
+
+
+def _overlap(one: Node, other: Node) -> bool:
+    if one is other or one.array is None or other.array is None:
+        return False
+    first, second = one.array.span(), other.array.span()
+    return first is not None and second is not None and first.start < second.end and second.start < first.end

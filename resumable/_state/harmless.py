@@ -8,6 +8,7 @@ import threading
 import types
 from typing import Any
 
+from resumable._looking import is_a
 from resumable._plugins import ask
 from resumable._state import in_flight
 from resumable._state.files import is_standard_stream
@@ -66,4 +67,4 @@ def is_plumbing(value: Any) -> bool:
 
 def is_data(value: Any) -> bool:
     """Whether a value is harmless only because it cannot change, so that replacing it by another does matter."""
-    return isinstance(value, BaseException) or type(value).__module__.startswith(("pyarrow", "tokenizers"))
+    return is_a(value, BaseException) or type(value).__module__.startswith(("pyarrow", "tokenizers"))

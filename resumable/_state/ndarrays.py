@@ -20,6 +20,8 @@ from resumable._state.batches import identities, varied
 _MAX_MAPPED_BYTES = 256 << 20
 #: NumPy's code for a dtype that a library has added, such as bfloat16.
 _FROM_A_LIBRARY = 2
+#: The size of a huge page, which is the most that a write to one byte can make the system allocate.
+_BLOCK = 2 << 20
 _SHAPE, _DTYPE, _FLAGS = map(attrgetter, ("shape", "dtype", "flags.num"))
 
 
@@ -64,7 +66,7 @@ class NumpyArray(LiveArray):
     def copy(self, spare: Array | None = None) -> Array:
         data = reused_bytes(spare, self.nbytes)
         if self.nbytes:
-            data.view(self.value.dtype).reshape(self.shape)[...] = self.value
+            assign(data.view(self.value.dtype).reshape(self.shape), self.value)
         return Array(self.kind, self.dtype, self.shape, self.meta, data)
 
     def sample(self) -> Hashable:
@@ -73,7 +75,7 @@ class NumpyArray(LiveArray):
     def fill(self, saved: Array) -> bool:
         if not self.value.flags.writeable or not self.fits(saved):
             return False
-        self.value[...] = as_numpy(saved)
+        assign(self.value, as_numpy(saved))
         return True
 
     def span(self) -> Span | None:
@@ -112,7 +114,7 @@ class ArrayRows(Rows):
         return [*found, _of_roots(values, lambda root: isinstance(root.base, mmap.mmap))] if has_views else found
 
     def sharing(self, values: list[Any], others: list[LiveArray]) -> list[int]:
-        storages = {other.storage for other in others if isinstance(other, NumpyArray)}
+        storages = {other.storage for other in others if other.kind == "numpy"}
         is_view = _of_roots(values, lambda root: id(root) in storages)
         is_base = np.isin(identities(values), np.fromiter(storages, np.int64))
         return np.flatnonzero(is_base | is_view if True in is_view else is_base).tolist()
@@ -160,6 +162,28 @@ class ScalarRows(Rows):
 
     def join(self, values: list[Any]) -> Bytes:
         return flat_bytes(np.array(values, np.asarray(values[0]).dtype))
+
+
+def assign(target: NDArray[Any], source: NDArray[Any]) -> None:
+    """`target[...] = source`, but zeros are not written over zeros. Those of `np.zeros` take no memory until then."""
+    is_alike = (target.dtype, target.shape) == (source.dtype, source.shape)
+    if target.nbytes < _BLOCK or not (is_alike and target.flags.c_contiguous and source.flags.c_contiguous):
+        target[...] = source
+        return
+    written, read = flat_bytes(target), flat_bytes(source)
+    if _is_each_block_used(read):
+        written[:] = read  # one large copy is quicker than many
+        return
+    for start in range(0, read.nbytes, _BLOCK):
+        block = slice(start, start + _BLOCK)
+        if read[block].max() or written[block].max():
+            written[block] = read[block]
+
+
+def _is_each_block_used(data: Bytes) -> bool:
+    """Judged by the first bytes of each, so that ordinary data is not read twice."""
+    blocks = data[: data.nbytes - data.nbytes % _BLOCK].reshape(-1, _BLOCK)
+    return bool(blocks[:, :256].any(axis=1).all())
 
 
 def as_numpy(saved: Array) -> NDArray[Any]:

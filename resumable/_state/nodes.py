@@ -5,11 +5,16 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 from resumable._arrays import LiveArray
+from resumable._looking import defines, text_of
 from resumable._protocols import Handler
 from resumable._state.slots import Key
+
+T = TypeVar("T")
+#: The length of a `Node.head`.
+_HEAD = 4
 
 
 class Kind(enum.Enum):
@@ -63,6 +68,17 @@ class Node:
     aliases: list[str] = field(default_factory=list)
     owner: tuple[Node, str] | None = None  # the object whose state covers it, and its key there
 
+    #: The first few of the nodes above it, from its scope down.
+    _above: tuple[Node, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self._above = self.parent.head if self.parent else ()
+
+    @property
+    def head(self) -> tuple[Node, ...]:
+        """The start of its `lineage`, at a cost that does not grow with the depth."""
+        return self._above if len(self._above) == _HEAD else (*self._above, self)
+
     @property
     def type_name(self) -> str:
         return type(self.value).__qualname__
@@ -70,12 +86,22 @@ class Node:
     @property
     def described(self) -> str:
         name = type(self.value).__name__
-        return f"{self.path} is {'an' if name[0] in 'AEIOUaeiou' else 'a'} {name}"
+        return f"{self.path} is {'an' if name[:1] in 'AEIOUaeiou' else 'a'} {name}"
 
     @property
     def is_iterator(self) -> bool:
         """Whether it is an iterator that neither a handler nor its attributes account for."""
-        return hasattr(type(self.value), "__next__") and self.handler is None and self.kind is not Kind.SLOTS
+        return defines(type(self.value), "__next__") and self.handler is None and self.kind is not Kind.SLOTS
+
+    def give_up_after(self, error: Exception) -> None:
+        self.give_up(f"and reading it raised {text_of(error):.200}")
+
+    def give_up(self, reason: str) -> None:
+        """Makes it opaque. A warning will say why, if the program can still read the value."""
+        self.kind, self.reason = Kind.OPAQUE, reason
+        self.handler = self.array = self.content = None
+        self.slots, self.keys, self.links = {}, {}, {}
+        self.is_large = self.is_deferred = False
 
     def has_lost(self, key: Key) -> bool:
         """Whether a place is no more. A scope's slots also lack the variables that are merely dead."""
@@ -89,6 +115,26 @@ class Node:
         while (parent := found[-1].parent) is not None:
             found.append(parent)
         return found[::-1]
+
+
+class Inherited(Generic[T]):
+    """Something that each node has from its parent, worked out once. Walking each lineage would take quadratic time.
+
+    `step` is given a node and its parent's value, which is None for a scope.
+    """
+
+    def __init__(self, step: Callable[[Node, T | None], T | None]) -> None:
+        self._step = step
+        self._found: dict[Node | None, T | None] = {None: None}
+
+    def of(self, node: Node) -> T | None:
+        unknown, above = [], cast(Node | None, node)
+        while above is not None and above not in self._found:
+            unknown.append(above)
+            above = above.parent
+        for below in reversed(unknown):
+            self._found[below] = self._step(below, self._found[below.parent])
+        return self._found[node]
 
 
 def reachable(first: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> set[Node]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
+from resumable._looking import defines
 from resumable._protocols import Handler, Role
 from resumable._state import files, slots
 from resumable._state.graph import Scan
@@ -113,7 +114,7 @@ class OwnLoads:
 
 
 def _may_be_data(value: Any) -> bool:
-    return callable(value) or hasattr(type(value), "__iter__") or hasattr(type(value), "__getitem__")
+    return callable(value) or defines(type(value), "__iter__") or defines(type(value), "__getitem__")
 
 
 def accept_what_loads_left(tracker: Tracker, scan: Scan, saved: SavedState) -> None:

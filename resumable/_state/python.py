@@ -11,9 +11,11 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from resumable._arrays import Array, LiveArray, Rows
 from resumable._bytecode import all_names
+from resumable._looking import defines, is_a
 from resumable._protocols import Adapter, Handler
 from resumable._state import files, randomness, slots
-from resumable._state.ndarrays import ArrayRows, NumpyArray, ScalarRows, as_descr, as_numpy, dtype_of
+from resumable._state.ndarrays import ArrayRows, NumpyArray, ScalarRows, as_descr, as_numpy, assign, dtype_of
+from resumable._state.windows import windowed
 from resumable._user_code import is_user_module
 
 _PACKAGES = ("numpy.random", "numpy.ma", "numpy.polynomial", "numpy.linalg", "numpy.fft")
@@ -70,17 +72,17 @@ class PythonAdapter(Adapter):
 
     def handler(self, value: Any) -> Handler | None:
         cls = type(value)  # ask the class, since a dictionary with attribute access claims to have any name
-        if hasattr(cls, "_resumable_handler"):
+        if defines(cls, "_resumable_handler"):
             return value._resumable_handler()  # type: ignore[no-any-return]
-        if hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict"):
+        if defines(cls, "state_dict") and defines(cls, "load_state_dict"):
             return StatefulHandler(value)
         return randomness.handler(value) or files.handler(value)
 
     def bar_position(self, value: Any) -> tuple[float, float] | None:
-        return value._resumable_position() if hasattr(type(value), "_resumable_position") else None
+        return value._resumable_position() if defines(type(value), "_resumable_position") else None
 
     def move_bar(self, value: Any, count: float, elapsed: float) -> bool | None:
-        return value._resumable_move(count, elapsed) if hasattr(type(value), "_resumable_move") else None
+        return value._resumable_move(count, elapsed) if defines(type(value), "_resumable_move") else None
 
     def allows(self, module: str, name: str) -> bool | None:
         if module.partition(".")[0] != "numpy":
@@ -93,7 +95,7 @@ class PythonAdapter(Adapter):
         if issubclass(type(value), np.generic) and not value.dtype.hasobject:
             return NumpyArray(np.asarray(value), scalar=True)
         if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
-            return NumpyArray(value)
+            return windowed(NumpyArray(value))
         return None
 
     def rows(self, sample: LiveArray) -> Rows | None:
@@ -103,7 +105,11 @@ class PythonAdapter(Adapter):
         array = as_numpy(saved)
         if saved.meta.get("scalar"):
             return array.copy()[()]
-        return array if borrow else array.copy(order="F" if saved.meta.get("order") else "C")
+        if borrow:
+            return array
+        made = np.zeros(array.shape, array.dtype, order="F" if saved.meta.get("order") else "C")
+        assign(made, array)
+        return made
 
     def make_view(self, memory: Any, offset: int, strides: list[int], like: Array) -> Any:
         return np.ndarray(like.shape, dtype_of(like), np.asarray(memory), offset, strides)  # which checks the bounds
@@ -140,7 +146,7 @@ class PythonAdapter(Adapter):
         return randomness.rebuild(data)
 
     def refill(self, value: Any, data: Any) -> bool:
-        made = self.rebuild(data) if isinstance(value, np.ndarray) else None
+        made = self.rebuild(data) if is_a(value, np.ndarray) else None
         if made is None or (made.shape, made.dtype) != (value.shape, value.dtype) or not value.flags.writeable:
             return False
         if data[0] == "subclass":

@@ -17,6 +17,7 @@ from typing import Any
 
 import xxhash
 
+from resumable._looking import class_member, is_a
 from resumable._plugins import adapters, ask
 from resumable._state import slots
 from resumable._state.catalog import address
@@ -40,11 +41,16 @@ _DESCRIPTORS = (property, classmethod, staticmethod, functools.cached_property, 
 Defers = Callable[[Node], bool]
 
 
+class ValueWithAnOddMetaclass:
+    """Takes the place, in a scan, of a value that is not `is_orderly`. Messages show this name."""
+
+
 def is_inline(value: Any) -> bool:
     """Whether `value` is a short tuple or frozenset without attributes. It gets no node; only its items do."""
     cls = type(value)
-    is_frozen = issubclass(cls, tuple | frozenset)
-    return is_frozen and len(value) <= LARGE_ITEMS and not (cls.__dictoffset__ and slots.attributes(value))
+    if not issubclass(cls, tuple | frozenset):
+        return False
+    return slots.length(value) <= LARGE_ITEMS and not (cls.__dictoffset__ and slots.attributes(value))
 
 
 def is_flat(values: Any, depth: int = 0) -> bool:
@@ -61,7 +67,9 @@ def is_flat(values: Any, depth: int = 0) -> bool:
 def read(node: Node, defers: Defers) -> None:
     """Set the kind of a node that has no handler, and what it holds."""
     value, cls = node.value, type(node.value)
-    if is_inline(value):  # the scan makes a node of a short tuple only if it is nested too deep
+    if cls is ValueWithAnOddMetaclass:
+        node.reason = "whose class cannot be hashed or compared"
+    elif is_inline(value):  # the scan makes a node of a short tuple only if it is nested too deep
         node.reason = f"which is nested more than {MAX_DEPTH} deep"
     elif cls in weakref.ProxyTypes or value is slots.DEAD_PROXY:  # a proxy would pass for its target below
         target = None if value is slots.DEAD_PROXY else slots.proxied(value)
@@ -104,41 +112,41 @@ def _csv_file(writer: Any) -> Any:
 def count_leaves(container: Any, depth: int = 0) -> int:
     """An estimate of the leaves in a container, from its first item."""
     first = _first(container)
-    alike = depth < COUNTED_DEPTH and issubclass(type(first), CONTAINERS) and not isinstance(container, dict)
-    return len(container) * (max(count_leaves(first, depth + 1), 1) if alike else 1)
+    alike = depth < COUNTED_DEPTH and issubclass(type(first), CONTAINERS) and not is_a(container, dict)
+    return slots.length(container) * (max(count_leaves(first, depth + 1), 1) if alike else 1)
 
 
 def _first(container: Any) -> Any:
-    base: Any = next(base for base in CONTAINERS if isinstance(container, base))
+    base: Any = next(base for base in CONTAINERS if is_a(container, base))
     # In one step, since another thread may be adding to it.
     return next(chain.from_iterable(map(base.values if base is dict else base.__iter__, [container])), None)
 
 
 def _read_container(node: Node, defers: Defers) -> None:
     value = node.value
-    is_set = isinstance(value, set | frozenset)
+    is_set = is_a(value, set | frozenset)
     # A container of objects with handlers is never large by count: they are few, and each iteration's start needs them.
     node.is_large = node.is_bulky or (count_leaves(value) > LARGE_ITEMS and ask("handler", _first(value)) is None)
     node.is_deferred = node.is_large and defers(node)
     node.slots = {("attr", name): item for name, item in slots.attributes(value).items()}
-    if isinstance(value, bytearray) or node.is_deferred:
+    if is_a(value, bytearray) or node.is_deferred:
         node.kind = Kind.WHOLE
     elif is_set:
         node.kind, members = Kind.WHOLE, slots.items(value)
         for place, member in enumerate(sorted(members, key=_stable_order) if not is_flat(members) else ()):
             node.links[f"{node.path}{{{place}}}"] = member
-    elif node.is_large or isinstance(value, tuple):
+    elif node.is_large or is_a(value, tuple):
         node.kind = Kind.WHOLE if is_flat([_first(value)]) and is_flat(_members(value)) else Kind.TABLE
     elif type(value) in (list, deque) and slots.SCALARS.issuperset(map(type, slots.items(value))):
         node.kind = Kind.WHOLE
     else:
         node.kind, (node.slots, node.keys) = Kind.SLOTS, slots.read(value)
-    if isinstance(value, dict):
-        _link(node, default_factory=getattr(type(value), "default_factory", None) and value.default_factory)  # type: ignore[attr-defined]
+    if is_a(value, dict):
+        _link(node, default_factory=class_member(type(value), "default_factory") and value.default_factory)
 
 
 def _members(container: Any) -> list[Any]:
-    return [*dict.keys(container), *dict.values(container)] if isinstance(container, dict) else slots.items(container)
+    return [*dict.keys(container), *dict.values(container)] if is_a(container, dict) else slots.items(container)
 
 
 def _stable_order(value: Any) -> str:
@@ -147,7 +155,7 @@ def _stable_order(value: Any) -> str:
 
 def _read_class_or_module(node: Node) -> None:
     value = node.value
-    if isinstance(value, type) and is_user_module(getattr(value, "__module__", None) or "builtins"):
+    if is_a(value, type) and is_user_module(getattr(value, "__module__", None) or "builtins"):
         node.kind, (node.slots, _) = Kind.SLOTS, slots.read(value)
         _link(node, **{name: it for name, it in vars(value).items() if name[:2] == "__" and inspect.isfunction(it)})
     else:

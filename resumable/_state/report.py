@@ -41,7 +41,7 @@ def contents(scan: Scan, captured: Captured) -> tuple[int, str]:
     nodes = {captured.names[id(node.value)]: node for node in scan.nodes if id(node.value) in captured.names}
     for record in sorted(captured.saved.nodes, key=lambda record: record.state is None):
         node = nodes.get(record.name)
-        is_variables = node is not None and node.kind is Kind.SLOTS and len(node.lineage()) == 2
+        is_variables = node is not None and node.kind is Kind.SLOTS and len(node.head) == 2
         if record.type == SCOPE or (is_variables and all(how == "attr" for (how, _), _ in record.slots) and record.old):
             for place, tree in record.slots:
                 if not (isinstance(tree, dict) and "ref" in tree):
@@ -56,11 +56,11 @@ def contents(scan: Scan, captured: Captured) -> tuple[int, str]:
 
 def _known_as(node: Node) -> str:
     """The outermost object that holds the node; else its variable, or the variable's attribute."""
-    line = [it for it in node.lineage() if it.kind is not Kind.SCOPE]
+    line = [it for it in node.head if it.kind is not Kind.SCOPE]
     if outermost := next((it for it in line[:3] if it.handler is not None), None):
         return outermost.path
     is_attribute = len(line) > 1 and line[1].place is not None and line[1].place[0] == "attr"
-    path = line[1 if is_attribute and not line[1].place[1].startswith("_") else 0].path  # type: ignore[index]
+    path = line[1 if is_attribute and not str(line[1].place[1]).startswith("_") else 0].path  # type: ignore[index]
     return _INDEXES.sub("", path)
 
 

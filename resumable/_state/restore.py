@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from resumable._arrays import Array
 from resumable._errors import MALFORMED, ResumeError
+from resumable._looking import defines, is_a
 from resumable._plugins import adapter_named, ask
 from resumable._protocols import Handler, Role
 from resumable._state import sets, slots
@@ -253,7 +254,7 @@ class Restore:
             if name in self.records and self._values[name] is not None and not record.old:
                 (self._fill if self._depth < _EAGER_DEPTH else self._unfilled.append)(name)
         # What an adapter makes a value from must be whole by then, or an iterator's index is cut to its list's length.
-        if self._decoder.is_in_foreign and name in self.records and isinstance(self._values[name], _REFILLABLE):
+        if self._decoder.is_in_foreign and name in self.records and is_a(self._values[name], _REFILLABLE):
             self._fill(name)
         if self._values[name] is None:
             raise _Absent(name)
@@ -281,7 +282,7 @@ class Restore:
             return value
         self._made.add(record.name)
         made = self._make(record)
-        if record.old and value is not None and isinstance(made, Iterator):
+        if record.old and value is not None and is_a(made, Iterator):
             self._tracker.hand_name_on(value, made)  # a replay may open a loop over it before the next restore
         return made
 
@@ -296,7 +297,7 @@ class Restore:
         if isinstance(record.shell, dict) and "function" in record.shell:
             return make_function(record.shell["function"], self._scan, self._tracker.catalog, self._decoder)
         value = self._decoder.decode(record.shell)
-        if isinstance(value, tuple) and record.table is not None:
+        if is_a(value, tuple) and record.table is not None:
             return tuple.__new__(type(value), self._unpacker().fill(record.table))
         return value
 
@@ -316,7 +317,7 @@ class Restore:
             adapter = adapter_named(name)
             is_filled = adapter is not None and adapter.refill(value, self._decoder.foreign_data(data))
             return is_filled or id(value) in self.feeding  # the check finds out if a replay has not brought it here
-        return record.old or isinstance(value, _REFILLABLE) or (whole is None and record.table is None)
+        return record.old or is_a(value, _REFILLABLE) or (whole is None and record.table is None)
 
     def _derive(self, record: Record) -> Any:
         """Gets a value that lies in another: a view of an array, or a part of an object whose state has been loaded."""
@@ -392,14 +393,14 @@ class Restore:
             self._fill_content(value, record)
         self._remove_places(value, record, handler)
         self._fill_slots(value, record, handler)
-        if isinstance(value, dict) and (order := record.order or record.keys):
+        if is_a(value, dict) and (order := record.order or record.keys):
             slots.reorder(value, [key for how, key in self._keys(order) if how == "item"])
         if record.old and (record.whole is not None or record.table is not None or record.keys is not None):
             self._note_change(record, None)
 
     def _set_class(self, value: Any, tree: Tree) -> None:
         cls = self._decoder.decode(tree)
-        if hasattr(cls, "__del__"):
+        if defines(cls, "__del__"):
             raise ValueError(f"a checkpoint may not make a {cls.__name__}")
         vars(object)["__class__"].__set__(value, cls)
 
@@ -407,16 +408,16 @@ class Restore:
         is_just_made = record.name in self._made and not self._is_loaded
         if record.table is not None:
             content = self._unpacker().fill(record.table)
-            if isinstance(value, dict):
+            if is_a(value, dict):
                 slots.replace_pairs(value, content)
-            elif not isinstance(value, tuple):
+            elif not is_a(value, tuple):
                 slots.replace_content(value, content)
-        elif isinstance(value, set) and (items := _set_items(record)) is not None:
+        elif is_a(value, set) and (items := _set_items(record)) is not None:
             sets.fill(value, self._decode_each(items), *self._decoder.decode(record.layout))
         elif isinstance(record.whole, Array):
             if self._is_loaded:  # again, in case a `load_state_dict` wrote to it
                 ask("array", value).fill(record.whole)
-        elif record.whole is not None and isinstance(value, _REFILLABLE) and not is_just_made:
+        elif record.whole is not None and is_a(value, _REFILLABLE) and not is_just_made:
             slots.replace_content(value, self._decoder.decode(record.whole))
 
     def _keys(self, places: list[Place]) -> Iterator[slots.Key]:
@@ -435,7 +436,7 @@ class Restore:
 
     def _remove_places(self, value: Any, record: Record, handler: Handler | None) -> None:
         if record.length is not None:
-            if record.length > len(value) + len(record.slots) + 1000:
+            if record.length > slots.length(value) + len(record.slots) + 1000:
                 raise ResumeError(f"the checkpoint gives {record.path} more items than it holds", page="damaged")
             slots.resize(value, record.length)
         gone = list(self._keys(record.gone))
@@ -467,7 +468,7 @@ class Restore:
     def _fill_slots(self, value: Any, record: Record, handler: Handler | None) -> None:
         node = self._scan.node(value) if record.type != SCOPE else next(n for n in self._scan.nodes if n.value is value)
         # Plain values first: what refers back to this object may need them, to hash it.
-        ordered = record.slots if handler or isinstance(value, dict) else sorted(record.slots, key=_is_composite)
+        ordered = record.slots if handler or is_a(value, dict) else sorted(record.slots, key=_is_composite)
         for (how, encoded), tree in ordered:
             try:
                 key = (how, self._decode_key(encoded))
@@ -488,7 +489,7 @@ class Restore:
 
 def write_place(holder: Any, handler: Handler | None, key: slots.Key, item: Any) -> None:
     """Writes a variable of a scope, an attribute of an object that has a handler, or a plain place."""
-    if isinstance(holder, Scope):
+    if is_a(holder, Scope):
         holder.write(key[1], item)
     elif handler is not None:
         handler.set_attribute(key[1], item)

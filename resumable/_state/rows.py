@@ -11,6 +11,7 @@ from resumable._arrays import Array, Bytes, LiveArray, Rows, reused_bytes
 from resumable._plugins import adapter_named, ask
 from resumable._state.batches import Integers, labels, places_by_label
 from resumable._state.thresholds import TABLE_ROW_BYTES
+from resumable._state.windows import WINDOWS
 
 _CHUNK = 1 << 16  # bytes that are joined at a time, which stay in the cache
 
@@ -83,4 +84,6 @@ def like_arrays(values: list[Any], sample: LiveArray) -> list[Like]:
 
 def _can_be_row(array: LiveArray) -> bool:
     is_special = array.attributes() or array.structure() or array.subclass or array.outlives_process or array.concerns()
+    if WINDOWS in array.meta:
+        return False
     return not is_special and (array.nbytes <= TABLE_ROW_BYTES or not array.mutable)

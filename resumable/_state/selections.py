@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from resumable._looking import is_a
 from resumable._state.batches import identities, take
 from resumable._state.graph import Scan
 from resumable._state.thresholds import BULK_LEAST_ITEMS
@@ -35,7 +36,7 @@ def selections(iterable: Any) -> list[Any]:
 
 
 def _is_built_in_iterator(value: Any) -> bool:
-    return type(value).__module__ in ("builtins", "itertools") and isinstance(value, Iterator)
+    return type(value).__module__ in ("builtins", "itertools") and is_a(value, Iterator)
 
 
 def _is_tuple_of_them(value: Any) -> bool:
@@ -72,7 +73,7 @@ def _referents(values: list[Any]) -> list[Any]:
 def _may_be_a_source(value: Any) -> bool:
     if type(value) is tuple:
         return len(value) >= BULK_LEAST_ITEMS or _is_tuple_of_them(value)
-    return type(value) in (list, deque) or isinstance(value, Iterator)
+    return type(value) in (list, deque) or is_a(value, Iterator)
 
 
 def _is_followed(cls: type) -> bool:

@@ -15,6 +15,7 @@ import xxhash
 
 from resumable._bytecode import all_names
 from resumable._frames import read_locals
+from resumable._looking import is_a
 from resumable._protocols import Role
 from resumable._state import slots
 from resumable._state.graph import Scan
@@ -68,7 +69,7 @@ class SelfLoading:
         return reachable(first, lambda node: among(self._children(node)))
 
     def _children(self, node: Node) -> Iterator[Node]:
-        links = (it for it in node.links.values() if not isinstance(it, type))
+        links = (it for it in node.links.values() if not is_a(it, type))
         return self._scan.children([*node.slots.values(), *links])
 
     def _covered(self, node: Node) -> Iterator[Node]:

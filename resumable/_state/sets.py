@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from resumable._looking import is_a
+
 _EMPTY, _VACATED, _USED = range(3)
 _SMALLEST = 8
 _ENTRY_BYTES = 2 * ctypes.sizeof(ctypes.c_ssize_t)  # a key and its hash
@@ -107,7 +109,7 @@ def fill(target: set[Any], items: list[Any], uses: NDArray[np.uint8], finger: in
 
 def needs_layout(items: frozenset[Any]) -> bool:
     """Whether a frozenset that is made from these items would not have their hash table."""
-    if not items or any(isinstance(item, str | bytes) for item in items):
+    if not items or any(is_a(item, str | bytes) for item in items):
         return False
     in_order = list(items)
     made = frozenset(in_order)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import types
 from argparse import Namespace
 from collections import deque
@@ -15,6 +14,7 @@ import xxhash
 
 from resumable._consent import refuse_inexact
 from resumable._errors import ResumeError, warn
+from resumable._looking import defines, is_a, text_of
 from resumable._plugins import ask
 from resumable._protocols import Role
 from resumable._state import reading, slots
@@ -43,25 +43,25 @@ _BEHAVIOUR = ("__iter__", "__next__", "__getitem__", "__len__", "__enter__")
 
 def _shown(value: Any, depth: int = 0) -> Any:
     """The form in which a setting is stored: numbers as they are, and text only as a hash, since it may be a secret."""
-    if isinstance(value, tuple | list) and depth < 8:
-        return [_shown(item, depth + 1) for item in value]
+    if is_a(value, tuple | list) and depth < 8:
+        return [_shown(item, depth + 1) for item in slots.items(value)]
     if value is None or type(value) in (bool, int):
         return value if value is None or abs(value) < 2**63 else hex(value)
-    if isinstance(value, str | bytes | PurePath):
+    if is_a(value, str | bytes | PurePath):
         return f"text #{xxhash.xxh3_64_hexdigest(ascii(value).encode())[:8]}"
-    return str(value) if is_atom(value) else type(value).__name__
+    return text_of(value, str) if is_atom(value) else type(value).__name__
 
 
 def _is_config(value: Any) -> bool:
     """Whether `value` is a config: it only holds named values, or is a proxy that answers to any key and attribute."""
-    cls = value if isinstance(value, type) else type(value)
-    if isinstance(value, dict):
+    cls = value if is_a(value, type) else type(value)
+    if is_a(value, dict):
         return all(type(key) is str for key, _ in slots.pairs(value))
-    if issubclass(cls, Mapping | Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(cls):
+    if issubclass(cls, Mapping | Namespace | types.SimpleNamespace) or defines(cls, "__dataclass_fields__"):
         return True
     own = (it for base in cls.__mro__ for name, it in vars(base).items() if name[:2] != "__" or name in _BEHAVIOUR)
     has_methods = (callable(value) and cls is not value) or any(type(it) is types.FunctionType for it in own)
-    is_proxy = hasattr(cls, "__getattr__") and hasattr(cls, "__getitem__")
+    is_proxy = defines(cls, "__getattr__") and defines(cls, "__getitem__")
     return not issubclass(cls, reading.CONTAINERS) and (is_proxy or not has_methods)
 
 

@@ -17,7 +17,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from resumable._looking import class_member, is_a, is_huge, text_of
 from resumable._state.batches import blocks
+from resumable._state.thresholds import MAX_DEPTH
 
 T = TypeVar("T")
 
@@ -66,11 +68,24 @@ def bare_instance(cls: type) -> Any:
     return allocate(("PyType_GenericAlloc", ctypes.pythonapi))(cls, 0)
 
 
+@per_class
+def _hides_dict(cls: type) -> bool:
+    return type(class_member(cls, "__dict__")) is property
+
+
+def namespace_of(value: Any) -> Any:
+    """An instance's own dictionary, also if its class has made a property of `__dict__`, as a proxy's may."""
+    if not _hides_dict(type(value)):
+        return object.__getattribute__(value, "__dict__")
+    generic = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
+    return generic(("PyObject_GenericGetDict", ctypes.pythonapi))(ctypes.py_object(value), None)
+
+
 def attributes(value: Any) -> dict[str, Any]:
     cls: Any = type(value)
     found = {}
     if cls.__dictoffset__:
-        namespace = object.__getattribute__(value, "__dict__")
+        namespace = namespace_of(value)
         if namespace is not value:  # attribute dicts set `self.__dict__ = self`
             found = dict(namespace)
     for name, member in _members(cls).items():
@@ -84,7 +99,7 @@ def attributes_of(values: list[Any]) -> list[dict[str, Any]]:
     cls: Any = type(values[0])
     members = _members(cls)
     if cls.__dictoffset__ and not members:
-        is_plain = cls.__getattribute__ is object.__getattribute__
+        is_plain = cls.__getattribute__ is object.__getattribute__ and not _hides_dict(cls)
         return list(map(attrgetter("__dict__") if is_plain else attributes, values))
     if members and not cls.__dictoffset__:
         with suppress(AttributeError):  # a slot that was never set
@@ -93,10 +108,13 @@ def attributes_of(values: list[Any]) -> list[dict[str, Any]]:
     return list(map(attributes, values))
 
 
-def is_plain_key(key: Any) -> bool:
-    if isinstance(key, tuple | frozenset):
-        return all(map(is_plain_key, key))
-    return type(key) in SCALARS or isinstance(key, np.generic | enum.Enum | PurePath)
+def is_plain_key(key: Any, depth: int = 0) -> bool:
+    """Whether a dictionary's key can be written in a path. Any other is known by its position."""
+    if is_a(key, tuple | frozenset):
+        return depth < MAX_DEPTH and all(is_plain_key(item, depth + 1) for item in items(key))
+    if type(key) is int:
+        return not is_huge(key)
+    return type(key) in SCALARS or is_a(key, np.generic | enum.Enum | PurePath)
 
 
 def pairs(mapping: dict[Any, Any]) -> list[tuple[Any, Any]]:
@@ -127,23 +145,29 @@ def flatten(mappings: list[Any]) -> tuple[list[int], list[Any], list[Any]]:
 
 def items(sequence: Any) -> list[Any]:
     """The items of a sequence or a set, read in one call as in `pairs`, and without a subclass's `__iter__`."""
-    base = next(base for base in (list, deque, tuple, set, frozenset) if isinstance(sequence, base))
+    base = next(base for base in (list, deque, tuple, set, frozenset) if is_a(sequence, base))
     return list(chain.from_iterable(map(base.__iter__, [sequence])))
+
+
+def length(container: Any) -> int:
+    """`len`, without a subclass's `__len__`."""
+    base: Any = next(base for base in (tuple, list, dict, deque, set, frozenset, bytearray) if is_a(container, base))
+    return int(base.__len__(container))
 
 
 def read(value: Any) -> tuple[dict[Key, Any], dict[int, Any]]:
     """Returns what each place holds, and by position the dictionary keys that are objects (the `nth` places)."""
-    if isinstance(value, type):
+    if is_a(value, type):
         return {("attr", name): it for name, it in vars(value).items() if not name.startswith(("__", "_abc_"))}, {}
     places: dict[Key, Any] = {}
     keys = {}
-    if isinstance(value, dict):
+    if is_a(value, dict):
         for position, (key, item) in enumerate(pairs(value)):
             if type(key) is str or is_plain_key(key):
                 places["item", key] = item
             else:
                 places["nth", position], keys[position] = item, key
-    elif isinstance(value, list | deque):
+    elif is_a(value, list | deque):
         places = {("item", position): item for position, item in enumerate(items(value))}
     places |= {("attr", name): item for name, item in attributes(value).items()}
     if type(value) is types.FunctionType:
@@ -155,9 +179,7 @@ def read(value: Any) -> tuple[dict[Key, Any], dict[int, Any]]:
 
 def read_any(value: Any) -> dict[Key, Any]:
     """What each place holds, as from `read`, but for a tuple too."""
-    return (
-        {("item", place): it for place, it in enumerate(items(value))} if isinstance(value, tuple) else read(value)[0]
-    )
+    return {("item", place): it for place, it in enumerate(items(value))} if is_a(value, tuple) else read(value)[0]
 
 
 def cells(function: types.FunctionType) -> dict[str, types.CellType]:
@@ -165,11 +187,11 @@ def cells(function: types.FunctionType) -> dict[str, types.CellType]:
 
 
 def _dict_base(value: dict[Any, Any]) -> Any:
-    return OrderedDict if isinstance(value, OrderedDict) else dict
+    return OrderedDict if is_a(value, OrderedDict) else dict
 
 
 def _sequence_base(value: Any) -> Any:
-    return deque if isinstance(value, deque) else list
+    return deque if is_a(value, deque) else list
 
 
 def write(value: Any, key: Key, item: Any) -> None:
@@ -178,7 +200,7 @@ def write(value: Any, key: Key, item: Any) -> None:
         cells(value)[name].cell_contents = item
     elif how == "attr":
         set_attribute(value, name, item)
-    elif isinstance(value, dict):
+    elif is_a(value, dict):
         _dict_base(value).__setitem__(value, name, item)
     else:
         _sequence_base(value).__setitem__(value, name, item)
@@ -188,21 +210,21 @@ def set_attribute(value: Any, name: str, item: Any) -> None:
     cls: Any = type(value)
     descriptor: Any = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
     is_builtin = isinstance(descriptor, types.MemberDescriptorType | types.GetSetDescriptorType)
-    if name.startswith("__") and (isinstance(value, type) or (is_builtin and name not in _members(cls))):
+    if str(name).startswith("__") and (is_a(value, type) or (is_builtin and name not in _members(cls))):
         raise ValueError(f"a checkpoint may not set {name}")
-    if isinstance(value, type):
+    if is_a(value, type):
         type.__setattr__(value, name, item)
     elif is_builtin:
         descriptor.__set__(value, item)
     else:
-        object.__getattribute__(value, "__dict__")[name] = item
+        namespace_of(value)[name] = item
 
 
 def drop(value: Any, key: Key) -> None:
     how, name = key
-    if how == "item" and isinstance(value, dict):
+    if how == "item" and is_a(value, dict):
         _dict_base(value).pop(value, name, None)
-    elif how == "attr" and isinstance(value, type):
+    elif how == "attr" and is_a(value, type):
         if name in vars(value) and not name.startswith("__"):
             type.__delattr__(value, name)
     elif how == "attr" and name in attributes(value):
@@ -210,7 +232,7 @@ def drop(value: Any, key: Key) -> None:
         if name in _members(cls):
             _members(cls)[name].__delete__(value)
         else:
-            del object.__getattribute__(value, "__dict__")[name]
+            del namespace_of(value)[name]
 
 
 def resize(sequence: list[Any] | deque[Any], length: int) -> None:
@@ -237,10 +259,10 @@ def replace_pairs(mapping: dict[Any, Any], content: Iterable[tuple[Any, Any]]) -
 def replace_content(container: Any, content: Any) -> None:
     if not isinstance(content, dict | list | deque | set | bytearray):  # iterating anything else could run code
         raise ValueError(f"a {type(content).__name__} is not the content of a container")
-    if isinstance(container, dict):
+    if is_a(container, dict):
         replace_pairs(container, pairs(content))  # type: ignore[arg-type]
         return
-    base: Any = next(base for base in (list, deque, set, bytearray) if isinstance(container, base))
+    base: Any = next(base for base in (list, deque, set, bytearray) if is_a(container, base))
     base.clear(container)
     (base.update if base is set else base.extend)(container, content)
 
@@ -250,7 +272,7 @@ def join(path: str, key: Key) -> str:
     how, name = key
     if how == "name":
         return f"{path}:{name}" if path else str(name)
-    return f"{path}.{name}" if how in ("attr", "cell") else f"{path}[{name!r}]"
+    return f"{path}.{name}" if how in ("attr", "cell") else f"{path}[{text_of(name)}]"
 
 
 def is_proxy(value: Any) -> bool:

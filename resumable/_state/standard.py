@@ -22,6 +22,7 @@ from typing import Any
 
 import numpy as np
 
+from resumable._looking import defines, is_a
 from resumable._protocols import Adapter
 from resumable._state import caches, files, in_flight, slots
 from resumable._state.slots import DEAD_PROXY
@@ -71,7 +72,7 @@ def _is_inert(maker: Any, arguments: tuple[Any, ...]) -> bool:
     if maker in (functools.partial, operator.itemgetter, itertools.repeat):
         return True
     is_iterable = [
-        (hasattr(type(it), "__iter__") or hasattr(type(it), "__getitem__")) and not isinstance(it, Iterator)
+        (defines(type(it), "__iter__") or defines(type(it), "__getitem__")) and not is_a(it, Iterator)
         for it in arguments
     ]
     is_plain = all(type(it) in _SEQUENCES for it, check in zip(arguments, is_iterable) if check)
@@ -88,7 +89,7 @@ def _is_over(name: str, arguments: tuple[Any, ...], state: Any) -> bool:
 def _has_plain_method(value: Any, name: str) -> bool:
     if name.startswith("__") and name not in ("__next__", "__getitem__", "__contains__"):
         return False
-    is_container = isinstance(value, list | dict | set | deque | str | Iterator | io.IOBase)
+    is_container = is_a(value, list | dict | set | deque | str | Iterator | io.IOBase)
     return is_container or type(value).__module__.startswith(("random", "numpy.random"))
 
 
@@ -129,7 +130,7 @@ class StandardAdapter(Adapter):
             return ["fresh", "annotation"]  # a new signature needs one, but nothing depends on which
         if cls is ContextVar:
             return ["context", value.name, [value.get()] if value in copy_context() else []]
-        if issubclass(cls, threading.local) and not hasattr(cls, "__slots__"):
+        if issubclass(cls, threading.local) and not defines(cls, "__slots__"):
             return ["local", dict(vars(value)), *[cls] * (cls is not threading.local)]
         if cls in _VIEWS:
             return ["view", _VIEWS[cls], *gc.get_referents(value)]
@@ -213,7 +214,7 @@ class StandardAdapter(Adapter):
                 return made
             case ["local", _] if self.refill(made := threading.local(), data):
                 return made
-            case ["local", _, type() as cls] if issubclass(cls, threading.local) and not hasattr(cls, "__del__"):
+            case ["local", _, type() as cls] if issubclass(cls, threading.local) and not defines(cls, "__del__"):
                 if self.refill(made := threading.local.__new__(cls), data):
                     return made
             case ["cache", function, size, is_typed, _]:

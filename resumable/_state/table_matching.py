@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from resumable._looking import is_a
 from resumable._plugins import ask
 from resumable._state import slots
 from resumable._state.batches import all_same, collector_paused, places_by_label, take
@@ -25,7 +26,7 @@ class TableMatcher:
     @collector_paused()
     def same(self, table: Any, container: Any) -> bool:
         root, groups = table
-        holder = container if isinstance(container, dict) else slots.items(container)
+        holder = container if is_a(container, dict) else slots.items(container)
         if not self._same_contents(root, [holder]):
             return False
         # Holders come first, since they lead to the arrays.

@@ -17,6 +17,7 @@ import xxhash
 
 from resumable._arrays import LiveArray
 from resumable._errors import Unstorable
+from resumable._looking import defines, is_a
 from resumable._plugins import ask
 from resumable._state import in_flight, reading, slots
 from resumable._state.batches import (
@@ -69,7 +70,7 @@ class Table:
         #: How much it has read: values, and bytes of arrays.
         self.size, self.nbytes = 0, 0
         with collector_paused():
-            is_mapping = isinstance(node.value, dict)
+            is_mapping = is_a(node.value, dict)
             self._root = self._mappings([node.value]) if is_mapping else self._sequences([slots.items(node.value)])
             while self._waiting:
                 self._add_holders(*self._waiting.popleft())
@@ -319,7 +320,7 @@ def _form_of(sample: Any) -> str:
         return "loose"
     if ask("array", sample) is not None:
         return "array"
-    if slots.plain_base(cls) not in (object, SimpleNamespace) or hasattr(cls, "__del__") or in_flight.is_future(sample):
+    if slots.plain_base(cls) not in (object, SimpleNamespace) or defines(cls, "__del__") or in_flight.is_future(sample):
         return "loose"
     reading.read(node := Node("", sample), lambda node: True)
     return "instance" if node.kind is Kind.SLOTS else "loose"

@@ -6,6 +6,7 @@ import types
 from collections.abc import Iterator
 
 from resumable._bytecode import all_names, operands
+from resumable._looking import is_a
 from resumable._plugins import ask
 from resumable._state import slots
 from resumable._state.graph import Scan
@@ -31,7 +32,7 @@ def _changed_read(scan: Scan, tracker: Tracker, waiting: list[Node]) -> str | No
             names |= all_names(function.__code__)
             if scope := modules.get(function.__globals__["__name__"]):
                 places = [(scope, ("name", name)) for name in sorted(operands(function.__code__, "LOAD_GLOBAL"))]
-        is_own = node.handler is None and not isinstance(node.value, type)
+        is_own = node.handler is None and not is_a(node.value, type)
         places += [(node, key) for key in node.slots if is_own and (key[0] != "attr" or key[1] in names)]
         held = list(node.links.values()) if node.kind in (Kind.HARMLESS, Kind.REDUCED) else []
         for holder, key in places:

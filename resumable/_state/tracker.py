@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from resumable._state import digests, in_flight
+from resumable._looking import is_a
+from resumable._state import digests, in_flight, slots
 from resumable._state.catalog import Catalog
 from resumable._state.graph import Past, Scan
 from resumable._state.members import member_name
@@ -76,7 +77,11 @@ def same(old: Any, new: Any) -> bool:
         return False
     if type(old) is tuple:
         return len(old) == len(new) and all(map(same, old, new))
-    return bool(old == new) and (type(old) is not float or math.copysign(1, old) == math.copysign(1, new))
+    try:
+        is_equal = bool(old == new)
+    except Exception:  # as for a signalling NaN or a slice of arrays. It counts as changed, and so is saved
+        return False
+    return is_equal and (type(old) is not float or math.copysign(1, old) == math.copysign(1, new))
 
 
 class Tracker(Past):
@@ -94,6 +99,8 @@ class Tracker(Past):
         self._levels: dict[int, tuple[list[int], list[str], dict[str, str]]] = {}
         self._clusters: dict[int, int] = {}  # by identity, the group of overlapping arrays that each was in at level 0
         self._has_forms = False
+        #: A save or its rehearsal has read all that `state=` names. From then on, a failure there is only a loss.
+        self.has_checked_given = False
         self._settings: set[tuple[Any, Any]] = set()
         self._texts: set[str] = set(os.environ.values())
         #: Other paths of level-0 objects, for a rerun that reaches one by another way first.
@@ -215,7 +222,7 @@ class Tracker(Past):
         known.digest, known.layout = self.digest(node, scan), digests.layout(node)
         if node.is_large:
             known.cost = digests.cost(node)
-            known.is_inert = all(isinstance(it, type) for it in node.links.values())
+            known.is_inert = all(is_a(it, type) for it in node.links.values())
         if node.is_large and digests.is_mutable(node):
             known.sample = digests.sample(node)
         if node.handler is not None and node.owner is None:
@@ -227,7 +234,10 @@ class Tracker(Past):
                 self._settings.add((name, value))
 
     def digest(self, node: Node, scan: Scan) -> str | None:
-        return digests.content(node, scan, lambda other: self.name(other, scan), self.catalog)
+        try:
+            return digests.content(node, scan, lambda other: self.name(other, scan), self.catalog)
+        except Exception:  # so it counts as changed, and the save says what is wrong with it
+            return None
 
     def _places(self, node: Node, scan: Scan, replaced: set[Node]) -> dict[Key, Any]:
         stand_in = self._stand_in
@@ -245,8 +255,8 @@ class Tracker(Past):
         if node is None:
             if depth >= MAX_DEPTH or not is_inline(value):
                 return object()
-            items = (self._stand_in(item, scan, replaced, depth + 1) for item in value)
-            return (type(value).__name__, frozenset(items) if isinstance(value, frozenset) else tuple(items))
+            items = (self._stand_in(item, scan, replaced, depth + 1) for item in slots.items(value))
+            return (type(value).__name__, frozenset(items) if is_a(value, frozenset) else tuple(items))
         name = self.name(node, scan)
         is_rewrapped = value is node.wrapper and not self.is_old(value)
         return object() if name is None or node in replaced or is_rewrapped else Named(name)
@@ -271,7 +281,7 @@ class Tracker(Past):
                 changed = self.changed[known.name]
                 changed.update(key for key in places if not same(before.get(key, self), places[key]))
                 changed.update(key for key in before.keys() - places.keys() if node.has_lost(key))
-                if isinstance(node.value, dict) and list(before) != list(places):
+                if is_a(node.value, dict) and list(before) != list(places):
                     changed.add(ORDER)
 
     def _has_other_content(self, node: Node, known: Known, scan: Scan) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from resumable._looking import is_a
 from resumable._plugins import ask
 from resumable._state import slots
 from resumable._state.graph import Scan
@@ -33,7 +34,7 @@ def forms(scan: Scan) -> dict[Node, str]:
 
 def _form(node: Node) -> str:
     items = sorted(repr(name) for how, name in node.slots if how == "item")
-    if not isinstance(node.value, dict) or len(items) > FORM_MOST_KEYS:
+    if not is_a(node.value, dict) or len(items) > FORM_MOST_KEYS:
         return f"a {node.type_name}" + f" of {len(items)}" * bool(items)
     return f"a {node.type_name} of {', '.join(items)}"
 
@@ -93,13 +94,13 @@ class Replacements:
 
 def _floats(scan: Scan, value: Any, steps: tuple[Key, ...], seen: set[Node]) -> Iterator[tuple[tuple[Key, ...], Node]]:
     node, inside = scan.node(value), {}
-    if node is None and isinstance(value, tuple):
+    if node is None and is_a(value, tuple):
         inside = slots.read_any(value)
     elif node is not None and node not in seen:
         seen.add(node)
         if (array := node.array) is not None and array.is_transient and "float" in array.dtype and array.shape:
             yield steps, node
-        inside = {} if isinstance(value, type) else node.slots
+        inside = {} if is_a(value, type) else node.slots
     for key, item in inside.items() if len(steps) < MAX_DEPTH else ():
         yield from _floats(scan, item, (*steps, key), seen)
 

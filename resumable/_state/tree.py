@@ -24,11 +24,13 @@ import xxhash
 
 from resumable._arrays import MAX_DIMENSIONS, Array, LiveArray
 from resumable._errors import ResumeError, Unstorable
+from resumable._looking import defines, text_of
 from resumable._plugins import adapter_named, adapters, ask
 from resumable._state import columns, sets, slots
 from resumable._state.catalog import Catalog, address
 from resumable._state.stopwatches import moved_on
 from resumable._state.thresholds import MAX_DEPTH, MOST_NAMED_PAIRS, PACKED_LEAST_ROWS
+from resumable._state.windows import WINDOWS, make_windows
 
 MAX_PIECES_BYTES = 4 << 30
 
@@ -37,8 +39,8 @@ _ATOMS: dict[str, _Pair] = {
     "int": (int, hex, lambda text: int(text, 16)),
     "float": (float, repr, float),
     "complex": (complex, repr, complex),
-    "bytes": (bytes, lambda value: np.frombuffer(value, np.uint8), lambda array: array.tobytes()),
-    "bytearray": (bytearray, lambda value: np.array(value, np.uint8), lambda array: bytearray(array.data)),
+    "bytes": (bytes, lambda value: np.frombuffer(value, np.uint8), lambda array: _whole(array).tobytes()),
+    "bytearray": (bytearray, lambda value: np.array(value, np.uint8), lambda array: bytearray(_whole(array).data)),
     "range": (range, lambda value: [value.start, value.stop, value.step], lambda parts: range(*parts)),
     "slice": (slice, lambda value: [value.start, value.stop, value.step], lambda parts: slice(*parts)),
     "path": (type(Path()), str, Path),
@@ -72,7 +74,10 @@ def is_atom_type(cls: type) -> bool:
 
 
 def is_atom(value: Any) -> bool:
-    return is_atom_type(type(value))
+    try:
+        return is_atom_type(type(value))
+    except Exception:  # its metaclass forbids hashing
+        return False
 
 
 def atom_parts(tag: str, values: list[Any]) -> list[Any] | None:
@@ -179,11 +184,11 @@ class Encoder:
     def _instance(self, value: Any, path: str, depth: int, filled: bool) -> Any:
         cls = type(value)
         what, base = f"{path} is a {cls.__qualname__}", slots.plain_base(cls)
-        if base is None or hasattr(cls, "__del__"):
+        if base is None or defines(cls, "__del__"):
             raise Unstorable(f"{what}, which cannot be stored")
         where = self.catalog.class_address(cls, what)
         content = _base_content(value, base, filled or base in _IMMUTABLE_BASES)
-        is_own_dict = cls.__dictoffset__ and object.__getattribute__(value, "__dict__") is value
+        is_own_dict = cls.__dictoffset__ and slots.namespace_of(value) is value
         attributes = None if is_own_dict else self._pairs(slots.attributes(value) if filled else {}, path, depth)
         return {"instance": [*where, None if content is None else self.encode(content, path, depth), attributes]}
 
@@ -218,7 +223,7 @@ class Encoder:
 
 
 def _child(path: str, key: Any) -> str:
-    name = key if type(key) in (str, int) else type(key).__name__
+    name = text_of(key, str) if type(key) in (str, int) else type(key).__name__
     return f"{path}.{name}" if path else str(name)
 
 
@@ -320,7 +325,8 @@ class Decoder:
         if self._is_on_host and "device" in saved.meta:
             meta = {key: it for key, it in saved.meta.items() if key != "device"}
             saved = Array(saved.kind, saved.dtype, saved.shape, meta, saved.bytes())
-        return adapter.make_array(saved, self.borrow)
+        made = adapter.make_array(saved, self.borrow)
+        return make_windows(adapter, made, saved) if WINDOWS in saved.meta else made
 
     def foreign_data(self, tree: Any, depth: int = 0) -> Any:
         """Decodes what an adapter's `reduce` gave."""
@@ -369,13 +375,20 @@ class Decoder:
 
     def _instance(self, cls: type, content: Any, attributes: dict[str, Any] | None) -> Any:
         instance = _instance(cls, content, attributes)
-        if hasattr(cls, "load_state_dict"):
+        if defines(cls, "load_state_dict"):
             self.made[id(instance)] = instance
         # An object with hooks has a record of its own, which sets the hooks only after the object's state is loaded.
         handler = ask("handler", instance) if attributes and self._has_records else None
         if handler is not None and any(map(handler.runs, attributes or ())):
             raise ValueError(f"a checkpoint may not give a {cls.__name__} its hooks here")
         return instance
+
+
+def _whole(array: Any) -> Any:
+    """Refuses windows, which could exhaust memory from a few bytes."""
+    if not array.flags.c_contiguous:
+        raise ValueError("bytes are not stored one after another")
+    return array
 
 
 def _joined(pieces: list[Array]) -> bytes:

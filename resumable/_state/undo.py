@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from resumable._errors import Unstorable
+from resumable._looking import is_a
 from resumable._state import slots
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
@@ -34,7 +34,7 @@ class Undo:
         for node in scan.nodes:
             known = tracker.known(node)
             if known and known.digest and not node.is_large and node.kind in (Kind.ARRAY, Kind.WHOLE, Kind.REDUCED):
-                with suppress(Unstorable):  # then no checkpoint holds it either, and the run says so
+                with suppress(Exception):  # then no checkpoint holds it either, and the run says so
                     self._contents[known.name] = encoder.content(node.value)
 
     def first_state(self, tracker: Tracker, scan: Scan) -> SavedState:
@@ -49,11 +49,11 @@ class Undo:
         if None in changed and known.name in self._contents:
             record.whole = self._contents[known.name]
         places = [key for key in changed if key and key != ORDER and key[0] != "nth"]
-        kept = [key for key in places if type(held := before.get(key, self)) is Named or is_atom(held)]
+        kept = [key for key in places if _can_be_put_back(before.get(key, self))]
         record.slots = [((key[0], freeze(key[1])), _tree(before[key])) for key in kept]
-        if places and isinstance(node.value, dict):
+        if places and is_a(node.value, dict):
             record.gone = [(key[0], freeze(key[1])) for key in places if key not in before]
-        elif places and isinstance(node.value, list) and known.kind is Kind.SLOTS:
+        elif places and is_a(node.value, list) and known.kind is Kind.SLOTS:
             record.length = len(before)
         return record
 
@@ -81,6 +81,16 @@ class Undo:
         for held, first, last in self._objects:
             if scan.node(held()) is not None:
                 settings.update({path: value for path, value in first.items() if settings.get(path) == last[path]})
+
+
+def _can_be_put_back(held: Any) -> bool:
+    if not is_atom(held):
+        return type(held) is Named
+    try:
+        freeze(held)
+    except Exception:  # then no checkpoint holds it either
+        return False
+    return True
 
 
 def _tree(held: Any) -> Any:

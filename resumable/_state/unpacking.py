@@ -7,6 +7,7 @@ from itertools import chain, cycle, islice
 from typing import Any
 
 from resumable._arrays import Array
+from resumable._looking import is_a
 from resumable._plugins import ask
 from resumable._state import slots
 from resumable._state.batches import collector_paused, interleave
@@ -106,7 +107,7 @@ def _is_keyed(group: list[Any]) -> bool:
 
 
 def _fill_member(member: Any, form: str, content: list[Any]) -> None:
-    if isinstance(member, dict):  # also an instance that is read as plain data
+    if is_a(member, dict):  # also an instance that is read as plain data
         slots.replace_pairs(member, content)
     elif form == "sequence":
         slots.replace_content(member, content)

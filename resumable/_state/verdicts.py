@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from resumable._errors import Unstorable
+from resumable._looking import is_a, text_of
 from resumable._plugins import ask
 from resumable._protocols import Role
 from resumable._state import slots
 from resumable._state.capture import Captured
 from resumable._state.graph import Scan
 from resumable._state.losses import Loss
-from resumable._state.nodes import Kind, Node, reachable
+from resumable._state.nodes import Inherited, Kind, Node, reachable
 from resumable._state.scopes import HELD, Line
 from resumable._state.traced import stale_reads
 from resumable._state.tracker import Tracker
@@ -75,6 +75,8 @@ class Account:
         self._in_flight = [loss for loss in now.losses if loss.is_in_flight]
         self._scan, self._now, self._readable = scan, now, _readable(scan, replayed, now)
         self._losses: dict[Node, Loss] = {}
+        self._iterators = Inherited[Node](lambda node, outer: outer or (node if node.is_iterator else None))
+        self._only_logged = Inherited[bool](lambda node, outer: outer or ask("is_only_logged", node.value))
         scopes = {node.value.name: node for node in scan.nodes if node.kind is Kind.SCOPE}
         for captured, fed in [(now, replayed), *starts]:
             readable = _readable(scan, fed, captured) if captured.losses and captured is not now else self._readable
@@ -113,7 +115,7 @@ class Account:
     def _explain(self, node: Node, wider_path: str | None = None) -> Concern:
         loss = self._losses[node]
         reason, remedy, page, culprit = loss.reason, loss.remedy or _WRAP, loss.page, node
-        iterator = next((it for it in node.lineage() if it.is_iterator), None)
+        iterator = self._iterators.of(node)
         if iterator is not None and node.kind in (Kind.OPAQUE, Kind.SEALED):
             culprit, reason = iterator, f"{iterator.path} is a live iterator, whose position cannot be saved"
             page = "live-iterator"
@@ -129,7 +131,7 @@ class Account:
             f"pass ignore=[{path!r}]."
         )
         lasts = Lasts.A_WHILE if any(loss is it for it in self._in_flight) else self._lifetime(culprit)
-        touches_results = not any(ask("is_only_logged", it.value) for it in node.lineage())
+        touches_results = not self._only_logged.of(node)
         return Concern(cause, message, _line(node), page, path, lasts, touches_results)
 
     def _lifetime(self, node: Node) -> Lasts:
@@ -178,11 +180,11 @@ def _common_path(paths: list[str]) -> str:
 
 def _ignorable(node: Node, place: slots.Key | None = None) -> str:
     """The nearest path that `ignore=` can name. What is in a tuple, a set or a table has no place of its own."""
-    if place is not None and place[0] != "nth":
-        return slots.join(node.path, place)
-    if node.parent is None:
-        return node.path
-    return _ignorable(node.parent, node.place)
+    while place is None or place[0] == "nth":
+        if node.parent is None:
+            return node.path
+        node, place = node.parent, node.place
+    return slots.join(node.path, place)
 
 
 def _readable(scan: Scan, replayed: Collection[int], captured: Captured) -> set[Node]:
@@ -204,12 +206,12 @@ def _is_quiet(scan: Scan, node: Node, place: slots.Key, captured: Captured) -> b
 
 def _line(node: Node) -> Line | None:
     """Where the variable that leads to the node is set."""
-    scope, *rest = node.lineage()
+    scope, *rest = node.head
     return scope.value.line(rest[0].place[1]) if rest and rest[0].place and scope.kind is Kind.SCOPE else None
 
 
 def _is_keyed_by_id(node: Node, scan: Scan) -> bool:
-    if node.kind not in (Kind.SLOTS, Kind.WHOLE, Kind.TABLE) or not isinstance(node.value, dict):
+    if node.kind not in (Kind.SLOTS, Kind.WHOLE, Kind.TABLE) or not is_a(node.value, dict):
         return False
     key = next(iter(slots.first_pairs(node.value, 1)[0]), None)
     if type(key) is not int or key < 1 << 32:
@@ -256,5 +258,5 @@ class LateModules:
 def _digest(value: Any) -> str:
     try:
         return tree_digest(Encoder().encode(value))
-    except Unstorable as error:  # it cannot be encoded, so the error's text serves as its digest
-        return str(error)
+    except Exception as error:  # it cannot be encoded, so the error's text serves as its digest
+        return text_of(error, str)

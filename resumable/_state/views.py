@@ -9,6 +9,7 @@ from resumable._arrays import LiveArray, Span
 from resumable._plugins import ask
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
+from resumable._state.windows import as_seen, bytes_before
 
 
 class View(NamedTuple):
@@ -59,8 +60,7 @@ def _covers(outer: Span, inner: Span) -> bool:
 
 
 def _view(view: _Placed, base: _Placed) -> View:
-    backwards = sum(min((size - 1) * step, 0) for size, step in zip(view.array.shape, view.array.strides()))
-    return View(base.node, view.span.start - base.span.start - backwards)
+    return View(base.node, view.span.start - base.span.start + bytes_before(view.array))
 
 
 def clusters(nodes: list[Node]) -> list[list[Node]]:
@@ -90,7 +90,7 @@ def _under(group: list[_Placed]) -> _Placed:
         # Only one in row-major order is sure to come back with the strides that it had.
         strides = it.array.strides()
         is_row_major = strides == sorted(strides, reverse=True) and min(strides, default=1) > 0
-        if it.span == span and it.array.nbytes == span.end - span.start and is_row_major:
+        if it.span == span and as_seen(it.array).nbytes == span.end - span.start and is_row_major:
             return it
     memory = first.array.memory(span)
     array = ask("array", memory)

@@ -11,9 +11,9 @@ from typing import Any
 from msgspec import Struct
 
 from resumable._arrays import Array
-from resumable._errors import Abandoned, Unstorable
+from resumable._errors import Abandoned
 from resumable._state.records import RankRecord, set_fields
-from resumable._storage.format import MAX_MANIFEST_BYTES, escape
+from resumable._storage.format import escape
 
 #: Holds every array that is in no object's `state_dict`. No escaped object name has an `@`.
 REST = "@rest"
@@ -63,11 +63,6 @@ class Draft:
         self._paths = {_memory(it.whole): it.path for it in record.now.nodes if isinstance(it.whole, Array)}
         self.is_exact = not record.lost
         self.text = json.dumps(record, default=self._refer, separators=(",", ":"))
-        if len(self.text) > MAX_MANIFEST_BYTES:
-            raise Unstorable(
-                f"the run's plain variables take more than {MAX_MANIFEST_BYTES >> 20} MiB as JSON. "
-                "Keep the largest in arrays, or leave it out with ignore=."
-            )
 
     def _claim(self, name: str, state: Any) -> None:
         """Assigns the arrays of an object's `state_dict` to its file. Large tied arrays go in only once."""

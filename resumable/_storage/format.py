@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from resumable._arrays import Array, Bytes
-from resumable._errors import MALFORMED, Damaged, ResumeError, Unstorable
+from resumable._errors import MALFORMED, Damaged, ResumeError
 from resumable._progress import Progress
 from resumable._state.records import Count, RankRecord
 from resumable._storage.migration import migrate
@@ -21,7 +21,8 @@ from resumable._storage.tensor_files import Seal, checksum
 
 VERSION = 3
 MANIFEST = "manifest.json"
-MAX_MANIFEST_BYTES = 64 << 20
+#: A manifest without a checksum is parsed only to tell whether it is of a later format.
+_MAX_UNSEALED_BYTES = 64 << 20
 
 IS_WINDOWS = os.name == "nt"
 #: Windows takes these for devices, whatever follows the dot.
@@ -52,8 +53,6 @@ def write_manifest(head: dict[str, Any], parts: Iterable[dict[str, Any]]) -> byt
         for part in parts
     )
     body = f'{json.dumps({"format": VERSION} | head)[1:-1]},\n"ranks": [{ranks}]}}\n'.encode()
-    if len(body) > MAX_MANIFEST_BYTES:
-        raise Unstorable(f"the manifest would take more than {MAX_MANIFEST_BYTES >> 20} MiB")
     return (_SEAL % checksum(body)).encode() + body
 
 
@@ -82,12 +81,12 @@ class Manifest(Struct):
 
 
 def read_manifest(data: Bytes) -> Manifest:
-    if data.nbytes > MAX_MANIFEST_BYTES + len(_SEAL) + 16:
-        raise Damaged(f"{MANIFEST} is larger than the limit of {MAX_MANIFEST_BYTES >> 20} MiB")
-    text = data.tobytes()
-    seal = _SEALED.match(text)
-    if seal and seal[1] != checksum(text[seal.end() :]).encode():
+    seal = _SEALED.match(data[:64].tobytes())
+    if seal and seal[1] != checksum(data[seal.end() :]).encode():
         raise Damaged(f"{MANIFEST} does not match its checksum")
+    if not seal and data.nbytes > _MAX_UNSEALED_BYTES:
+        raise Damaged(f"{MANIFEST} has no checksum, and is larger than the limit for that")
+    text = data.tobytes()
     try:
         fields = json.loads(text, object_hook=lambda item: Slot(item["$"]) if item.keys() == {"$"} else item)
         version = fields["format"]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
+from resumable._storage import tensor_files
 from resumable._storage.draft import REST, WORTH_SHARING, Entry
 from resumable._storage.holdings import Found, Stored, name_of
-from resumable._storage.tensor_files import checksum, header_of
+from resumable._storage.tensor_files import checksum, header_of, header_room
 
 
 class Placement:
@@ -26,6 +27,7 @@ class Placement:
         self.borrowed: dict[str, Stored] = {}
         #: The file name and the key of each entry.
         self.places: dict[Entry, list[str]] = {}
+        self._header_bytes: Counter[str] = Counter()
         self._names: dict[Stored, str] = {}
         groups: defaultdict[str, list[Entry]] = defaultdict(list)
         for entry in entries:
@@ -69,8 +71,12 @@ class Placement:
         self.places[entry] = [self._names[found.file], found.key]
 
     def _write(self, entry: Entry, stem: str) -> None:
-        self.fresh[stem + self._suffix][entry.key] = entry
-        self.places[entry] = [stem + self._suffix, entry.key]
+        """Goes on in a further file before a header would outgrow the limit of safetensors."""
+        self._header_bytes[stem] += header_room(entry.key, entry.array)
+        part = self._header_bytes[stem] // (tensor_files.MAX_HEADER_BYTES // 2)
+        name = (f"{stem}@part{part + 1}" if part else stem) + self._suffix
+        self.fresh[name][entry.key] = entry
+        self.places[entry] = [name, entry.key]
 
 
 def _is_all_of(file: Stored, group: list[Entry]) -> bool:

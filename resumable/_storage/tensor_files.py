@@ -55,9 +55,14 @@ def header_of(arrays: Mapping[str, Array]) -> bytes:
         fields[key] = {"dtype": dtype or "U8", "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % (PAGE if end >= direct.LARGE else 8))
-    if len(text) > MAX_HEADER_BYTES:
+    if len(text) > MAX_HEADER_BYTES:  # a save spreads its arrays over several files, but an export cannot
         raise Unstorable(f"one object has {len(arrays)} arrays, too many for a file. Join them into fewer")
     return len(text).to_bytes(8, "little") + text
+
+
+def header_room(key: str, array: Array) -> int:
+    """The most bytes that an array takes in a header."""
+    return len(json.dumps(key)) + len(str(array.shape)) + 100
 
 
 def write_arrays(arrays: Mapping[str, Array], path: Path, hashes: Mapping[str, str] | None = None) -> Seal:

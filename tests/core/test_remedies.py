@@ -31,7 +31,6 @@ from replaying import (
 from resumable import InexactWarning, ResumeError, Run, loop
 from resumable._loops.replayed import tape
 from resumable._state import files
-from resumable._storage import draft, tensor_files
 
 
 def beside_a_total(make, use):
@@ -271,35 +270,6 @@ def test_a_log_over_the_limit_becomes_a_file_for_each_epoch(monkeypatch):
     assert_warned_and_refused(with_one_file, "over the limit.*Give each epoch a file of its own", 5)
     os.unlink("all.txt")
     assert_exact_at_every_step(with_a_file_for_each_epoch, stride=2)
-
-
-def test_plain_variables_over_the_limit_fit_as_an_array_or_are_ignored(monkeypatch):
-    monkeypatch.setattr(draft, "MAX_MANIFEST_BYTES", 30_000)
-
-    def as_text(held, step):
-        held.it = str(step) * 40_000
-
-    def as_an_array(held, step):
-        held.it = np.full(40_000, step, "u1")
-
-    with pytest.raises(TypeError, match="Keep the largest in arrays, or leave it out with ignore="):
-        attempt(beside_a_total(holding(), as_text), "run")
-    assert_exact_through_crashes(beside_a_total(holding(), as_an_array))
-    crash(beside_a_total(holding(), as_text), "ignoring", 3, ["held.it"])
-    assert_goes_on_exactly(beside_a_total(holding(), as_text), "ignoring", 3, ["held.it"])
-
-
-def test_arrays_that_are_too_many_for_a_file_fit_once_they_are_joined(monkeypatch):
-    monkeypatch.setattr(tensor_files, "MAX_HEADER_BYTES", 2000)
-
-    def count(counters, step):
-        for counter in counters:
-            counter += step
-        return float(np.sum(counters))
-
-    with pytest.raises(TypeError, match=r"too many for a file\. Join them into fewer"):
-        attempt(collecting(lambda: [np.zeros(2) for _ in range(99)], count), "run")
-    assert_exact_through_crashes(collecting(lambda: np.zeros((99, 2)), count))
 
 
 # Sources and loops

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from resumable.adapter import Adapter, Array, Handler, LiveArray, Rows, Source, Switch, Team
+from resumable.adapter import Adapter, Array, Handler, LiveArray, Rows, Source, Switch, Team, windowed
 from resumable_adapters.torch import (
     compiler,
     devices,
@@ -84,7 +84,7 @@ class TorchAdapter(Adapter):
         return optimizers.blank(cls) if issubclass(cls, torch.optim.Optimizer) else None
 
     def array(self, value: Any) -> LiveArray | None:
-        return tensors.TorchArray(value) if tensors.is_dense(value) else None
+        return windowed(tensors.TorchArray(value)) if tensors.is_dense(value) else None
 
     def rows(self, sample: LiveArray) -> Rows | None:
         return (

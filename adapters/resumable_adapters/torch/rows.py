@@ -26,7 +26,8 @@ class TensorRows(Rows):
         return [*found, map(torch.Tensor.stride, values), _read_only(values)]
 
     def sharing(self, values: list[Any], others: list[LiveArray]) -> list[int]:
-        storages = (it.tensor.untyped_storage() for it in others if isinstance(it, TorchArray) and it.storage)
+        arrays = (getattr(it, "seen", it) for it in others)  # for windows, the tensor as the program has it
+        storages = (it.tensor.untyped_storage() for it in arrays if isinstance(it, TorchArray) and it.storage)
         bounds = sorted({(it.data_ptr(), it.data_ptr() + it.nbytes()) for it in storages})
         starts, ends = np.array([(0, 0), *bounds], np.int64).T
         addresses = np.fromiter(map(torch.Tensor.data_ptr, values), np.int64, len(values))

@@ -8,6 +8,7 @@ from typing import Any
 
 import xxhash
 
+from resumable._looking import is_a
 from resumable._loops.sources import END
 from resumable._plugins import ask
 from resumable._state import slots
@@ -32,12 +33,18 @@ class _Hash:
 
     def _add(self, value: Any, depth: int) -> None:
         self._parts_left -= 1
+        try:
+            self._add_content(value, depth)
+        except Exception as error:  # the same value fails in the same way on a resume
+            self._hasher.update(type(error).__name__.encode())
+
+    def _add_content(self, value: Any, depth: int) -> None:
         if is_atom(value):
             self._hasher.update(ascii(hex(value) if type(value) is int else value).encode())
         elif (array := ask("array", value)) is not None:
             self._add_array(array)
-        elif isinstance(value, Mapping | list | tuple) and depth < ITEM_DEPTH:
-            for part in islice(self._values(value) if isinstance(value, Mapping) else value, ITEM_MOST_ITEMS):
+        elif is_a(value, Mapping | list | tuple) and depth < ITEM_DEPTH:
+            for part in islice(self._values(value) if is_a(value, Mapping) else value, ITEM_MOST_ITEMS):
                 if self._parts_left > 0 or not self._opens_objects:
                     self._add(part, depth + 1)
         else:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from resumable._bytecode import all_names, loaded_variables, operands
 from resumable._errors import Unstorable
 from resumable._frames import read_locals
+from resumable._looking import defines, is_a
 from resumable._plugins import adapter_named, ask
 from resumable._protocols import Handler, Role, Use
 from resumable._state import slots
@@ -132,9 +133,9 @@ class Inputs:
             self._waiting += ((it, label) for it in held if kind is not cycle or type(it) is not list)  # its own cache
 
     def _add_container(self, value: Any, label: str) -> None:
-        if not isinstance(value, tuple):
+        if not is_a(value, tuple):
             self._watch(value, "", label)
-        if isinstance(value, dict):
+        if is_a(value, dict):
             self._waiting += ((it, label) for it in list(islice(dict.values(value), _MOST_ITEMS)))
         elif len(value) <= _MOST_ITEMS:  # sources or transforms; anything else in a list is taken for items
             self._waiting += ((it, label) for it in slots.items(value) if _may_run(it))
@@ -176,7 +177,7 @@ class Inputs:
         if is_users := is_user_module(module):
             self.runs_code = True
             self._holders.append(value)
-            self._waiting += ((it, "") for it in (value.__bases__ if isinstance(value, type) else [type(value)]))
+            self._waiting += ((it, "") for it in (value.__bases__ if is_a(value, type) else [type(value)]))
         return is_users
 
     def _add_named(self, holder: Any) -> None:
@@ -200,7 +201,7 @@ def _is_a_librarys_value(value: Any) -> bool:
     if cls not in _reduced_by_adapters:
         adapter = adapter_named(cls.__module__.partition(".")[0])
         _reduced_by_adapters[cls] = (
-            adapter is not None and hasattr(cls, "__len__") and adapter.reduce(value) is not None
+            adapter is not None and defines(cls, "__len__") and adapter.reduce(value) is not None
         )
     return _reduced_by_adapters[cls]
 
@@ -216,13 +217,13 @@ def _digest_if_short(value: Any) -> Hashable:
 
 def _may_run(value: Any) -> bool:
     is_data = issubclass(type(value), _CONTAINERS) or is_atom(value) or ask("array", value) is not None
-    return not is_data and (callable(value) or isinstance(value, Iterable) or hasattr(type(value), "__getitem__"))
+    return not is_data and (callable(value) or is_a(value, Iterable) or defines(type(value), "__getitem__"))
 
 
 def _parts(item: Any, depth: int = 0) -> Iterator[Any]:
     yield item
     if depth < 3 and issubclass(type(item), (dict, list, tuple)):
-        for part in islice(dict.values(item) if isinstance(item, dict) else item, _MOST_ITEMS):
+        for part in islice(dict.values(item) if is_a(item, dict) else item, _MOST_ITEMS):
             yield from _parts(part, depth + 1)
 
 
@@ -242,7 +243,7 @@ def _content(holder: Any) -> Hashable:
         return _digest_if_short(holder)
     if not issubclass(type(holder), _CONTAINERS):
         return ascii(ask("weights_mark", [holder]))
-    items = list(islice(dict.values(holder) if isinstance(holder, dict) else holder, _HASHED_ITEMS))
+    items = list(islice(dict.values(holder) if is_a(holder, dict) else holder, _HASHED_ITEMS))
     return hash((len(holder), *(map(hash, items) if slots.SCALARS.issuperset(map(type, items)) else map(id, items))))
 
 
