@@ -47,7 +47,7 @@ def _counting(holder: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """The trainer, its loops, and their records of progress."""
     yield path, holder
     for name, value in vars(holder).items():
-        if isinstance(value, _classes("loops.loop", "_Loop") + _classes("loops.progress", "_BaseProgress")):
+        if issubclass(type(value), _classes("loops.loop", "_Loop") + _classes("loops.progress", "_BaseProgress")):
             yield from _counting(value, f"{path}{name}.")
 
 

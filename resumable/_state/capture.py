@@ -36,7 +36,7 @@ from resumable._state.thresholds import LARGE_BYTES
 from resumable._state.tracker import ORDER, Known, Tracker, hold
 from resumable._state.tree import Encoder, freeze
 from resumable._state.views import find_views
-from resumable._state.windows import description
+from resumable._state.windows import as_seen, description
 
 WRAPPED = "<wrapped>"
 NEW = "<new>"
@@ -147,6 +147,8 @@ class _Capture:
         return node.is_large or node.handler is not None or (is_as_set_up and self._tracker.is_old(node.value))
 
     def _keep(self, array: LiveArray) -> Array:
+        if self._node.handler is not None and self._node.handler.role is Role.WEIGHTS:
+            array = as_seen(array)  # other tools read a model's file, and know no windows
         if self._scan.is_full:
             return array
         if array.nbytes <= LARGE_BYTES:

@@ -10,9 +10,9 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from resumable._errors import ResumeError, Unstorable
-from resumable._looking import defines
+from resumable._looking import defines, is_a
 from resumable._plugins import ask
-from resumable._state.slots import plain_base
+from resumable._state.slots import namespace_of, plain_base
 from resumable._user_code import is_user_module
 
 #: What a checkpoint may name in the standard library: a whole module (None), or the listed names in it.
@@ -46,7 +46,7 @@ def lookup(module: str, qualname: str) -> Any:
 def address(value: Any) -> tuple[str, str] | None:
     """The module and the name under which `lookup` finds a function, a class or a module."""
     if issubclass(type(value), types.ModuleType):
-        own_name: Any = vars(value).get("__name__")
+        own_name: Any = namespace_of(value).get("__name__")
         return (own_name, "") if sys.modules.get(own_name) is value else None
     module = _plain_attribute(value, "__module__") or type(value).__module__
     for name in (_plain_attribute(value, "__qualname__"), _plain_attribute(value, "__name__")):
@@ -66,7 +66,7 @@ def _plain_attribute(value: Any, name: str) -> Any:
 def package_of(value: Any) -> str:
     cls = type(value)
     if issubclass(cls, types.ModuleType):
-        return str(vars(value).get("__name__")).partition(".")[0]
+        return str(namespace_of(value).get("__name__")).partition(".")[0]
     is_code = issubclass(cls, type | types.FunctionType | types.BuiltinFunctionType)
     return str(getattr(value if is_code else cls, "__module__", None)).partition(".")[0]
 
@@ -148,6 +148,8 @@ class Catalog:
 
     def class_address(self, cls: type, what: str) -> list[str]:
         """Raises `Unstorable` if a resume would not find the class."""
+        if not is_a(cls.__module__, str):
+            raise Unstorable(f"{what}, a class that does not say which module it is from")
         is_late = self._is_late(cls)
         if is_late or not self._allows_class(cls):
             self.require_module(str(cls.__module__), cls.__qualname__, what)
@@ -157,7 +159,7 @@ class Catalog:
                 "Define the class before the loops",
                 page="made-in-loops",
             )
-        return [str(cls.__module__), cls.__qualname__]
+        return [cls.__module__, cls.__qualname__]
 
     def find_class(self, module: str, qualname: str) -> type:
         if (module, qualname) not in self._found:

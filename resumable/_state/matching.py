@@ -15,6 +15,7 @@ from resumable._state.catalog import Catalog
 from resumable._state.ndarrays import as_numpy
 from resumable._state.records import Tree
 from resumable._state.tree import Decoder, Encoder, atom_parts
+from resumable._state.windows import WINDOWS, as_seen
 
 _MAPPINGS = ("dict", "OrderedDict", "Counter")
 
@@ -90,6 +91,8 @@ class Matcher:
         return self._same_trees(tree["columns"], columns.pack(values, _Live, lambda array: array))
 
     def same_array(self, saved: Array, live: Array) -> bool:
+        if isinstance(live, LiveArray) and WINDOWS not in saved.meta:
+            live = as_seen(live)
         if (saved.dtype, saved.shape) != (live.dtype, live.shape):
             return False
         return self._hash(saved) == self._hash(live) or _same_but_for_padding(saved, live)

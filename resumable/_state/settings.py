@@ -45,10 +45,10 @@ def _shown(value: Any, depth: int = 0) -> Any:
     """The form in which a setting is stored: numbers as they are, and text only as a hash, since it may be a secret."""
     if is_a(value, tuple | list) and depth < 8:
         return [_shown(item, depth + 1) for item in slots.items(value)]
-    if value is None or type(value) in (bool, int):
+    if value is None or type(value) is bool or type(value) is int:
         return value if value is None or abs(value) < 2**63 else hex(value)
     if is_a(value, str | bytes | PurePath):
-        return f"text #{xxhash.xxh3_64_hexdigest(ascii(value).encode())[:8]}"
+        return f"text #{xxhash.xxh3_64_hexdigest(text_of(value, ascii).encode())[:8]}"
     return text_of(value, str) if is_atom(value) else type(value).__name__
 
 

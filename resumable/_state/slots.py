@@ -257,7 +257,7 @@ def replace_pairs(mapping: dict[Any, Any], content: Iterable[tuple[Any, Any]]) -
 
 
 def replace_content(container: Any, content: Any) -> None:
-    if not isinstance(content, dict | list | deque | set | bytearray):  # iterating anything else could run code
+    if not is_a(content, dict | list | deque | set | bytearray):  # iterating anything else could run code
         raise ValueError(f"a {type(content).__name__} is not the content of a container")
     if is_a(container, dict):
         replace_pairs(container, pairs(content))  # type: ignore[arg-type]

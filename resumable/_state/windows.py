@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from resumable._arrays import Array, Bytes, LiveArray, Span
-from resumable._plugins import ask
+from resumable._plugins import adapter_named, ask
 from resumable._protocols import Adapter
 from resumable._state.thresholds import LARGE_BYTES
 
@@ -43,6 +43,14 @@ def description(array: LiveArray) -> list[Any]:
 def make_windows(adapter: Adapter, memory: Any, saved: Array) -> Any:
     offset, strides, (kind, dtype, shape, meta) = saved.meta[WINDOWS]
     return adapter.make_view(memory, offset, strides, Array(kind, dtype, tuple(shape), meta))
+
+
+def dense(saved: Array) -> Array:
+    """A stored array with each of its elements, for a format that knows no windows."""
+    adapter = (adapter_named(saved.kind) or adapter_named("numpy")) if WINDOWS in saved.meta else None
+    if adapter is None:
+        return saved
+    return as_seen(ask("array", make_windows(adapter, adapter.make_array(saved, True), saved)))
 
 
 class Windows(LiveArray):

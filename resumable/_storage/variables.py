@@ -14,6 +14,7 @@ from resumable._state.records import Record
 from resumable._state.thresholds import MAX_DEPTH
 from resumable._state.tree import Decoder, is_atom, shallow_copy
 from resumable._state.unpacking import Unpacker
+from resumable._state.windows import as_seen, dense
 
 
 class _FromSetUp(NamedTuple):
@@ -142,7 +143,7 @@ def _leaves(value: Any, key: str, above: set[int]) -> Iterator[tuple[str, Array]
 
 def _placed(saved: Array, live: Array | None, path: str) -> Any:
     """Builds the saved array on the devices of `live`, or else in host memory."""
-    if live is not None and live.shape != saved.shape:
+    if live is not None and as_seen(live).shape != dense(saved).shape:
         raise _misfit(path, str(saved), str(live))
     where = {"device": live.meta["device"]} if live and live.kind == saved.kind and "device" in live.meta else {}
     return Decoder(on_host=not where).array(

@@ -6,6 +6,7 @@ from resumable._arrays import Array
 from resumable._entry_points import load_plugin, registered
 from resumable._errors import ResumeError
 from resumable._state.tree import Decoder
+from resumable._state.windows import dense
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.tensor_files import write_arrays
 from resumable._storage.volume import Disk
@@ -29,6 +30,7 @@ def export(checkpoint: Checkpoint, name: str, target: Path) -> None:
         tree = checkpoint.object_tree(name)
         found = ((key, it) for key, it in leaves(tree) if isinstance(it, Array) and key.startswith("state_dict."))
         arrays = {key.removeprefix("state_dict."): array for key, array in found}
+    arrays = {key: dense(array) for key, array in arrays.items()}
     if ending != ".safetensors":
         write = load_plugin("exports", ending[1:])
         Disk(target.parent).put(

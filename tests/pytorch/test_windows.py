@@ -58,4 +58,23 @@ def test_windows_as_a_loops_source_and_as_a_buffer():
 
     crash(trainer, "run", 2)
     assert_goes_on_exactly(trainer, "run", 2)
-    assert torch.equal(resumable.load("run").state_dict("model")["positions"], Model().positions)
+    assert torch.equal(resumable.load("run").state["model"]["positions"], Model().positions)
+
+
+class Touchy:
+    @property
+    def __class__(self):
+        raise KeyError("it was looked at")
+
+
+def test_the_adapter_asks_no_value_for_its_class():
+    def trainer(run, loop):
+        model, held = Model(), [Touchy()]
+        with run:
+            for _ in loop(range(3)):
+                tick()
+                held.append(Touchy())
+        return len(held), model.in_features
+
+    crash(trainer, "run", 2)
+    assert_goes_on_exactly(trainer, "run", 2)

@@ -131,7 +131,7 @@ class TorchAdapter(Adapter):
 
     def devices(self, values: list[Any], saved: list[str] | None) -> list[str] | None:
         # Modules' parameters count too, since an optimizer may hold copies on the CPU, or none of them.
-        held = optimizers.parameters_among([it for it in values if not isinstance(it, torch.optim.Optimizer)])
+        held = optimizers.parameters_among([it for it in values if not issubclass(type(it), torch.optim.Optimizer)])
         return devices.follow([it.device for it in optimizers.parameters_among(values) + held], saved)
 
     def team(self) -> Team | None:

@@ -84,7 +84,7 @@ class LoaderHandler(Handler):
 
 
 def source(iterable: Any) -> Source | None:
-    if not isinstance(iterable, DataLoader):
+    if not issubclass(type(iterable), DataLoader):
         return None
     is_stream = isinstance(iterable.dataset, IterableDataset)
     if hasattr(iterable, "state_dict"):

@@ -312,9 +312,9 @@ class ScalerHandler(StatefulHandler):
 
 def parameters_among(values: list[Any]) -> list[torch.Tensor]:
     # An optimizer's parameters are preferred: FSDP swaps a module's during a forward pass.
-    found = [p for value in values if isinstance(value, Optimizer) for p in _parameters(value)]
-    found = found or [p for value in values if isinstance(value, torch.nn.Module) for p in value.parameters()]
-    return found or [value for value in values if isinstance(value, torch.Tensor) and value.is_leaf]
+    found = [p for value in values if issubclass(type(value), Optimizer) for p in _parameters(value)]
+    found = found or [p for value in values if issubclass(type(value), torch.nn.Module) for p in value.parameters()]
+    return found or [value for value in values if issubclass(type(value), torch.Tensor) and value.is_leaf]
 
 
 def weights_mark(values: list[Any]) -> Hashable | None:

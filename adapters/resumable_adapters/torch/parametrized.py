@@ -9,7 +9,7 @@ from resumable_adapters.torch import modules
 
 
 def reduce(value: Any) -> list[Any] | None:
-    if not (isinstance(value, type) and issubclass(value, Module) and value.__module__ == parametrize.__name__):
+    if not (issubclass(type(value), type) and issubclass(value, Module) and value.__module__ == parametrize.__name__):
         return None
     names = [name for name, member in vars(value).items() if type(member) is property]
     return ["parametrized", value.__bases__[0], names] if names else None

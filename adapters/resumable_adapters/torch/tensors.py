@@ -319,6 +319,10 @@ def assign(target: torch.Tensor, saved: torch.Tensor) -> None:
     if is_constant(mine):
         return
     with torch.inference_mode(mine.is_inference()):
+        # Along an expanded axis all elements are one, and PyTorch refuses to write it several times.
+        once = tuple(slice(None) if step else slice(1) for step in mine.stride()) if is_dense(mine) else ()
+        if slice(1) in once:
+            mine, saved = mine[once], saved[once]
         mine.data.copy_(saved)
 
 
