@@ -131,17 +131,18 @@ class Saver:
             self._note_failure(error)
             return None
         except Exception as error:
-            if is_required:
+            if is_required or self._is_meant(error):
                 raise
             self._survive(error)
             return None
         return save
 
+    def _is_meant(self, error: Exception) -> bool:
+        is_misuse = bool(self._options.state) and not self._program.tracker.has_checked_given
+        return is_misuse or isinstance(error, PutOff | ResumeError | Warning)
+
     def _survive(self, error: Exception) -> None:
         """What no value could be blamed for is a failed save: the job goes on, and its last checkpoint stands."""
-        is_misuse = bool(self._options.state) and not self._program.tracker.has_checked_given
-        if is_misuse or isinstance(error, PutOff | ResumeError | Warning):
-            raise error
         self._note_failure(SaveError(text_of(error)))
         self._context.wake_up()
 
@@ -181,6 +182,8 @@ class Saver:
         try:
             self._rehearse(chain)
         except Exception as error:
+            if self._is_meant(error):
+                raise
             self._survive(error)
 
     def _rehearse(self, chain: list[Level]) -> None:

@@ -347,6 +347,6 @@ def _may_depend_on_content(tested: Value) -> bool:
 
 def _stores_by_code(holder: Any, name: str | None) -> bool:
     """Whether setting an attribute, or an item, runs the user's code."""
-    found = class_member(type(holder), name) if name else None
+    found: Any = class_member(type(holder), name) if name else None
     setter = found.fset if is_a(found, property) else None
     return is_users(setter or class_member(type(holder), "__setattr__" if name else "__setitem__"))

@@ -57,8 +57,9 @@ def address(value: Any) -> tuple[str, str] | None:
 
 def _plain_attribute(value: Any, name: str) -> Any:
     """An attribute, or None. It runs no `__getattr__`, which may raise, load something or make the attribute up."""
+    cls: Any = type(value)
     try:
-        return type(value).__getattribute__(value, name)
+        return cls.__getattribute__(value, name)
     except AttributeError:
         return None
 

@@ -166,8 +166,7 @@ class ScalarRows(Rows):
 
 def assign(target: NDArray[Any], source: NDArray[Any]) -> None:
     """`target[...] = source`, but zeros are not written over zeros. Those of `np.zeros` take no memory until then."""
-    is_alike = (target.dtype, target.shape) == (source.dtype, source.shape)
-    if target.nbytes < _BLOCK or not (is_alike and target.flags.c_contiguous and source.flags.c_contiguous):
+    if target.nbytes < _BLOCK or not _are_laid_out_alike(target, source):
         target[...] = source
         return
     written, read = flat_bytes(target), flat_bytes(source)
@@ -178,6 +177,10 @@ def assign(target: NDArray[Any], source: NDArray[Any]) -> None:
         block = slice(start, start + _BLOCK)
         if read[block].max() or written[block].max():
             written[block] = read[block]
+
+
+def _are_laid_out_alike(one: NDArray[Any], other: NDArray[Any]) -> bool:
+    return (one.dtype, one.shape) == (other.dtype, other.shape) and one.flags.c_contiguous and other.flags.c_contiguous
 
 
 def _is_each_block_used(data: Bytes) -> bool:

@@ -260,7 +260,7 @@ def replace_content(container: Any, content: Any) -> None:
     if not is_a(content, dict | list | deque | set | bytearray):  # iterating anything else could run code
         raise ValueError(f"a {type(content).__name__} is not the content of a container")
     if is_a(container, dict):
-        replace_pairs(container, pairs(content))  # type: ignore[arg-type]
+        replace_pairs(container, pairs(content))
         return
     base: Any = next(base for base in (list, deque, set, bytearray) if is_a(container, base))
     base.clear(container)

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from resumable._arrays import Array
+from resumable._arrays import Array, LiveArray
 from resumable._errors import ResumeError
 from resumable._plugins import ask
 from resumable._state import slots
@@ -141,7 +141,7 @@ def _leaves(value: Any, key: str, above: set[int]) -> Iterator[tuple[str, Array]
             yield from _leaves(item, f"{key}.{name}", above | {id(value)})
 
 
-def _placed(saved: Array, live: Array | None, path: str) -> Any:
+def _placed(saved: Array, live: LiveArray | None, path: str) -> Any:
     """Builds the saved array on the devices of `live`, or else in host memory."""
     if live is not None and as_seen(live).shape != dense(saved).shape:
         raise _misfit(path, str(saved), str(live))

@@ -104,7 +104,7 @@ def source(iterable: Any) -> Source | None:
         return _Replayed(iterable)
     if not is_stream:
         return _Indexed(iterable)
-    stream = source_for(iterable.dataset)  # type: ignore[arg-type]
+    stream = source_for(iterable.dataset)
     return (
         _Asked(iterable, stream)
         if isinstance(stream, StatefulSource) and not iterable.num_workers
