@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from resumable._arrays import Array, Bytes
-from resumable._errors import MALFORMED, Damaged, ResumeError
+from resumable._errors import MALFORMED, Abandoned, Damaged, ResumeError
 from resumable._progress import Progress
 from resumable._state.records import Count, RankRecord
 from resumable._storage.migration import migrate
@@ -21,6 +21,8 @@ from resumable._storage.tensor_files import Seal, checksum
 
 VERSION = 3
 MANIFEST = "manifest.json"
+#: Far above what a program's plain values take. It keeps a damaged file's size from exhausting memory.
+MAX_MANIFEST_BYTES = 16 << 30
 #: A manifest without a checksum is parsed only to tell whether it is of a later format.
 _MAX_UNSEALED_BYTES = 64 << 20
 
@@ -53,6 +55,8 @@ def write_manifest(head: dict[str, Any], parts: Iterable[dict[str, Any]]) -> byt
         for part in parts
     )
     body = f'{json.dumps({"format": VERSION} | head)[1:-1]},\n"ranks": [{ranks}]}}\n'.encode()
+    if len(body) > MAX_MANIFEST_BYTES:
+        raise Abandoned(f"the manifest would take more than {MAX_MANIFEST_BYTES >> 30} GiB. Keep large data in arrays")
     return (_SEAL % checksum(body)).encode() + body
 
 

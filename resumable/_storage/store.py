@@ -96,7 +96,7 @@ class Store:
             raise Damaged(f"{file} is missing") from None
 
     def manifest(self, name: str) -> format.Manifest:
-        return format.read_manifest(self.file(name, MANIFEST, math.inf))
+        return format.read_manifest(self.file(name, MANIFEST, 2 * format.MAX_MANIFEST_BYTES))
 
     def summary(self, name: str) -> Summary:
         if name not in self._summaries and MANIFEST in self.listing(name):
