@@ -17,8 +17,10 @@ from resumable._state.files import look_for_logs, put_back, read_content, set_ta
 from resumable._state.generators import generators_in
 from resumable._state.python import StatefulHandler
 from resumable._state.restore import preserving_generators
+from resumable._state.windows import windowed
 from resumable._storage.claim import this_process
 from resumable._storage.volume import Volume
+from resumable._streams import is_terminal, write_through
 from resumable._user_code import is_user_module
 
 __all__ = [
@@ -52,6 +54,7 @@ __all__ = [
     "generators_in",
     "has_launch_stamp",
     "is_looping",
+    "is_terminal",
     "is_user_module",
     "live_array",
     "look_for_logs",
@@ -69,5 +72,7 @@ __all__ = [
     "this_process",
     "warn",
     "warn_of_loss",
+    "windowed",
+    "write_through",
     "writing",
 ]

@@ -10,8 +10,9 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from resumable._errors import ResumeError, Unstorable
+from resumable._looking import defines, is_a
 from resumable._plugins import ask
-from resumable._state.slots import plain_base
+from resumable._state.slots import namespace_of, plain_base
 from resumable._user_code import is_user_module
 
 #: What a checkpoint may name in the standard library: a whole module (None), or the listed names in it.
@@ -45,19 +46,28 @@ def lookup(module: str, qualname: str) -> Any:
 def address(value: Any) -> tuple[str, str] | None:
     """The module and the name under which `lookup` finds a function, a class or a module."""
     if issubclass(type(value), types.ModuleType):
-        own_name: Any = vars(value).get("__name__")
+        own_name: Any = namespace_of(value).get("__name__")
         return (own_name, "") if sys.modules.get(own_name) is value else None
-    module = getattr(value, "__module__", None) or type(value).__module__
-    for name in (getattr(value, "__qualname__", None), getattr(value, "__name__", None)):
+    module = _plain_attribute(value, "__module__") or type(value).__module__
+    for name in (_plain_attribute(value, "__qualname__"), _plain_attribute(value, "__name__")):
         if isinstance(module, str) and isinstance(name, str) and lookup(module, name) is value:
             return module, name
     return None
 
 
+def _plain_attribute(value: Any, name: str) -> Any:
+    """An attribute, or None. It runs no `__getattr__`, which may raise, load something or make the attribute up."""
+    cls: Any = type(value)
+    try:
+        return cls.__getattribute__(value, name)
+    except AttributeError:
+        return None
+
+
 def package_of(value: Any) -> str:
     cls = type(value)
     if issubclass(cls, types.ModuleType):
-        return str(vars(value).get("__name__")).partition(".")[0]
+        return str(namespace_of(value).get("__name__")).partition(".")[0]
     is_code = issubclass(cls, type | types.FunctionType | types.BuiltinFunctionType)
     return str(getattr(value if is_code else cls, "__module__", None)).partition(".")[0]
 
@@ -74,7 +84,7 @@ def _all_classes() -> dict[int, type]:
 
 
 def _is_record(cls: type) -> bool:
-    return issubclass(cls, enum.Enum | UserDict | dict | list) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
+    return issubclass(cls, enum.Enum | UserDict | dict | list) or (issubclass(cls, tuple) and defines(cls, "_fields"))
 
 
 class Catalog:
@@ -115,7 +125,7 @@ class Catalog:
 
     def can_make(self, cls: Any) -> bool:
         """Whether a bare instance can be had, and dropped, without any of the class's code running."""
-        is_plain = isinstance(cls, type) and plain_base(cls) is not None and not hasattr(cls, "__del__")
+        is_plain = isinstance(cls, type) and plain_base(cls) is not None and not defines(cls, "__del__")
         return is_plain and self._allows_class(cls)
 
     def require_module(self, module: str, name: str, what: str) -> None:
@@ -139,6 +149,8 @@ class Catalog:
 
     def class_address(self, cls: type, what: str) -> list[str]:
         """Raises `Unstorable` if a resume would not find the class."""
+        if not is_a(cls.__module__, str):
+            raise Unstorable(f"{what}, a class that does not say which module it is from")
         is_late = self._is_late(cls)
         if is_late or not self._allows_class(cls):
             self.require_module(str(cls.__module__), cls.__qualname__, what)

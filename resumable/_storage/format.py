@@ -14,7 +14,7 @@ import numpy as np
 from msgspec import Struct
 
 from resumable._arrays import Array, Bytes
-from resumable._errors import MALFORMED, Damaged, ResumeError, Unstorable
+from resumable._errors import MALFORMED, Abandoned, Damaged, ResumeError
 from resumable._progress import Progress
 from resumable._state.records import Count, RankRecord
 from resumable._storage.migration import migrate
@@ -23,7 +23,10 @@ from resumable._storage.tensor_files import Seal, checksum
 
 VERSION = 3
 MANIFEST = "manifest.json"
-MAX_MANIFEST_BYTES = 64 << 20
+#: Far above what a program's plain values take. It keeps a damaged file's size from exhausting memory.
+MAX_MANIFEST_BYTES = 16 << 30
+#: A manifest without a checksum is parsed only to tell whether it is of a later format.
+_MAX_UNSEALED_BYTES = 64 << 20
 
 IS_WINDOWS = os.name == "nt"
 #: Windows takes these for devices, whatever follows the dot.
@@ -59,7 +62,7 @@ def write_manifest(head: dict[str, Any], parts: Iterable[dict[str, Any]]) -> byt
     )
     body = f'{json.dumps({"format": VERSION} | head)[1:-1]},\n"ranks": [{ranks}]}}\n'.encode()
     if len(body) > MAX_MANIFEST_BYTES:
-        raise Unstorable(f"the manifest would take more than {MAX_MANIFEST_BYTES >> 20} MiB")
+        raise Abandoned(f"the manifest would take more than {MAX_MANIFEST_BYTES >> 30} GiB. Keep large data in arrays")
     return _head(body) + body
 
 
@@ -93,7 +96,7 @@ def _mended(text: bytes) -> bytes | None:
 def manifest_text(data: Bytes, on_mended: Callable[[str], None]) -> bytes:
     """The bytes of a manifest's file, mended if one is damaged."""
     if data.nbytes > MAX_MANIFEST_BYTES + _BODY_AT:
-        raise Damaged(f"{MANIFEST} is larger than the limit of {MAX_MANIFEST_BYTES >> 20} MiB")
+        raise Damaged(f"{MANIFEST} is larger than the limit of {MAX_MANIFEST_BYTES >> 30} GiB")
     text = data.tobytes()
     if _is_sealed(text) or (mended := _mended(text)) is None:
         return text
@@ -129,6 +132,8 @@ def read_manifest(text: bytes) -> Manifest:
     seal = _SEALED.match(text)
     if seal and not _is_sealed(text):
         raise Damaged(f"{MANIFEST} does not match its checksum")
+    if not seal and len(text) > _MAX_UNSEALED_BYTES:
+        raise Damaged(f"{MANIFEST} has no checksum, and is larger than the limit for that")
     try:
         fields = json.loads(text, object_hook=lambda item: Slot(item["$"]) if item.keys() == {"$"} else item)
         version = fields["format"]

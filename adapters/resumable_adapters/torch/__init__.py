@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from resumable.adapter import Adapter, Array, Handler, LiveArray, Rows, Source, Switch, Team
+from resumable.adapter import Adapter, Array, Handler, LiveArray, Rows, Source, Switch, Team, windowed
 from resumable_adapters.torch import (
     compiler,
     devices,
@@ -85,7 +85,7 @@ class TorchAdapter(Adapter):
         return optimizers.blank(cls) if issubclass(cls, torch.optim.Optimizer) else None
 
     def array(self, value: Any) -> LiveArray | None:
-        return tensors.TorchArray(value) if tensors.is_dense(value) else None
+        return windowed(tensors.TorchArray(value)) if tensors.is_dense(value) else None
 
     def rows(self, sample: LiveArray) -> Rows | None:
         return (
@@ -132,7 +132,7 @@ class TorchAdapter(Adapter):
 
     def devices(self, values: list[Any], saved: list[str] | None) -> list[str] | None:
         # Modules' parameters count too, since an optimizer may hold copies on the CPU, or none of them.
-        held = optimizers.parameters_among([it for it in values if not isinstance(it, torch.optim.Optimizer)])
+        held = optimizers.parameters_among([it for it in values if not issubclass(type(it), torch.optim.Optimizer)])
         return devices.follow([it.device for it in optimizers.parameters_among(values) + held], saved)
 
     def team(self) -> Team | None:
