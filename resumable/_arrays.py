@@ -6,7 +6,7 @@ import math
 import mmap
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
@@ -105,13 +105,24 @@ class Lent(Array):
     """Bytes that `copy` returns uncopied, since holding them keeps them unchanged. A later copy must not reuse them."""
 
 
+class MapGuard(Protocol):
+    #: The files that are to stay as they are.
+    left: set[str]
+
+    def holds_back(self, array: LiveArray, saved: Array) -> bool: ...
+
+
+#: One for each resume that is under way.
+map_guards: list[MapGuard] = []
+
+
 class LiveArray(Array):
     """A view of a tensor that the program holds. Adapters subclass it."""
 
     mutable = True
     storage: Hashable = None  # equal for all views of one allocation
-    #: It lives in a file, which a rerun finds as the kill left it. So it is saved even if it has not changed.
-    outlives_process = False
+    #: It can be written, and its memory is not the framework's own. So it may lie in a file.
+    may_be_mapped = False
     #: Training replaces it instead of changing it, and may free its memory while the program still holds it.
     is_transient = False
     #: The tensor's class, if that is a subclass which `make_array` would not produce.
@@ -134,6 +145,10 @@ class LiveArray(Array):
 
     def fits(self, saved: Array) -> bool:
         return (saved.dtype, saved.shape) == (self.dtype, self.shape)
+
+    def is_held_back(self, saved: Array) -> bool:
+        """Ask before writing `saved` to it. True if it lies in a file that the resume must not or need not write."""
+        return self.may_be_mapped and bool(map_guards) and map_guards[-1].holds_back(self, saved)
 
     def fill(self, saved: Array) -> bool:
         """Overwrite the tensor in place. False if it cannot take `saved`."""

@@ -7,6 +7,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 
 def files_being_written() -> list[str]:
@@ -57,12 +58,34 @@ def path_of(descriptor: int) -> str | None:
     return path if path.startswith("/") and not path.endswith(" (deleted)") else None
 
 
-def mapped_files() -> set[str]:
-    """The files that this process can write to through memory."""
-    if sys.platform != "linux":
-        return set()
-    fields = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_bytes().splitlines())
-    return {os.fsdecode(it[5]) for it in fields if len(it) == 6 and it[1][1::2] == b"ws"}
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    path: str
+    offset: int
+
+
+def mappings(process: int | None = None) -> list[Mapping]:
+    """Where this process, or another, can write to a file through memory. In the order of the addresses."""
+    try:
+        lines = Path(f"/proc/{process or 'self'}/maps").read_bytes().splitlines()
+    except OSError:  # this is not Linux; or the process has ended, or is another user's
+        return []
+    found = []
+    for bounds, _, offset, _, _, *name in (line.split(maxsplit=5) for line in lines if b" rw-s " in line):
+        if name and os.path.isfile(name[0]):
+            start, end = (int(it, 16) for it in bounds.split(b"-"))
+            found.append(Mapping(start, end, os.fsdecode(name[0]), int(offset, 16)))
+    return found
+
+
+def mapped_files(process: int | None = None) -> set[str]:
+    return {it.path for it in mappings(process)}
+
+
+def open_or_mapped_by(process: int) -> set[str]:
+    """The files that another process can write to. Only Linux tells."""
+    return mapped_files(process).union(_written_by(str(process)))
 
 
 def is_appending(descriptor: int) -> bool:
@@ -95,23 +118,31 @@ def written_by_others(paths: Collection[str], job: Collection[int]) -> dict[str,
     found: dict[str, bool] = {}
     for process in filter(str.isdecimal, map(os.path.basename, _listed("/proc") if paths else ())):
         held = [path for path in _written_by(process) if path in paths]
-        for path in held if held and not _descends_from(int(process), job) else ():
-            found[path] = found.get(path, True) and _command(process) == _command("self")
+        for path in held if held and not descends_from(int(process), job) else ():
+            found[path] = found.get(path, True) and command_of(process) == command_of("self")
     return found
 
 
-def _descends_from(process: int, ancestors: Collection[int]) -> bool:
+def descends_from(process: int, ancestors: Collection[int]) -> bool:
     with suppress(OSError):  # it has ended
         while process > 1 and process not in ancestors:
             process = int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[1])
     return process in ancestors
 
 
-def _command(process: str) -> bytes:
+def command_of(process: str) -> bytes:
     try:
         return Path(f"/proc/{process}/cmdline").read_bytes()
     except OSError:  # it has ended
         return b""
+
+
+def is_a_fork() -> bool:
+    """Whether this process began with its modules loaded. Only Linux tells."""
+    if sys.platform != "linux":
+        return False
+    flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    return bool(flags & 0x40)  # PF_FORKNOEXEC
 
 
 def started_at() -> float:

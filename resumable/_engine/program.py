@@ -127,6 +127,13 @@ class Program:
             self.warn_once(message, page="time-stamp")
         return scan
 
+    def look_again_at(self, arrays: Iterable[Node]) -> None:
+        """These are from set-up, and have been given what the first launch's loops found in them."""
+        for node in arrays:
+            digest = self.tracker.remember_again(node, Scan([]))
+            if node.path in self.settings:
+                self.settings[node.path] = self.settings[node.path][0], digest
+
     def note_devices(self, depth: int, saved: dict[str, list[str]] | None = None) -> None:
         """Records the weights' devices as a loop opens. A resume passes the `saved` ones, which may differ."""
         values, saved = self.weights.values(), saved or {}

@@ -256,7 +256,8 @@ class Replay:
                 notify(str(change))
 
     def _refuse_other_inputs(self) -> None:
-        for change in [it for it in self._differences if it.is_data][:_MOST_TOLD]:
+        changes = [it for it in self._differences if it.is_data and not self._files.vouches_for(it.path)]
+        for change in changes[:_MOST_TOLD]:
             refuse_inexact(change.plainly(), _SAME_DATA, page="data-changed")
 
     def _refuse_losses(self) -> None:

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from typing import Protocol
 
 from resumable._process import descriptors
 
@@ -31,6 +32,10 @@ def _ancestors(folder: str) -> Iterable[str]:
 
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+class Covering(Protocol):
+    def covers(self, path: str) -> bool: ...
 
 
 class Bounds:

@@ -137,8 +137,26 @@ class Doubt(Entry):
     """The file has been changed unseen, or by bytes whose writer cannot be told."""
 
 
+class Mapped(Entry):
+    """Arrays of the program lie in the file, so it may be written unseen for as long as the process lives."""
+
+    ranges: Annotated[list[tuple[Count, Count]], Meta(min_length=1)]
+    #: Of those ranges as the loops first found them. It names their image.
+    hash: str
+    time: int
+    #: It is too large to be read, so the hash is of samples.
+    is_sampled: bool = False
+    #: The run has made it or `state=` names it, and there is an image.
+    is_ours: bool = False
+    is_shared: bool = False
+    is_written: bool = False
+    group: int = 0  # of the process
+    #: The file's time as the run ended, unless it was killed.
+    last_time: int | None = None
+
+
 class SetUp(Entry):
     origin: Origin
 
 
-AnyEntry = Change | After | Retimed | Made | Append | Landed | Cut | Growing | Shared | Unseen | Doubt | SetUp
+AnyEntry = Change | After | Retimed | Made | Append | Landed | Cut | Growing | Shared | Unseen | Doubt | Mapped | SetUp

@@ -29,6 +29,9 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 class Listener(Protocol):
     """Each call comes before the deed. Paths are absolute, and no link leads to their folders."""
 
+    #: Whether it is told of the library's own writes too.
+    hears_the_library: bool
+
     @property
     def hears_reads(self) -> bool: ...
 
@@ -58,8 +61,11 @@ class Listener(Protocol):
 
     def closing(self, tap: Tap) -> None: ...
 
+    def announce(self, path: str, is_in_place: bool) -> None:
+        """An undoing is about to change the path."""
+
     def written(self, path: str) -> None:
-        """Code in C has finished what `opening` told of."""
+        """Code in C has finished what `opening` told of, or an undoing what it had announced."""
 
 
 _listeners: list[Listener] = []
@@ -117,10 +123,14 @@ def writing(path: str | bytes | os.PathLike[str]) -> Iterator[None]:
         _tell("written", real)
 
 
-def _tell(deed: str, *arguments: Any) -> None:
+def others_than(listener: Listener) -> list[Listener]:
+    return [it for it in _listeners if it is not listener]
+
+
+def _tell(deed: str, *arguments: Any, among: list[Listener] = _listeners) -> None:
     if not _thread.is_deaf:
         with unheard():
-            for listener in list(_listeners):
+            for listener in list(among):
                 getattr(listener, deed)(*arguments)
 
 
@@ -179,17 +189,20 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
     hears_reads = any(listener.hears_reads for listener in _listeners)
     if event == "open" and not arguments[2] & _WRITING and not hears_reads:
         return
-    if any(module_of(frame).startswith(_OURS) for frame in outward(sys._getframe())):
+    is_ours = any(module_of(frame).startswith(_OURS) for frame in outward(sys._getframe()))
+    if not (listeners := [it for it in _listeners if it.hears_the_library or not is_ours]):
         return
+    if is_ours and event == "open":  # no mode, so no tap, which would tell every listener
+        arguments = arguments[0], None, arguments[2]
     try:
         used = _used(event, arguments) if hears_reads else []
         for path in [*used, *map(os.path.dirname, used)]:
-            _tell("using", path, event != "open" or bool(arguments[2] & _WRITING))
+            _tell("using", path, event != "open" or bool(arguments[2] & _WRITING), among=listeners)
         deed = _EVENTS[event](*arguments)
     except (OSError, ValueError, TypeError):  # no such path can be, and the program's own call is about to say so
         return
     if deed is not None:
-        _tell(*deed)
+        _tell(*deed, among=listeners)
 
 
 def _used(event: str, arguments: tuple[Any, ...]) -> list[str]:

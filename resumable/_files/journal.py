@@ -135,7 +135,7 @@ class Journal:
         return name if self.keep_as(os.path.join(self.segment, name), path, found, may_link) else ""
 
     def keep_as(self, image: str, path: str, found: Found, may_link: bool) -> bool:
-        if found.size > SMALL_BYTES and not self._has_room(found.size):
+        if found.size > SMALL_BYTES and found.size > self.room():
             return False
         if may_link and try_link(path, image):
             self.note_link(found.inode, image)
@@ -147,9 +147,9 @@ class Journal:
             self._kept_bytes[image] = found.size
         return True
 
-    def _has_room(self, size: int) -> bool:
+    def room(self) -> float:
         kept = sum(self._kept_bytes.values())
-        return kept + size <= SHARE_OF_THE_DISK * (kept + shutil.disk_usage(self.folder).free)
+        return SHARE_OF_THE_DISK * (kept + shutil.disk_usage(self.folder).free) - kept
 
     def note_link(self, inode: int, image: str) -> None:
         self._links[inode].append(image)

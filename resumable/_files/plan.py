@@ -19,6 +19,7 @@ from resumable._files.entries import (
     Growing,
     Landed,
     Made,
+    Mapped,
     Retimed,
     SetUp,
     Shared,
@@ -245,7 +246,7 @@ class _Trail:
                 if entry.offset:
                     self._check(Found("file", entry.offset))
                 self._last, self._may_have_grown = line, True
-            case Retimed() | Unseen():
+            case Retimed() | Unseen() | Mapped():
                 self._last, self.known = line, None
 
     def leads_to(self, present: Found, may_have_gaps: bool) -> bool:

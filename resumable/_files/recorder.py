@@ -12,7 +12,7 @@ from functools import wraps
 from typing import Concatenate, Literal, ParamSpec
 
 from resumable._files import taps
-from resumable._files.bounds import Bounds
+from resumable._files.bounds import Covering
 from resumable._files.entries import (
     NOTHING,
     After,
@@ -22,6 +22,7 @@ from resumable._files.entries import (
     Found,
     Landed,
     Made,
+    Mapped,
     Retimed,
     SetUp,
     Shared,
@@ -32,6 +33,7 @@ from resumable._files.hearing import listening, unheard
 from resumable._files.images import Fate, Images, may_link
 from resumable._files.journal import Journal
 from resumable._files.logs import Logs
+from resumable._files.maps import Maps
 from resumable._files.origins import append_entry
 from resumable._files.outputs import Outputs
 from resumable._files.pasts import Pasts
@@ -75,11 +77,13 @@ def _recording(method: Callable[Concatenate[Recorder, P], None]) -> Callable[Con
 class Recorder:
     """See `Listener`. `wake_up` asks for a call of `settle` at the end of the step."""
 
-    def __init__(self, journal: Journal, bounds: Bounds, wake_up: Callable[[], None] = lambda: None) -> None:
+    hears_the_library = False
+
+    def __init__(self, journal: Journal, bounds: Covering, wake_up: Callable[[], None] = lambda: None) -> None:
         self.journal, self.bounds, self._wake_up = journal, bounds, wake_up
         self.process, self.lock = os.getpid(), threading.RLock()
         self.images, self.outputs, self.logs, self.threads = Images(journal), Outputs(journal), Logs(), Threads()
-        self.unseen, self.pasts = UnseenWrites(journal, self.logs), Pasts(journal)
+        self.unseen, self.pasts, self.maps = UnseenWrites(journal, self.logs), Pasts(journal), Maps(journal)
         #: The ids of the job's processes.
         self.job = {self.process}
         #: Why the journal has a gap. Nothing more is recorded until the next checkpoint.
@@ -100,6 +104,8 @@ class Recorder:
             if self._beating is not None and os.getpid() == self.process:
                 self._beating.join()
             self.settle(is_thorough=True)
+            self._leave_maps()
+            self.maps.forget()
             self.journal.close()
 
     @property
@@ -341,6 +347,21 @@ class Recorder:
             self.journal.add(SetUp(path, origin))
         for path in self.logs.shared:
             self.journal.add(Shared(path))
+        self.maps.restate()
+
+    @_recording
+    def mapping(self, entry: Mapped, is_ours: bool) -> None:
+        entry.is_ours = is_ours and self.maps.keep_image(entry)
+        self.maps.note(entry)
+        self._beat()
+
+    @_recording
+    def _leave_maps(self) -> None:
+        self.maps.note_end()
+
+    @_recording
+    def search_for_writers(self) -> None:
+        self.maps.search()
 
     # Entries
 
@@ -402,7 +423,10 @@ class Recorder:
     @_recording
     def _show_life(self) -> None:
         self.unseen.look_at_all()
-        if self._changing or self.unseen:
+        self.maps.look_at_all()
+        if self.maps.is_search_due:  # in this thread it would wait for the interpreter's lock at every call
+            self._wake_up()
+        if self._changing or self.unseen or self.maps.entries:
             self.journal.beat()
 
     # Between steps
@@ -417,6 +441,7 @@ class Recorder:
                 self._end_change(path)
         if is_thorough:
             self.unseen.look_at_all()
+            self.maps.look_at_all()
 
     def flush(self) -> None:
         """Writes out the buffers of the files that the program has open."""
@@ -440,6 +465,7 @@ class Recorder:
             self.unseen.note_shared(path)
         self._changing.clear()  # they are still open. A tap tells of its next write, and the others are watched
         self.unseen.note_checkpoint()
+        self.maps.restate()
 
     @_recording
     def link_outputs(self) -> None:

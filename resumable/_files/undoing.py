@@ -11,12 +11,12 @@ from io import FileIO
 
 from resumable._files.appends import InDoubt
 from resumable._files.entries import NOTHING, described, look
-from resumable._files.hearing import unheard
+from resumable._files.hearing import others_than, unheard
 from resumable._files.journal import SMALL_BYTES, listing, try_link
 from resumable._files.origins import hash_of_ranges
 from resumable._files.plan import Step, what_is_at
 from resumable._files.recorder import Recorder
-from resumable._process import try_lease, written_by_others
+from resumable._process import mapped_files, try_lease, written_by_others
 
 _BLOCK = 4 << 20
 #: A shared file that cannot be leased must stay unchanged for this long before it is cut, in seconds.
@@ -29,6 +29,7 @@ class Undoing:
 
     def __init__(self, recorder: Recorder, held: Collection[str]) -> None:
         self._recorder, self.held = recorder, held
+        self._mapped = mapped_files()
         self.done: list[Step] = []
         #: The files that have been given a checkpoint's content.
         self.refilled: list[str] = []
@@ -69,7 +70,9 @@ class Undoing:
     def changing(self, path: str, is_in_place: bool) -> Iterator[None]:
         recorder = self._recorder
         recorder.images.lacking.pop(path, None)
-        recorder.announce(path, is_in_place)
+        listeners = [*others_than(recorder), recorder]  # the drill has a journal too
+        for listener in listeners:
+            listener.announce(path, is_in_place)
         try:
             if recorder.failure is not None:
                 raise recorder.failure
@@ -77,12 +80,15 @@ class Undoing:
                 raise InDoubt("cannot be put back, as there is no room to set aside what it holds now")
             yield
         finally:
-            recorder.written(path)
+            for listener in listeners:
+                listener.written(path)
 
     def _is_in_place(self, step: Step) -> bool:
         present, target = step.present, step.target
         if present.kind != "file" or target.kind != "file":
             return False
+        if step.path in self._mapped:  # what is written through the map would be lost with the inode
+            return True
         # Another inode may have other names, whose content must stay.
         is_same_file = present.inode == target.inode and present.names <= target.names
         return step.source == step.path or step.path in self.held or (is_same_file and os.access(step.path, os.W_OK))

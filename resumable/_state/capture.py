@@ -23,6 +23,7 @@ from resumable._state.functions import Recipes
 from resumable._state.graph import Scan
 from resumable._state.harmless import is_data
 from resumable._state.losses import Loss, forgotten, made_in_the_loops
+from resumable._state.maps import place_of
 from resumable._state.nodes import Kind, Node
 from resumable._state.python import StatefulHandler
 from resumable._state.records import SCOPE, Place, Record, SavedState, Tree
@@ -384,7 +385,7 @@ class _Capture:
             base, offset = self._views[node]
             description = [array.kind, array.dtype, list(array.shape), array.meta]
             record.view = ({"ref": self._name(base)}, offset, array.strides(), description)
-        elif array.outlives_process and self._tracker.name(node, self._scan) is None:
+        elif self._tracker.name(node, self._scan) is None and place_of(array) is not None:
             raise made_in_the_loops(node)  # a copy would not write to its file
         else:
             record.whole = self._encoder.content(node.value, node.path)

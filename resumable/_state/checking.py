@@ -14,7 +14,7 @@ from typing import Any
 from resumable._arrays import Array
 from resumable._plugins import ask
 from resumable._protocols import Handler, Role
-from resumable._state import files, randomness, reading, slots
+from resumable._state import files, maps, randomness, reading, slots
 from resumable._state.capture import WRAPPED, plain_copy
 from resumable._state.graph import Scan
 from resumable._state.matching import Matcher
@@ -118,10 +118,13 @@ class _Check:
         handler = self._handler(value)
         if handler is not None and (handler.role is Role.LOG or handler.is_pending()):
             return
-        if not self._same_content(record, value, handler):
+        if not self._same_content(record, value, handler) and not self._lies_in_a_left_file(value, handler):
             yield record.path
         elif record.slots or record.gone or record.length is not None or record.keys is not None:
             yield from self._compare_places(record, value, handler)
+
+    def _lies_in_a_left_file(self, value: Any, handler: Handler | None) -> bool:
+        return any(map(maps.is_left_as_it_is, handler.parts().values() if handler else [value]))
 
     def _handler(self, value: Any) -> Handler | None:
         if (node := self._scan.node(value)) is not None:

@@ -14,7 +14,7 @@ import xxhash
 from resumable._credentials.known import hide, to_hash
 from resumable._plugins import ask
 from resumable._protocols import Handler
-from resumable._state import reading, slots
+from resumable._state import maps, reading, slots
 from resumable._state.bulk import is_bulky
 from resumable._state.ignoring import Ignored, ends_in
 from resumable._state.members import Members, Numbering
@@ -66,6 +66,7 @@ class Scan:
         itemized: bool = False,
         last: Callable[[Scan], Scope] | None = None,
     ) -> None:
+        maps.look_anew()
         self.is_full, self._is_itemized = full, itemized
         self.nodes: list[Node] = []
         self.reach = reach or Reach()

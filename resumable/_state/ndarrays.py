@@ -1,7 +1,6 @@
 """NumPy's arrays, one at a time and many at once."""
 
 import ctypes
-import mmap
 from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property, lru_cache
 from itertools import repeat
@@ -15,8 +14,9 @@ from numpy.typing import NDArray
 
 from resumable._arrays import SAMPLES, Array, Bytes, LiveArray, Rows, Span, flat_bytes, reused_bytes
 from resumable._state.batches import identities, varied
+from resumable._state.maps import place_of
 
-#: The largest writable memory map that is saved. Every checkpoint holds its content.
+#: A larger writable memory map is neither read nor saved. A change shows in its file's time.
 _MAX_MAPPED_BYTES = 256 << 20
 #: NumPy's code for a dtype that a library has added, such as bfloat16.
 _FROM_A_LIBRARY = 2
@@ -34,6 +34,10 @@ def _root(value: Any) -> Any:
     return value
 
 
+def _has_foreign_memory(root: Any) -> bool:
+    return root.base is not None and getattr(root, "mode", None) != "c"  # that mode writes to a private copy
+
+
 class NumpyArray(LiveArray):
     def __init__(self, value: NDArray[Any], scalar: bool = False) -> None:
         meta: dict[str, Any] = {"scalar": True} if scalar else {}
@@ -44,9 +48,9 @@ class NumpyArray(LiveArray):
             meta["order"] = "F"  # BLAS sums in another order for another layout
         super().__init__("numpy", _dtype_name(value.dtype), value.shape, meta)
         self.value, root = value, _root(value)
-        self._is_mapped = value.flags.writeable and isinstance(root.base, mmap.mmap)
-        self.outlives_process = self._is_mapped and value.nbytes <= _MAX_MAPPED_BYTES
-        self.mutable = value.flags.writeable and self._is_mapped == self.outlives_process
+        self.root, self.may_be_mapped = root, value.flags.writeable and _has_foreign_memory(root)
+        is_large_map = self.may_be_mapped and value.nbytes > _MAX_MAPPED_BYTES and place_of(self) is not None
+        self.mutable = value.flags.writeable and not is_large_map
         self.storage = id(root)
 
     @cached_property
@@ -73,7 +77,8 @@ class NumpyArray(LiveArray):
     def fill(self, saved: Array) -> bool:
         if not self.value.flags.writeable or not self.fits(saved):
             return False
-        self.value[...] = as_numpy(saved)
+        if not self.is_held_back(saved):
+            self.value[...] = as_numpy(saved)
         return True
 
     def span(self) -> Span | None:
@@ -95,21 +100,13 @@ class NumpyArray(LiveArray):
     def strides(self) -> list[int]:
         return list(self.value.strides)
 
-    def concerns(self) -> list[str]:
-        if self._is_mapped == self.outlives_process:
-            return []
-        return [
-            f"it is a writable memory map of more than {_MAX_MAPPED_BYTES >> 20} MiB, which is not saved. "
-            'Open it with mode="r" if the loops only read it.'
-        ]
-
 
 class ArrayRows(Rows):
     def traits(self, values: list[Any]) -> list[Iterable[Hashable]]:
         keys = varied((_SHAPE, _DTYPE, _FLAGS), values)
         found: list[Iterable[Hashable]] = [map(key, values) for key in keys]
         has_views = _FLAGS in keys or not values[0].flags.owndata
-        return [*found, _of_roots(values, lambda root: isinstance(root.base, mmap.mmap))] if has_views else found
+        return [*found, _of_roots(values, _has_foreign_memory)] if has_views else found
 
     def sharing(self, values: list[Any], others: list[LiveArray]) -> list[int]:
         storages = {other.storage for other in others if isinstance(other, NumpyArray)}

@@ -10,6 +10,7 @@ import numpy as np
 from resumable._arrays import Array, Bytes, LiveArray, Rows, reused_bytes
 from resumable._plugins import adapter_named, ask
 from resumable._state.batches import Integers, labels, places_by_label
+from resumable._state.maps import place_of
 from resumable._state.thresholds import TABLE_ROW_BYTES
 
 _CHUNK = 1 << 16  # bytes that are joined at a time, which stay in the cache
@@ -82,5 +83,5 @@ def like_arrays(values: list[Any], sample: LiveArray) -> list[Like]:
 
 
 def _can_be_row(array: LiveArray) -> bool:
-    is_special = array.attributes() or array.structure() or array.subclass or array.outlives_process or array.concerns()
+    is_special = array.attributes() or array.structure() or array.subclass or place_of(array) or array.concerns()
     return not is_special and (array.nbytes <= TABLE_ROW_BYTES or not array.mutable)

@@ -212,6 +212,13 @@ class Tracker(Past):
             self.named[id(value)] = known
             self._levels[level][0].append(id(value))
 
+    def remember_again(self, node: Node, scan: Scan) -> str | None:
+        """An array from set-up has been given other content before the loops began. Returns its new hash."""
+        if (known := self.known(node)) is None:
+            return None
+        self._remember(node, known, scan)
+        return known.digest
+
     def _remember(self, node: Node, known: Known, scan: Scan) -> None:
         known.digest, known.steady_digest = self._digests(node, scan, steady=True)
         known.layout = digests.layout(node)
@@ -282,7 +289,7 @@ class Tracker(Past):
     def _has_other_content(self, node: Node, known: Known, scan: Scan) -> bool:
         if node.is_deferred:
             return not known.is_large
-        if node.kind is not known.kind or (node.array is not None and node.array.outlives_process):
+        if node.kind is not known.kind:
             return node.kind is not Kind.PART
         if node.kind not in digests.HASHED or (node.kind is Kind.SEALED and not scan.is_full):
             return False

@@ -120,13 +120,6 @@ WARNINGS = {
         "lines = open(__file__)",
         "readings.append(lines.readline())",
     ),
-    "a large writable memory map": (
-        "open('data', 'wb').truncate(300 << 20); data = np.memmap('data')",
-        "readings.append(int(data[step]))",
-        'data: it is a writable memory map.*mode="r"',
-        "open('data', 'wb').truncate(300 << 20); data = np.memmap('data', mode='r')",
-        None,
-    ),
     "a folder with a time stamp": (
         "import time; os.mkdir(out := f'out-{time.time_ns()}')",
         "open(f'{out}/{step}', 'w').close(); readings.append(step and os.path.exists(f'{out}/0'))",

@@ -177,7 +177,7 @@ class ModuleHandler(Handler):
         for key, value in live.items():
             if key not in saved:
                 continue
-            if tensors.is_split(value) or tensors.is_constant(value):
+            if tensors.is_split(value) or tensors.is_constant(value) or tensors.is_held_back(value, saved[key]):
                 tensors.assign(value, saved[key])
             elif isinstance(value, torch.Tensor):
                 entries[keys[key]] = saved[key]

@@ -60,6 +60,15 @@ def is_constant(value: Any) -> bool:
     return is_dense(value) and is_read_only(local(value), however_small=True)
 
 
+def _may_be_mapped(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and not tensor.untyped_storage().resizable()
+
+
+def is_held_back(value: Any, saved: torch.Tensor) -> bool:
+    """Whether the tensor lies in a file that the resume must not or need not write."""
+    return is_dense(value) and _may_be_mapped(local(value)) and TorchArray(local(value)).is_held_back(TorchArray(saved))
+
+
 def is_wrapper(value: Any) -> bool:
     """A subclass that has no memory of its own, only inner tensors: quantized weights and optimizer state."""
     cls = type(value)
@@ -121,6 +130,7 @@ class TorchArray(LiveArray):
             view = (self.shape, tensor.stride(), self.dtype, tensor.is_conj(), tensor.is_neg())
             self.identity = (tensor.device, tensor.data_ptr(), *view)
             self.mutable = not is_read_only(tensor)
+            self.may_be_mapped = _may_be_mapped(tensor)
         if value.requires_grad:
             meta["grad"] = (
                 "parameter" if isinstance(value, torch.nn.Parameter) else "leaf" if value.is_leaf else "result"
@@ -316,7 +326,7 @@ def assign(target: torch.Tensor, saved: torch.Tensor) -> None:
     mine = local(target)
     if saved.shape != mine.shape:
         saved = saved[tuple(slice(start, start + size) for start, size in zip(_offset(target), mine.shape))]
-    if is_constant(mine):
+    if is_constant(mine) or is_held_back(mine, saved):
         return
     with torch.inference_mode(mine.is_inference()):
         mine.data.copy_(saved)

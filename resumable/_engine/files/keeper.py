@@ -12,6 +12,7 @@ from pathlib import Path
 from resumable._consent import warn_of_loss
 from resumable._engine.files import outline
 from resumable._engine.files.desk import Desk
+from resumable._engine.files.maps import MappedFiles
 from resumable._engine.files.rescue import rescue
 from resumable._engine.files.way_back import WayBack
 from resumable._engine.observers import Observer
@@ -48,6 +49,8 @@ class Files(Observer):
         self._stack = ExitStack()
         self._desk: Desk | None = None
         self._way_back: WayBack | None = None
+        self._maps: MappedFiles | None = None
+        self._guarding = self._stack.enter_context(ExitStack())
         self._is_accepted = False
         #: The checkpoint that the run resumes from, once it has been read.
         self.checkpoint: Checkpoint | None = None
@@ -107,20 +110,29 @@ class Files(Observer):
             desk.tap_open_files(scan)
             desk.flush(scan)
         recorder.end_set_up()
+        self._maps = self._maps or MappedFiles(desk, self._program)
+        self._maps.find(scan)
         if not is_first:
+            self._maps.watch()
+            self._maps.settle()
             desk.look_around()
             return
         now = self._sizes | outline.values(self._program.settings)
-        self._way_back = WayBack(desk, ranks, self.checkpoint, now, self._program.ignore, self._stack)
+        self._way_back = WayBack(desk, ranks, self.checkpoint, now, self._program.ignore, self._stack, self._maps)
         if self.checkpoint is None:
             self._way_back.start_again()
             self.on_accepted()
 
     def resume(self) -> None:
         """The program fits the checkpoint, so the files go back to it."""
-        assert self._way_back is not None
+        assert self._way_back is not None and self._maps is not None and self.checkpoint is not None
         self._way_back.go_to_checkpoint()
         self._needs = self._way_back.needs
+        self._guarding.enter_context(self._maps.guarding(self.checkpoint))
+
+    def vouches_for(self, path: str) -> bool:
+        """Whether the array at this path lies in a file whose data has been checked here."""
+        return self._maps is not None and path in self._maps.vouched_for
 
     def rewind(self, depth: int, key: str = "") -> None:
         assert self._way_back is not None
@@ -139,6 +151,9 @@ class Files(Observer):
         if self._way_back is not None and self._desk is not None and not self._is_accepted:
             self._is_accepted = True
             self._way_back.accept()
+            self._guarding.close()
+            assert self._maps is not None
+            self._maps.settle()
             self._desk.look_around()
             self.checkpoint = None  # which keeps its files mapped
 
@@ -167,6 +182,8 @@ class Files(Observer):
         if self._desk is not None and self._desk.recorder.is_unsettled:
             self._desk.recorder.settle()
             self._tell_of_failure(self._desk)
+        if self._desk is not None and self._desk.recorder.maps.is_search_due:
+            self._desk.recorder.search_for_writers()
         return math.inf
 
     def on_loops_left(self) -> None:
@@ -189,6 +206,8 @@ class Files(Observer):
         recorder = desk.recorder
         recorder.settle(is_thorough=True)
         self._tell_of_failure(desk)
+        assert self._maps is not None
+        self._maps.tell()
         for path in sorted(recorder.unseen.changed)[:3]:
             self._warn(desk, path, "is written by code in C or by another process, which a resume cannot undo")
         for path, found in list(recorder.images.lacking.items())[:3]:
@@ -224,6 +243,8 @@ class Files(Observer):
         desk.flush(scan)
         with recorder.lock, unheard():
             desk.look_around(only_new_logs=True)
+            assert self._maps is not None
+            self._maps.follow(scan)
             mark, has_journal = recorder.mark(), desk.journal.exists
             recorder.threads.note_checkpoint()
             desk.look_around()
@@ -258,6 +279,7 @@ class Files(Observer):
                     segments = desk.journal.outdated(mark)
                     for image in recorder.pasts.outdated(oldest_past):
                         desk.journal.drop(image)
+                    recorder.maps.drop_other_images()
                 for segment in segments:
                     discard(segment)
         except OSError as error:

@@ -16,12 +16,13 @@ from resumable._consent import refuse_inexact
 from resumable._engine.files import outline
 from resumable._engine.files.desk import Desk
 from resumable._engine.files.history import History, read_history
+from resumable._engine.files.maps import MappedFiles
 from resumable._engine.files.rescue import content_of, part_of, rescue
 from resumable._engine.ranks import Ranks
 from resumable._errors import MALFORMED, notify
 from resumable._files.appends import InDoubt
 from resumable._files.carried import Carried, common_length
-from resumable._files.entries import NOTHING, Change, Cut, Found, Made, look
+from resumable._files.entries import NOTHING, Change, Cut, Found, Made, Mapped, look
 from resumable._files.folders import making_again
 from resumable._files.hearing import unheard
 from resumable._files.journal import Head, Journal, Line, discard
@@ -57,9 +58,10 @@ class WayBack:
         now: outline.Outline,
         ignore: Ignored,
         stack: ExitStack,
+        maps: MappedFiles,
     ) -> None:
         self._desk, self._ranks, self._checkpoint, self._now = desk, ranks, checkpoint, now
-        self._ignore, self._stack = ignore, stack
+        self._ignore, self._stack, self._maps = ignore, stack, maps
         self._recorder, self._journal = desk.recorder, desk.journal
         saved = part_of(checkpoint, ranks.rank)
         self._saved = saved if saved is not None and saved.run == desk.site.run else None  # not a fork's
@@ -160,7 +162,7 @@ class WayBack:
 
     def _reads_its_output(self, then: outline.Outline, restored: Iterable[str]) -> str | None:
         began = self._recorder.logs.launch_began
-        paths = {line.entry.path for line in self._history.lines}
+        paths = {line.entry.path for line in self._history.lines if not isinstance(line.entry, Mapped)}
         was_read = any(outline.is_read_since(path, began) for path in paths if look(path).kind == "file")
         waived = {*restored, *(path for path in map(outline.path_in, self._now) if self._ignore.covers(path))}
         return outline.telling_difference(then, self._now, was_read, waived)
@@ -208,6 +210,10 @@ class WayBack:
             self._refuse()
             then(Carried(self._undoing, recorder.logs, self._as_launched))
             self._refuse()
+            is_resume = self._checkpoint is not None
+            self._doubts |= self._maps.go_back(history.lines, self._undoing, self._as_launched, is_resume)
+            self._refuse()
+        self._maps.watch()
         self._marks.append(recorder.mark())
         recorder.threads.note_checkpoint()
 
@@ -357,6 +363,8 @@ class WayBack:
             return
         self._desk.recorder.flush()
         self._recorder.mark()
+        with self._recorder.lock:
+            self._recorder.maps.forget()  # else this launch's signs of life would vouch for later writes
         undoing = Undoing(self._recorder, self._held_now())
         doubts: list[InDoubt] = []
         steps: list[Step] = []
