@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from resumable._errors import InexactWarning
-from resumable._probe import clock, writes
+from resumable._probe import clock, survey, writes
 from resumable._probe.variables import variables
 from resumable._probe.walk import Walk
-from resumable._process import files_being_written
+from resumable._process import files_being_written, mapped_files
 
 STREAMS = {"stdout": 1, "stderr": 2}
 _FILE_CLOCK_TICK = 0.02  # seconds within which two writes may get the same time stamp
@@ -49,7 +49,10 @@ class Witness:
         """Training begins, or a resume has arrived at its save point."""
         self._rank = rank
         if rank == 0 and not (self._folder / "files.json").exists():
-            self._write("files.json", writes.Journal.from_environment().survey())
+            for path in mapped_files():  # a write to a page that is not yet on the disk leaves the time as it is
+                with open(path, "rb") as file:
+                    os.fsync(file.fileno())
+            self._write("files.json", survey.Survey(writes.Ground.from_environment()).stamps())
             time.sleep(_FILE_CLOCK_TICK)
         self._see("start")
         if is_resume:

@@ -1,185 +1,109 @@
-"""Notes each file that the command is about to change, and keeps a copy of it as it was.
+"""The drill's journal: each of the command's processes records all that it does to files, from its start to its end.
 
-This is loaded as the interpreter starts, so it imports only the standard library.
+This is loaded as the interpreter starts, so it must not import NumPy before the script has set its environment.
 """
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
 import shutil
-import sys
-import threading
-from collections import deque
-from typing import Any
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from resumable._files import taps
+from resumable._files.bounds import JOURNAL, is_within
+from resumable._files.entries import Found, look
+from resumable._files.hearing import unheard
+from resumable._files.journal import MOST_COPIED_BYTES, Journal, Line, listing
+from resumable._files.recorder import Recorder
 
 VARIABLE = "RESUMABLE_DRILL_JOURNAL"
-MAX_SURVEYED = 50_000  # entries below the working directory
-MAX_EDITED_BYTES = 1 << 30  # a larger file that is only appended to or edited is not copied
-_INSTALLED = "_resumable_drill_journal"
-_CACHES = ("__pycache__", "site-packages", "dist-packages", "node_modules", "torchinductor_")
-#: For each audit event, which of its arguments are paths that it changes, and which are their folders' descriptors.
-_CHANGES = {
-    "os.remove": [(0, 1)],
-    "os.rmdir": [(0, 1)],
-    "os.mkdir": [(0, 2)],
-    "os.rename": [(0, 2), (1, 3)],
-    "os.link": [(1, 3)],
-    "os.symlink": [(1, 2)],
-    "shutil.rmtree": [(0, 1)],
-}
+_SYSTEM = ("/dev", "/proc", "/sys", "/run")
+_CACHES = ("site-packages", "dist-packages", "node_modules", ".cache", ".git", ".triton", ".nv")
 
 
-class Journal:
-    """A folder with an entry for each path. It says what was there: `file`, `large`, `folder` or `nothing`."""
+class Ground(NamedTuple):
+    """Where the command works. This covers more than a run's `Bounds`, as the trials must leave all as it was."""
 
-    def __init__(self, scratch: str, cwd: str) -> None:
-        self.scratch, self.cwd = scratch, cwd
-        self.folder = os.path.join(scratch, "journal")
-        self.is_survey_whole = True
-        self.surveyed_folders: dict[str, set[str]] = {}  # with the names in each
-        self._noted: set[str] = set()
-        self._thread = threading.local()
+    scratch: str
+    cwd: str
 
     @classmethod
-    def from_environment(cls) -> Journal:
+    def from_environment(cls) -> Ground:
         return cls(*json.loads(os.environ[VARIABLE]))
 
-    def entries(self) -> dict[str, tuple[str, str]]:
-        """For each path, what was there and where its copy is."""
-        found = {}
-        for name in os.listdir(self.folder):
-            if not name.startswith("draft"):
-                with open(os.path.join(self.folder, name, "entry")) as file:
-                    path, was = json.load(file)
-                if was != "large" or path not in found:
-                    found[path] = was, os.path.join(self.folder, name, "copy")
-        return found
+    @property
+    def journals(self) -> str:
+        return os.path.join(self.scratch, JOURNAL)  # by which name the run's own journal leaves them alone
 
-    def survey(self) -> dict[str, list[int]]:
-        """The size and time of each file that may be an output. Code in C writes without any audit event."""
-        entries = self.entries()
-        paths = {*entries, *self._files_below_cwd()}
-        for folder in entries:  # those that the command made, or made sure of, outside the working directory
-            if folder not in self.surveyed_folders and os.path.isdir(folder):
-                paths.update(entry.path for entry in _listing(folder))
-        return {path: stamp for path in paths if (stamp := stamp_of(path)) and self.matters(path)}
+    def covers(self, path: str) -> bool:
+        is_system = any(is_within(path, folder) for folder in _SYSTEM) and not is_within(path, self.cwd)
+        is_ours = is_within(path, self.scratch) or "__pycache__" in path.split(os.sep)
+        return os.path.isabs(path) and not is_system and not is_ours
 
-    def _files_below_cwd(self) -> list[str]:
-        files, folders, room = [], deque([self.cwd]), MAX_SURVEYED
-        while folders:
-            folder = folders.popleft()
-            entries = _listing(folder)
-            if len(entries) > room:
-                self.is_survey_whole = False
-            elif folder == self.cwd or not any(entry.name in ("pyvenv.cfg", "conda-meta") for entry in entries):
-                room -= len(entries)
-                self.surveyed_folders[folder] = {entry.name for entry in entries}
-                for entry in entries:
-                    if not entry.is_dir(follow_symlinks=False):
-                        files.append(entry.path)
-                    elif self.matters(os.path.join(entry.path, "_")):
-                        folders.append(entry.path)
-        return files
+    def may_be_output(self, path: str) -> bool:
+        """Not in a cache or an environment. The hidden folders in the user's home are programs' own."""
+        own, home = set(self.cwd.split(os.sep)), os.path.join(os.path.realpath(os.path.expanduser("~")), ".")
+        is_cached = any(part.startswith("torchinductor_") or part in _CACHES for part in set(path.split(os.sep)) - own)
+        return self.covers(path) and not is_cached and (is_within(path, self.cwd) or not path.startswith(home))
 
-    def matters(self, path: str) -> bool:
-        """Whether to track `path`. Devices, the drill's own files, hidden folders and caches are left out."""
-        is_inside = path.startswith(self.cwd + os.sep)
-        if path.startswith(self.scratch + os.sep) or (path.startswith(("/dev/", "/proc/", "/sys/")) and not is_inside):
+    def lines(self) -> list[Line]:
+        """What all processes have recorded. Each counts as a rank, since it may have found the others' bytes."""
+        journals = (Journal(os.path.join(self.journals, name)) for name in listing(self.journals))
+        return [line._replace(rank=rank) for rank, journal in enumerate(journals) for line in journal.read(0)]
+
+
+class _Copying(Journal):
+    """Its images are never links, which a later process would write through."""
+
+    def keep_as(self, image: str, path: str, found: Found, may_link: bool) -> bool:
+        is_only_opened = not may_link and found.size > MOST_COPIED_BYTES  # as is a data set that is mapped
+        if is_only_opened or not os.access(path, os.R_OK):
             return False
-        own = set(self.cwd.split(os.sep))
-        return not any(part.startswith((".", *_CACHES)) and part not in own for part in path.split(os.sep)[:-1])
-
-    def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """An audit hook. If a copy cannot be made, the error stops the change, and so saves the user's file."""
-        if (event not in _CHANGES and event not in ("open", "os.truncate")) or getattr(self._thread, "is_busy", False):
-            return
-        self._thread.is_busy = True
         try:
-            if event in _CHANGES:
-                self._before_change(event, arguments)
-            elif not isinstance(arguments[0], int) and (event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR)):
-                is_edit = event == "open" and not arguments[2] & os.O_TRUNC
-                if not os.path.isdir(path := os.path.realpath(os.fsdecode(arguments[0]))):  # as for a nameless file
-                    self._note(path, is_edit)
-        finally:
-            self._thread.is_busy = False
-
-    def _before_change(self, event: str, arguments: tuple[Any, ...]) -> None:
-        paths = []
-        for index, descriptor in _CHANGES[event]:
-            folder, name = os.path.split(os.fsdecode(arguments[index]).rstrip(os.sep))
-            if arguments[descriptor] not in (None, -1) and not os.path.isabs(folder):
-                return  # as within `rmtree`, whose own event has covered these
-            paths.append(os.path.normpath(os.path.join(os.path.realpath(folder), name)))
-        if event == "os.mkdir" and not self.matters(os.path.join(paths[0], "_")):
-            return
-        inner = [""]
-        if event in ("os.rename", "shutil.rmtree") and not os.path.islink(paths[0]):
-            for folder, subfolders, files in os.walk(paths[0]):
-                inner += [os.path.join(folder, name)[len(paths[0]) :] for name in subfolders + files]
-        for rest in inner:
-            # What comes from a place that is not watched has no copy, so its new place must not be cleared.
-            if self.matters(paths[0] + rest) or os.path.lexists(paths[-1] + rest):
-                for path in paths:
-                    self._note(path + rest)
-
-    def _note(self, path: str, is_edit: bool = False) -> None:
-        if path in self._noted or not self.matters(path) or not os.path.isdir(self.folder):
-            return
-        import hashlib  # few processes get this far
-
-        stamp = stamp_of(path)
-        if stamp:
-            was = "large" if is_edit and stamp[0] > MAX_EDITED_BYTES else "file"
-        elif os.path.lexists(path) and not os.path.isdir(path):
-            return  # a pipe or a socket
-        else:
-            was = "folder" if os.path.isdir(path) else "nothing"
-        entry = os.path.join(self.folder, hashlib.sha256(os.fsencode(path)).hexdigest())
-        if not os.path.exists(entry):
-            self._commit(entry + "-large" if was == "large" else entry, path, was)
-        if was != "large":
-            self._noted.add(path)
-
-    def _commit(self, entry: str, path: str, was: str) -> None:
-        """Writes an entry atomically. If ranks race, the first wins, and its copy predates any change to the file."""
-        draft = os.path.join(self.folder, f"draft-{os.getpid()}-{threading.get_ident()}")
-        os.makedirs(draft, exist_ok=True)
-        try:
-            if was == "file":
-                shutil.copy2(path, os.path.join(draft, "copy"), follow_symlinks=False)
-            with open(os.path.join(draft, "entry"), "w") as file:
-                json.dump([path, was], file)
-            os.rename(draft, entry)
-        except OSError:
-            shutil.rmtree(draft)
-            if not os.path.exists(entry):
-                raise
+            shutil.copy2(path, image)
+        except OSError as error:
+            if look(path).kind != "file":  # another process has just removed it
+                return False
+            # The recorder lets this through. It stops the change, and so saves the user's file.
+            raise RuntimeError(f"the drill cannot keep a copy of {path}: {error}") from error
+        return True
 
 
-def stamp_of(path: str) -> list[int] | None:
-    """The size and time of a file or a link. None if there is neither."""
-    if not (os.path.islink(path) or os.path.isfile(path)):
-        return None
-    try:
-        status = os.lstat(path)
-    except FileNotFoundError:  # it has just been removed
-        return None
-    return [status.st_size, status.st_mtime_ns]
+class _Recorder(Recorder):
+    hears_the_library = True  # such as the snapshots that the script saves
+
+    def announce(self, path: str, is_in_place: bool) -> None:
+        if self.bounds.covers(path):
+            super().announce(path, is_in_place)
 
 
-def _listing(folder: str) -> list[os.DirEntry[str]]:
-    """Lists a folder, but stops once it has more than `MAX_SURVEYED` entries."""
-    try:
-        with os.scandir(folder) as entries:
-            return [entry for entry, _ in zip(entries, range(MAX_SURVEYED + 1))]
-    except (PermissionError, FileNotFoundError):  # the command has no outputs there either
-        return []
+_recording: list[tuple[Recorder, ExitStack]] = []
 
 
 def install() -> None:
-    """Adds the audit hook for the rest of the process, since the code after training writes files too."""
-    if VARIABLE in os.environ and not hasattr(sys, _INSTALLED):
-        setattr(sys, _INSTALLED, True)
-        sys.addaudithook(Journal.from_environment().hear)
+    """For the rest of the process, since the code after training writes files too."""
+    if VARIABLE in os.environ and not _recording:
+        ground = Ground.from_environment()
+        _begin(ground)
+        atexit.register(_end)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: _begin(ground))
+
+
+def _begin(ground: Ground) -> None:
+    """In a fork, the parent's recorder stays among the listeners, and does nothing."""
+    recorder, stack = _Recorder(_Copying(os.path.join(ground.journals, os.urandom(8).hex())), ground), ExitStack()
+    stack.enter_context(recorder.running())
+    _recording.append((recorder, stack))
+
+
+def _end() -> None:
+    """The taps must be gone before the interpreter takes itself apart, and closes the files that are still open."""
+    with unheard():
+        for tap in taps.open_taps():
+            _recording[-1][0].lending(tap)
+    while _recording:
+        _recording.pop()[1].close()

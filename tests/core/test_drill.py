@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import sys
 import textwrap
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -55,7 +57,7 @@ def files_in(folder):
 
 
 def test_the_command_passes_an_exact_script_and_leaves_its_folder_as_it_was(tmp_path, script, capsys):
-    setup = "random.seed(0)\nopen('notes.txt', 'w').close()\nlog = resumable.LogFile('log.csv')"
+    setup = "random.seed(0)\nopen('notes.txt', 'w').close()\nlog = 'log.csv'"
     body = "weights += random.random()\nelapsed = time.time() - started\nprint(epoch, item, file=open(log, 'a'))"
     train = script(body, setup)
     (tmp_path / "notes.txt").write_text("mine")
@@ -205,21 +207,77 @@ def test_a_timing_does_not_hide_the_number_beside_it(drilled):
     assert_verdict(drilled(HIDDEN_COUNT, after=after), "differs", "prints after training", "count=9")
 
 
-@pytest.mark.parametrize("name", ["log.csv", "../outside.csv"])
-def test_a_log_with_a_row_twice_differs_and_is_put_back(tmp_path, script, name):
+@pytest.mark.parametrize("name", ["log.csv", "../outside.csv", ".hidden/log.csv"])
+def test_a_log_is_put_back_and_differs_only_if_the_run_leaves_it_alone(tmp_path, script, name):
     folder = tmp_path / "work"
-    folder.mkdir()
+    (folder / ".hidden").mkdir(parents=True)
     (folder / name).write_text("mine\n")
-    train = script(f"with open('{name}', 'a') as file:\n    print(time.time(), epoch, item, sep=',', file=file)")
-    assert_verdict(forked_drill(folder, train), "differs", name.lstrip("./"), "10 lines", "instead of 9")
+    body = f"with open('{name}', 'a') as file:\n    print(time.time(), epoch, item, sep=',', file=file)"
+    report = forked_drill(folder, script(body, options=f"ignore='./{name}'"))
+    assert_verdict(report, "differs", name.lstrip("./"), "10 lines", "instead of 9", "keep it out of ignore=")
+    assert_verdict(forked_drill(folder, script(body)), "exact")
     assert (folder / name).read_text() == "mine\n"
 
 
 def test_state_in_a_file_starts_afresh_in_each_trial(tmp_path, drilled):
     setup = "from pathlib import Path\nif not os.path.exists('count'):\n    Path('count').write_text('0')"
-    report = drilled("Path('count').write_text(str(int(Path('count').read_text()) + 1))", setup)
-    assert_verdict(report, "differs", "the file count differs: '10' instead of '9'")
+    body = "Path('count').write_text(str(int(Path('count').read_text()) + 1))"
+    assert_verdict(drilled(body, setup), "exact")
+    assert_verdict(drilled(body, setup, options="ignore='./count'"), "differs", "count differs: '10' instead of '9'")
     assert not (tmp_path / "count").exists()
+
+
+def test_a_buffer_in_a_memory_map_starts_afresh_in_each_trial(tmp_path, drilled):
+    setup = "os.path.exists('data') or np.ones(9).tofile('data')\ndata = np.memmap('data', float)"
+    assert_verdict(drilled("data[item] += 1\nweights += data.sum()", setup), "exact")
+    assert not (tmp_path / "data").exists()
+
+
+def test_a_write_that_an_adapter_announces_is_undone_by_both_journals(tmp_path, drilled):
+    (tmp_path / "sum").write_text("0\n")
+    body = (
+        "total = int(open('sum').read()) + 1\n"
+        "with resumable.adapter.writing('sum'):\n    os.system(f'echo {total} > sum')"
+    )
+    report = drilled(body, "import resumable.adapter")
+    assert_verdict(report, "exact")
+    assert (tmp_path / "sum").read_text() == "0\n" and not list(tmp_path.glob("*.before-drill-*"))
+
+
+def test_what_hidden_folders_and_child_processes_get_is_put_back_or_named(tmp_path, script):
+    names = [".out/model", ".cache/model", "forked", "started", "by-a-shell", "grown", "unclosed"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("mine")
+    after = textwrap.dedent("""
+        import subprocess
+        for name in ('.out/model', '.cache/model'):
+            open(name, 'w').write('trial')
+        if not os.fork():
+            open('forked', 'w').write('trial'), os._exit(0)
+        os.wait()
+        check = "import sys; open('started', 'w').write('trial'); assert 'numpy' not in sys.modules"
+        subprocess.run([sys.executable, '-c', check], check=True)
+        os.system('echo trial > by-a-shell; echo trial > new; echo trial >> grown')
+        unclosed = open('unclosed', 'a')
+        unclosed.write('trial')
+        sys.exit(3)
+    """)
+    report = drill([sys.executable, script(after=after)], cwd=tmp_path)
+    assert_verdict(report, "unknown", "exited with 3", "in by-a-shell.before-drill-1", "wrote them: new", "grown grew")
+    kept = {*names, "by-a-shell.before-drill-1"} - {"by-a-shell", "grown"}
+    assert {name: (tmp_path / name).read_text() for name in kept} == dict.fromkeys(kept, "mine")
+
+
+def test_another_jobs_rows_and_files_among_the_commands_are_not_destroyed(tmp_path, script):
+    (tmp_path / "log").write_text("mine\n")
+    setup = "os.mkdir('out')\nprint('trial', file=open('log', 'a'))"
+    other_job = "os.system('echo theirs >> log; echo theirs > out/theirs')"
+    report = forked_drill(tmp_path, script(f"{other_job}\nprint('trial', file=open('log', 'a'))\n1 / 0", setup))
+    assert (tmp_path / "log").read_text() == "mine\ntheirs\n"
+    aside = Path(next(note for note in report.notes if "taken away" in note).rpartition(" is in ")[2])
+    assert (aside / "out/theirs").read_text() == "theirs\n"
+    shutil.rmtree(aside.parent)
 
 
 @pytest.mark.parametrize(

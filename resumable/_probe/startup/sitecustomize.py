@@ -10,7 +10,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
 def _load(name: str) -> Any:
-    """Loads a module by its path. Importing the package would load NumPy before the script sets its environment."""
+    """Loads a module by its path. This Python may lack the package."""
     spec = importlib.util.spec_from_file_location(
         f"_resumable_{os.path.basename(name)}", os.path.join(_HERE, os.pardir, f"{name}.py")
     )
@@ -18,6 +18,14 @@ def _load(name: str) -> Any:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _keep_a_journal() -> None:
+    try:
+        from resumable._probe import writes
+    except ImportError:  # the command has started another Python. The drill names what that one changes
+        return
+    writes.install()
 
 
 def _run_the_hidden_sitecustomize() -> None:
@@ -29,7 +37,7 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 if sys.version_info >= (3, 11):  # noqa: UP036 (the command may start other Pythons too)
-    _load("writes").install()
+    _keep_a_journal()
     _load("clock").install()
     _load("services").install(_load("../_imports").watching_imports)
 _run_the_hidden_sitecustomize()

@@ -172,5 +172,5 @@ def _findings(
     elif not failure:
         effects[0] += f" (after a kill {where})"
         if effects[0].startswith("the file"):
-            effects[0] += ". If it is a log, make it a resumable.LogFile"
+            effects[0] += ". Write it from the script's own process, and keep it out of ignore="
     return lines + effects
