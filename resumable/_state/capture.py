@@ -24,6 +24,7 @@ from resumable._state.functions import Recipes
 from resumable._state.graph import Scan
 from resumable._state.harmless import is_data
 from resumable._state.losses import Loss, forgotten, made_in_the_loops
+from resumable._state.maps import place_of
 from resumable._state.nodes import Kind, Node, reachable
 from resumable._state.python import StatefulHandler
 from resumable._state.records import SCOPE, Place, Record, SavedState, Tree
@@ -400,7 +401,7 @@ class _Capture:
         if node in self._views:
             base, offset = self._views[node]
             record.view = ({"ref": self._name(base)}, offset, array.strides(), description(array))
-        elif array.outlives_process and self._tracker.name(node, self._scan) is None:
+        elif self._tracker.name(node, self._scan) is None and place_of(array) is not None:
             raise made_in_the_loops(node)  # a copy would not write to its file
         else:
             record.whole = self._encoder.content(node.value, node.path)
