@@ -20,7 +20,7 @@ from resumable._entry_points import load_plugin
 from resumable._errors import Abandoned, ResumeError, Stopped, notify, stopped
 from resumable._loops.open_loops import local, running
 from resumable._options import DRILL_VARIABLE, EXIT_FILE_VARIABLE, Options, backend, switched_on
-from resumable._plugins import adapters, ask
+from resumable._plugins import adapters, ask, hearing_writers
 from resumable._progress import describe
 from resumable._services import Services
 from resumable._signals import catching
@@ -98,6 +98,7 @@ class Job:
                 self._stack.enter_context(self._services.running())
             if self._rank == 0 and not self._context.is_resumed:
                 self._stack.enter_context(self._no_loop_yet.waiting())
+            self._stack.enter_context(hearing_writers())
             self._activate_adapters()
             require_known_layouts()  # after the adapters, which keep a compiler out of this library
             self._stack.enter_context(catching(options.signals, self._signals.on_signal))

@@ -12,6 +12,7 @@ from typing import Any
 from resumable._arrays import LiveArray
 from resumable._entry_points import load_plugin, registered
 from resumable._errors import ResumeError
+from resumable._imports import watching_imports
 from resumable._protocols import Adapter
 from resumable._user_code import is_namesake
 
@@ -55,11 +56,35 @@ def ask(question: str, *arguments: Any) -> Any:
     return None
 
 
+def is_left_alone(path: str) -> bool:
+    """Asks only the adapters that are loaded. A file may be opened in the middle of an import, and by any thread."""
+    classes = (getattr(sys.modules.get(module), name, None) for module, name in _homes())
+    loaded = tuple(map(_instance, filter(None, classes)))
+    return any(method(path) for method in _methods(loaded, "is_left_alone"))
+
+
+@cache
+def _homes() -> list[tuple[str, str]]:
+    return list(dict.fromkeys((point.module, point.attr) for point in registered("adapters").values()))
+
+
 @contextmanager
 def restoring() -> Iterator[None]:
     with ExitStack() as stack:
         for adapter in adapters():
             stack.enter_context(adapter.restoring())
+        yield
+
+
+@contextmanager
+def hearing_writers() -> Iterator[None]:
+    """Has libraries tell of the files that they write from C, also one that is first imported inside the loops."""
+
+    def hear(module: str) -> None:
+        if not is_namesake(module, "writers"):
+            stack.enter_context(load_plugin("writers", module)(module))
+
+    with ExitStack() as stack, watching_imports(registered("writers"), hear):
         yield
 
 

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -42,6 +43,18 @@ def descriptors(process: int | None = None) -> dict[int, str]:
         with suppress(OSError):  # closed since it was listed
             found[int(os.path.basename(link))] = os.readlink(link)
     return found
+
+
+def descriptors_of(paths: Collection[str]) -> list[int]:
+    """The numbers under which this process has these files open for writing."""
+    if not paths:
+        return []
+    if sys.platform != "linux":
+        import psutil
+
+        return [file.fd for file in psutil.Process().open_files() if file.path in paths and file.fd >= 0]
+    numbers = (number for number, path in descriptors().items() if path in paths)
+    return [number for number in numbers if os.lstat(f"/proc/self/fd/{number}").st_mode & 0o200]
 
 
 def path_of(descriptor: int) -> str | None:

@@ -281,9 +281,12 @@ class Adapter:
         """True for a file in a cache or a store that the library keeps right by itself. No resume changes it."""
         return None
 
-    def is_own_log(self, path: str) -> bool | None:
-        """True for a file that the library appends to from C, under a name that no other process writes to."""
-        return None
+    def own_logs(self) -> list[str]:
+        """The real paths that the library is appending to, from C or a thread, and that no other process writes to."""
+        return []
+
+    def flush_logs(self) -> None:
+        """Writes out what is buffered for `own_logs`. Called before a save, and before the files go back to one."""
 
     def bar_position(self, value: Any) -> tuple[float, float] | None:
         """For a harmless progress bar that the script updates by hand: its count and its elapsed seconds."""

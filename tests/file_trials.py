@@ -35,8 +35,8 @@ def write(body, set_up="", top="pass", end="", after="", options="", folder="job
     Path(folder, "train.py").write_text(_SCRIPT.format(options=options, **parts))
 
 
-def go(folder="job", unwrapped=False, strict=True, **env):
-    child = Child(["train.py"], Path(folder).absolute(), env=env, unwrapped=unwrapped, strict=strict).wait()
+def go(folder="job", unwrapped=False, strict=True, imports="python", **env):
+    child = Child(["train.py"], Path(folder).absolute(), imports, env=env, unwrapped=unwrapped, strict=strict).wait()
     child.steps = child.output.count("<step>")
     return child
 

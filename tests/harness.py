@@ -45,6 +45,8 @@ IMPORTS = {
         "datasets",
         "torchdata.stateful_dataloader",
     ],
+    "no tensorflow": ["without_tensorflow", "torch.utils.tensorboard", "tensorboardX"],
+    "tables": ["h5py", "pandas", "pyarrow.parquet"],
     "libraries": [
         "torch",
         "torch._dynamo",

@@ -1,5 +1,6 @@
 """The adapter for the streams of Hugging Face `datasets`."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,10 @@ from datasets import IterableDataset
 from datasets.iterable_dataset import BufferShuffledExamplesIterable
 
 from resumable.adapter import Adapter, Handler, Role, Skip, Source, StatefulSource
+from resumable_adapters.stores import is_at_work
+
+#: What `map` and its like keep beside a dataset's own files.
+_CACHED = re.compile(r"/cache-[^/]+\.arrow$")
 
 
 class _Epoch(Handler):
@@ -49,6 +54,10 @@ class DatasetsAdapter(Adapter):
 
     def handler(self, value: Any) -> Handler | None:
         return _Epoch(value) if issubclass(type(value), IterableDataset) else None
+
+    def is_left_alone(self, path: str) -> bool | None:
+        """Its cache, wherever `cache_dir` has put that. Other jobs may have mapped those files."""
+        return bool(_CACHED.search(path)) or is_at_work("datasets.builder", "datasets.download") or None
 
     def source(self, iterable: Any) -> Source | None:
         if not isinstance(iterable, IterableDataset):

@@ -1,5 +1,6 @@
 """The adapter for Hugging Face Evaluate, whose metrics collect their batches in an open Arrow stream."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -59,5 +60,15 @@ class _Metric(Handler):
 class EvaluateAdapter(Adapter):
     name = "evaluate"
 
+    def __init__(self) -> None:
+        self._folders: set[str] = set()
+
     def handler(self, value: Any) -> Handler | None:
-        return _Metric(value) if issubclass(type(value), EvaluationModule) else None
+        if not issubclass(type(value), EvaluationModule):
+            return None
+        self._folders.add(os.path.realpath(value.data_dir))
+        return _Metric(value)
+
+    def is_left_alone(self, path: str) -> bool | None:
+        """A metric's stream, which its handler writes anew."""
+        return os.path.dirname(path) in self._folders or None

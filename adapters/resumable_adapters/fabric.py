@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import resumable
-from resumable.adapter import Adapter, Handler, Role, Source, put_back, read_content, started_at
+from resumable.adapter import Adapter, Handler, Role, Source, put_back
 from resumable_adapters.tensorboard import SummaryWriterLog
 from resumable_adapters.torch.modules import ModuleHandler
 from resumable_adapters.torch.optimizers import OptimizerHandler
@@ -42,8 +42,8 @@ class _Logger(Handler):
     def _written(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _move(self, left: Path) -> None:
-        """Point the writer at `log_dir`, and delete what it has just written in the folder that it has `left`."""
+    def _move(self) -> None:
+        """Point the writer at `log_dir`, and delete what it has just written in the folder that it leaves."""
         raise NotImplementedError
 
     def _put_back(self, state: dict[str, Any]) -> None:
@@ -63,7 +63,7 @@ class _Logger(Handler):
             return
         if type(state["version"]) is type(logger.version) is int and state["version"] != logger.version:
             left, logger._version = Path(logger.log_dir), state["version"]
-            self._move(left)
+            self._move()
             with suppress(OSError):  # the program has put files of its own there
                 left.rmdir()
         if state["version"] == logger.version:
@@ -78,10 +78,9 @@ class _Logger(Handler):
 class _CsvLogger(_Logger):
     def _written(self) -> dict[str, Any]:
         writer = self.target.experiment
-        content = read_content(Path(writer.metrics_file_path))
-        return {"content": content, "rows": writer.metrics, "columns": writer.metrics_keys}
+        return {"rows": writer.metrics, "columns": writer.metrics_keys}
 
-    def _move(self, left: Path) -> None:
+    def _move(self) -> None:
         writer = self.target.experiment
         Path(writer.metrics_file_path).unlink(missing_ok=True)
         writer.log_dir = self.target.log_dir
@@ -91,9 +90,10 @@ class _CsvLogger(_Logger):
         writer = self.target.experiment
         path = Path(writer.metrics_file_path)
         path.parent.mkdir(parents=True, exist_ok=True)
-        put_back(path, state["content"] or b"")
-        if state["content"] is None:  # it writes its header only if there is no file
-            path.unlink(missing_ok=True)
+        if "content" in state:  # a checkpoint of format 1 or 2, which has no journal
+            put_back(path, state["content"] or b"")
+            if state["content"] is None:  # it writes its header only if there is no file
+                path.unlink(missing_ok=True)
         writer.metrics, writer.metrics_keys = state["rows"], state["columns"]
 
 
@@ -101,12 +101,9 @@ class _TensorBoardLogger(_Logger):
     def _written(self) -> dict[str, Any]:
         return SummaryWriterLog(self.target.experiment).state()
 
-    def _move(self, left: Path) -> None:
+    def _move(self) -> None:
         writer = self.target.experiment
-        writer.close()
-        for path in left.glob("events.out.tfevents.*"):
-            if path.stat().st_mtime >= started_at() - 1:
-                path.unlink()
+        SummaryWriterLog(writer).leave_files()
         setattr(writer, "logdir" if hasattr(writer, "logdir") else "log_dir", self.target.log_dir)
 
     def _put_back(self, state: dict[str, Any]) -> None:

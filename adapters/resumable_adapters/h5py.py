@@ -14,8 +14,8 @@ _KINDS = (h5py.File, h5py.Group, h5py.Dataset, h5py.Datatype, h5py.AttributeMana
 #: The drivers whose files can be opened again by their names alone.
 _BY_NAME = ("sec2", "stdio", "core")
 _WRITTEN = (
-    "the loops write to its HDF5 file, which a resume cannot take back to the save. Collect the values in an array "
-    "or a list, and write the file after the loops."
+    "the loops write to its HDF5 file, which a resume cannot take back to the save. Open it each time that you "
+    'write, in a `with h5py.File(path, "a")`; or collect the values in a list, and write the file after the loops.'
 )
 #: By the number that HDF5 gives an open file: its size and time when it was first seen.
 _first_stamps: dict[Any, tuple[int, int] | None] = {}

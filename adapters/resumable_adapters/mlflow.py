@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 import time
 import uuid
 from collections import defaultdict
@@ -18,6 +19,7 @@ from mlflow.utils.async_logging.run_operations import RunOperations
 
 from resumable.adapter import Adapter, Launch, Service, notify, started_at, warn
 from resumable_adapters.patch import around
+from resumable_adapters.stores import is_at_work, is_database_file
 
 TAG = "resumable.name"
 
@@ -28,6 +30,16 @@ class MlflowAdapter(Adapter):
     def is_harmless(self, value: Any) -> bool | None:
         """MLflow's clients and stores, and the records that they return, need no saving."""
         return type(value).__module__.startswith(("mlflow.tracking.", "mlflow.store.", "mlflow.entities.")) or None
+
+    def is_left_alone(self, path: str) -> bool | None:
+        """Its stores are shared with other runs, and `MlflowService` sends them each value once."""
+        return is_at_work("mlflow.store") or is_database_file(path, _engines()) or None
+
+
+def _engines() -> Iterator[Any]:
+    for kind in ("tracking", "model_registry"):
+        store = getattr(sys.modules.get(f"mlflow.store.{kind}.sqlalchemy_store"), "SqlAlchemyStore", None)
+        yield from list(getattr(store, "_engine_map", {}).values())
 
 
 class MlflowService(Service):

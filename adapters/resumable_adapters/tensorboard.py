@@ -1,15 +1,19 @@
-"""TensorBoard's event files, cut back to a save so that each step is in them once."""
+"""TensorBoard's writers. The journal of files takes their event files back to a save, so each step is there once."""
 
 import os
 import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from resumable.adapter import Adapter, Handler, Role, has_launch_stamp, notify, set_tail_aside, warn
+from resumable_adapters.writers import events
 
 
 class EventLog(Handler):
-    """The event files in a writer's folders. Subclasses know the writer."""
+    """A writer. Subclasses know which."""
 
     role = Role.LOG
 
@@ -20,63 +24,30 @@ class EventLog(Handler):
         """Returns the folders below `directory` that the writer has made, such as for `add_scalars`."""
         return []
 
-    def flush(self) -> None:
+    def close(self) -> set[str]:
+        """Closes the writer's files, and returns them. `settle`, or the next event, opens a new one."""
         raise NotImplementedError
-
-    def close(self) -> None:
-        """Close the current file. `settle`, or the next event, opens a new one."""
-        raise NotImplementedError
-
-    def _files(self, subfolders: list[str]) -> dict[str, Path]:
-        root = Path(self.directory())
-        # Only what is really below the live writer's folder, whatever names a checkpoint gives.
-        found = {path.relative_to(root).as_posix(): path for path in root.rglob("events.out.tfevents.*")}
-        return {name: path for name, path in found.items() if name.rpartition("/")[0] in ["", *subfolders]}
 
     def state(self) -> dict[str, Any]:
-        self.flush()
-        folders = sorted({*self.subfolders(), *vars(self.target).get("_resumable_folders", ())})
-        return {
-            "sizes": {name: path.stat().st_size for name, path in sorted(self._files(folders).items())},
-            "folders": folders,
-            "directory": self.directory(),
-        }
+        return {"directory": self.directory()}
 
     def brief(self) -> dict[str, Any]:
         return {}
 
-    def load(self, state: dict[str, Any]) -> None:
-        folders = [*state["folders"], *self.subfolders()]
-        vars(self.target)["_resumable_folders"] = folders  # their writers are made again only when next used
-        self.close()
-        found: dict[str, int] = {}
-        for name, path in self._files(folders).items():
-            size = state["sizes"].get(name, 0)
-            try:
-                with path.open("rb+") as file:
-                    found[name] = file.seek(0, os.SEEK_END)
-                    file.seek(size)
-                    tail = file.read()
-                    if tail and (size or not _is_only_a_header(tail)):  # under a name that TensorBoard does not read
-                        set_tail_aside(path, tail, path.name.replace("tfevents", "events"))
-                    if tail:
-                        file.truncate(size)
-            except FileNotFoundError:  # another rank has just done the same
-                continue
-            if not size:
-                path.unlink(missing_ok=True)
-        if any(found.get(name, 0) < size for name, size in state["sizes"].items()):
-            self._tell_of_missing_files(state.get("directory"))
+    def leave_files(self) -> None:
+        """The journal has emptied this launch's files. A TensorBoard that had begun to read one needs a new one."""
+        for path in self.close():
+            with suppress(FileNotFoundError):  # the journal has removed it
+                if not os.path.getsize(path):
+                    os.remove(path)
 
-    def _tell_of_missing_files(self, earlier: str | None) -> None:
-        if earlier == self.directory():
-            warn(
-                f"the event files that {earlier} had at the save are gone, so TensorBoard will lack the steps until "
-                "then. If the script empties that folder as it starts, remove that code.",
-                page="trackers",
-            )
-        else:
-            notify(f"TensorBoard's steps until the save are not in {self.directory()}", page="time-stamp")
+    def load(self, state: dict[str, Any]) -> None:
+        subfolders = self.subfolders()
+        self.leave_files()
+        if "sizes" in state:
+            _cut_to_sizes(self.directory(), [*state["folders"], *subfolders], state)
+        elif state["directory"] != self.directory():
+            _tell_of_another_folder(self.directory())
 
     def concerns(self) -> list[str]:
         if "_resumable_is_told" not in vars(self.target) and has_launch_stamp(self.directory()):
@@ -90,6 +61,46 @@ class EventLog(Handler):
         if "://" not in self.directory():
             return []
         return ["its event files are not on a disk, so steps after the last save will be in them twice."]
+
+
+def _tell_of_another_folder(directory: str) -> None:
+    notify(f"TensorBoard's steps until the save are not in {directory}", page="time-stamp")
+
+
+def _cut_to_sizes(directory: str, subfolders: list[str], state: dict[str, Any]) -> None:
+    """For a checkpoint of format 1 or 2, which has no journal but the lengths of all event files in the folders."""
+    root, found = Path(directory), {}
+    for path in list(root.rglob("events.out.tfevents.*")):
+        # Only what is really below the live writer's folder, whatever names a checkpoint gives.
+        name = path.relative_to(root).as_posix()
+        if name.rpartition("/")[0] in ["", *subfolders]:
+            with suppress(FileNotFoundError):  # another rank has just done the same
+                found[name] = _cut(path, state["sizes"].get(name, 0))
+    if all(found.get(name, 0) >= size for name, size in state["sizes"].items()):
+        return
+    if state.get("directory") != directory:
+        _tell_of_another_folder(directory)
+        return
+    warn(
+        f"the event files that {directory} had at the save are gone, so TensorBoard will lack the steps until "
+        "then. If the script empties that folder as it starts, remove that code.",
+        page="trackers",
+    )
+
+
+def _cut(path: Path, size: int) -> int:
+    """Returns the length that the file had."""
+    with path.open("rb+") as file:
+        length = file.seek(0, os.SEEK_END)
+        file.seek(size)
+        tail = file.read()
+        if tail and (size or not _is_only_a_header(tail)):  # under a name that TensorBoard does not read
+            set_tail_aside(path, tail, path.name.replace("tfevents", "events"))
+        if tail:
+            file.truncate(size)
+    if not size:
+        path.unlink(missing_ok=True)
+    return length
 
 
 def _is_only_a_header(data: bytes) -> bool:
@@ -106,20 +117,32 @@ class SummaryWriterLog(EventLog):
         folders = [Path(folder) for folder in self.target.all_writers or ()]
         return [folder.relative_to(root).as_posix() for folder in folders if root in folder.parents]
 
-    def flush(self) -> None:
-        for writer in (self.target.all_writers or {}).values():
-            events = writer.event_writer
-            if type(events).__module__.startswith("tensorboardX") and not events._closed:
-                events._worker.stop()  # its `flush` does not wait for the queue
-                events._closed = True
-                events.reopen()
-        self.target.flush()
-
-    def close(self) -> None:
+    def close(self) -> set[str]:
+        writers = [getattr(it, "event_writer", None) for it in (self.target.all_writers or {}).values()]
+        paths = {events.file_of(writer) for writer in writers if writer is not None}
         self.target.close()
+        if hasattr(self.target, "_filename_suffix"):
+            # tensorboardX names a file by the second alone, so the next might empty that of another job.
+            self.target._filename_suffix = f".{uuid.uuid4().hex[:8]}{self.target._filename_suffix}"
+        return set(filter(None, paths))
 
 
-class TensorBoardAdapter(Adapter):
+class EventsAdapter(Adapter):
+    """For each library that writes event files."""
+
+    def own_logs(self) -> list[str]:
+        return events.files()
+
+    def flush_logs(self) -> None:
+        events.flush()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        events.find_all()
+        yield
+
+
+class TensorBoardAdapter(EventsAdapter):
     name = "tensorboard"
 
     def handler(self, value: Any) -> Handler | None:

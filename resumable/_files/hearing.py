@@ -13,13 +13,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial, wraps
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from resumable._files import taps
 from resumable._files.entries import FOLDER, NOTHING, Found, look
 from resumable._files.taps import Tap
 from resumable._frames import module_of, outward
-from resumable._process import path_of
+from resumable._process import files_being_written, path_of
 
 #: What these modules write is the library's own.
 _OURS = ("resumable._storage", "resumable._probe")
@@ -38,6 +38,9 @@ class Listener(Protocol):
     def opening(self, path: str, flags: int, is_tapped: bool) -> None: ...
 
     def becoming(self, path: str, result: Found) -> None: ...
+
+    def replacing(self, path: str) -> None:
+        """Code in C is about to rename a new file to the path."""
 
     def truncating(self, path: str) -> None: ...
 
@@ -59,7 +62,7 @@ class Listener(Protocol):
     def closing(self, tap: Tap) -> None: ...
 
     def written(self, path: str) -> None:
-        """Code in C has finished what `opening` told of."""
+        """Code in C has finished what `opening` or `replacing` told of."""
 
 
 _listeners: list[Listener] = []
@@ -103,18 +106,27 @@ def tap(file: io.FileIO) -> Tap:
 
 
 @contextmanager
-def writing(path: str | bytes | os.PathLike[str]) -> Iterator[None]:
-    """Tells the run that the block writes a whole file from C, where Python does not see it. A resume can then undo it.
+def writing(
+    path: str | bytes | os.PathLike[str], how: Literal["empties", "replaces", "edits"] = "empties"
+) -> Iterator[None]:
+    """Tells the run that the block writes a file from C, where Python does not see it. A resume can then undo it.
+
+    The block "empties" the file as it opens it, or "replaces" it by a rename, or "edits" it. The last is always
+    right, but costs a copy. A file that the block leaves open may be written until the next checkpoint.
 
     >>> with resumable.adapter.writing(path):  # doctest: +SKIP
     ...     library.save(path)
     """
-    real = os.path.realpath(os.fsdecode(path))
-    _tell("opening", real, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, False)
+    if how == "replaces":
+        _tell("replacing", real := _resolved(path))
+    else:
+        flags = os.O_RDWR | os.O_CREAT | (os.O_TRUNC if how == "empties" else 0)
+        _tell("opening", real := _followed(path), flags, False)
     try:
         yield
     finally:
-        _tell("written", real)
+        if _listeners and real not in files_being_written():
+            _tell("written", real)
 
 
 def _tell(deed: str, *arguments: Any) -> None:

@@ -111,13 +111,22 @@ class Recorder:
             self.outputs.forget()
             self.images.note_mark()
 
+    def leave_the_loops(self) -> None:
+        with self.lock:
+            self.takes_new_paths = False
+            self._stop_watching()
+
+    @_recording
+    def _stop_watching(self) -> None:
+        self.unseen.stop_watching()
+
     def is_known(self, path: str) -> bool:
         return path in self.outputs or self.logs.has(path) or self.images.has_changed(path)
 
     def _covers(self, path: str) -> bool:
         if not (self.takes_new_paths or self.is_known(path)):
             return False
-        return self.bounds.covers(path) and self.threads.may_record(path)
+        return self.bounds.covers(path) and (self.unseen.is_alone(path) or self.threads.may_record(path))
 
     # What is done to paths
 
@@ -140,6 +149,12 @@ class Recorder:
         elif found == NOTHING or flags & os.O_TRUNC or not is_tapped:
             self._change(path, found, None, "emptied" if flags & os.O_TRUNC else "edited")
             self._await_end(path, "tap" if is_tapped else "step")
+
+    @_recording
+    def replacing(self, path: str) -> None:
+        if self._covers(path) and (found := look(path)).kind != "folder":
+            self._change(path, found, None, "unlinked")
+            self._await_end(path, "step")
 
     @_recording
     def written(self, path: str) -> None:
@@ -297,18 +312,26 @@ class Recorder:
             self._watch(path, look(path))
 
     @_recording
-    def expect_growth(self, path: str, writes: Literal["does", "alone"], is_new: bool = False) -> None:
-        """The job appends to this file from C, or through another process."""
-        if path in self.unseen.growing or not self.bounds.covers(path):
+    def expect_growth(self, path: str, writes: Literal["does", "alone"], start: int | None = None) -> None:
+        """The job appends to this file from C, or through another process. It has done so since the offset `start`."""
+        # A log that is the job's alone counts in a temporary folder too, where many keep TensorBoard's.
+        is_covered = not self.bounds.is_spared(path) if writes == "alone" else self.bounds.covers(path)
+        if path in self.unseen.growing or not is_covered or not (self.takes_new_paths or self.is_known(path)):
             return
         found = look(path)
         self._touch(path, found)
         self.logs.note_log(path)
-        if is_new or found == NOTHING:
+        if start == 0 or found == NOTHING:
             self.journal.add(Made(path))
-        start = 0 if is_new else found.size
+        start = found.size if start is None else min(start, found.size)
         self.unseen.expect(path, Growth(start, writes), start)
         self._beat()
+
+    @_recording
+    def end_growth(self, path: str) -> None:
+        self.unseen.catch_up(path)
+        if self.unseen.growing.pop(path, None) is not None:
+            self._end_change(path)
 
     @_recording
     def announce(self, path: str, is_in_place: bool) -> None:

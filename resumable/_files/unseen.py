@@ -13,6 +13,8 @@ from resumable._files.origins import HASHED_BYTES, append_entry, read_range
 from resumable._files.taps import Tap
 from resumable._process import is_appending
 
+RECIPE = "Write a new file each time, and close it; or collect the values in a list, and write them after the loops"
+
 
 @dataclass
 class Growth:
@@ -38,6 +40,10 @@ class UnseenWrites:
 
     def __bool__(self) -> bool:
         return bool(self.growing or self._watched)
+
+    def is_alone(self, path: str) -> bool:
+        """Whether all that is appended to the file is the job's, whichever thread writes it."""
+        return path in self.growing and self.growing[path].writes == "alone"
 
     def watch(self, path: str, found: Found) -> None:
         if path not in self._watched:
@@ -97,6 +103,10 @@ class UnseenWrites:
         for path, found in self._watched.items():
             if not is_as_it_was(look(path), found):
                 self._doubt(path)
+
+    def stop_watching(self) -> None:
+        self.look_at_all()
+        self._watched = {}
 
     def note_checkpoint(self) -> None:
         self._watched, self._doubted = {}, set()

@@ -101,7 +101,7 @@ def set_tail_aside(log: Path, tail: bytes, stem: str) -> Path:
 
 
 def look_for_logs() -> None:
-    """Tells the run that code in C has just opened a file for which an adapter's `is_own_log` is true."""
+    """Tells the run that an adapter's `own_logs` has a new file."""
     for find in list(_log_finders):
         find()
 

@@ -194,6 +194,7 @@ def with_write_transaction():
         (with_cursor, lambda store, index: list(store[2]), "cursor is at no record"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*is written by code in C")  # the journal of files sees it too
 def test_what_cannot_be_taken_back_is_warned_of_and_refused(open_store, step, said):
     assert_warned_and_refused(partial(reading, open_store, step, False), said, crash_at=4)
 

@@ -1,7 +1,6 @@
 """What PyTorch's objects, and its loaders, are to code that is replayed."""
 
 import itertools
-import shutil
 import textwrap
 from contextlib import suppress
 from functools import partial
@@ -219,31 +218,6 @@ def test_the_stand_in_for_tqdm_auto_shuffles_as_that_does():
         return seen, torch.rand(1).item()
 
     assert_exact_at_every_step(trainer)
-
-
-def test_event_files_that_the_script_has_deleted_are_warned_of():
-    from tensorboardX import SummaryWriter
-
-    def trainer(run, loop, empties=True):
-        if empties:
-            shutil.rmtree("events", ignore_errors=True)
-        # Without a suffix, a launch would overwrite the file of one that began in the same second.
-        with SummaryWriter("events", filename_suffix=f".{empties}") as writer, run:
-            for step in loop(range(3)):
-                tick()
-                writer.add_scalar("step", step, step)
-
-    with pytest.raises(Crash):
-        attempt(trainer, "run", 2)
-    with pytest.warns(
-        resumable.InexactWarning, match="event files that events had at the save are gone.*remove that code"
-    ):
-        attempt(trainer, "run")
-
-    with pytest.raises(Crash):
-        attempt(trainer, "mended", 2)
-    attempt(partial(trainer, empties=False), "mended")
-    assert sum(path.read_bytes().count(b"step") for path in Path("events").iterdir()) == 3
 
 
 def test_an_event_folder_with_a_time_stamp_is_told_of_once_before_any_save(caplog):

@@ -4,7 +4,8 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from resumable.adapter import Adapter, Array, Handler, LiveArray, Source, Switch, Team
+from resumable.adapter import Array, Handler, LiveArray, Source, Switch, Team
+from resumable_adapters.tensorboard import EventsAdapter
 from resumable_adapters.tensorflow import (
     checkpoints,
     creation,
@@ -28,7 +29,7 @@ def _is_ours(value: Any) -> bool:
     return type(value).__module__.startswith(("tensorflow.", "keras."))
 
 
-class TensorFlowAdapter(Adapter):
+class TensorFlowAdapter(EventsAdapter):
     name = "tensorflow"
 
     def handler(self, value: Any) -> Handler | None:
@@ -77,5 +78,12 @@ class TensorFlowAdapter(Adapter):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with creation.watching(), randomness.watching(), data.watching(), checkpoints.watching(), tables.watching():
+        with (
+            super().running(),
+            creation.watching(),
+            randomness.watching(),
+            data.watching(),
+            checkpoints.watching(),
+            tables.watching(),
+        ):
             yield

@@ -67,7 +67,7 @@ class _CheckpointHandler(Handler):
 
 
 class _ManagerHandler(Handler):
-    """Resets a manager's latest checkpoint to that at the save, since a rerun also finds files written after it."""
+    """Resets a manager's list of checkpoints. It has read its folder before the resume took that back."""
 
     role = Role.DATA
 
@@ -77,6 +77,9 @@ class _ManagerHandler(Handler):
 
     def load(self, state: dict[str, Any]) -> None:
         manager = self.target
+        on_disk = tf.train.CheckpointManager(manager.checkpoint, manager.directory, max_to_keep=None)
+        manager._maybe_delete = on_disk._maybe_delete
+        manager._last_preserved_timestamp = on_disk._last_preserved_timestamp
         manager._last_checkpoint_step = state["step"]
         is_deleted = state["latest"] is not None and state["latest"] not in manager.checkpoints
         vars(manager)[_LACKS_LATEST] = is_deleted
@@ -84,7 +87,7 @@ class _ManagerHandler(Handler):
             manager._latest_checkpoint = state["latest"]
 
     def is_pending(self) -> bool:
-        """If the killed launch went on to delete that checkpoint, the manager's next save sets another."""
+        """If that checkpoint is gone and no journal has brought it back, the manager's next save sets another."""
         return bool(vars(self.target).get(_LACKS_LATEST))
 
     def attributes(self) -> dict[str, Any]:

@@ -5,25 +5,21 @@ from typing import Any
 
 import tensorflow as tf
 
-from resumable.adapter import Handler, files_being_written
+from resumable.adapter import Handler, look_for_logs
 from resumable_adapters.tensorboard import EventLog
-
-
-def _open_event_files() -> set[str]:
-    return {path for path in files_being_written() if "tfevents" in os.path.basename(path)}
+from resumable_adapters.writers import events
 
 
 class _Writer(EventLog):
     def directory(self) -> str:
         """A writer does not keep its folder. So close it once, and see which file is no longer open."""
-        if "_resumable_file" not in vars(self.target):
-            before = _open_event_files()
-            if not before:
+        if events.file_of(self.target) is None:
+            if not events.open_event_files():
                 return "unknown://"
-            self.close()
-            (self.target._resumable_file,) = before - _open_event_files()
+            (path,) = self.close()
+            events.note(self.target, path)
             self.settle()
-        return str(os.path.dirname(self.target._resumable_file))
+        return os.path.dirname(str(events.file_of(self.target)))
 
     def state(self) -> dict[str, Any]:
         return {} if self.target._closed or "://" in self.directory() else super().state()
@@ -32,13 +28,12 @@ class _Writer(EventLog):
         self.directory()
         super().load(state)
 
-    def flush(self) -> None:
+    def close(self) -> set[str]:
+        before = events.open_event_files()
         self.target.flush()
-
-    def close(self) -> None:
-        self.flush()
         with tf.device("cpu:0"):
             tf.raw_ops.CloseSummaryWriter(writer=self.target._resource)
+        return before - events.open_event_files()
 
     def settle(self) -> None:
         with tf.device("cpu:0"):
@@ -49,6 +44,7 @@ class _Writer(EventLog):
                 flush_millis=120_000,
                 filename_suffix=".v2",
             )
+        look_for_logs()
 
 
 def handler(value: Any) -> Handler | None:

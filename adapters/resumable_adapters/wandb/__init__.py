@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +24,8 @@ from resumable_adapters.wandb.offline import rows_in
 
 #: Tables and media are left out: a program may build one up over its steps.
 _MACHINERY = tuple(f"wandb.{it}" for it in ("sdk.wandb_", "sdk.lib.", "apis.", "integration.torch."))
+#: Each launch has a folder of its own, which W&B's process writes and may still be sending.
+_OWN_FILES = re.compile(r"/\.?wandb/((offline-)?run-\d{8}_\d{6}-|latest-run|debug[^/]*\.log$|wandb-resume\.json$)")
 
 
 class WandbAdapter(Adapter):
@@ -36,6 +39,9 @@ class WandbAdapter(Adapter):
 
     def is_only_logged(self, value: Any) -> bool | None:
         return issubclass(type(value), WBValue | wandb.Artifact) or None
+
+    def is_left_alone(self, path: str) -> bool | None:
+        return bool(_OWN_FILES.search(path)) or None
 
     def settings(self, value: Any) -> Mapping[str, Any] | None:
         return dict(value.items()) if type(value) is Config else None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from resumable._engine.files import own_logs
 from resumable._files import hearing, taps
 from resumable._files.bounds import JOURNAL, Bounds
 from resumable._files.journal import Head, Journal
@@ -15,7 +16,7 @@ from resumable._files.origins import digest
 from resumable._files.recorder import Recorder
 from resumable._files.whence import Site
 from resumable._logs import LogFile
-from resumable._plugins import ask
+from resumable._plugins import is_left_alone
 from resumable._process import files_being_written, is_appending, mapped_files, path_of
 from resumable._protocols import Role
 from resumable._state.files import OutputFile
@@ -46,11 +47,11 @@ class Desk:
         self.recorder = Recorder(self.journal, self.bounds, wake_up)
         #: The files that the user has named as this run's logs.
         self.named: set[str] = set()
-        self._own_logs: set[str] = set()
+        self.own_logs = own_logs.OwnLogs(self.recorder)
 
     def _spares(self, path: str) -> bool:
         is_being_saved = path.startswith(self.folder) and os.path.basename(path).startswith(TEMPORARY)
-        return is_being_saved or bool(ask("is_left_alone", path))
+        return is_being_saved or is_left_alone(path)
 
     def tap_open_files(self, scan: Scan) -> None:
         """Finds the file objects that set-up code has opened, wherever they are held."""
@@ -71,22 +72,22 @@ class Desk:
         paths = ((path_of(tap.descriptor), tap) for tap in taps.open_taps())
         return {path: tap for path, tap in paths if path is not None and self.bounds.covers(path)}
 
-    def look_around(self, only_new_logs: bool = False) -> None:
+    def keeping_their_inodes(self) -> set[str]:
+        """The files that the job goes on writing to."""
+        return {*self.held(), *own_logs.live()}
+
+    def look_around(self) -> None:
         """Tells the recorder of all that is open, or named, and that it has not heard being opened."""
         recorder, held = self.recorder, self.held()
+        self.own_logs.drop_closed()
+        self.own_logs.follow()
         others = [path for path in files_being_written() if path not in held and self.bounds.covers(path)]
-        for path in others:
-            if ask("is_own_log", path):
-                recorder.expect_growth(path, "alone", is_new=only_new_logs and path not in self._own_logs)
-                self._own_logs.add(path)
-        if only_new_logs:
-            return
         for path in held:
             recorder.note_held(path)
         for path in self.named:
             recorder.expect_growth(path, "does")
         mapped = mapped_files() if others else set()  # a map is an array's, or a database's adapter's
-        for path in set(others) - self._own_logs - mapped:
+        for path in set(others) - self.own_logs.followed - mapped:
             recorder.note_held_in_c(path)
 
     def flush(self, scan: Scan) -> None:
@@ -94,6 +95,7 @@ class Desk:
         for _, handler in scan.objects():
             if handler.role is Role.LOG:
                 handler.flush()
+        own_logs.flush()
         taps.note_layers(handler.target for _, handler in scan.objects() if isinstance(handler, OutputFile))
         self.recorder.flush()
 
@@ -107,7 +109,8 @@ class Desk:
         self.recorder.flush()
         ends = [tap for tap in self.held().values() if tap.file.tell() == os.fstat(tap.descriptor).st_size]
         try:
-            yield
+            with own_logs.staying_at_the_end():
+                yield
         finally:
             for tap in (tap for tap in ends if not tap.file.closed):
                 tap.file.seek(0, os.SEEK_END)

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from resumable._consent import warn_of_loss
-from resumable._engine.files import outline
+from resumable._engine.files import outline, own_logs
 from resumable._engine.files.desk import Desk
 from resumable._engine.files.way_back import WayBack
 from resumable._engine.observers import Observer
@@ -21,6 +21,7 @@ from resumable._files import logs
 from resumable._files.entries import look
 from resumable._files.hearing import unheard
 from resumable._files.journal import discard
+from resumable._files.unseen import RECIPE
 from resumable._loops.passes import Pass
 from resumable._process import started_at
 from resumable._progress import Progress
@@ -96,6 +97,7 @@ class Files(Observer):
         self._sizes = outline.sizes(scan, top.source.length())
         is_first = self._desk is None
         if self._desk is None:
+            own_logs.flush()  # their threads must not be heard writing what set-up code has logged
             self._desk = Desk(self._store, ranks.rank, scan, self._wake_up)
             self._stack.callback(self._note_end)
             self._stack.enter_context(self._desk.recorder.running())
@@ -143,7 +145,7 @@ class Files(Observer):
 
     def _look_for_logs(self) -> None:
         if self._desk is not None and self._desk.recorder.process == os.getpid():
-            self._desk.look_around(only_new_logs=True)
+            self._desk.own_logs.follow()
 
     # While they run
 
@@ -170,7 +172,7 @@ class Files(Observer):
 
     def on_loops_left(self) -> None:
         if self._desk is not None:
-            self._desk.recorder.takes_new_paths = False
+            self._desk.recorder.leave_the_loops()
 
     def _tell_of_failure(self, desk: Desk) -> None:
         if (failure := desk.recorder.failure) is not None and self._told_failure is None:
@@ -189,7 +191,8 @@ class Files(Observer):
         recorder.settle(is_thorough=True)
         self._tell_of_failure(desk)
         for path in sorted(recorder.unseen.changed)[:3]:
-            self._warn(desk, path, "is written by code in C or by another process, which a resume cannot undo")
+            what = "is written by code in C or by another process, which a resume cannot undo"
+            self._warn(desk, path, what, f"{RECIPE}. ")
         for path, found in list(recorder.images.lacking.items())[:3]:
             if not look(path).matches(found):
                 self._warn(desk, path, "is written over or removed, and there is no room to keep what it held")
@@ -200,10 +203,10 @@ class Files(Observer):
                 page="files",
             )
 
-    def _warn(self, desk: Desk, path: str, what: str) -> None:
+    def _warn(self, desk: Desk, path: str, what: str, recipe: str = "") -> None:
         self._program.warn_once(
             f"{desk.shown(path)} {what}. If that happens between a checkpoint and a kill, the resume will be refused. "
-            f"If it may stay as the kill leaves it, pass ignore={[desk.as_ignored(path)]!r}.",
+            f"{recipe}If it may stay as the kill leaves it, pass ignore={[desk.as_ignored(path)]!r}.",
             page="files",
         )
 
@@ -222,7 +225,7 @@ class Files(Observer):
         desk.note_names(scan)
         desk.flush(scan)
         with recorder.lock, unheard():
-            desk.look_around(only_new_logs=True)
+            desk.own_logs.follow()
             mark, has_journal = recorder.mark(), desk.journal.exists
             recorder.threads.note_checkpoint()
             desk.look_around()
@@ -260,7 +263,16 @@ class Files(Observer):
         except OSError as error:
             notify(f"could not delete the older part of {desk.journals}, and will try again: {error}")
 
+    def _end_own_logs(self, desk: Desk, is_finished: bool) -> None:
+        try:
+            own_logs.flush()
+        except Exception as error:  # each library has its own, and the job's outcome must stand
+            notify(f"could not write out one of the program's logs: {error}")
+        desk.own_logs.end(is_finished)
+
     def on_end(self, outcome: str, progress: list[Progress]) -> None:
+        if self._desk is not None and self._is_accepted:
+            self._end_own_logs(self._desk, is_finished=outcome == "finished")
         if self._desk is not None and outcome == "finished" and self._needs:
             with self._desk.recorder.lock, unheard():
                 self._desk.journal.drop_large_images(self._needs[-1][0])

@@ -102,6 +102,7 @@ class WayBack:
             self._adopt_pasts(self._saved)
             self._refuse_if_output_is_read(self._saved, self._checkpoint)
         self._undo(self._bring_back_carried)
+        self._desk.own_logs.follow()
         self._replay.enter_context(making_again(self._in_the_replay))
 
     def _mark_of(self, rank: int, head: Head) -> int:
@@ -114,7 +115,7 @@ class WayBack:
         return path in self._undoing.held or path in self._desk.named
 
     def _read(self, mark_of: Callable[[int, Head], int]) -> None:
-        held = {path for paths in self._ranks.gather(list(self._desk.held())) for path in paths or ()}
+        held = {path for paths in self._ranks.gather(list(self._desk.keeping_their_inodes())) for path in paths or ()}
         self._undoing.held = held
         with unheard():
             self._history = read_history(self._desk, mark_of, self._is_in_use)
@@ -311,7 +312,7 @@ class WayBack:
 
     def arrive(self) -> None:
         self._replay.close()
-        self._desk.look_around(only_new_logs=True)
+        self._desk.own_logs.follow()
         self._marks.append(self._recorder.mark())
         replayed = self._ranks.gather(self._marks[1:3])
         with unheard():
@@ -323,7 +324,7 @@ class WayBack:
         self._marks.append(self._recorder.mark())
 
     def _held_now(self) -> set[str]:
-        return {*self._undoing.held, *self._desk.held()}
+        return {*self._undoing.held, *self._desk.keeping_their_inodes()}
 
     def _lines(self, rank: int, since: int, until: float = float("inf")) -> list[Line]:
         """Of this launch."""

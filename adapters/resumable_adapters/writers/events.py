@@ -1,0 +1,96 @@
+"""The live writers of TensorBoard's event files: its own, tensorboardX's and TensorFlow's."""
+
+import gc
+import os
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from resumable.adapter import files_being_written, look_for_logs
+from resumable_adapters.writers.wrappers import Wrapper
+
+TENSORBOARD = "tensorboard.summary.writer.event_file_writer.EventFileWriter"
+TENSORBOARD_X = "tensorboardX.event_file_writer.EventFileWriter"
+TENSORFLOW = "tensorflow.python.ops.summary_ops_v2._ResourceSummaryWriter"
+
+#: With each, its file. TensorFlow's does not know its own.
+_writers: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+_thread = threading.local()
+
+
+def _is_a(writer: Any, name: str) -> bool:
+    return isinstance(writer, _classes(name))
+
+
+def _classes(*names: str) -> tuple[type, ...]:
+    places = (name.rpartition(".") for name in names)
+    return tuple(filter(None, (getattr(sys.modules.get(module), name, None) for module, _, name in places)))
+
+
+def note(writer: Any, path: str | None = None) -> None:
+    if _is_a(writer, TENSORBOARD):
+        path = writer._file_name
+    elif _is_a(writer, TENSORBOARD_X):
+        path = writer._ev_writer._file_name
+    is_local = path is not None and "://" not in path
+    _writers[writer] = _writers.get(writer) or (os.path.realpath(str(path)) if is_local else None)
+
+
+def file_of(writer: Any) -> str | None:
+    return _writers.get(writer)
+
+
+def find_all() -> None:
+    """Notes the writers that were made before the run, wherever they are held. This walks all of the heap."""
+    classes = _classes(TENSORBOARD, TENSORBOARD_X, TENSORFLOW)
+    kinds = {*classes, *(subclass for cls in classes for subclass in cls.__subclasses__())}
+    for writer in [it for it in gc.get_objects() if type(it) in kinds]:
+        with suppress(AttributeError):  # its `__init__` has failed, so it has no file
+            if not _is_closed(writer):
+                note(writer)
+
+
+def begin(stock: Wrapper, writer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Wraps a writer's `__init__`."""
+    _thread.is_beginning = True
+    try:
+        stock(writer, *args, **kwargs)
+    finally:
+        _thread.is_beginning = False
+    note(writer)
+    look_for_logs()
+
+
+def is_being_begun() -> bool:
+    return getattr(_thread, "is_beginning", False)
+
+
+def _is_closed(writer: Any) -> bool:
+    return bool((writer._async_writer if _is_a(writer, TENSORBOARD) else writer)._closed)
+
+
+def _open_writers() -> list[Any]:
+    return [writer for writer in list(_writers) if not _is_closed(writer)]
+
+
+def open_event_files() -> set[str]:
+    return {path for path in files_being_written() if os.path.basename(path).startswith("events.out.tfevents.")}
+
+
+def files() -> list[str]:
+    """Without TensorFlow, TensorBoard's writer opens its file anew for each event."""
+    writers = _open_writers()
+    paths = {*map(file_of, writers), *(open_event_files() if writers else ())}
+    return sorted(path for path in paths if path is not None and os.path.exists(path))
+
+
+def flush() -> None:
+    for writer in _open_writers():
+        if _is_a(writer, TENSORBOARD_X):
+            writer._worker.stop()  # its `flush` does not wait for the queue
+            writer._closed = True
+            writer.reopen()
+        if not _is_a(writer, TENSORFLOW) or hasattr(writer, "_resource_deleter"):  # else it is part of a graph
+            writer.flush()
