@@ -16,39 +16,25 @@ from resumable._consent import refuse_inexact
 from resumable._engine.files import outline
 from resumable._engine.files.desk import Desk
 from resumable._engine.files.history import History, read_history
+from resumable._engine.files.rescue import content_of, part_of, rescue
 from resumable._engine.ranks import Ranks
-from resumable._errors import MALFORMED, Damaged, notify
+from resumable._errors import MALFORMED, notify
 from resumable._files.appends import InDoubt
 from resumable._files.carried import Carried, common_length
 from resumable._files.entries import NOTHING, Change, Found, look
 from resumable._files.folders import making_again
 from resumable._files.hearing import unheard
 from resumable._files.journal import Head, Journal, Line, discard
-from resumable._files.plan import Step, by_path, learn, plan, what_is_at
+from resumable._files.plan import Step, by_path, first_changes, learn, plan, what_is_at
 from resumable._files.set_aside import SetAside
 from resumable._files.undoing import Undoing
 from resumable._files.whence import Site, Whence
 from resumable._state import files, report, slots
 from resumable._state.ignoring import Ignored
 from resumable._state.records import CarriedFile, SavedFiles
-from resumable._state.tree import thaw
 from resumable._storage.checkpoint import Checkpoint
 
 _MOST_TOLD = 5
-
-
-def _content(carried: CarriedFile) -> bytes | None:
-    try:
-        content = None if carried.content is None else thaw(carried.content)
-    except MALFORMED as error:
-        raise Damaged(f"the checkpoint's copy of {carried.path} is malformed: {error!r:.200}") from error
-    if not isinstance(content, bytes | None):
-        raise Damaged(f"the checkpoint's copy of {carried.path} is not a file's")
-    return content
-
-
-def _own_part(checkpoint: Checkpoint | None, rank: int) -> SavedFiles | None:
-    return checkpoint.ranks[rank].files if checkpoint is not None and rank < len(checkpoint.ranks) else None
 
 
 class WayBack:
@@ -64,7 +50,7 @@ class WayBack:
         self._desk, self._ranks, self._checkpoint, self._now = desk, ranks, checkpoint, now
         self._ignore, self._stack = ignore, stack
         self._recorder, self._journal = desk.recorder, desk.journal
-        saved = _own_part(checkpoint, ranks.rank)
+        saved = part_of(checkpoint, ranks.rank)
         self._saved = saved if saved is not None and saved.run == desk.site.run else None  # not a fork's
         self.needs = list(self._saved.needs) if self._saved else []
         self._history, self._undoing = History(), Undoing(self._recorder, ())
@@ -73,7 +59,10 @@ class WayBack:
         self._marks: list[int] = []
         self._doubts: dict[str, str] = {}
         self._brought_back: set[str] = set()
-        self._is_forgiving = False
+        #: The mark that the files go back to.
+        self._since = 0
+        #: A variable that differs, as if set-up code had read the loops' output.
+        self._unrelated = ""
         #: The folders that the replay may make again.
         self._in_the_replay: set[str] = set()
         self._replay = ExitStack()
@@ -107,7 +96,7 @@ class WayBack:
 
     def _mark_of(self, rank: int, head: Head) -> int:
         """A rank that the checkpoint lacks, as does one of an earlier release or another run, began after it."""
-        saved = _own_part(self._checkpoint, rank)
+        saved = part_of(self._checkpoint, rank)
         return saved.needs[-1][0] if saved is not None and saved.run == head.run and saved.needs else head.start
 
     def _is_in_use(self, path: str) -> bool:
@@ -123,6 +112,8 @@ class WayBack:
         learn(self._recorder.logs, self._history.lines)
         if (own := self._history.journals.get(self._ranks.rank)) is not None:
             self._journal.head = own.head
+        else:
+            self._journal.head.start = self._journal.mark
         self._since = mark_of(self._ranks.rank, self._journal.head)
 
     def _here(self, path: str) -> str | None:
@@ -170,8 +161,6 @@ class WayBack:
         reason = f"would go back to the save, but {name} differs from the first run's, as if set-up code had read it"
         self._doubts |= dict.fromkeys(paths, reason)
         self._history.lines, self._unrelated = [], outline.path_in(name)
-
-    _unrelated = ""
 
     def _plan(self, lines: list[Line], doubts: dict[str, str], wiped: Iterable[Step] = ()) -> list[Step]:
         """A path is for the lowest rank that has touched it, of those that are left."""
@@ -244,8 +233,11 @@ class WayBack:
             outputs.load()
         except MALFORMED as error:
             notify(f"{self._journal.folder} has a damaged list of outputs, which is begun anew: {error}")
-        elsewhere = {*(self._here(it.path) for it in self._saved.carried), *self._changed_paths()}
-        for path, is_all in outputs.wiped(self._recorder.logs.launch_began).items():
+        changes = first_changes(self._history.lines)
+        # An earlier launch was bringing these back when it was killed.
+        begun = {path for path, it in changes.items() if it.is_proved and it.found == NOTHING and path in outputs.files}
+        elsewhere = {*(self._here(it.path) for it in self._saved.carried), *(changes.keys() - begun)}
+        for path, is_all in (dict.fromkeys(begun, False) | outputs.wiped(self._recorder.logs.launch_began)).items():
             output = outputs.files[path]
             if path in elsewhere or self._desk.bounds.is_spared(path):
                 continue
@@ -258,9 +250,6 @@ class WayBack:
                     "If set-up code empties it, have it do so only when the run's directory does not exist"
                 )
         return steps
-
-    def _changed_paths(self) -> set[str]:
-        return {line.entry.path for line in self._history.lines if isinstance(line.entry, Change)}
 
     def _drop_repeated_headers(self, carried: Carried) -> None:
         for path, origin in self._recorder.logs.origins.items() if self._ranks.rank == 0 else ():
@@ -283,11 +272,11 @@ class WayBack:
         for path, saved in places.items():
             if path is None or any(path in (paths or ()) for paths in lower):
                 continue
-            content = _content(saved)
+            content = content_of(saved)
             if saved.is_unseen:
                 if look(path).size != len(content or b"") or common_length(path, content or b"") < 0:
                     self._doubts[path] = "was being written from C, and has been begun anew as the script started"
-                    self.rescue(self._desk, self._checkpoint)
+                    rescue(self._desk, self._checkpoint)
                 continue
             rest = self._try(partial(carried.bring_back, path, content, saved.origin, path in emptied))
             if rest and has_no_journal and not saved.is_shared:
@@ -337,8 +326,8 @@ class WayBack:
         if self._checkpoint is not None and self._checkpoint.ranks[0].files is None:
             files.cut_back(path, saved)  # an earlier release kept no journal, and promised this
         elif real not in self._brought_back and not self._desk.bounds.is_spared(real) and (saved or path.exists()):
-            part = _own_part(self._checkpoint, self._ranks.rank)
-            origins = (it.origin for it in part.carried if it.origin and _content(it) == saved) if part else iter(())
+            part = part_of(self._checkpoint, self._ranks.rank)
+            origins = (it.origin for it in part.carried if it.origin and content_of(it) == saved) if part else iter(())
             carried = Carried(self._undoing, self._recorder.logs, self._as_launched)
             self._try(partial(carried.bring_back, real, saved, next(origins, None), real in self._desk.emptied()))
             self._doubts.clear()  # it is another file than the one that was saved, so it may stay as it is
@@ -351,7 +340,9 @@ class WayBack:
             return
         self._desk.recorder.flush()
         self._recorder.mark()
-        undoing, doubts, steps = Undoing(self._recorder, self._held_now()), list[InDoubt](), []
+        undoing = Undoing(self._recorder, self._held_now())
+        doubts: list[InDoubt] = []
+        steps: list[Step] = []
         with unheard():
             for path, lines in by_path(self._lines(self._ranks.rank, self._marks[0])).items():
                 if path in self._recorder.logs.shared and not all(isinstance(it.entry, Change) for it in lines[:1]):
@@ -418,23 +409,3 @@ class WayBack:
         for rank, other in self._history.journals.items() if self._ranks.rank == 0 else ():
             if rank >= self._ranks.size:
                 other.void(self._mark_of(rank, other.head))
-
-    @staticmethod
-    def rescue(desk: Desk, checkpoint: Checkpoint | None) -> None:
-        """If a resume cannot be exact, writes out the saved content of the files that set-up code has emptied."""
-        saved = _own_part(checkpoint, desk.rank)
-        if saved is None or checkpoint is None:
-            return
-        is_lossy = any(rank.lost for rank in checkpoint.ranks)
-        folder = os.path.join(desk.set_aside, f"output-at-{os.path.basename(checkpoint.name)}")
-        for carried in (it for it in saved.carried if it.origin or it.is_unseen):
-            content, copy = _content(carried), os.path.join(folder, os.path.basename(carried.path))
-            with unheard():
-                is_there = look(carried.path).kind == "file" and common_length(carried.path, content or b"") == len(
-                    content or b""
-                )
-                if not content or is_there or not (is_lossy or carried.is_unseen) or os.path.lexists(copy):
-                    continue
-                os.makedirs(folder, exist_ok=True)
-                Path(copy).write_bytes(content)
-            notify(f"{desk.shown(carried.path)} has been begun anew. What it held at the save is in {desk.shown(copy)}")
