@@ -89,7 +89,7 @@ def plan(path: str, lines: list[Line], logs: Logs, wiped: Step | None = None) ->
         assert isinstance(change, Change)
         step.target, is_proved = change.found, change.is_proved
         step.source = _image(lines[first], present)
-    _refuse_unseen(lines[:first], step.target, logs)
+    _refuse_unseen(lines[:first], step.target)
     _leave_out_appends(step, lines[:first], logs, is_proved)
     if _is_done(step):
         return None
@@ -113,14 +113,12 @@ def _was_alive(line: Line, found: Found) -> bool:
     return (found.time or 0) <= line.death + GRACE
 
 
-def _refuse_unseen(lines: list[Line], found: Found, logs: Logs) -> None:
-    # HDF5 gives a file a new time as it opens it for writing, so that of set-up code is no sign of a write.
-    has_its_time = found.kind == "file" and not logs.is_from_set_up(found)
+def _refuse_unseen(lines: list[Line], found: Found) -> None:
     last_append = max((place for place, line in enumerate(lines) if isinstance(line.entry, Append)), default=-1)
     for place, line in enumerate(lines):
         entry = line.entry
         is_watched = isinstance(entry, Unseen) and place > last_append and not is_as_it_was(found, entry.found)
-        if isinstance(entry, Doubt) or (is_watched and has_its_time and _was_alive(line, found)):
+        if isinstance(entry, Doubt) or (is_watched and found.kind == "file" and _was_alive(line, found)):
             raise InDoubt("has been written by code in C or by another process, which cannot be undone")
 
 

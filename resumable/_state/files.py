@@ -162,6 +162,11 @@ def is_closed(value: Any) -> bool:
     return type(value) in _KINDS and value.closed
 
 
+def is_open_for_writing(value: Any) -> bool:
+    """Of any library's file object. Each is an iterator too, since it might have been opened for reading."""
+    return issubclass(type(value), io.IOBase) and not value.closed and bool(value.writable())
+
+
 def make_closed(name: str) -> Any:
     """Stands for a file that the loops have opened and closed. It has the name, and touches nothing of that name."""
     with io.FileIO(os.devnull) as file:

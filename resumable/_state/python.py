@@ -12,7 +12,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from resumable._arrays import Array, LiveArray, Rows
 from resumable._bytecode import all_names
 from resumable._protocols import Adapter, Handler
-from resumable._state import compressed, files, randomness, slots
+from resumable._state import compressed, databases, files, randomness, slots
 from resumable._state.ndarrays import ArrayRows, NumpyArray, ScalarRows, as_descr, as_numpy, dtype_of
 from resumable._user_code import is_user_module
 
@@ -74,7 +74,9 @@ class PythonAdapter(Adapter):
             return value._resumable_handler()  # type: ignore[no-any-return]
         if hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict"):
             return StatefulHandler(value)
-        return randomness.handler(value) or files.handler(value) or compressed.handler(value)
+        return (
+            randomness.handler(value) or files.handler(value) or compressed.handler(value) or databases.handler(value)
+        )
 
     def bar_position(self, value: Any) -> tuple[float, float] | None:
         return value._resumable_position() if hasattr(type(value), "_resumable_position") else None

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from resumable._errors import Unstorable
+from resumable._files.unseen import RECIPE
 from resumable._plugins import ask
 from resumable._protocols import Role
-from resumable._state import slots
+from resumable._state import files, slots
 from resumable._state.capture import Captured
 from resumable._state.graph import Scan
 from resumable._state.losses import Loss
@@ -118,6 +119,8 @@ class Account:
             culprit, reason = iterator, f"{iterator.path} is a live iterator, whose position cannot be saved"
             page = "live-iterator"
             remedy = "Use resumable.cycle(data) in its place"
+        if files.is_open_for_writing(culprit.value) and node.kind in (Kind.OPAQUE, Kind.SEALED):
+            reason, remedy, page = f"{culprit.path} is a file that is held open for writing", RECIPE, "files"
         path = _ignorable(node, loss.place) if loss.place else _ignorable(culprit)
         if page == "shared-memory" and node.owner is not None:  # its owner's load would still write to that memory
             path = _ignorable(node.owner[0])

@@ -113,7 +113,7 @@ def test_a_stop_by_a_signal(library):
 
 
 def test_an_earlier_run_of_the_script_leaves_a_later_ones_steps(library):
-    first = "with resumable.Run('first', bar='none'):\n    for i in resumable.loop(range(2)):\n        log(writer, 'first', i)"
+    first = "with resumable.Run('first'):\n    for i in resumable.loop(range(2)):\n        log(writer, 'first', i)"
     write(STEP, f"{library[1]}\nwriter = Writer('out')\n{first}", after="writer.close()")
     kill(imports=library[0])
     finish(library, 10)

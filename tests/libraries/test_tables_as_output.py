@@ -112,6 +112,21 @@ def test_a_database_that_is_only_read_is_no_alarm(mode, is_held):
     goes_on(body=body, set_up=SQLITE.format(mode=mode) + read + "database = connect()" * is_held)
 
 
+@pytest.mark.parametrize(
+    ("step", "said"),
+    [
+        ("cursor.execute('select 1').fetchone()", None),
+        ("cursor.execute('select 1 union select 2').fetchone()", "cursor is a live iterator"),
+        ("i or cursor.execute('begin')", "it has an open transaction"),
+        ("cursor.execute('create temp table if not exists seen (i)')", "InexactWarning"),
+    ],
+)
+def test_what_a_connection_holds_outside_its_file_is_warned_of(step, said):
+    write(step, SQLITE.format(mode="delete") + "cursor = connect().cursor()")
+    output = kill(imports="tables", strict=False).output
+    assert said in output if said else "InexactWarning" not in output
+
+
 def test_an_hdf5_file_that_is_held_is_refused_and_its_output_is_kept():
     write("file[str(i)] = i\nfile.flush()", "import h5py\nfile = h5py.File('out/rows.h5', 'w')")
     _, refusal = warned_and_refused()

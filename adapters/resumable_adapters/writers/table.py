@@ -26,6 +26,7 @@ WRITERS: dict[str, dict[str, Wrapper]] = {
     "pyarrow.feather": {"pyarrow._feather.write_feather": writes(1, "dest")},
     "pyarrow.csv": {"pyarrow.csv.write_csv": writes(1, "output_file")},
     "pyarrow.dataset": {"pyarrow.dataset.write_dataset": arrow_dataset},
+    "pandas": {"pandas.DataFrame.to_parquet": writes(1, "path")},
     "polars": {
         **{
             f"polars.DataFrame.write_{kind}": writes(1, "file")

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from resumable.adapter import writing
 from resumable_adapters.writers import events
 from resumable_adapters.writers.wrappers import Wrapper, local_path, writing_if_local
 
@@ -56,8 +57,7 @@ def merge_checkpoints(stock: Wrapper, /, checkpoint_prefixes: Any, destination_p
     with ExitStack() as stack:
         if (prefix := local_path(destination_prefix)) and isinstance(checkpoint_prefixes, list):
             count = len(checkpoint_prefixes)
-            for ending in ["index", *(f"data-{shard:05d}-of-{count:05d}" for shard in range(count))]:
-                stack.enter_context(
-                    writing_if_local(f"{prefix}.{ending}", "edits" if ending == "index" else "replaces")
-                )
+            stack.enter_context(writing(f"{prefix}.index", "edits"))
+            for shard in range(count):
+                stack.enter_context(writing(f"{prefix}.data-{shard:05d}-of-{count:05d}", "replaces"))
         return stock(checkpoint_prefixes, destination_prefix, **options)
