@@ -22,6 +22,7 @@ _STANDARD: dict[str, Container[str] | None] = dict.fromkeys(
     "reversed round set sorted str sum tuple".split(),
     "_operator": "add sub mul truediv floordiv mod pow neg lt le gt ge eq ne and_ or_ not_".split(),
     "argparse": ["Namespace"],
+    "csv": ["DictWriter"],
     "concurrent.futures._base": ["Future"],
     "contextlib": ["nullcontext"],
     "inspect": ["Signature", "Parameter", "_empty"],

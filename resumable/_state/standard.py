@@ -1,6 +1,7 @@
 """The adapter for Python's own types that keep their state in C. It lists all that a checkpoint may make it call."""
 
 import array
+import csv
 import datetime
 import functools
 import gc
@@ -46,6 +47,7 @@ _FRESH: dict[str, Callable[[], Any]] = {
     "object": object,
     "ellipsis": lambda: ...,
 }
+_DIALECT = "delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace strict".split()
 _FRESH_TYPES = {type(make()): name for name, make in _FRESH.items()}
 
 
@@ -90,6 +92,15 @@ def _has_plain_method(value: Any, name: str) -> bool:
         return False
     is_container = isinstance(value, list | dict | set | deque | str | Iterator | io.IOBase)
     return is_container or type(value).__module__.startswith(("random", "numpy.random"))
+
+
+def _csv_writer(writer: Any) -> list[Any] | None:
+    """A log's writer is often made at the first row, when its columns are known. It shows its file only to `gc`."""
+    owners = (getattr(it, "__self__", None) for it in gc.get_referents(writer))
+    file = next((it for it in owners if issubclass(type(it), io.IOBase)), None)
+    if file is None or file.closed:
+        return None
+    return ["csv writer", file, {name: getattr(writer.dialect, name) for name in _DIALECT}]
 
 
 def _same(old: Any, new: Any) -> bool:
@@ -147,6 +158,8 @@ class StandardAdapter(Adapter):
             return ["partial", cls, value.func, value.args, value.keywords, dict(vars(value))]
         if cls is types.MappingProxyType:
             return ["proxy", *gc.get_referents(value)]
+        if (cls.__module__, cls.__name__) == ("_csv", "writer"):
+            return _csv_writer(value)
         if cls is re.Pattern:
             return ["pattern", value.pattern, value.flags]
         if issubclass(cls, logging.Logger):
@@ -201,6 +214,8 @@ class StandardAdapter(Adapter):
                 return made
             case ["proxy", dict(mapping)]:
                 return types.MappingProxyType(mapping)
+            case ["csv writer", io.IOBase() as file, dict(dialect)]:
+                return csv.writer(file, **dialect)
             case ["pattern", pattern, int(flags)]:
                 return re.compile(pattern, flags)
             case ["logger", str(name)]:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from file_trials import go, kill, write
 from harness import ROOT, TRAINERS, Child, results
 from replaying import assert_goes_on_exactly, assert_warned_and_refused, crash, tick
 from resumable import Run, loop
@@ -151,3 +152,30 @@ def test_an_arrow_dataset_is_refused_until_its_files_are_named_after_the_step():
     assert_warned_and_refused(partial(trainer, False), 'as with basename_template=f"{step}-{{i}}.parquet"')
     crash(partial(trainer, True), "run", 3)
     assert_goes_on_exactly(partial(trainer, True), "run", 3)
+
+
+MANAGER = """
+import tensorflow as tf
+weight = tf.Variable(0.0)
+checkpoint = tf.train.Checkpoint(weight=weight)
+manager = tf.train.CheckpointManager(checkpoint, "out", max_to_keep=2)
+checkpoint.restore(manager.latest_checkpoint)
+"""
+
+
+def test_a_checkpoint_manager_finds_the_files_that_it_had_at_the_save():
+    step = """
+    with open("seen.txt", "a") as file:
+        print(sorted(os.listdir("out")), manager.checkpoints, manager.latest_checkpoint, file=file)
+        for it in manager.checkpoints:
+            print(tf.train.load_variable(it, "weight/.ATTRIBUTES/VARIABLE_VALUE"), file=file)
+    weight.assign_add(1)
+    manager.save()
+    """
+    for folder in ("job", "plain"):
+        write(step, MANAGER, folder=folder)
+    go("plain", unwrapped=True, imports="tensorflow")
+    kill(imports="tensorflow")
+    resumed = go(imports="tensorflow")
+    assert (resumed.code, resumed.steps) == (0, 10), resumed.output
+    assert Path("job/seen.txt").read_text() == Path("plain/seen.txt").read_text()

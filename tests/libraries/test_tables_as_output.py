@@ -14,6 +14,10 @@ from file_trials import assert_goes_on_exactly, go, kill, write
 ROWS = list(range(20))
 APPENDERS = {
     "to_csv": ("import pandas", "pandas.DataFrame({'i': [i]}).to_csv('out/rows.csv', mode='a', header=not i)"),
+    "a DictWriter that the first row makes": (
+        "import csv\nfile, rows = open('out/rows.csv', 'w'), None",
+        "rows = rows or csv.DictWriter(file, ['i', 'j'], delimiter=';')\nrows.writerow({'i': i})\nfile.flush()",
+    ),
     "savetxt to a held file": ("file = open('out/rows.txt', 'w')", "np.savetxt(file, [i])\nfile.flush()"),
     "savetxt to a reopened file": ("", "with open('out/rows.txt', 'ab') as file:\n    np.savetxt(file, [i])"),
 }
@@ -42,7 +46,7 @@ def test_a_keras_csv_logger_has_each_row_once(is_held):
     kill(imports="tensorflow")
     resumed = go(imports="tensorflow")
     assert (resumed.code, resumed.steps) == (0, 10), resumed.output
-    assert Path("job/out/rows.csv").read_text().split() == ["epoch,loss", *(f"{i},{i / 2}" for i in ROWS)]
+    assert Path("job/out/rows.csv").read_text().split() == ["epoch,loss,val_loss", *(f"{i},{i / 2},NA" for i in ROWS)]
 
 
 def warned_and_refused():
@@ -64,7 +68,7 @@ def goes_on(**parts):
 
 
 def rescued(name):
-    (path,) = Path("job/run").rglob(f"output-at-*/{name}")
+    (path,) = Path("job/run").rglob(f"output-at-*/*{name}")
     return path
 
 
