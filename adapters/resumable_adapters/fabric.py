@@ -1,6 +1,8 @@
 """The adapter for Lightning Fabric: what `setup` puts around models, optimizers and loaders; and its two loggers."""
 
+import os
 import sys
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -113,6 +115,14 @@ class _TensorBoardLogger(_Logger):
 class FabricAdapter(Adapter):
     name = "fabric"
 
+    def __init__(self) -> None:
+        self._csv_loggers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def own_logs(self) -> list[str]:
+        """A version's table is one job's. So its last rows are too, which `finalize` writes after an error."""
+        writers = filter(None, (logger._experiment for logger in list(self._csv_loggers)))
+        return [os.path.realpath(it.metrics_file_path) for it in writers if "://" not in it.metrics_file_path]
+
     def handler(self, value: Any) -> Handler | None:
         cls = type(value)
         if not any(base.__module__.startswith(_PACKAGES) for base in cls.__mro__):
@@ -122,6 +132,7 @@ class FabricAdapter(Adapter):
         if issubclass(cls, _classes("wrappers", "_FabricOptimizer")):
             return OptimizerHandler(value.optimizer)
         if issubclass(cls, _classes("loggers", "CSVLogger")):
+            self._csv_loggers.add(value)
             return _CsvLogger(value)
         return _TensorBoardLogger(value) if issubclass(cls, _classes("loggers", "TensorBoardLogger")) else None
 

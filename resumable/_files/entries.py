@@ -75,6 +75,7 @@ class Change(Entry):
     result: Found | None = None
     #: An undoing makes this change, and has proved that all of `found` is this job's.
     is_proved: bool = False
+    moved_to: str = ""
 
 
 class After(Entry):
@@ -106,6 +107,14 @@ class Landed(Entry):
     hash: str
 
 
+class Cut(Entry):
+    """Of a `Change` that only takes this job's appends out of a log: those from this time on."""
+
+    since: int | None
+    #: "planned" comes before that change. "end" or "middle" comes before the file is touched, and says where.
+    stage: Literal["planned", "end", "middle", "done"]
+
+
 class Growing(Entry):
     """From this offset on, the job may append to the file unseen, until the next `Append` or `After`."""
 
@@ -132,4 +141,4 @@ class SetUp(Entry):
     origin: Origin
 
 
-AnyEntry = Change | After | Retimed | Made | Append | Landed | Growing | Shared | Unseen | Doubt | SetUp
+AnyEntry = Change | After | Retimed | Made | Append | Landed | Cut | Growing | Shared | Unseen | Doubt | SetUp

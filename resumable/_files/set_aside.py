@@ -24,11 +24,13 @@ class SetAside:
     def __init__(self, parent: str, home: str) -> None:
         self._parent, self._home = parent, home
         self.folder: str | None = None
+        self.paths: list[str] = []
 
     def place_for(self, path: str) -> str:
         if self.folder is None:
             self.folder = self._make_folder()
         name = os.path.relpath(path, self._home) if is_within(path, self._home) else f"@{os.path.splitdrive(path)[1]}"
+        name = name.replace("tfevents", "events")  # or TensorBoard would show those steps a second time
         names = (name if number == 1 else f"{name}.{number}" for number in count(1))
         name = next(it for it in names if not os.path.lexists(os.path.join(self.folder, it)))
         os.makedirs(os.path.dirname(place := os.path.join(self.folder, name)), exist_ok=True)
@@ -39,6 +41,7 @@ class SetAside:
     def add(self, path: str, image: str) -> None:
         if not try_link(image, place := self.place_for(path)):
             shutil.copy2(image, place)
+        self.paths.append(path)
 
     def move(self, folder: str) -> None:
         """A journal's folder. Its files count against the budget like any others."""

@@ -84,18 +84,27 @@ def log_with_fabric(folder, crash_at=None, **options):
 
 
 def logged(folder):
-    tables = {str(it.relative_to(folder)): list(csv.reader(it.open())) for it in Path(folder).rglob("metrics.csv")}
+    tables = {str(it.relative_to(folder)): list(csv.reader(it.open())) for it in Path(folder).glob("*/*/metrics.csv")}
     events = [it for it in scalars(Path(folder, "board")) if "_hparams_" not in it[1]]
     return tables, events, sorted(it.name for it in Path(folder).glob("*/version_*"))
 
 
-@pytest.mark.parametrize("crashes", [[3], [9], [2, 8, 11]])
+@pytest.mark.parametrize("crashes", [[5], [9], [6, 8, 11]])
 def test_fabrics_loggers_go_on_in_their_version_with_each_step_once(crashes):
     log_with_fabric("straight")
     for crash_at in [*crashes, None]:
         log_with_fabric("crashed", crash_at)
     assert logged("crashed") == logged("straight")
     assert len(logged("crashed")[0]["table/version_0/metrics.csv"]) == 13
+
+
+def test_fabrics_logs_of_a_launch_without_a_checkpoint_are_undone():
+    log_with_fabric("straight")
+    for crash_at in (3, None):
+        log_with_fabric("crashed", crash_at)
+    (tables, events, _), (expected_tables, expected_events, _) = logged("crashed"), logged("straight")
+    assert list(tables.values()) == list(expected_tables.values())
+    assert [it[1:] for it in events] == [it[1:] for it in expected_events]
 
 
 def test_a_fork_leaves_its_parents_logs_alone():

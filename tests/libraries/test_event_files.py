@@ -61,7 +61,7 @@ def test_each_step_is_there_once_after_many_kills(library):
     finish(library, 5)
     assert logged() == EXPECTED
     finish(library, 0)
-    assert logged() == EXPECTED
+    assert logged("job") == EXPECTED, "TensorBoard must not find what was set aside either"
 
 
 def test_earlier_steps_come_back_if_the_script_empties_its_folder(library):

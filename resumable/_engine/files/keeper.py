@@ -142,7 +142,7 @@ class Files(Observer):
             self._is_accepted = True
             self._way_back.accept()
             self._desk.look_around()
-            self._way_back = self.checkpoint = None  # which keeps its files mapped
+            self.checkpoint = None  # which keeps its files mapped
 
     def _look_for_logs(self) -> None:
         if self._desk is not None and self._desk.recorder.process == os.getpid():
@@ -256,6 +256,8 @@ class Files(Observer):
         try:
             with unheard():
                 with recorder.lock:
+                    if self._way_back is not None and not self._way_back.pay():
+                        return
                     segments = desk.journal.outdated(mark)
                     for image in recorder.pasts.outdated(oldest_past):
                         desk.journal.drop(image)
