@@ -3,7 +3,6 @@
 import gc
 import os
 import sys
-import threading
 import weakref
 from contextlib import suppress
 from typing import Any
@@ -17,7 +16,8 @@ TENSORFLOW = "tensorflow.python.ops.summary_ops_v2._ResourceSummaryWriter"
 
 #: With each, its file. TensorFlow's does not know its own.
 _writers: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
-_thread = threading.local()
+#: Those whose `__init__` is running. A thread of theirs opens the file meanwhile.
+_beginning: set[int] = set()
 
 
 def _is_a(writer: Any, name: str) -> bool:
@@ -54,17 +54,21 @@ def find_all() -> None:
 
 def begin(stock: Wrapper, writer: Any, /, *args: Any, **kwargs: Any) -> None:
     """Wraps a writer's `__init__`."""
-    _thread.is_beginning = True
+    _beginning.add(id(writer))
     try:
         stock(writer, *args, **kwargs)
     finally:
-        _thread.is_beginning = False
+        _beginning.remove(id(writer))
     note(writer)
     look_for_logs()
 
 
-def is_being_begun() -> bool:
-    return getattr(_thread, "is_beginning", False)
+def _is_event_file(path: str) -> bool:
+    return os.path.basename(path).startswith("events.out.tfevents.")
+
+
+def is_being_begun(path: str) -> bool:
+    return bool(_beginning) and _is_event_file(path)
 
 
 def _is_closed(writer: Any) -> bool:
@@ -76,7 +80,7 @@ def _open_writers() -> list[Any]:
 
 
 def open_event_files() -> set[str]:
-    return {path for path in files_being_written() if os.path.basename(path).startswith("events.out.tfevents.")}
+    return set(filter(_is_event_file, files_being_written()))
 
 
 def files() -> list[str]:

@@ -16,7 +16,7 @@ _NO_FOLDER = -1
 
 
 def open_file(stock: Wrapper, path: bytes, mode: bytes, *rest: Any) -> Any:
-    if events.is_being_begun():  # it is followed as a log, which needs no copy
+    if events.is_being_begun(os.fsdecode(path)):  # it is followed as a log, which needs no copy
         return stock(path, mode, *rest)
     with writing_if_local(path, "edits" if b"a" in mode else "empties"):
         return stock(path, mode, *rest)

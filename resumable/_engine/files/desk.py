@@ -73,8 +73,8 @@ class Desk:
         return {path: tap for path, tap in paths if path is not None and self.bounds.covers(path)}
 
     def keeping_their_inodes(self) -> set[str]:
-        """The files that the job goes on writing to."""
-        return {*self.held(), *own_logs.live()}
+        """The files that the job holds open."""
+        return {*self.held(), *own_logs.live().intersection(files_being_written())}
 
     def look_around(self) -> None:
         """Tells the recorder of all that is open, or named, and that it has not heard being opened."""
