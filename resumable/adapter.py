@@ -1,6 +1,7 @@
 """What an adapter is built from. See docs/extending.md."""
 
 from resumable._arrays import Array, Lent, LiveArray, Rows, Span, empty_bytes
+from resumable._children.helpers import tending_helpers
 from resumable._consent import allows_inexact, refuse_inexact, warn_of_loss
 from resumable._errors import Mismatch, Unstorable, notify, warn
 from resumable._files.hearing import writing
@@ -16,8 +17,10 @@ from resumable._state.files import look_for_logs, put_back, read_content, set_ta
 from resumable._state.generators import generators_in
 from resumable._state.python import StatefulHandler
 from resumable._state.restore import preserving_generators
+from resumable._state.windows import windowed
 from resumable._storage.claim import this_process
 from resumable._storage.volume import Volume
+from resumable._streams import is_terminal, write_through
 from resumable._user_code import is_user_module
 
 __all__ = [
@@ -51,6 +54,7 @@ __all__ = [
     "generators_in",
     "has_launch_stamp",
     "is_looping",
+    "is_terminal",
     "is_user_module",
     "live_array",
     "look_for_logs",
@@ -64,8 +68,11 @@ __all__ = [
     "source_for",
     "started_at",
     "stop_signals",
+    "tending_helpers",
     "this_process",
     "warn",
     "warn_of_loss",
+    "windowed",
+    "write_through",
     "writing",
 ]

@@ -32,6 +32,7 @@ from resumable._state.restore import Restore, set_random_state
 from resumable._state.settings import SHAPE, VALUE, Difference, compare_settings, refuse_reuse, retrace
 from resumable._state.tracker import Tracker
 from resumable._state.tree import thaw
+from resumable._state.windows import Windows
 from resumable._storage.checkpoint import Checkpoint
 
 _MOST_TOLD = 20
@@ -106,8 +107,9 @@ class Replay:
         restored = {it.path for it in now.nodes if it.whole is not None or it.table is not None}
         restored |= {slots.join(it.path, place) for it in now.nodes for place, _ in it.slots}
         found = compare_settings(saved, program.settings, restored)
-        if self._record.format is not None:  # its hashes depend on the credentials, so they cannot be compared
-            found = [change for change in found if HIDDEN not in str(change.found)]
+        if self._record.format is not None:  # it hashed credentials, and each element of a window, so these differ
+            windows = {node.path for node in scan.nodes if isinstance(node.array, Windows)}
+            found = [it for it in found if HIDDEN not in str(it.found) and not (it.is_data and it.path in windows)]
         self._differences = [change for change in found if not program.ignore.matches(change.path)]
         fed = tuple(f"{loop.data}." for loop in self._history.values() if loop.data is not None)
         for change in self._differences:

@@ -16,7 +16,8 @@ from resumable._engine.levels import Level, owned_by
 from resumable._engine.pasts import PutOff, verify
 from resumable._engine.ranks import Place
 from resumable._engine.waiting import Waiting
-from resumable._errors import SaveError, notify
+from resumable._errors import ResumeError, SaveError, notify
+from resumable._looking import is_a, text_of
 from resumable._plugins import adapters, ask
 from resumable._protocols import Guard, Role
 from resumable._state import report
@@ -42,13 +43,11 @@ _WRAPPERS = 3  # how many layers of wrappers, such as `enumerate`, are searched 
 
 def feeding(chain: list[Level]) -> set[int]:
     """The iterators that feed these loops, and that a replay brings to their places."""
-    found = [
-        it for level in chain for it in (level.loop.iterator, level.loop.spec.iterable) if isinstance(it, Iterator)
-    ]
+    found = [it for level in chain for it in (level.loop.iterator, level.loop.spec.iterable) if is_a(it, Iterator)]
     found += [level.tape.iterator for level in chain if level.tape]
     for _ in range(_WRAPPERS):
         inner = (it for it in gc.get_referents(*found) if issubclass(type(it), Iterator | tuple))
-        found += [it for it in inner if not isinstance(it, tuple) or len(it) < 100]
+        found += [it for it in inner if not is_a(it, tuple) or len(it) < 100]
     return set(map(id, found)) - {id(it) for level in chain for it in level.loop.driver.advanced_by_body()}
 
 
@@ -120,6 +119,7 @@ class Saver:
         if not manner.is_required and not self.writer.has_ended():
             return None  # a rank is silent. If it has died, the program's next collective says so
         self.writer.wait()
+        self._announce()
         setbacks.note_attempt()
         is_required = manner.is_required or setbacks.is_patience_over
         try:
@@ -131,7 +131,25 @@ class Saver:
                 raise
             self._note_failure(error)
             return None
+        except Exception as error:
+            if is_required or self._is_meant(error):
+                raise
+            self._survive(error)
+            return None
         return save
+
+    def _announce(self) -> None:
+        for observer in self._context.observers:
+            observer.before_save()
+
+    def _is_meant(self, error: Exception) -> bool:
+        is_misuse = bool(self._options.state) and not self._program.tracker.has_checked_given
+        return is_misuse or isinstance(error, PutOff | ResumeError | Warning)
+
+    def _survive(self, error: Exception) -> None:
+        """What no value could be blamed for is a failed save: the job goes on, and its last checkpoint stands."""
+        self._note_failure(SaveError(text_of(error)))
+        self._context.wake_up()
 
     def _draft(self, chain: list[Level], background: bool) -> Save:
         program, innermost = self._program, chain[-1]
@@ -178,6 +196,14 @@ class Saver:
 
     def rehearse(self, chain: list[Level]) -> None:
         """Find out what a save would hold and lose here, and tell the user. Nothing is copied or written."""
+        try:
+            self._rehearse(chain)
+        except Exception as error:
+            if self._is_meant(error):
+                raise
+            self._survive(error)
+
+    def _rehearse(self, chain: list[Level]) -> None:
         chain[-1].loop.source.position()  # this call makes the source update its `owned`
         scan = self._program.scan(full=True, defers=self._program.tracker.is_costly_input)
         if self._program.wait_for_work(scan.nodes):
@@ -240,6 +266,7 @@ class Saver:
         if ranks.rank and not is_sharded:
             return
         self.writer.wait()
+        self._announce()
         logs = {id(node.value) for node, handler in scan.objects() if handler.role is Role.LOG and not ending}
         saved = (capture(tracker, scan, logs) if tracker else self._capture(scan, logs)).saved
         draft = self._without_credentials(RankRecord(saved, ending=ending), scan)

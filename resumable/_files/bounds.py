@@ -92,4 +92,6 @@ def _redirected() -> set[str]:
 
 
 def _is_a_run(folder: str) -> bool:
-    return all(os.path.exists(os.path.join(folder, name)) for name in ("id.txt", "writer.lock"))
+    """The second pair is an earlier release's."""
+    marks = (("resumable-id.txt",), ("id.txt", "writer.lock"))
+    return any(all(os.path.exists(os.path.join(folder, name)) for name in names) for names in marks)

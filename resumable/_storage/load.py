@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from resumable._errors import ResumeError, notify
+from resumable._errors import Damaged, ResumeError, notify
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import MANIFEST
 from resumable._storage.retry import retrying
 from resumable._storage.store import Store, snapshot_series
-from resumable._storage.tensor_files import TensorFile
+from resumable._storage.tensor_files import Seal, TensorFile
 
 
 def locate(path: str | os.PathLike[str]) -> tuple[Store, str | None]:
@@ -18,10 +18,10 @@ def locate(path: str | os.PathLike[str]) -> tuple[Store, str | None]:
     files = store.volume.list("")
     if store.names():
         return store, ""
-    if MANIFEST in files or (str(store).rpartition("/")[2].startswith("ckpt-") and files):
-        return store, None
     if store.names(snapshot_series("final")):
         return store, snapshot_series("final")
+    if MANIFEST in files or (str(store).rpartition("/")[2].startswith("ckpt-") and files):
+        return store, None
     parent, _, name = str(store).replace(os.sep, "/").rpartition("/")
     for run in (parent, parent.removesuffix("/snapshots")):
         if not files and run and Store(run).names(snapshot_series(name)):
@@ -35,7 +35,14 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
 
     It runs no code from the files and changes nothing on disk.
     """
-    return load_with(path, Store.read)
+    return load_with(path, _read)
+
+
+def _read(store: Store, name: str) -> Checkpoint:
+    checkpoint = store.read(name)
+    if damage := store.what_was_mended(name):
+        notify(f"{f'{store}/{name}'.rstrip('/')}: {damage}", page="damaged")
+    return checkpoint
 
 
 def load_with(path: str | os.PathLike[str], read: Callable[[Store, str], Checkpoint]) -> Checkpoint:
@@ -53,14 +60,26 @@ def copy_whole(path: str, folder: str) -> str:
     """Copy a checkpoint, with the files that it shares with others. Returns where to."""
     source, series = locate(path)
     name, target = "" if series is None else source.names(series)[-1], Store(folder)
-    text, found = source.volume.read(f"{name}/{MANIFEST}".lstrip("/")).tobytes(), target.volume.list("")
+    text, found = source.manifest_text(name), target.volume.list("")
     manifest = source.manifest(name)
-    is_same = target.volume.read(MANIFEST).tobytes() == text if MANIFEST in found else set(found) <= set(manifest.files)
+    if MANIFEST in found:
+        is_same = target.manifest_text("") == text
+    else:  # a copy that was cut short. A user's own file may have the same name as one of these
+        is_same = all(file in manifest.files and _holds(target, file, manifest.files[file]) for file in found)
     if not is_same:
         raise ResumeError(f"{target} holds something else; give a new folder", page="not-found")
-    read = source.reader(name, manifest)
-    for file, seal in manifest.files.items():
-        TensorFile(file, data := read(file), seal).verify()
-        retrying(partial(target.put, file, data.data))
+    open_file = source.opener(name, manifest)
+    for file in manifest.files:
+        opened = open_file(file, None)
+        opened.verify()
+        retrying(partial(target.put, file, opened.data.data))
     retrying(partial(target.put, MANIFEST, text))
     return str(target)
+
+
+def _holds(target: Store, file: str, seal: Seal) -> bool:
+    try:
+        TensorFile(file, target.file("", file, seal.size), seal).verify()
+    except Damaged:
+        return False
+    return True

@@ -30,6 +30,7 @@ _OWN_FILES = re.compile(r"/\.?wandb/((offline-)?run-\d{8}_\d{6}-|latest-run|debu
 
 class WandbAdapter(Adapter):
     name = "wandb"
+    helper_programs = ("wandb-core",)
 
     def handler(self, value: Any) -> Handler | None:
         return media.handler(value)

@@ -45,8 +45,8 @@ def file_of(writer: Any) -> str | None:
 def find_all() -> None:
     """Notes the writers that were made before the run, wherever they are held. This walks all of the heap."""
     classes = _classes(TENSORBOARD, TENSORBOARD_X, TENSORFLOW)
-    kinds = {*classes, *(subclass for cls in classes for subclass in cls.__subclasses__())}
-    for writer in [it for it in gc.get_objects() if type(it) in kinds]:
+    kinds = {id(kind) for cls in classes for kind in (cls, *cls.__subclasses__())}  # not every class can be hashed
+    for writer in [it for it in gc.get_objects() if id(type(it)) in kinds]:
         with suppress(AttributeError):  # its `__init__` has failed, so it has no file
             if not _is_closed(writer):
                 note(writer)
