@@ -164,7 +164,10 @@ def is_closed(value: Any) -> bool:
 
 def is_open_for_writing(value: Any) -> bool:
     """Of any library's file object. Each is an iterator too, since it might have been opened for reading."""
-    return issubclass(type(value), io.IOBase) and not value.closed and bool(value.writable())
+    try:
+        return issubclass(type(value), io.IOBase) and not value.closed and bool(value.writable())
+    except ValueError:  # how a file says that it has been detached
+        return False
 
 
 def make_closed(name: str) -> Any:
