@@ -58,7 +58,7 @@ class CompressedFile(Handler):
 
     def check(self, state: dict[str, Any]) -> None:
         if _emptied_gzip_file(_stream(self.target)) is None:
-            raise Mismatch('it was a gzip file with the mode "w" at the save')
+            raise Mismatch("", 'a gzip file with the mode "w"', "another compressed file")
 
     def load(self, state: dict[str, Any]) -> None:
         """This launch has opened the file with "w", so all that is in it is this job's."""

@@ -182,6 +182,14 @@ def test_a_gzip_file_that_is_held_goes_on(opened, step):
     assert whole[8:] == plain[8:], "saves alone changed the file, whose first bytes hold the time"
 
 
+def test_a_gzip_file_that_the_script_now_appends_to_is_not_written_over():
+    write("print(i, file=file)", "import gzip\nfile = gzip.open('out/rows.gz', os.environ.get('MODE', 'wt'))")
+    kill()
+    before, refused = Path("job/out/rows.gz").read_bytes(), go(MODE="at")
+    assert refused.code == 1 and 'has a gzip file with the mode "w"' in refused.output, refused.output
+    assert Path("job/out/rows.gz").read_bytes().startswith(before)
+
+
 @pytest.mark.parametrize(("module", "mode"), [("gzip", "at"), ("bz2", "wt"), ("lzma", "wt")])
 def test_another_compressed_file_that_is_held_is_refused_until_it_is_reopened(module, mode):
     write("print(i, file=file)", f"import {module}\nfile = {module}.open('out/rows', {mode!r})")
