@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import resumable
-from resumable.adapter import Adapter, Handler, Role, Source, put_back
+from resumable.adapter import Adapter, Handler, Role, Source, look_for_logs, put_back
 from resumable_adapters.tensorboard import SummaryWriterLog
 from resumable_adapters.torch.modules import ModuleHandler
 from resumable_adapters.torch.optimizers import OptimizerHandler
@@ -80,6 +80,7 @@ class _Logger(Handler):
 class _CsvLogger(_Logger):
     def _written(self) -> dict[str, Any]:
         writer = self.target.experiment
+        look_for_logs()  # the writer is made at its first use, which the first rehearsal follows
         return {"rows": writer.metrics, "columns": writer.metrics_keys}
 
     def _move(self) -> None:
