@@ -30,6 +30,7 @@ class SetAside:
         if self.folder is None:
             self.folder = self._make_folder()
         name = os.path.relpath(path, self._home) if is_within(path, self._home) else f"@{os.path.splitdrive(path)[1]}"
+        name = name.replace("tfevents", "events")  # or TensorBoard would show those steps a second time
         names = (name if number == 1 else f"{name}.{number}" for number in count(1))
         name = next(it for it in names if not os.path.lexists(os.path.join(self.folder, it)))
         os.makedirs(os.path.dirname(place := os.path.join(self.folder, name)), exist_ok=True)

@@ -101,7 +101,7 @@ def set_tail_aside(log: Path, tail: bytes, stem: str) -> Path:
 
 
 def look_for_logs() -> None:
-    """Tells the run that code in C has just opened a file for which an adapter's `is_own_log` is true."""
+    """Tells the run that an adapter's `own_logs` has a new file."""
     for find in list(_log_finders):
         find()
 
@@ -160,6 +160,14 @@ def is_standard_stream(value: Any) -> bool:
 
 def is_closed(value: Any) -> bool:
     return type(value) in _KINDS and value.closed
+
+
+def is_open_for_writing(value: Any) -> bool:
+    """Of any library's file object. Each is an iterator too, since it might have been opened for reading."""
+    try:
+        return issubclass(type(value), io.IOBase) and not value.closed and bool(value.writable())
+    except ValueError:  # how a file says that it has been detached
+        return False
 
 
 def make_closed(name: str) -> Any:

@@ -13,7 +13,7 @@ from resumable._arrays import Array, LiveArray, Rows
 from resumable._bytecode import all_names
 from resumable._looking import defines, is_a
 from resumable._protocols import Adapter, Handler
-from resumable._state import files, randomness, slots
+from resumable._state import compressed, databases, files, randomness, slots
 from resumable._state.ndarrays import ArrayRows, NumpyArray, ScalarRows, as_descr, as_numpy, assign, dtype_of
 from resumable._state.windows import windowed
 from resumable._user_code import is_user_module
@@ -77,7 +77,9 @@ class PythonAdapter(Adapter):
             return value._resumable_handler()  # type: ignore[no-any-return]
         if defines(cls, "state_dict") and defines(cls, "load_state_dict"):
             return StatefulHandler(value)
-        return randomness.handler(value) or files.handler(value)
+        return (
+            randomness.handler(value) or files.handler(value) or compressed.handler(value) or databases.handler(value)
+        )
 
     def bar_position(self, value: Any) -> tuple[float, float] | None:
         return value._resumable_position() if defines(type(value), "_resumable_position") else None

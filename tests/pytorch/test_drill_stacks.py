@@ -59,7 +59,7 @@ def test_a_file_written_from_cpp_is_compared_and_the_users_comes_back(tmp_path):
 def test_a_step_that_is_twice_in_tensorboard_differs(tmp_path):
     setup = "from torch.utils.tensorboard import SummaryWriter\nwriter = SummaryWriter('events')"
     body = "writer.add_scalar('loss', step / 2, step)\nwriter.flush()"
-    report = drilled(tmp_path, setup, body, options="ignore='writer'")
+    report = drilled(tmp_path, setup, body, options="ignore=['writer', 'events/']")
     assert report.verdict == "differs" and "7 lines like 'loss at step 0" in str(report), str(report)
 
 
