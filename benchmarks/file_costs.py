@@ -67,7 +67,7 @@ def many_files(count):
         for step in resumable.loop(range(count), save_every=5000):
             Path(f"{step}.bin").write_bytes(b"x")
             if step % 5000 == 4999:
-                largest = max(largest, sum(it.stat().st_size for it in Path("run").glob(".resumable-journal/**/*")))
+                largest = max(largest, sum(it.stat().st_size for it in Path("run").glob("resumable-journal/**/*")))
     return time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10, largest
 
 

@@ -47,13 +47,13 @@ def _was_cut_short(content: mmap.mmap, entry: Append) -> bool:
     return is_shorter and head.startswith(content[entry.offset : entry.offset + len(head)])
 
 
-def _elsewhere(content: mmap.mmap, entry: Append, taken: dict[int, int]) -> list[int]:
-    """Up to two other places that hold the same bytes, from the start of a line."""
+def _elsewhere(content: mmap.mmap, entry: Append, start: int) -> list[int]:
+    """Up to two places from `start` on that hold the same bytes, at the beginning of a line."""
     found: list[int] = []
-    head, offset = bytes.fromhex(entry.head), -1
+    head, offset = bytes.fromhex(entry.head), start - 1
     while len(found) < 2 and (offset := content.find(head, offset + 1)) >= 0:
-        is_a_line = not offset or content[offset - 1] == ord("\n") or offset in taken.values()
-        if is_a_line and offset not in taken and _is_at(content, entry, offset):
+        is_a_line = offset == start or content[offset - 1] == ord("\n")
+        if is_a_line and _is_at(content, entry, offset):
             found.append(offset)
     return found
 
@@ -69,7 +69,7 @@ def own_ranges(path: str, size: int, lines: list[Line], is_shared: bool) -> list
             elif not is_done and _was_cut_short(content, entry):
                 ends[entry.offset] = len(content)
             elif entry.size and misses < _MOST_MISSES and (is_shared or (is_done and len(content) > start)):
-                places = _elsewhere(content, entry, ends)
+                places = _elsewhere(content, entry, next(reversed(ends.values()), 0))  # they keep their order
                 misses = 0 if places else misses + 1
                 # Another job's resume moves the rows that follow its own.
                 if len(places) == 1 and places[0] < entry.offset and (is_shared or is_done):

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from resumable._process import descriptors
 
-JOURNAL = ".resumable-journal"
+JOURNAL = "resumable-journal"
 
 _SYSTEM = ("/dev", "/proc", "/sys", "/run")
 _TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")

@@ -57,6 +57,10 @@ class Origin(Struct):
     size: Count
     lines: Count | None  # None for a large file
     last_lines: list[str]  # their hashes
+    #: The hash of its end, without the dates and times in it.
+    timeless: str
+    #: The loops do more than append to it. Then it may be a result that several jobs share.
+    is_rewritten: bool = False
 
 
 class Entry(Struct, tag=True, omit_defaults=True):
@@ -76,6 +80,8 @@ class Change(Entry):
     #: An undoing makes this change, and has proved that all of `found` is this job's.
     is_proved: bool = False
     moved_to: str = ""
+    #: Code that runs again on the way back to a checkpoint makes it.
+    is_replayed: bool = False
 
 
 class After(Entry):
@@ -119,8 +125,9 @@ class Growing(Entry):
     """From this offset on, the job may append to the file unseen, until the next `Append` or `After`."""
 
     offset: Count
-    #: "may": its descriptor was asked for. "does": that was written to. "alone": no other job writes to such a file.
-    writes: Literal["may", "does", "alone"]
+    #: "may": its descriptor was asked for. "does": that was written to, or the user has named the file. "also": a named
+    #: file that the job is seen to write, so the rest may be another job's. "alone": no other job writes to such a file.
+    writes: Literal["may", "does", "also", "alone"]
 
 
 class Shared(Entry):

@@ -1,13 +1,11 @@
-"""Which changes need an image of the file, and how to make one without a copy."""
+"""Which changes need an image of the file."""
 
 from __future__ import annotations
 
-import os
 from typing import Literal
 
-from resumable._files.entries import Found, look
-from resumable._files.journal import SMALL_BYTES, Journal
-from resumable._process import files_being_written
+from resumable._files.entries import Found
+from resumable._files.journal import Journal
 
 #: What a change does to the file's inode.
 Fate = Literal["unlinked", "emptied", "edited"]
@@ -18,8 +16,6 @@ class Images:
         self._journal = journal
         #: The paths that have been changed in this segment.
         self._changed: set[str] = set()
-        #: By path: the stand-in for a large file that is about to be emptied, and that file's image.
-        self._stand_ins: dict[str, tuple[Found, str]] = {}
         #: The files that were over the budget, as they were.
         self.lacking: dict[str, Found] = {}
 
@@ -29,53 +25,13 @@ class Images:
 
     def keep(self, path: str, found: Found, fate: Fate) -> str:
         """Returns the name of the image, if the change needs one and there is room."""
-        is_first = path not in self._changed
+        name = ""
+        if found.kind == "file" and path not in self._changed:
+            name = self._journal.keep(path, found, may_link(fate))
+            if not name:
+                self.lacking[path] = found
         self._changed.add(path)
-        if found.kind != "file" or not is_first:
-            return ""
-        name = self._journal.keep(path, found, may_link(found, fate))
-        if not name:
-            self.lacking[path] = found
         return name
-
-    def shield(self, path: str, found: Found, fate: Fate) -> None:
-        """Keeps the change from reaching an image that is a link to the file."""
-        if found.kind != "file" or fate == "unlinked":
-            return
-        links = self._journal.links_to(found.inode)
-        if links and not (fate == "emptied" and self._stand_in(path, found, links)):
-            self._journal.part_from(found.inode)
-
-    def _stand_in(self, path: str, found: Found, links: list[str]) -> bool:
-        """Puts another file at the path, for the program to empty. Only if nobody could tell the difference."""
-        status, folder = os.stat(path), os.path.dirname(path)
-        is_only_ours = status.st_nlink == 1 + len(links) and path not in files_being_written()
-        if found.size <= SMALL_BYTES or not is_only_ours or not os.access(folder, os.W_OK):
-            return False
-        draft = os.path.join(self._journal.segment, "stand-in")
-        with open(draft, "wb") as file:
-            file.write(b"?")
-        made = os.stat(draft)
-        if (made.st_uid, made.st_gid) != (status.st_uid, status.st_gid) or _attributes(draft) != _attributes(path):
-            return False
-        os.chmod(draft, found.mode)
-        os.utime(draft, ns=(0, 0))
-        os.replace(draft, path)
-        self._stand_ins[path] = look(path), links[-1]
-        return True
-
-    @property
-    def has_stand_ins(self) -> bool:
-        return bool(self._stand_ins)
-
-    def mend(self) -> None:
-        """Where the program has not opened a stand-in after all, its file goes back."""
-        while self._stand_ins:
-            path, (stand_in, image) = self._stand_ins.popitem()
-            if look(path) == stand_in:
-                draft = os.path.join(os.path.dirname(image), "stand-in")
-                os.link(image, draft)
-                os.replace(draft, path)
 
     def forget(self, path: str) -> None:
         """Its next change needs an image again."""
@@ -85,13 +41,9 @@ class Images:
         self._changed = set()
 
 
-def may_link(found: Found, fate: Fate) -> bool:
-    return fate == "unlinked" or (fate == "emptied" and found.size > SMALL_BYTES)
+def may_link(fate: Fate) -> bool:
+    """The links to a file that is emptied become one copy between them.
 
-
-def _attributes(path: str) -> dict[str, bytes]:
-    """Its access list is among them."""
-    try:
-        return {name: os.getxattr(path, name) for name in os.listxattr(path)}
-    except (AttributeError, OSError):  # this system or this disk has none
-        return {}
+    To put a new inode in its place would spare that copy, but would cut off whoever has the file open.
+    """
+    return fate != "edited"

@@ -47,6 +47,8 @@ class Head(Struct):
     #: The mark at which the loops began, and the program's values then.
     start: int = 0
     outline: dict[str, str] = {}
+    #: If the run has finished: when its loops ended. What it wrote after that is its result.
+    results: int = 0
 
 
 class Line(NamedTuple):
@@ -72,6 +74,8 @@ class Journal:
         self.mark = max([time.time_ns(), *(mark + 1 for mark, _, _ in self._segments(is_any=True))])
         self._entries: int | None = None
         self._images = 0
+        #: Not on the way back to a checkpoint, where an image is needed for a moment and at any price.
+        self.has_a_budget = True
         self._kept_bytes: dict[str, int] = {}  # of the large images
         #: By inode, the images that are links to a file which the program may still write to.
         self._links: defaultdict[int, list[str]] = defaultdict(list)
@@ -135,7 +139,7 @@ class Journal:
         return name if self.keep_as(os.path.join(self.segment, name), path, found, may_link) else ""
 
     def keep_as(self, image: str, path: str, found: Found, may_link: bool) -> bool:
-        if found.size > SMALL_BYTES and found.size > self.room():
+        if found.size > SMALL_BYTES and self.has_a_budget and found.size > self.room():
             return False
         if may_link and try_link(path, image):
             self.note_link(found.inode, image)
@@ -159,12 +163,11 @@ class Journal:
 
     def part_from(self, inode: int) -> None:
         """A file is about to be written in place, so the images that are links to it become copies."""
+        first = None
         for image in self.links_to(inode):
-            if os.path.getsize(image) > MOST_COPIED_BYTES:
-                self.drop(image)
-            else:
+            if first is None or not try_link(first, f"{image}.copy"):
                 _copy(image, f"{image}.copy")
-                os.replace(f"{image}.copy", image)
+            os.replace(f"{image}.copy", first := image)
         self._links.pop(inode, None)
 
     def drop(self, image: str) -> None:
@@ -195,11 +198,11 @@ class Journal:
                 yield Line(at, entry, folder, launch, deaths[launch], is_done)
 
     def undoings(self, until: int) -> Iterator[Line]:
-        """The entries of undoings that were never completed. A damaged entry does not hide the others."""
+        """The changes of ways back that were never completed. A damaged entry does not hide the others."""
         for mark, launch, folder in self._segments():
             for text in _whole_lines(os.path.join(folder, _ENTRIES)) if mark < until else ():
                 with suppress(ValueError, msgspec.ValidationError):  # a resume is refused for that
-                    if b'"is_proved": true' in text:
+                    if b'"is_proved": true' in text or b'"is_replayed": true' in text:
                         yield Line(*msgspec.convert(json.loads(text), tuple[int, AnyEntry]), folder, launch, 0, True)
 
     def void(self, since: int) -> None:

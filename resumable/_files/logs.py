@@ -42,6 +42,10 @@ class Logs:
         self.origins[path] = read_origin(path, found)
         return self.origins[path]
 
+    def note_rewritten(self, path: str) -> None:
+        if path in self.origins:
+            self.origins[path].is_rewritten = True
+
     def note_log(self, path: str) -> None:
         self._ends[path] = self._ends.pop(path, None)
         if len(self._ends) > MOST_LOGS:

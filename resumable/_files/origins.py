@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import IO
 
 import xxhash
@@ -12,6 +13,7 @@ from resumable._files.entries import Append, Found, Origin
 HASHED_BYTES = 1 << 20
 _HEAD_BYTES = 32
 _MOST_LINES = 500
+_TIME = re.compile(rb"\d{4}-\d\d-\d\d|\d\d?:\d\d:\d\d([.,]\d+)?|(?<![\d.])[12]\d{9}(\.\d+|\d{3,9})?")
 
 
 def digest(data: bytes | memoryview) -> str:
@@ -46,17 +48,20 @@ def begins_with(path: str, start: str) -> bool:
 
 def read_origin(path: str, found: Found) -> Origin:
     start = max(found.size - HASHED_BYTES, 0)
-    lines = read_range(path, start, found.size - start).splitlines()
-    return Origin(found.size, None if start else len(lines), [digest(line) for line in lines[-_MOST_LINES:]])
+    content = read_range(path, start, found.size - start)
+    lines = content.splitlines()
+    last_lines = [digest(line) for line in lines[-_MOST_LINES:]]
+    return Origin(found.size, None if start else len(lines), last_lines, digest(_TIME.sub(b"", content)))
 
 
 def is_made_anew(origin: Origin, path: str, found: Found) -> bool:
-    """Whether the file is as set-up code makes it. Its text may differ, as by a time or an argument."""
+    """Whether the file is as set-up code makes it. A log's header may differ, as by an argument."""
     if found.kind != "file":
         return False
-    if found.size == origin.size:
-        return True
-    return bool(origin.lines) and origin.lines == read_origin(path, found).lines
+    now = read_origin(path, found)
+    if origin.is_rewritten:
+        return now.timeless == origin.timeless
+    return now.size == origin.size or (bool(origin.lines) and now.lines == origin.lines)
 
 
 def is_repeated(origin: Origin, added: bytes) -> bool:

@@ -33,6 +33,7 @@ from resumable._files.unseen import is_as_it_was
 
 #: A file that was written more than this long after the job's last sign of life is not the job's. In nanoseconds.
 GRACE = 300_000_000
+_GROWN = "has grown, and it cannot be told whether this job or another wrote that"
 
 
 @dataclass
@@ -71,11 +72,22 @@ def learn(logs: Logs, lines: list[Line]) -> None:
             logs.origins.setdefault(line.entry.path, line.entry.origin)
         elif isinstance(line.entry, Shared):
             logs.shared.add(line.entry.path)
+        elif isinstance(line.entry, Change) and not line.entry.is_proved:
+            logs.note_rewritten(line.entry.path)
 
 
 def first_changes(lines: list[Line]) -> dict[str, Change]:
     changes = ((path, (it.entry for it in own if isinstance(it.entry, Change))) for path, own in by_path(lines).items())
     return {path: first for path, found in changes if (first := next(found, None)) is not None}
+
+
+def moved_on(paths: Iterable[str], lines: list[Line]) -> set[str]:
+    """These paths, and all to which a file has been moved from them. If it cannot go back, it must stay there."""
+    found = set(paths)
+    for line in lines:
+        if isinstance(line.entry, Change) and line.entry.moved_to and line.entry.path in found:
+            found.add(line.entry.moved_to)
+    return found
 
 
 def what_is_at(path: str) -> Found:
@@ -157,14 +169,24 @@ def _unseen_tail(step: Step, lines: list[Line], logs: Logs, is_proved: bool) -> 
     entry = writes[-1].entry if writes else None
     if not isinstance(entry, Growing) or step.target.size <= entry.offset:
         return []
+    if entry.writes == "also":
+        return _header_or_doubt(step, entry.offset, logs)
     is_ours = _was_alive(writes[-1], step.target)
     if entry.writes == "does":  # set-up code may have given it a later time
         is_ours |= is_proved or (step.path in logs.origins and logs.is_from_set_up(step.target))
     if entry.writes == "alone" or (is_ours and step.path not in logs.shared):
         return [(max([entry.offset, *(end for _, end in step.cuts[-1:])]), step.target.size)]
     if entry.writes == "does":
-        raise InDoubt("has grown, and it cannot be told whether this job or another wrote that")
+        raise InDoubt(_GROWN)
     return []
+
+
+def _header_or_doubt(step: Step, offset: int, logs: Logs) -> list[tuple[int, int]]:
+    if _is_from_set_up(step.path, step.present, logs):
+        return []
+    if not _has_another_header(step.path, step.present, Found("file", offset), logs):
+        raise InDoubt(_GROWN)
+    return [(offset, step.target.size)]
 
 
 def _is_done(step: Step) -> bool:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Concatenate, Literal, ParamSpec
 
+from resumable._errors import ResumeError
 from resumable._files import taps
 from resumable._files.bounds import Covering
 from resumable._files.entries import (
@@ -46,7 +47,6 @@ P = ParamSpec("P")
 
 #: While the job may be writing unseen, it gives a sign of life this often, in seconds.
 BEAT = 0.2
-_SECOND = 10**9
 _DATABASE_PARTS = ("", "-wal")
 #: What ends a change whose result cannot be foreseen: the first write or the closing of a tapped file; or the end of a
 #: step in which no descriptor is left. A file that may be mapped has its writes covered until then.
@@ -54,7 +54,10 @@ _Until = Literal["tap", "step", "unmapped"]
 
 
 def _recording(method: Callable[Concatenate[Recorder, P], None]) -> Callable[Concatenate[Recorder, P], None]:
-    """One thread at a time, in the run's own process. A journal that cannot be written never stops the program."""
+    """One thread at a time, in the run's own process.
+
+    A journal that cannot be written never stops training. It does stop a replay, whose changes must all be undone.
+    """
 
     @wraps(method)
     def record(self: Recorder, /, *args: P.args, **kwargs: P.kwargs) -> None:
@@ -62,11 +65,12 @@ def _recording(method: Callable[Concatenate[Recorder, P], None]) -> Callable[Con
             return
         with self.lock, unheard():
             try:
-                if self.images.has_stand_ins and threading.current_thread() is not self._beating:
-                    self.images.mend()
                 if self.failure is None:
                     method(self, *args, **kwargs)
             except OSError as error:
+                if self.is_ignored is not None and threading.current_thread() is not self._beating:
+                    cause = f"cannot record what the way back to the checkpoint does to files: {error}"
+                    raise ResumeError(f"{cause}. Make room beside {self.journal.folder}.", page="files") from error
                 self.failure = error
                 self.journal.note_break()
                 self._wake_up()
@@ -88,8 +92,10 @@ class Recorder:
         self.job = {self.process}
         #: Why the journal has a gap. Nothing more is recorded until the next checkpoint.
         self.failure: OSError | None = None
-        #: When the loops ended, if they have. What the program then writes elsewhere is a result, and is never undone.
-        self.loops_ended = 0
+        #: Set during a replay, which must not write over what `ignore=` names either.
+        self.is_ignored: Callable[[str], bool] | None = None
+        self._ignored_yet_recorded: set[str] = set()
+        self._marked_at = 0
         self._changing: dict[str, _Until] = {}
         self._beating: threading.Thread | None = None
         self._has_ended = threading.Event()
@@ -110,7 +116,7 @@ class Recorder:
 
     @property
     def hears_reads(self) -> bool:
-        return self.pasts.open is not None or self.images.has_stand_ins
+        return self.pasts.open is not None
 
     @property
     def is_unsettled(self) -> bool:
@@ -119,32 +125,36 @@ class Recorder:
     def end_set_up(self) -> None:
         """All that has been written so far is set-up code's, also if an earlier loop wrote it."""
         with self.lock:
-            self.logs.loops_began, self.loops_ended = time.time_ns(), 0
+            self.logs.loops_began = self._marked_at = time.time_ns()
             self.outputs.forget()
             self.images.note_mark()
 
-    def leave_the_loops(self) -> None:
-        with self.lock:
-            self.loops_ended = time.time_ns()
-            self._stop_watching()
-
     @_recording
-    def _stop_watching(self) -> None:
+    def leave_the_loops(self) -> None:
         self.unseen.stop_watching()
+
+    @contextmanager
+    def replaying(self, is_ignored: Callable[[str], bool]) -> Iterator[None]:
+        self.is_ignored = is_ignored
+        try:
+            yield
+        finally:
+            self.is_ignored = None
+
+    def forget_the_replay(self) -> None:
+        self._ignored_yet_recorded.clear()
+        self.journal.has_a_budget = True
 
     def is_known(self, path: str) -> bool:
         return path in self.outputs or self.logs.has(path) or path in self.images
 
-    def _covers(self, path: str) -> bool:
-        if self.loops_ended and not (self.is_known(path) or self._may_be_an_output(path)):
-            return False
-        return self.bounds.covers(path) and (self.unseen.is_alone(path) or self.threads.may_record(path))
+    def is_in_bounds(self, path: str) -> bool:
+        return path in self._ignored_yet_recorded or self.bounds.covers(path)
 
-    def _may_be_an_output(self, path: str) -> bool:
-        """For a run that has written more files than it remembers."""
-        if self.outputs.is_whole:
-            return False
-        return self.journal.head.start - _SECOND <= (look(path).time or 0) <= self.loops_ended
+    def _covers(self, path: str, is_whole: bool = False) -> bool:
+        if is_whole and self.is_ignored is not None and self.is_ignored(path) and look(path).kind == "file":
+            self._ignored_yet_recorded.add(path)
+        return self.is_in_bounds(path) and (self.unseen.is_alone(path) or self.threads.may_record(path))
 
     # What is done to paths
 
@@ -155,7 +165,7 @@ class Recorder:
 
     @_recording
     def opening(self, path: str, flags: int, is_tapped: bool) -> None:
-        if not self._covers(path) or not _will_open(path, found := look(path), flags):
+        if not self._covers(path, not flags & os.O_APPEND) or not _will_open(path, found := look(path), flags):
             return
         if flags & os.O_APPEND and not flags & os.O_TRUNC:
             if found == NOTHING:
@@ -170,7 +180,7 @@ class Recorder:
 
     @_recording
     def replacing(self, path: str) -> None:
-        if self._covers(path) and (found := look(path)).kind != "folder":
+        if self._covers(path, True) and (found := look(path)).kind != "folder":
             self._change(path, found, None, "unlinked")
             self._await_end(path, "step")
 
@@ -181,28 +191,36 @@ class Recorder:
 
     @_recording
     def becoming(self, path: str, result: Found) -> None:
-        if self._covers(path):
+        if self._covers(path, True):
             self._change(path, look(path), result, "unlinked")
 
     @_recording
     def truncating(self, path: str) -> None:
-        if self._covers(path) and (found := look(path)).kind == "file":
+        if self._covers(path, True) and (found := look(path)).kind == "file":
             self._change(path, found, None, "edited")
             self._await_end(path, self._changing.get(path, "step"))
 
     @_recording
     def moving(self, path: str, target: str) -> None:
-        if path == target or not (self._covers(path) or self._covers(target)):
+        if path == target or not (self._covers(target, True) | self._covers(path, True)):
             return
         for inner in _within(path):
             found, until = look(path + inner), self._changing.get(path + inner)
             # A new file from a temporary folder is not put back there. An older one may be the user's only copy.
-            if self._covers(path + inner) or (found.time or 0) < self.logs.loops_began:
+            if self._covers(path + inner) or (found.time or 0) < self._marked_at:
                 self._change(path + inner, found, NOTHING, "unlinked", moved_to=target + inner)
             if self._covers(target + inner):
                 self._change(target + inner, look(target + inner), None if until else found, "unlinked")
                 if until:  # it is moved while it may still be written
                     self._await_end(target + inner, "step")
+
+    @_recording
+    def fetching(self, path: str, target: str) -> None:
+        if self._covers(path) or not self._covers(target):
+            return
+        for inner in _within(path):
+            if (found := look(path + inner)).kind == "file" and (found.time or 0) < self._marked_at:
+                self._change(path + inner, found, NOTHING, "unlinked", moved_to=target + inner)
 
     @_recording
     def retiming(self, path: str) -> None:
@@ -228,7 +246,7 @@ class Recorder:
         if os.getpid() != self.process or not data.nbytes or not _is_a_file(descriptor):
             return write()
         path = path_of(descriptor)
-        if path is None or not self.bounds.covers(path):
+        if path is None or not self.is_in_bounds(path):
             self._shield_images(descriptor)  # it has been removed, or moved out of bounds
             return write()
         told: list[Append | None] = []
@@ -333,7 +351,7 @@ class Recorder:
         """The job appends to this file from C, or through another process. It has done so since the offset `start`."""
         # A log that is the job's alone counts in a temporary folder too, where many keep TensorBoard's.
         is_covered = not self.bounds.is_spared(path) if writes == "alone" else self.bounds.covers(path)
-        if path in self.unseen.growing or not is_covered or (self.loops_ended and not self.is_known(path)):
+        if path in self.unseen.growing or not is_covered:
             return
         found = look(path)
         self._touch(path, found)
@@ -392,7 +410,7 @@ class Recorder:
         """An append has no `fate`."""
         self._note_origin(path, found)
         self.outputs.touch(path)
-        self.pasts.before_change(path, found, fate is not None and may_link(found, fate), is_append=fate is None)
+        self.pasts.before_change(path, found, fate is not None and may_link(fate), is_append=fate is None)
 
     def _note_origin(self, path: str, found: Found) -> None:
         if not self.is_known(path) and (origin := self.logs.note_origin(path, found)) is not None:
@@ -414,11 +432,16 @@ class Recorder:
             self.outputs.touch(path)
         else:
             self._touch(path, found, fate)
+            self.logs.note_rewritten(path)
         self.logs.note_end(path, None)
-        self.journal.add(Change(path, found, self.images.keep(path, found, fate), result, is_proved, moved_to))
-        if fate != "unlinked":
+        image, is_replayed = self.images.keep(path, found, fate), self.is_ignored is not None and not is_proved
+        if is_replayed and self.images.lacking.pop(path, None) is not None:
+            self.images.forget(path)
+            raise OSError(f"there is no room to keep what {path} holds")
+        self.journal.add(Change(path, found, image, result, is_proved, moved_to, is_replayed))
+        if fate != "unlinked" and found.kind == "file":
             self.outputs.before_edit(found.inode)
-        self.images.shield(path, found, fate)
+            self.journal.part_from(found.inode)
         if result is not None:
             self._changing.pop(path, None)
         if (growth := self.unseen.growing.get(path)) is not None and fate != "edited":
@@ -427,7 +450,7 @@ class Recorder:
     def _await_end(self, path: str, until: _Until) -> None:
         self._changing[path] = until
         self._beat()
-        if until != "tap" or self.images.has_stand_ins:
+        if until != "tap":
             self._wake_up()
 
     def _end_change(self, path: str) -> None:
@@ -468,7 +491,7 @@ class Recorder:
 
     def flush(self) -> None:
         """Writes out the buffers of the files that the program has open."""
-        taps.flush([tap for tap in taps.open_taps() if self.bounds.covers(path_of(tap.descriptor) or "")])
+        taps.flush([tap for tap in taps.open_taps() if self.is_in_bounds(path_of(tap.descriptor) or "")])
 
     def mark(self) -> int:
         with self.lock:
@@ -477,7 +500,7 @@ class Recorder:
                 self.journal.close()
                 self.journal.mark = self.journal.head.since = max(time.time_ns(), self.journal.mark + 1)
                 self.failure = None
-            mark = self.journal.new_mark()
+            mark, self._marked_at = self.journal.new_mark(), time.time_ns()
             self._begin_segment()
         return mark
 

@@ -6,13 +6,19 @@ import sys
 import threading
 import time
 import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from types import FrameType
 
 from resumable._frames import module_of, outward, read_locals
+from resumable._user_code import is_user_module
 
 #: How long a save waits for the threads that write files.
 PATIENCE = 5.0
+#: The threads that are in the loops of a run.
+_owners: list[threading.Thread] = []
 
 
 def _is_idle(top: FrameType) -> bool:
@@ -21,8 +27,14 @@ def _is_idle(top: FrameType) -> bool:
         return bool(read_locals(top)["work_queue"].empty())
     for frame in islice(outward(top), 2):
         if (module_of(frame), frame.f_code.co_name) == ("queue", "get"):
-            return not read_locals(frame)["self"].queue
+            return not read_locals(frame)["self"].queue and not _holds_a_batch(frame)
     return False
+
+
+def _holds_a_batch(waiting: FrameType) -> bool:
+    """Whether the user's code that waits has collected something, which it may write later."""
+    frames = (frame for frame in outward(waiting) if is_user_module(module_of(frame)))
+    return any(type(value) in (list, dict, deque) and value for it in frames for value in read_locals(it).values())
 
 
 def _busy() -> set[threading.Thread]:
@@ -36,6 +48,7 @@ class Threads:
     """A thread that is busy at a checkpoint is **late**: no step that is redone would write its files again."""
 
     def __init__(self) -> None:
+        self._owner: threading.Thread | None = None
         self._last_files: weakref.WeakKeyDictionary[threading.Thread, str] = weakref.WeakKeyDictionary()
         self._writers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._late: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -46,7 +59,19 @@ class Threads:
         thread = threading.current_thread()
         self._writers.add(thread)
         self._last_files[thread] = path
-        return thread not in self._late
+        # Beside another run, as in a sweep over threads, only its own thread is sure to work for this one.
+        is_anothers = self._owner is not None and len(_owners) > 1 and thread is not self._owner
+        return thread not in self._late and not is_anothers
+
+    @contextmanager
+    def owning(self) -> Iterator[None]:
+        """For the length of a run, in its thread."""
+        self._owner = threading.current_thread()
+        _owners.append(self._owner)
+        try:
+            yield
+        finally:
+            _owners.remove(self._owner)
 
     def is_late_file(self, path: str) -> bool:
         return any(self._last_files.get(thread) == path for thread in self._late)

@@ -21,7 +21,7 @@ class Growth:
     """A file that the job may append to unseen."""
 
     end: int
-    writes: Literal["may", "does", "alone"]
+    writes: Literal["may", "does", "also", "alone"]
     tap: Tap | None = None
     has_grown: bool = False
 
@@ -54,8 +54,11 @@ class UnseenWrites:
         """A tap has told of a write to the file."""
         self._watched.pop(path, None)
         growth = self.growing.get(path)
-        if growth is not None and growth.tap is None and growth.writes == "does" and growth.has_grown:
-            self._doubt(path)  # the job writes it itself, so the rest may be another job's
+        if growth is None or growth.tap is not None or growth.writes != "does":
+            return
+        growth.writes = "also"
+        if growth.has_grown:
+            self._doubt(path)
 
     def note_shared(self, path: str) -> None:
         if path not in self._logs.shared:
@@ -84,7 +87,7 @@ class UnseenWrites:
             self._logs.note_end(path, None)
             growth.has_grown = True
             growth.writes = "does" if growth.writes == "may" else growth.writes
-        elif end > growth.end or growth.writes == "does":
+        elif end > growth.end or growth.writes in ("does", "also"):
             self._doubt(path)
         if size > end:
             self.note_shared(path)
@@ -92,7 +95,7 @@ class UnseenWrites:
 
     def _end_of_ours(self, path: str, growth: Growth, size: int) -> int:
         if growth.tap is None or growth.tap.file.closed:
-            return size if growth.writes == "alone" or not self._logs.has_end(path) else growth.end
+            return growth.end if growth.writes == "also" else size
         if not is_appending(growth.tap.descriptor):  # nobody can share such a file
             return size
         return min(os.lseek(growth.tap.descriptor, 0, os.SEEK_CUR), size)  # only our own writes move it

@@ -28,6 +28,12 @@ _put_back: ContextVar[Callable[[Path, bytes], None] | None] = ContextVar("resuma
 _log_finders: list[Callable[[], None]] = []
 
 
+def _unnoticed(path: str, flags: int) -> int:
+    """A file's time of last reading tells a resume whether set-up code has read it."""
+    is_own = hasattr(os, "O_NOATIME") and os.stat(path).st_uid == os.geteuid()
+    return os.open(path, flags | (os.O_NOATIME if is_own else 0))
+
+
 class _Piece(LiveArray):
     """A range of a file, which is not read until its bytes are asked for."""
 
@@ -41,7 +47,8 @@ class _Piece(LiveArray):
         return self.shape[0]
 
     def bytes(self) -> Bytes:
-        data = np.fromfile(self._path, np.uint8, self.nbytes, offset=self._start)
+        with open(self._path, "rb", opener=_unnoticed) as file:
+            data = np.fromfile(file, np.uint8, self.nbytes, offset=self._start)
         if data.nbytes != self.nbytes:
             raise SaveError(f"{self._path} was cut short while it was being saved")
         return data
@@ -61,7 +68,8 @@ def read_content(path: Path) -> bytes | Pieces | None:
             "Give each epoch a file of its own, in a `with open(..., 'w')` inside the loop",
         )
     if size <= PIECE_BYTES:
-        return path.read_bytes()
+        with open(path, "rb", opener=_unnoticed) as file:
+            return file.read()
     return Pieces(_Piece(path, start, min(PIECE_BYTES, size - start)) for start in range(0, size, PIECE_BYTES))
 
 

@@ -127,32 +127,25 @@ def test_what_is_undone_is_set_aside_and_told_in_one_line():
     assert kept == {"10.txt": b"10", "11.txt": b"11", "log.csv": "".join(f"{i}\n" for i in range(12)).encode()}
 
 
-def test_a_large_file_is_kept_by_a_link_and_keeps_its_mode():
-    set_up = f"if not os.path.exists('out/big'):\n    Path('out/big').write_bytes(bytes({SMALL_BYTES + 1}))"
-    body = "if i == 12:\n    Path('inode').write_text(str(os.stat('out/big').st_ino))\n    open('out/big', 'w').close()"
-    write(body, f"{set_up}\n    os.chmod('out/big', 0o640)\n    os.utime('out/big', (1, 1))")
-    kill()
-    inodes = {path.stat().st_ino for path in Path("job/run/.resumable-journal").rglob("*")}
-    assert int(Path("job/inode").read_text()) in inodes
-    assert (Path("job/out/big").stat().st_size, Path("job/out/big").stat().st_mode & 0o777) == (0, 0o640)
-    kill(at=11)
-    assert Path("job/out/big").stat().st_size == SMALL_BYTES + 1
-
-
-def test_a_large_file_that_is_not_emptied_after_all_stays():
+def test_a_large_file_that_is_removed_is_kept_by_a_link_and_keeps_its_mode():
     Path("job/out").mkdir(parents=True)
-    Path("job/out/big").write_bytes(content := b"x" * (SMALL_BYTES + 1))
-    write(
-        "with contextlib.suppress(OSError), resumable.adapter.writing('out/big'):\n    raise OSError",
-        "import resumable.adapter",
+    (big := Path("job/out/big")).write_bytes(bytes(SMALL_BYTES + 1))
+    big.chmod(0o640)
+    os.utime(big, (1e9, 1e9))
+    before = big.stat()
+    write("if i == 12:\n    os.remove('out/big')")
+    kill()
+    kill(at=11)
+    assert (big.stat().st_ino, big.stat().st_mode, big.stat().st_size) == (
+        before.st_ino,
+        before.st_mode,
+        before.st_size,
     )
-    assert go().code == 0
-    assert Path("job/out/big").read_bytes() == content
 
 
 def test_the_journal_does_not_grow_with_the_run():
     def entries():
-        return sum(path.stat().st_size for path in Path("run/.resumable-journal").rglob("entries"))
+        return sum(path.stat().st_size for path in Path("run/resumable-journal").rglob("entries"))
 
     sizes = []
     with resumable.Run("run", bar="none", background=False, keep=1, ignore="sizes"):
@@ -161,13 +154,13 @@ def test_the_journal_does_not_grow_with_the_run():
                 Path(f"{step:04}").touch()
                 sizes += [entries()] if step % 500 == 599 - 500 else []
     assert len(sizes) == 6 and max(sizes) < 1.2 * sizes[0]
-    assert len(list(Path("run/.resumable-journal").rglob("*"))) < outputs.MOST_FILES + 20
+    assert len(list(Path("run/resumable-journal").rglob("*"))) < outputs.MOST_FILES + 20
 
 
 def test_a_run_that_writes_nothing_has_no_journal():
     write("pass")
     assert go().code == 0
-    assert not Path("job/run/.resumable-journal").exists()
+    assert not Path("job/run/resumable-journal").exists()
 
 
 def test_nothing_is_left_behind():

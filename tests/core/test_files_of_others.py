@@ -124,7 +124,7 @@ def test_a_project_that_is_moved_as_a_whole_goes_on():
 def test_a_journal_from_elsewhere_makes_no_file_outside_and_no_code(victim):
     write(REWRITE, folder="theirs")
     kill("theirs")
-    for entries in Path("theirs/run/.resumable-journal").rglob("entries"):
+    for entries in Path("theirs/run/resumable-journal").rglob("entries"):
         entries.write_text(entries.read_text().replace("out/latest", victim))
     write(REWRITE)
     shutil.copytree("theirs/run", "job/run")
@@ -216,13 +216,14 @@ def test_what_a_killed_resume_had_displaced_is_set_aside_even_if_it_is_then_igno
     assert Path("job/run/set-aside/files-1/out/late").read_text() == "only here"
 
 
-def test_a_large_file_that_an_opener_refuses_to_write_over_stays():
+def test_a_large_file_that_is_emptied_keeps_its_inode_for_whoever_has_it_open():
     Path("job/out").mkdir(parents=True)
-    Path("job/out/big").write_bytes(content := b"x" * (SMALL_BYTES + 1))
-    set_up = "def never_over(path, flags):\n    return os.open(path, flags | os.O_EXCL)"
-    write("with contextlib.suppress(FileExistsError):\n    open('out/big', 'wb', opener=never_over)", set_up)
-    kill()
-    assert Path("job/out/big").read_bytes() == content
+    Path("job/out/big").write_bytes(bytes(SMALL_BYTES + 1))
+    write("if i == 12:\n    open('out/big', 'w').close()")
+    with open("job/out/big", "a") as other:
+        assert go().steps == 20
+        other.write("theirs")
+    assert Path("job/out/big").read_text() == "theirs"
 
 
 def test_a_log_that_this_job_began_and_another_added_to_keeps_its_header():
@@ -249,3 +250,91 @@ def test_a_file_that_came_from_an_ignored_folder_stays_where_it_went():
     kill()
     kill(at=10)
     assert Path("job/out/a").read_text() == "only here"
+
+
+EPOCH_LOG = {"top": "open(f'out/{epoch}', 'w').close()", "body": "print(i, file=open(f'out/{epoch}', 'a'), flush=True)"}
+
+
+def test_a_replay_that_cannot_be_recorded_is_stopped_before_it_changes_a_file():
+    set_up = """
+        from resumable._files.journal import Journal
+        def full(*_):
+            raise OSError(28, "No space left on device")
+        if os.environ.get("FULL"):
+            Journal.keep_as = full
+    """
+    write(set_up=set_up, top=EPOCH_LOG["top"], body=f"if i < 15:\n    {EPOCH_LOG['body']}")
+    kill(at=16)
+    assert_refused("cannot record what the way back", FULL="1")
+    assert_goes_on_exactly(steps=5)
+
+
+def test_a_replay_does_not_empty_an_ignored_file():
+    write(**EPOCH_LOG)
+    kill(at=16)
+    Path("job/out/1").write_text("by hand\n")
+    assert go(OPTIONS="{'ignore': 'out/1'}").steps == 5
+    assert Path("job/out/1").read_text() == "by hand\n15\n16\n17\n18\n19\n"
+
+
+@pytest.mark.parametrize("folder", ["staging", ".cache"])
+def test_what_an_earlier_step_left_out_of_bounds_is_not_lost_when_a_later_one_moves_it(folder):
+    body = f"if i == 7:\n    Path('{folder}/a').write_text('7')\nif i == 12:\n    shutil.move('{folder}/a', 'out')"
+    write(f"{body}\ntime.sleep(0.01)", f"os.makedirs('{folder}', exist_ok=True)", options="ignore='staging/'")
+    kill()
+    kill(at=10)
+    assert [path.read_text() for path in Path("job").glob("*/a")] == ["7"]
+
+
+def test_a_rerun_of_a_finished_run_keeps_its_results():
+    write(REWRITE)
+    with open("job/train.py", "a") as script:
+        script.write("    if not os.path.exists('out/report'):\n        os.mkdir('out/report')\n")
+        script.write("        Path('out/latest').write_text('final')\n")
+    assert [go().steps for _ in range(3)] == [20, 0, 0]
+    assert tree("job/out") == {"latest": b"final", "report": None}
+
+
+def test_a_result_that_a_sibling_writes_during_set_up_is_not_taken_for_set_ups():
+    set_up = "subprocess.run(f'echo {os.environ[\"BEST\"]} > out/latest', shell=True)"
+    write(REWRITE, set_up)
+    kill(BEST="0.500")
+    assert "ResumeError" in go(BEST="0.987").output
+    assert Path("job/out/latest").read_text() == "0.987\n"
+
+
+def test_an_earlier_row_is_not_cut_for_a_later_one_that_the_user_has_deleted():
+    write("print('nan' if i in (3, 13) else i, file=open('out/log', 'a'), flush=True)")
+    kill()
+    Path("job/out/log").write_text(Path("job/out/log").read_text().removesuffix("nan\n"))
+    assert_goes_on_exactly()
+
+
+def test_with_consent_a_move_is_undone_whole_or_not_at_all():
+    Path("job/out").mkdir(parents=True)
+    Path("job/out/batch").write_text("first")
+    os.utime("job/out/batch", (1e9, 1e9))
+    write("if i == 12:\n    os.rename('out/batch', 'out/done')")
+    kill()
+    Path("job/out/batch").write_text("the second")
+    kill(at=10, RESUMABLE_ALLOW_INEXACT="1", strict=False)
+    assert tree("job/out") == {"batch": b"the second", "done": b"first"}
+
+
+def test_the_rows_that_a_thread_holds_at_the_save_are_not_cut():
+    set_up = """
+        import queue
+        rows = queue.Queue()
+        def in_fours():
+            batch = []
+            while True:
+                batch.append(rows.get())
+                if len(batch) == 4:
+                    print(*batch, file=open('out/log', 'a'), flush=True)
+                    batch = []
+        threading.Thread(target=in_fours, daemon=True).start()
+    """
+    write("rows.put(i)\ntime.sleep(0.02)", set_up, options="ignore='rows'")
+    kill(strict=False)
+    kill(at=10, strict=False, RESUMABLE_ALLOW_INEXACT="1")
+    assert "8 9 10 11" in Path("job/out/log").read_text()

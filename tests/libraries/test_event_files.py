@@ -145,6 +145,6 @@ if "DIE" in os.environ:
 def test_a_checkpoint_that_has_only_the_sizes_of_the_files(library):
     write_trainer(library, OLDER_STATE, options="ignore=['./out'] * ('DIE' in os.environ)")
     kill(imports=library[0])
-    shutil.rmtree("job/run/.resumable-journal", ignore_errors=True)
+    shutil.rmtree("job/run/resumable-journal", ignore_errors=True)
     finish(library, 10)
     assert logged() == EXPECTED

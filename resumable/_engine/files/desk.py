@@ -70,7 +70,7 @@ class Desk:
     def held(self) -> dict[str, taps.Tap]:
         """By path, the files that are open as Python's objects."""
         paths = ((path_of(tap.descriptor), tap) for tap in taps.open_taps())
-        return {path: tap for path, tap in paths if path is not None and self.bounds.covers(path)}
+        return {path: tap for path, tap in paths if path is not None and self.recorder.is_in_bounds(path)}
 
     def keeping_their_inodes(self) -> set[str]:
         """The files that the job holds open."""

@@ -25,6 +25,8 @@ class History:
     lines: list[Line] = field(default_factory=list)
     #: The changed paths that a journal from elsewhere names, and that nothing shows to be this job's.
     unplaced: set[str] = field(default_factory=set)
+    #: The folders that stay, though code that runs again has made them.
+    standing: set[str] = field(default_factory=set)
     #: Why entries are missing, if that is known.
     gap: str | None = None
     #: The ranks whose journals were written in this very folder.
@@ -77,5 +79,18 @@ def _read(
             history.lines.append(line._replace(entry=replace(entry, path=here), rank=rank))
         elif isinstance(entry, Change | Append | Made) and not desk.bounds.is_ignored(entry.path):
             history.unplaced.add(entry.path)
-    left = {places.get(path) for path in stranded}
+    results = _results([line for line in history.lines if line.rank == rank], head.results) if head.results else set()
+    history.standing |= {path for path in results if os.path.isdir(path)}
+    left = {*results, *(places.get(path) for path in stranded)}
     history.lines = [line for line in history.lines if line.entry.path not in left]
+
+
+def _results(lines: list[Line], loops_ended: int) -> set[str]:
+    """What a finished run wrote after its loops. A rerun may not write it again, so it only gets back what was removed.
+
+    The rows that were added to a log do go, since they would be there twice.
+    """
+    deeds = [line for line in lines if isinstance(line.entry, Change | Append | Made)]
+    by_the_loops = {line.entry.path for line in deeds if line.time < loops_ended}
+    whole = (line.entry for line in deeds if not isinstance(line.entry, Append | Made))
+    return {entry.path for entry in whole if entry.path not in by_the_loops and os.path.lexists(entry.path)}

@@ -59,6 +59,7 @@ class Files(Observer):
         #: For the newest checkpoints, oldest first: the mark, and when the oldest past began.
         self._needs: list[tuple[int, int]] = []
         self._in_flight = (0, 0)
+        self._loops_ended = 0
         self._told_failure: OSError | None = None
 
     @contextmanager
@@ -105,6 +106,7 @@ class Files(Observer):
             self._desk = Desk(self._store, ranks.rank, scan, self._wake_up)
             self._stack.callback(self._note_end)
             self._stack.enter_context(self._desk.recorder.running())
+            self._stack.enter_context(self._desk.recorder.threads.owning())
             self._stack.enter_context(files.finding_logs(self._look_for_logs))
             self._desk.recorder.logs.launch_began = _launch_began()
         desk, recorder = self._desk, self._desk.recorder
@@ -190,6 +192,7 @@ class Files(Observer):
 
     def on_loops_left(self) -> None:
         if self._desk is not None:
+            self._loops_ended = time.time_ns()
             self._desk.recorder.leave_the_loops()
 
     def _tell_of_failure(self, desk: Desk) -> None:
@@ -277,7 +280,7 @@ class Files(Observer):
         try:
             with unheard():
                 with recorder.lock:
-                    if self._way_back is not None and not self._way_back.pay():
+                    if self._way_back is not None and not self._way_back.displaced.set_aside():
                         return
                     segments = desk.journal.outdated(mark)
                     for image in recorder.pasts.outdated(oldest_past):
@@ -298,6 +301,13 @@ class Files(Observer):
     def on_end(self, outcome: str, progress: list[Progress]) -> None:
         if self._desk is not None and self._is_accepted:
             self._end_own_logs(self._desk, is_finished=outcome == "finished")
-        if self._desk is not None and outcome == "finished" and self._needs:
+        if self._desk is None or outcome != "finished" or not self._desk.journal.exists:
+            return
+        journal = self._desk.journal
+        journal.head.results = self._loops_ended
+        try:
             with self._desk.recorder.lock, unheard():
-                self._desk.journal.drop_large_images(self._needs[-1][0])
+                journal.write_head()
+                journal.drop_large_images(self._needs[-1][0] if self._needs else 0)
+        except OSError as error:
+            notify(f"could not note the end of the run in {journal.folder}: {error}")

@@ -7,7 +7,7 @@ journal from which the next launch does the same again.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from pathlib import Path
 from resumable._consent import refuse_inexact
 from resumable._engine.files import outline
 from resumable._engine.files.desk import Desk
+from resumable._engine.files.displaced import Displaced
 from resumable._engine.files.history import History, read_history
 from resumable._engine.files.maps import MappedFiles
 from resumable._engine.files.rescue import content_of, part_of, rescue
@@ -26,7 +27,7 @@ from resumable._files.entries import NOTHING, Change, Cut, Found, Made, Mapped, 
 from resumable._files.folders import making_again
 from resumable._files.hearing import unheard
 from resumable._files.journal import Head, Journal, Line, discard
-from resumable._files.plan import Step, by_path, first_changes, learn, plan, what_is_at
+from resumable._files.plan import Step, by_path, first_changes, learn, moved_on, plan, what_is_at
 from resumable._files.set_aside import SetAside
 from resumable._files.undoing import Undoing
 from resumable._files.whence import Site, Whence
@@ -36,17 +37,6 @@ from resumable._state.records import CarriedFile, SavedFiles
 from resumable._storage.checkpoint import Checkpoint
 
 _MOST_TOLD = 5
-
-
-def _displaced(lines: Iterable[Line], only: set[str] | None = None) -> Iterator[tuple[str, str]]:
-    """Each path that an undoing has changed, and the image of what it held."""
-    for line in lines:
-        entry = line.entry
-        if not (isinstance(entry, Change) and entry.is_proved and entry.image.isdecimal()):
-            continue
-        image = os.path.join(line.folder, entry.image)
-        if (only is None or entry.path in only) and look(image).kind == "file" and look(image).size:
-            yield os.path.abspath(entry.path), image
 
 
 class WayBack:
@@ -78,9 +68,7 @@ class WayBack:
         self._unrelated = ""
         #: The folders that the replay may make again.
         self._in_the_replay: set[str] = set()
-        self._aside = SetAside(desk.set_aside, desk.site.home)
-        #: What has been displaced and is not yet set aside: each path, and its image.
-        self._owed: list[tuple[str, str]] = []
+        self.displaced = Displaced(SetAside(desk.set_aside, desk.site.home))
         self._replay = ExitStack()
         stack.enter_context(self._replay)
 
@@ -109,6 +97,7 @@ class WayBack:
         self._undo(self._bring_back_carried)
         self._desk.own_logs.follow()
         self._replay.enter_context(making_again(self._in_the_replay))
+        self._replay.enter_context(self._recorder.replaying(self._desk.bounds.is_ignored))
 
     def _mark_of(self, rank: int, head: Head) -> int:
         """A rank that the checkpoint lacks, as does one of an earlier release or another run, began after it."""
@@ -127,6 +116,7 @@ class WayBack:
             self._history = read_history(self._desk, mark_of, self._is_in_use)
         self._ranks.gather(True)  # before any rank adds to its own
         learn(self._recorder.logs, self._history.lines)
+        self._undoing.standing |= self._history.standing
         if (own := self._history.journals.get(self._ranks.rank)) is not None:
             self._journal.head = own.head
         else:
@@ -147,7 +137,7 @@ class WayBack:
         if carried.origin is None:
             logs.note_log(path)
         else:
-            logs.origins[path] = carried.origin
+            logs.origins.setdefault(path, carried.origin).is_rewritten |= carried.origin.is_rewritten
         if carried.is_shared:
             logs.shared.add(path)
 
@@ -195,11 +185,13 @@ class WayBack:
                 doubts[path] = str(doubt)
             except OSError as error:
                 doubts[path] = f"cannot be read: {error}"
-        return steps
+        left = moved_on(doubts, lines)
+        return [step for step in steps if step.path not in left]
 
     def _undo(self, then: Callable[[Carried], None]) -> None:
         recorder, history = self._recorder, self._history
         self._clear_strangers()
+        self._journal.has_a_budget = False
         paths = {*(line.entry.path for line in history.lines), *recorder.logs.origins, *recorder.logs.carried()}
         self._as_launched = {path: what_is_at(path) for path in paths}
         steps = self._plan(history.lines, self._doubts, self._wiped_outputs())
@@ -360,6 +352,7 @@ class WayBack:
 
     def give_up(self) -> None:
         """The resume has been refused or has failed, so the files become what they were before it."""
+        self._replay.close()
         if not self._marks:
             return
         self._desk.recorder.flush()
@@ -381,12 +374,12 @@ class WayBack:
                     doubts.append(doubt)
             with self._desk.staying_at_the_end():
                 doubts += undoing.try_to_carry_out(steps)
-            self._owed = list(_displaced(self._lines(self._ranks.rank, self._marks[0]), self._written_in_the_replay()))
-            if self.pay() and not doubts:  # else the entries and their images stay, for the next launch
+            self.displaced.note(self._lines(self._ranks.rank, self._marks[0]), self._written_in_the_replay())
+            if self.displaced.set_aside() and not doubts:  # else the entries and their images stay, for the next launch
                 self._void(self._journal, self._marks[0])
-        if self._aside.folder:
+        if self.displaced.aside.folder:
             notify(
-                f"what the code before the save point has written again is in {self._desk.shown(self._aside.folder)}"
+                f"what the code before the save point has written again is in {self._desk.shown(self.displaced.aside.folder)}"
             )
 
     def _written_in_the_replay(self) -> set[str]:
@@ -404,48 +397,45 @@ class WayBack:
         """Sets aside what was displaced, and forgets all since the checkpoint."""
         desk, recorder = self._desk, self._recorder
         with unheard(), recorder.lock:
-            self._owed = self._all_displaced()
+            self._note_displaced()
             try:
                 for path in {line.entry.path for line in self._history.lines} & recorder.outputs.files.keys():
                     recorder.outputs.touch(path)  # a save that was never committed may have listed it
                 recorder.link_outputs()
-                if self.pay():
+                if self.displaced.set_aside():
                     self._begin_anew()
                 if self._ranks.rank == 0:
-                    self._aside.keep_the_budget(newest=self._ranks.size)
+                    self.displaced.aside.keep_the_budget(newest=self._ranks.size)
             except OSError as error:  # the journal still has it all
                 notify(f"could not tidy {self._journal.folder}: {error}")
+            recorder.forget_the_replay()
             recorder.restate()
         if self._undoing.standing:
             self._stack.enter_context(making_again(self._undoing.standing))
         changed = [step.path for step in self._undoing.done if "file" in (step.present.kind, step.target.kind)]
-        names = [desk.shown(path) for path in dict.fromkeys([*changed, *self._undoing.refilled, *self._aside.paths])]
+        names = [
+            desk.shown(path) for path in dict.fromkeys([*changed, *self._undoing.refilled, *self.displaced.aside.paths])
+        ]
         if names:
-            where = f"; what that displaced is in {desk.shown(self._aside.folder)}" if self._aside.folder else ""
+            where = (
+                f"; what that displaced is in {desk.shown(self.displaced.aside.folder)}"
+                if self.displaced.aside.folder
+                else ""
+            )
             notify(f"back to {'the save' if self._checkpoint else 'the start'}: {report.listed(names)}{where}")
         self._checkpoint = self._saved = None  # which keep its files mapped
         self._history = History()
 
-    def _all_displaced(self) -> list[tuple[str, str]]:
+    def _note_displaced(self) -> None:
         """Also by an earlier launch that was killed on its way back, whatever has become of its entries since."""
         rank, marks = self._ranks.rank, self._marks
-        own = [it for of, it in self._history.journals.items() if (of if of < self._ranks.size else 0) == rank]
-        found = [it for journal in own for it in _displaced(journal.undoings(until=marks[0]))]
-        found += _displaced(self._lines(rank, *marks[:2]))
+        for of, journal in self._history.journals.items():
+            if (of if of < self._ranks.size else 0) == rank:
+                self.displaced.note(journal.undoings(until=marks[0]), is_any=True)
+        self.displaced.note(self._lines(rank, *marks[:2]))
         if len(marks) > 3:
-            found += _displaced(self._lines(rank, *marks[2:4]), self._written_in_the_replay())
-            found += _displaced(self._lines(rank, marks[3]))
-        return found
-
-    def pay(self) -> bool:
-        """Sets aside what has been displaced. Until that has worked, the journal's images are the only copies."""
-        try:
-            while self._owed:
-                self._aside.add(*self._owed[-1])
-                self._owed.pop()
-        except OSError as error:
-            notify(f"could not set aside what is in {self._owed[-1][1]}, and will try again: {error}")
-        return not self._owed
+            self.displaced.note(self._lines(rank, *marks[2:4]), self._written_in_the_replay())
+            self.displaced.note(self._lines(rank, marks[3]))
 
     def _begin_anew(self) -> None:
         journal, head = self._journal, self._journal.head
@@ -454,6 +444,7 @@ class WayBack:
             for segment in journal.outdated(self._since):
                 discard(segment)
         head.run, head.location, head.home = self._desk.site
+        head.results = 0
         if self._saved is None:
             head.start, head.outline = self._since, self._now
         self._void(journal, self._since)
