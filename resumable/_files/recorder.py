@@ -323,8 +323,8 @@ class Recorder:
             self._watch(path, look(path))
 
     @_recording
-    def expect_growth(self, path: str, writes: Literal["does", "alone"], start: int | None = None) -> None:
-        """The job appends to this file from C, or through another process. It has done so since the offset `start`."""
+    def expect_growth(self, path: str, writes: Literal["does", "alone"], is_new: bool = False) -> None:
+        """The job appends to this file from C, or through another process."""
         # A log that is the job's alone counts in a temporary folder too, where many keep TensorBoard's.
         is_covered = not self.bounds.is_spared(path) if writes == "alone" else self.bounds.covers(path)
         if path in self.unseen.growing or not is_covered or (self.loops_ended and not self.is_known(path)):
@@ -332,9 +332,9 @@ class Recorder:
         found = look(path)
         self._touch(path, found)
         self.logs.note_log(path)
-        if start == 0 or found == NOTHING:
+        if is_new or found == NOTHING:
             self.journal.add(Made(path))
-        start = found.size if start is None else min(start, found.size)
+        start = 0 if is_new else found.size
         self.unseen.expect(path, Growth(start, writes), start)
         self._beat()
 

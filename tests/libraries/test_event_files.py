@@ -120,6 +120,15 @@ def test_an_earlier_run_of_the_script_leaves_a_later_ones_steps(library):
     assert logged() == [("first", 0), ("first", 1), *(("step", step) for step in range(20))]
 
 
+def test_what_a_notebooks_earlier_cells_have_logged_stays():
+    library = LIBRARIES["tensorboardX"]
+    other = "if 'DIE' not in os.environ:\n    other = Writer('other')\n    log(other, 'other', 0)"
+    write_trainer(library, f"del __file__\n{other}", after="writer.close(), other.close()")
+    kill(imports=library[0])
+    finish(library, 10)
+    assert logged("job/other") == [("other", 0)]
+
+
 @pytest.mark.parametrize("name", [name for name in LIBRARIES if name != "tf.summary"])
 def test_the_folders_of_add_scalars(name):
     write_trainer(library := LIBRARIES[name], body="writer.add_scalars('step', {'a': i, 'b': i}, i)\nwriter.flush()")

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from resumable._files.entries import look
 from resumable._files.recorder import Recorder
 from resumable._plugins import adapters
 from resumable._process import descriptors_of
 
-#: How long each was as the last run of this process ended. What follows belongs to the next run.
-_left_at: dict[str, int] = {}
+#: Those that were open as the last run of this process ended. What is in them may be that run's.
+_of_earlier_runs: set[str] = set()
 
 
 def live() -> set[str]:
@@ -38,21 +38,27 @@ class OwnLogs:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.followed: set[str] = set()
+        self._from_set_up = live()
 
     def follow(self) -> None:
         """Each launch begins files of its own, so what set-up code has written to a new one is undone with the rest."""
         for path in live():
-            is_new = path not in self.followed and not self._recorder.is_known(path)
-            self._recorder.expect_growth(path, "alone", _left_at.get(path, 0) if is_new else None)
+            self._recorder.expect_growth(path, "alone", is_new=self._is_all_this_runs(path))
             self.followed.add(path)
+
+    def _is_all_this_runs(self, path: str) -> bool:
+        if path in self.followed or path in _of_earlier_runs or self._recorder.is_known(path):
+            return False
+        # A notebook's earlier cells may have logged another experiment, and need not be run again.
+        return path not in self._from_set_up or hasattr(sys.modules["__main__"], "__file__")
 
     def drop_closed(self) -> None:
         self._drop(self.followed - live())
 
     def end(self, is_finished: bool) -> None:
         """A finished run lets go of them, or its rerun would cut off what a later run goes on to write."""
-        _left_at.clear()
-        _left_at.update({path: look(path).size for path in live()})
+        _of_earlier_runs.clear()
+        _of_earlier_runs.update(live())
         if is_finished:
             self._drop(set(self.followed))
 
