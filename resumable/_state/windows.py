@@ -62,7 +62,7 @@ class Windows(LiveArray):
         meta = self._flat.meta | {WINDOWS: [bytes_before(seen), seen.strides(), description(seen)]}
         super().__init__(seen.kind, self._flat.dtype, self._flat.shape, meta)
         self.identity, self.storage, self.subclass = self._flat.identity, seen.storage, seen.subclass
-        self.mutable, self.outlives_process = seen.mutable, seen.outlives_process
+        self.mutable, self.may_be_mapped = seen.mutable, seen.may_be_mapped
 
     @property
     def nbytes(self) -> int:
