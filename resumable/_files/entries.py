@@ -125,8 +125,8 @@ class Growing(Entry):
     """From this offset on, the job may append to the file unseen, until the next `Append` or `After`."""
 
     offset: Count
-    #: "may": its descriptor was asked for. "does": that was written to, or the user has named the file. "also": a named
-    #: file that the job is seen to write, so the rest may be another job's. "alone": no other job writes to such a file.
+    #: "may": its descriptor was asked for. "does": that was written to, or the user has named the file.
+    #: "also": a named file that the job is seen to write, so the rest may be another's. "alone": no other job does.
     writes: Literal["may", "does", "also", "alone"]
 
 

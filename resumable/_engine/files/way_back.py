@@ -377,10 +377,8 @@ class WayBack:
             self.displaced.note(self._lines(self._ranks.rank, self._marks[0]), self._written_in_the_replay())
             if self.displaced.set_aside() and not doubts:  # else the entries and their images stay, for the next launch
                 self._void(self._journal, self._marks[0])
-        if self.displaced.aside.folder:
-            notify(
-                f"what the code before the save point has written again is in {self._desk.shown(self.displaced.aside.folder)}"
-            )
+        if folder := self.displaced.aside.folder:
+            notify(f"what the code before the save point has written again is in {self._desk.shown(folder)}")
 
     def _written_in_the_replay(self) -> set[str]:
         """Whole files, that is. A replay may have met input that the first run did not."""
