@@ -37,6 +37,8 @@ def is_within(path: str, folder: str) -> bool:
 class Covering(Protocol):
     def covers(self, path: str) -> bool: ...
 
+    def is_spared(self, path: str) -> bool: ...
+
 
 class Bounds:
     """The nearest folder that is known decides. So a project under `/tmp` counts, and a `TMPDIR` inside it does not.

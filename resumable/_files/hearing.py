@@ -49,9 +49,6 @@ class Listener(Protocol):
 
     def moving(self, path: str, target: str) -> None: ...
 
-    def fetching(self, path: str, target: str) -> None:
-        """A move that may be a copy and a removal, each of which is then told of too."""
-
     def retiming(self, path: str) -> None: ...
 
     def connecting(self, path: str) -> None:
@@ -277,12 +274,6 @@ def _remove(path: Any, folder: int | None, *kinds: str) -> _Deed:
     return ("becoming", real, NOTHING) if look(real).kind in kinds else None
 
 
-def _move(path: Any, target: Any) -> _Deed:
-    source = _resolved(path)
-    inside = os.path.join(os.fsdecode(target), os.path.basename(source))
-    return "fetching", source, _resolved(inside if os.path.isdir(target) else target)
-
-
 def _connect(database: Any) -> _Deed:
     name = os.fsdecode(database)
     if name.startswith("file:"):
@@ -301,7 +292,6 @@ _EVENTS: dict[str, Callable[..., _Deed]] = {
     "os.truncate": lambda path, _: ("truncating", _followed(path)),
     "os.utime": lambda path, _, __, folder: ("retiming", _followed(path, folder)),
     "shutil.rmtree": lambda *_: None,  # each removal has an event of its own
-    "shutil.move": _move,
     "sqlite3.connect": _connect,
     "fcntl.flock": lambda descriptor, *_: ("locking", _open_file(descriptor)),
     "fcntl.lockf": lambda descriptor, *_: ("locking", _open_file(descriptor)),

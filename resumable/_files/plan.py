@@ -81,13 +81,11 @@ def first_changes(lines: list[Line]) -> dict[str, Change]:
     return {path: first for path, found in changes if (first := next(found, None)) is not None}
 
 
-def moved_on(paths: Iterable[str], lines: list[Line]) -> set[str]:
-    """These paths, and all to which a file has been moved from them. If it cannot go back, it must stay there."""
-    found = set(paths)
-    for line in lines:
-        if isinstance(line.entry, Change) and line.entry.moved_to and line.entry.path in found:
-            found.add(line.entry.moved_to)
-    return found
+def first_gap(lines: list[Line]) -> int:
+    """The place of the first entry that found what the job had not left there. Past the end if there is none."""
+    start = next((place for place, line in enumerate(lines) if isinstance(line.entry, Change)), len(lines))
+    gap = _Trail(lines[start:]).first_gap if start < len(lines) else None
+    return len(lines) if gap is None else start + gap
 
 
 def what_is_at(path: str) -> Found:
@@ -216,6 +214,9 @@ def _is_ours(path: str, present: Found, lines: list[Line], logs: Logs) -> bool:
         return True
     if _is_from_set_up(path, present, logs):
         return True
+    changes = (line.entry for line in lines if isinstance(line.entry, Change))
+    if path in logs.shared and any(not (it.is_proved or it.is_replayed) for it in changes):
+        return False  # another job may have written it between any two entries
     ranks = {line.rank for line in lines}
     if len(ranks) == 1:
         trail = _Trail(lines)
@@ -234,8 +235,11 @@ class _Trail:
         self.known: list[Found] | None = None
         self._has_gap = self._may_have_grown = False
         self._last, self._began = lines[-1], lines[0].time
-        for line in lines:
+        self.first_gap: int | None = None
+        for place, line in enumerate(lines):
             self._follow(line)
+            if self._has_gap and self.first_gap is None:
+                self.first_gap = place
 
     def _check(self, found: Found) -> None:
         if self.known is not None and not any(found.matches(it) for it in self.known):

@@ -47,6 +47,7 @@ P = ParamSpec("P")
 
 #: While the job may be writing unseen, it gives a sign of life this often, in seconds.
 BEAT = 0.2
+_MOST_SCRATCH = 10_000
 _DATABASE_PARTS = ("", "-wal")
 #: What ends a change whose result cannot be foreseen: the first write or the closing of a tapped file; or the end of a
 #: step in which no descriptor is left. A file that may be mapped has its writes covered until then.
@@ -95,7 +96,8 @@ class Recorder:
         #: Set during a replay, which must not write over what `ignore=` names either.
         self.is_ignored: Callable[[str], bool] | None = None
         self._ignored_yet_recorded: set[str] = set()
-        self._marked_at = 0
+        #: Since the last mark, oldest first. Any other file that is moved in from out of bounds has to go back.
+        self._made_out_of_bounds: dict[str, None] = {}
         self._changing: dict[str, _Until] = {}
         self._beating: threading.Thread | None = None
         self._has_ended = threading.Event()
@@ -125,7 +127,7 @@ class Recorder:
     def end_set_up(self) -> None:
         """All that has been written so far is set-up code's, also if an earlier loop wrote it."""
         with self.lock:
-            self.logs.loops_began = self._marked_at = time.time_ns()
+            self.logs.loops_began = time.time_ns()
             self.outputs.forget()
             self.images.note_mark()
 
@@ -165,7 +167,10 @@ class Recorder:
 
     @_recording
     def opening(self, path: str, flags: int, is_tapped: bool) -> None:
-        if not self._covers(path, not flags & os.O_APPEND) or not _will_open(path, found := look(path), flags):
+        if not self._covers(path, not flags & os.O_APPEND):
+            self._note_scratch(path)
+            return
+        if not _will_open(path, found := look(path), flags):
             return
         if flags & os.O_APPEND and not flags & os.O_TRUNC:
             if found == NOTHING:
@@ -177,6 +182,12 @@ class Recorder:
         elif found == NOTHING or flags & os.O_TRUNC or not is_tapped:
             self._change(path, found, None, "emptied" if flags & os.O_TRUNC else "edited")
             self._await_end(path, "tap" if is_tapped else "step")
+
+    def _note_scratch(self, path: str) -> None:
+        if not os.path.lexists(path):
+            self._made_out_of_bounds[path] = None
+        if len(self._made_out_of_bounds) > _MOST_SCRATCH:
+            del self._made_out_of_bounds[next(iter(self._made_out_of_bounds))]
 
     @_recording
     def replacing(self, path: str) -> None:
@@ -206,21 +217,13 @@ class Recorder:
             return
         for inner in _within(path):
             found, until = look(path + inner), self._changing.get(path + inner)
-            # A new file from a temporary folder is not put back there. An older one may be the user's only copy.
-            if self._covers(path + inner) or (found.time or 0) < self._marked_at:
+            is_scratch = found.kind == "folder" or path + inner in self._made_out_of_bounds
+            if self._covers(path + inner) or not is_scratch:
                 self._change(path + inner, found, NOTHING, "unlinked", moved_to=target + inner)
             if self._covers(target + inner):
                 self._change(target + inner, look(target + inner), None if until else found, "unlinked")
                 if until:  # it is moved while it may still be written
                     self._await_end(target + inner, "step")
-
-    @_recording
-    def fetching(self, path: str, target: str) -> None:
-        if self._covers(path) or not self._covers(target):
-            return
-        for inner in _within(path):
-            if (found := look(path + inner)).kind == "file" and (found.time or 0) < self._marked_at:
-                self._change(path + inner, found, NOTHING, "unlinked", moved_to=target + inner)
 
     @_recording
     def retiming(self, path: str) -> None:
@@ -312,7 +315,7 @@ class Recorder:
             if self._changing.get(path) != "unmapped":
                 self._change(path, found, None, "edited")
                 self._await_end(path, "unmapped")
-        elif path not in self.unseen.growing:
+        elif path not in self.unseen.growing and path not in self.unseen.late:
             self._before_append(path, found)
             self.unseen.expect(path, Growth(found.size, "may", tap), found.size)
             self._beat()
@@ -500,13 +503,14 @@ class Recorder:
                 self.journal.close()
                 self.journal.mark = self.journal.head.since = max(time.time_ns(), self.journal.mark + 1)
                 self.failure = None
-            mark, self._marked_at = self.journal.new_mark(), time.time_ns()
+            mark = self.journal.new_mark()
             self._begin_segment()
         return mark
 
     @_recording
     def _begin_segment(self) -> None:
         self.images.note_mark()
+        self._made_out_of_bounds = {}
         for path in self.logs.grown():
             self.unseen.note_shared(path)
         self._changing.clear()  # they are still open. A tap tells of its next write, and the others are watched

@@ -11,7 +11,7 @@ from resumable._files.journal import Journal
 from resumable._files.logs import Logs
 from resumable._files.origins import HASHED_BYTES, append_entry, read_range
 from resumable._files.taps import Tap
-from resumable._process import is_appending
+from resumable._process import is_appending, written_by_others
 
 RECIPE = "Write a new file each time, and close it; or collect the values in a list, and write them after the loops"
 
@@ -35,6 +35,8 @@ class UnseenWrites:
         #: The files that have been changed in a way that cannot be undone, and those of them since the checkpoint.
         self.changed: set[str] = set()
         self._doubted: set[str] = set()
+        #: Another program had these open at the checkpoint. What it writes may belong to an earlier step.
+        self.late: set[str] = set()
         #: The watched files that set-up code writes in every launch.
         self.from_set_up: set[str] = set()
 
@@ -113,8 +115,10 @@ class UnseenWrites:
 
     def note_checkpoint(self) -> None:
         self._watched, self._doubted = {}, set()
+        lent = {path for path, growth in self.growing.items() if growth.tap is not None}
+        self.late = {path for path, is_only_ours in written_by_others(lent | self.late, ()).items() if not is_only_ours}
         for path, growth in list(self.growing.items()):
-            if growth.tap is not None and growth.tap.file.closed:
+            if path in self.late or (growth.tap is not None and growth.tap.file.closed):
                 del self.growing[path]
             else:
                 self.expect(path, growth, look(path).size)

@@ -43,6 +43,9 @@ class Ground(NamedTuple):
         is_ours = is_within(path, self.scratch) or "__pycache__" in path.split(os.sep)
         return os.path.isabs(path) and not is_system and not is_ours
 
+    def is_spared(self, path: str) -> bool:
+        return not self.covers(path)
+
     def may_be_output(self, path: str) -> bool:
         """Not in a cache or an environment. The hidden folders in the user's home are programs' own."""
         own, home = set(self.cwd.split(os.sep)), os.path.join(os.path.realpath(os.path.expanduser("~")), ".")

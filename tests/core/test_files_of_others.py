@@ -338,3 +338,40 @@ def test_the_rows_that_a_thread_holds_at_the_save_are_not_cut():
     kill(strict=False)
     kill(at=10, strict=False, RESUMABLE_ALLOW_INEXACT="1")
     assert "8 9 10 11" in Path("job/out/log").read_text()
+
+
+DELIVER = "os.system(f'echo {i} > inbox/batch')"
+
+
+@pytest.mark.parametrize("options", ["", "ignore='inbox/'"])
+def test_no_file_that_another_process_has_delivered_is_lost_to_the_undoing_of_a_move(options):
+    body = f"if i in (11, 12):\n    {DELIVER}\n    os.rename('inbox/batch', f'out/{{i}}')"
+    write(body, "os.makedirs('inbox', exist_ok=True)", options=options)
+    kill()
+    kill(at=10)
+    found = [*Path("job/inbox").iterdir(), *Path("job/out").iterdir()]
+    assert sorted(path.read_text() for path in found) == ["11\n", "12\n"]
+
+
+def test_a_file_that_is_rewritten_under_a_lock_is_left_to_the_jobs_that_share_it():
+    Path("job/out").mkdir(parents=True)
+    Path("job/out/all").write_text("--")
+    ours = "with open('out/all', 'r+') as file:\n    fcntl.flock(file, fcntl.LOCK_EX)\n    file.write(str(i % 10))"
+    write(f"{ours}\nif i == 12:\n    os.system('echo theirs >> out/all')", "import fcntl")
+    kill()
+    assert_refused("out/all has been changed by something else")
+
+
+def test_what_a_child_of_an_earlier_step_writes_after_the_save_stays():
+    body = """
+        if i == 8:
+            subprocess.Popen('until [ -e .cache ]; do sleep 0.01; done; echo result', shell=True, stdout=log)
+        if i == 11:
+            Path('.cache').touch()
+            while not os.path.getsize('out/log'):
+                time.sleep(0.01)
+    """
+    write(body, "log = open('out/log', 'a')")
+    kill()
+    assert go().steps == 10
+    assert Path("job/out/log").read_text() == "result\n"

@@ -114,7 +114,8 @@ class MappedFiles:
             last, death = [pair for pair in history if pair[0].hash == entry.hash][-1]
             try:
                 with unheard():
-                    self._take_back(entry, last_written <= (last.last_time or death + GRACE), undoing, is_resume)
+                    was_alive = entry.time <= last_written <= (last.last_time or death + GRACE)
+                    self._take_back(entry, was_alive, undoing, is_resume)
             except (InDoubt, OSError) as doubt:
                 doubts[path] = str(doubt) if isinstance(doubt, InDoubt) else f"cannot be put back: {doubt}"
                 self._judged[path] = replace(entry, is_shared=True)

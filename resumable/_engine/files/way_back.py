@@ -27,7 +27,8 @@ from resumable._files.entries import NOTHING, Change, Cut, Found, Made, Mapped, 
 from resumable._files.folders import making_again
 from resumable._files.hearing import unheard
 from resumable._files.journal import Head, Journal, Line, discard
-from resumable._files.plan import Step, by_path, first_changes, learn, moved_on, plan, what_is_at
+from resumable._files.moves import stranded
+from resumable._files.plan import Step, by_path, first_changes, learn, plan, what_is_at
 from resumable._files.set_aside import SetAside
 from resumable._files.undoing import Undoing
 from resumable._files.whence import Site, Whence
@@ -185,7 +186,7 @@ class WayBack:
                 doubts[path] = str(doubt)
             except OSError as error:
                 doubts[path] = f"cannot be read: {error}"
-        left = moved_on(doubts, lines)
+        left = stranded(histories, doubts)
         return [step for step in steps if step.path not in left]
 
     def _undo(self, then: Callable[[Carried], None]) -> None:

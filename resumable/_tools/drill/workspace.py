@@ -12,6 +12,7 @@ from resumable._files.appends import InDoubt
 from resumable._files.entries import NOTHING, Change, Found, look
 from resumable._files.journal import Journal, Line
 from resumable._files.logs import Logs
+from resumable._files.moves import stranded
 from resumable._files.plan import Step, by_path, plan
 from resumable._files.recorder import Recorder
 from resumable._files.set_aside import SetAside
@@ -36,6 +37,9 @@ class _WithoutImages(Journal):
 class _Nowhere:
     def covers(self, path: str) -> bool:
         return False
+
+    def is_spared(self, path: str) -> bool:
+        return True
 
 
 class Workspace:
@@ -123,6 +127,10 @@ class Workspace:
                 self._note_doubt(path, lines)
         for path in self._presumed - proved - self._made_in_set_up:
             steps = {step.path: step for step in self._presuming(path)} | steps
+        for path in stranded(histories, histories.keys() - proved) & proved:
+            self._note_doubt(path, histories[path])
+            proved.remove(path)
+            del steps[path]
         for path in self._carry_out([step for step in steps.values() if step is not None and not self._stays(step)]):
             self._note_doubt(path, histories.get(path, []))
             proved.discard(path)
@@ -176,9 +184,9 @@ class Workspace:
         try:
             self.reset()
             self._keep_overwritten()
-        except OSError as error:
+        except BaseException as error:  # also a second Ctrl-C, after which the copies may be the only ones
             rescue = shutil.move(self._ground.scratch, tempfile.mkdtemp(prefix="resumable-originals-"))
-            raise OSError(f"the drill could not put a file back ({error}). Its copies are in {rescue}") from error
+            raise OSError(f"the drill could not put a file back ({error!r}). Its copies are in {rescue}") from error
         left = (self._digests.keys() | self._in_doubt) - self._before.keys()
         if names := [self.shown(path) for path in sorted(left) if os.path.lexists(path)]:
             self.notes.append(

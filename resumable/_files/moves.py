@@ -1,0 +1,28 @@
+"""A file that came by a move may be the only copy. So it leaves its new place only if it goes back to the old."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+
+from resumable._files.entries import Change
+from resumable._files.journal import Line
+from resumable._files.plan import first_gap
+
+
+def stranded(histories: Mapping[str, list[Line]], staying: Iterable[str]) -> set[str]:
+    """The `staying` paths, and all that hold a file which no step would put back anywhere."""
+    found = set(staying)
+    moves = {path: _targets(lines) for path, lines in histories.items()}
+    for path, lines in histories.items():
+        if moves[path]:  # what came from elsewhere after the path's first change has no image
+            found.update(_targets(lines[first_gap(lines) :]))
+    waiting = list(found)
+    while waiting:
+        onward = set(moves.get(waiting.pop(), ())) - found
+        found |= onward
+        waiting += onward
+    return found
+
+
+def _targets(lines: list[Line]) -> Collection[str]:
+    return [line.entry.moved_to for line in lines if isinstance(line.entry, Change) and line.entry.moved_to]
