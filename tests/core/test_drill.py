@@ -13,6 +13,7 @@ import pytest
 from drilling import forked_drill
 from resumable._probe.walk import Walk
 from resumable._tools.cli import main
+from resumable._tools.drill.workspace import Workspace
 from resumable.testing import drill
 
 #: A variable that a library sets is not saved.
@@ -308,6 +309,19 @@ def test_what_the_command_removes_or_renames_comes_back_and_a_download_stays(tmp
     before = files_in(tmp_path)
     assert_verdict(forked_drill(tmp_path, train), "unknown", "exited with 3")
     assert files_in(tmp_path) == before | {tmp_path / "data": b""} and (tmp_path / "latest").is_symlink()
+
+
+def test_an_interrupted_tidying_keeps_the_copies(tmp_path, script, monkeypatch):
+    def interrupt(self):
+        raise KeyboardInterrupt
+
+    (tmp_path / "only").write_text("the only copy")
+    monkeypatch.setattr(Workspace, "reset", interrupt)
+    with pytest.raises(OSError, match="Its copies are in") as failure:
+        forked_drill(tmp_path, script(after="os.remove('only')"))
+    rescued = Path(str(failure.value).rpartition(" in ")[2])
+    assert b"the only copy" in [path.read_bytes() for path in rescued.rglob("*") if path.is_file()]
+    shutil.rmtree(rescued.parent)
 
 
 def test_files_that_someone_else_changes_meanwhile_are_left_alone(tmp_path, script):

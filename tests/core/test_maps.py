@@ -105,6 +105,16 @@ def test_changed_data_in_a_map_that_is_only_read_is_refused_and_stays(given, siz
         assert file.read(8) == b"theirs!!"
 
 
+def test_an_older_file_that_is_moved_over_a_map_of_set_ups_stays(tmp_path):
+    np.full(24, 7.0).tofile("other.bin")
+    os.utime("other.bin", (1e9, 1e9))
+    trainer = Trainer(ONCE, **READING)
+    trainer.kill_at(7)
+    os.replace("other.bin", "data.bin")
+    trainer.refusal("data differs")
+    assert set(np.fromfile("data.bin")) == {7.0}
+
+
 def test_data_that_is_replaced_just_after_a_run_has_ended_stays():
     trainer = Trainer(ONCE, **READING)
     assert trainer.run().code == 0
