@@ -49,9 +49,9 @@ class Carried:
         if found != NOTHING and common == len(saved):
             return self.drop_repeated(path, len(saved), origin)
         if found == NOTHING or (is_from_set_up and common >= 0):
-            self._write(path, saved, max(common, 0))
+            self.write(path, saved, max(common, 0))
         elif is_anew and (is_emptied or path not in self._logs.shared):
-            self._write(path, saved, 0)
+            self.write(path, saved, 0)
         elif is_from_set_up and origin is not None and path not in self._logs.shared:
             raise InDoubt(path, "has been written as the script started, and is neither as saved nor as it first was")
         return 0
@@ -67,7 +67,7 @@ class Carried:
         self._undoing.carry_out([Step(path, found, found, path, [(size, found.size)])])
         return 0
 
-    def _write(self, path: str, saved: bytes, kept: int) -> None:
+    def write(self, path: str, saved: bytes, kept: int) -> None:
         """In place, since the program may have it open."""
         try:
             with unheard():

@@ -218,6 +218,7 @@ class Recorder:
         for inner in _within(path):
             found, until = look(path + inner), self._changing.get(path + inner)
             is_scratch = found.kind == "folder" or path + inner in self._made_out_of_bounds
+            self._made_out_of_bounds.pop(path + inner, None)
             if self._covers(path + inner) or not is_scratch:
                 self._change(path + inner, found, NOTHING, "unlinked", moved_to=target + inner)
             if self._covers(target + inner):

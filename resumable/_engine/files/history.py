@@ -73,7 +73,7 @@ def _read(
             places[entry.path] = whence.here(entry.path)
         here = places[entry.path]
         if entry.path in stranded or (here is not None and desk.bounds.is_spared(here)):
-            if isinstance(entry, Change) and entry.moved_to and (entry.image or entry.path in stranded):
+            if isinstance(entry, Change) and entry.moved_to:
                 stranded.add(entry.moved_to)
         elif here is not None:
             history.lines.append(line._replace(entry=replace(entry, path=here), rank=rank))

@@ -342,6 +342,8 @@ class WayBack:
         real = os.path.realpath(path)
         if self._checkpoint is not None and self._checkpoint.ranks[0].files is None:
             files.cut_back(path, saved)  # an earlier release kept no journal, and promised this
+        elif real in self._recorder.images:  # a `load_state_dict` has just opened it anew
+            Carried(self._undoing, self._recorder.logs, {}).write(real, saved, 0)
         elif real not in self._brought_back and not self._desk.bounds.is_spared(real) and (saved or path.exists()):
             part = part_of(self._checkpoint, self._ranks.rank)
             origins = (it.origin for it in part.carried if it.origin and content_of(it) == saved) if part else iter(())
