@@ -19,6 +19,7 @@ _TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
 _CACHE_NAMES = frozenset(
     (JOURNAL, "__pycache__", "site-packages", "dist-packages", ".cache", ".git", ".ipynb_checkpoints", ".locks")
 )
+_COMPILED = (JOURNAL, "__pycache__", "torchinductor_", ".triton")
 _CACHE_VARIABLE = re.compile(r".*_CACHE(_DIR|_HOME|_PATH)?|(HF|TORCH|KERAS)_HOME|TORCH_EXTENSIONS_DIR|MPLCONFIGDIR")
 #: A lock is shared with other processes, and only works while its file stays.
 _LOCKS = (".lock", ".pid", "-shm")
@@ -54,6 +55,7 @@ class Bounds:
         temporary = {os.path.realpath(folder) for folder in (*_TEMPORARY, tempfile.gettempdir())}
         caches = (value for name, value in os.environ.items() if value and _CACHE_VARIABLE.fullmatch(name))
         self._known = dict.fromkeys([*_SYSTEM, *temporary, *map(os.path.realpath, caches)], False)
+        self._known["/run/media"] = True  # where a desktop mounts an external disk
         for home in map(os.path.realpath, homes):
             project = next((it for it in _ancestors(home) if os.path.dirname(it) in temporary), home)
             self._known |= {home: True, project: self._known.get(project, True) or project == home}
@@ -71,6 +73,12 @@ class Bounds:
     def is_spared(self, path: str) -> bool:
         """Whether this launch leaves the path alone, whatever an earlier one has recorded of it."""
         return path in self._redirected or self.is_ignored(path) or bool(self._spares(path))
+
+    def may_hold_output(self, path: str) -> bool:
+        """Whether a replay must not write over the file, though it may be out of bounds."""
+        is_compiled = any(part.startswith(_COMPILED) for part in path.split(os.sep))
+        is_a_stream_or_lock = path in self._redirected or path.endswith(_LOCKS) or path.startswith(("/proc/", "/sys/"))
+        return not (is_compiled or is_a_stream_or_lock or self._spares(path))
 
     def is_ignored(self, path: str) -> bool:
         return any(_is_named_by(path, name) for name in self._ignored)

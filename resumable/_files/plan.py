@@ -94,8 +94,11 @@ def what_is_at(path: str) -> Found:
     return look(path) if os.path.realpath(folder) == folder else NOTHING
 
 
-def plan(path: str, lines: list[Line], logs: Logs, wiped: Step | None = None) -> Step | None:
-    """None if there is nothing to do. Raises `InDoubt`. `wiped` would bring back what set-up code has removed."""
+def plan(path: str, lines: list[Line], logs: Logs, wiped: Step | None = None, launch: str = "") -> Step | None:
+    """None if there is nothing to do. Raises `InDoubt`.
+
+    `wiped` would bring back what set-up code has removed. `launch` is the present one.
+    """
     present, lines = what_is_at(path), without_cuts(lines)
     first = next((place for place, line in enumerate(lines) if isinstance(line.entry, Change)), len(lines))
     step = replace(wiped, present=present) if wiped else Step(path, present, present, path)
@@ -111,7 +114,10 @@ def plan(path: str, lines: list[Line], logs: Logs, wiped: Step | None = None) ->
         return None
     if step.target.kind == "file" and not step.source:
         raise InDoubt("was written over or removed, and what it held could not be kept")
-    if first < len(lines) and not _is_ours(path, present, lines[first:], logs):
+    # What a replay has written over goes back in any case, or the output from before the checkpoint would be lost.
+    is_replayed = any(isinstance(it.entry, Change) and it.entry.is_replayed for it in lines[first : first + 1])
+    is_forced = is_replayed and lines[first].launch == lines[-1].launch == launch and path not in logs.shared
+    if first < len(lines) and not is_forced and not _is_ours(path, present, lines[first:], logs):
         raise InDoubt("has been changed by something else since the loops wrote it")
     return step
 

@@ -69,7 +69,7 @@ def _recording(method: Callable[Concatenate[Recorder, P], None]) -> Callable[Con
                 if self.failure is None:
                     method(self, *args, **kwargs)
             except OSError as error:
-                if self.is_ignored is not None and threading.current_thread() is not self._beating:
+                if self._may_hold_output is not None and threading.current_thread() is not self._beating:
                     cause = f"cannot record what the way back to the checkpoint does to files: {error}"
                     raise ResumeError(f"{cause}. Make room beside {self.journal.folder}.", page="files") from error
                 self.failure = error
@@ -93,11 +93,11 @@ class Recorder:
         self.job = {self.process}
         #: Why the journal has a gap. Nothing more is recorded until the next checkpoint.
         self.failure: OSError | None = None
-        #: Set during a replay, which must not write over what `ignore=` names either.
-        self.is_ignored: Callable[[str], bool] | None = None
-        self._ignored_yet_recorded: set[str] = set()
+        #: Set during a replay, which must not write over any output for good, even out of bounds.
+        self._may_hold_output: Callable[[str], bool] | None = None
+        self._guarded: set[str] = set()
         #: Since the last mark, oldest first. Any other file that is moved in from out of bounds has to go back.
-        self._made_out_of_bounds: dict[str, None] = {}
+        self.made_out_of_bounds: dict[str, None] = {}
         self._changing: dict[str, _Until] = {}
         self._beating: threading.Thread | None = None
         self._has_ended = threading.Event()
@@ -136,26 +136,27 @@ class Recorder:
         self.unseen.stop_watching()
 
     @contextmanager
-    def replaying(self, is_ignored: Callable[[str], bool]) -> Iterator[None]:
-        self.is_ignored = is_ignored
+    def replaying(self, may_hold_output: Callable[[str], bool]) -> Iterator[None]:
+        self._may_hold_output = may_hold_output
         try:
             yield
         finally:
-            self.is_ignored = None
+            self._may_hold_output = None
 
     def forget_the_replay(self) -> None:
-        self._ignored_yet_recorded.clear()
+        self._guarded.clear()
         self.journal.has_a_budget = True
 
     def is_known(self, path: str) -> bool:
         return path in self.outputs or self.logs.has(path) or path in self.images
 
     def is_in_bounds(self, path: str) -> bool:
-        return path in self._ignored_yet_recorded or self.bounds.covers(path)
+        return path in self._guarded or self.bounds.covers(path)
 
     def _covers(self, path: str, is_whole: bool = False) -> bool:
-        if is_whole and self.is_ignored is not None and self.is_ignored(path) and look(path).kind == "file":
-            self._ignored_yet_recorded.add(path)
+        is_at_risk = is_whole and self._may_hold_output is not None and self._may_hold_output(path)
+        if is_at_risk and path not in self.made_out_of_bounds and look(path).kind == "file":
+            self._guarded.add(path)
         return self.is_in_bounds(path) and (self.unseen.is_alone(path) or self.threads.may_record(path))
 
     # What is done to paths
@@ -185,9 +186,9 @@ class Recorder:
 
     def _note_scratch(self, path: str) -> None:
         if not os.path.lexists(path):
-            self._made_out_of_bounds[path] = None
-        if len(self._made_out_of_bounds) > _MOST_SCRATCH:
-            del self._made_out_of_bounds[next(iter(self._made_out_of_bounds))]
+            self.made_out_of_bounds[path] = None
+        if len(self.made_out_of_bounds) > _MOST_SCRATCH:
+            del self.made_out_of_bounds[next(iter(self.made_out_of_bounds))]
 
     @_recording
     def replacing(self, path: str) -> None:
@@ -216,9 +217,9 @@ class Recorder:
         if path == target or not (self._covers(target, True) | self._covers(path, True)):
             return
         for inner in _within(path):
-            found, until = look(path + inner), self._changing.get(path + inner)
-            is_scratch = found.kind == "folder" or path + inner in self._made_out_of_bounds
-            self._made_out_of_bounds.pop(path + inner, None)
+            found, until = look(path + inner), path + inner in self._changing and path + inner in files_being_written()
+            is_scratch = found.kind == "folder" or path + inner in self.made_out_of_bounds
+            self.made_out_of_bounds.pop(path + inner, None)
             if self._covers(path + inner) or not is_scratch:
                 self._change(path + inner, found, NOTHING, "unlinked", moved_to=target + inner)
             if self._covers(target + inner):
@@ -333,7 +334,7 @@ class Recorder:
         self.unseen.growing.pop(path, None)
         if until == "tap" and not look(path).size:  # perhaps it is only a name, for code in C to fill
             self._await_end(path, "step")
-        elif until in ("tap", "none"):
+        elif until in ("tap", "none") or (look(path).size and files_being_written().count(path) == 1):
             self._end_change(path)
 
     # What the run knows of
@@ -438,7 +439,7 @@ class Recorder:
             self._touch(path, found, fate)
             self.logs.note_rewritten(path)
         self.logs.note_end(path, None)
-        image, is_replayed = self.images.keep(path, found, fate), self.is_ignored is not None and not is_proved
+        image, is_replayed = self.images.keep(path, found, fate), self._may_hold_output is not None and not is_proved
         if is_replayed and self.images.lacking.pop(path, None) is not None:
             self.images.forget(path)
             raise OSError(f"there is no room to keep what {path} holds")
@@ -461,6 +462,11 @@ class Recorder:
         self._changing.pop(path, None)
         self.journal.add(After(path, look(path)))
 
+    def _end_those_not_open(self, paths: list[str]) -> None:
+        held = set(files_being_written()) if paths and not self._has_ended.is_set() else set()
+        for path in (path for path in paths if path not in held):
+            self._end_change(path)
+
     def _beat(self) -> None:
         if self._beating is None and not self._has_ended.is_set():
             self._beating = threading.Thread(target=self._keep_beating, name="resumable-journal", daemon=True)
@@ -474,6 +480,7 @@ class Recorder:
     def _show_life(self) -> None:
         self.unseen.look_at_all()
         self.maps.look_at_all()
+        self._end_those_not_open([path for path, until in self._changing.items() if until == "unmapped"])
         if self.maps.is_search_due:  # in this thread it would wait for the interpreter's lock at every call
             self._wake_up()
         if self._changing or self.unseen or self.maps.entries:
@@ -484,11 +491,9 @@ class Recorder:
     @_recording
     def settle(self, is_thorough: bool = False) -> None:
         """Ends the changes of the files that are no longer open."""
-        waiting = [path for path, until in self._changing.items() if until != "tap" or self._has_ended.is_set()]
-        held = set(files_being_written()) if waiting else set()
-        for path in waiting:
-            if path not in held or self._has_ended.is_set():
-                self._end_change(path)
+        self._end_those_not_open(
+            [it for it, until in self._changing.items() if until != "tap" or self._has_ended.is_set()]
+        )
         if is_thorough:
             self.unseen.look_at_all()
             self.maps.look_at_all()
@@ -511,7 +516,8 @@ class Recorder:
     @_recording
     def _begin_segment(self) -> None:
         self.images.note_mark()
-        self._made_out_of_bounds = {}
+        if self.journal.has_a_budget:  # the way back has marks too, and needs to know until it ends
+            self.made_out_of_bounds = {}
         for path in self.logs.grown():
             self.unseen.note_shared(path)
         self._changing.clear()  # they are still open. A tap tells of its next write, and the others are watched

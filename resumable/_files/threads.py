@@ -49,6 +49,8 @@ class Threads:
 
     def __init__(self) -> None:
         self._owner: threading.Thread | None = None
+        self._saving: threading.Thread | None = None
+        self._is_the_users_late = False
         self._last_files: weakref.WeakKeyDictionary[threading.Thread, str] = weakref.WeakKeyDictionary()
         self._writers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._late: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -61,7 +63,9 @@ class Threads:
         self._last_files[thread] = path
         # Beside another run, as in a sweep over threads, only its own thread is sure to work for this one.
         is_anothers = self._owner is not None and len(_owners) > 1 and thread is not self._owner
-        return thread not in self._late and not is_anothers
+        # A late thread may hand its work on, as to a queue's listener.
+        is_late = thread in self._late or (self._is_the_users_late and thread is not self._saving)
+        return not is_late and not is_anothers
 
     @contextmanager
     def owning(self) -> Iterator[None]:
@@ -84,4 +88,9 @@ class Threads:
             time.sleep(0.002)
 
     def note_checkpoint(self) -> None:
-        self._late = weakref.WeakSet(_busy())
+        self._late, self._saving, frames = weakref.WeakSet(_busy()), threading.current_thread(), sys._current_frames()
+        stacks = (
+            outward(frames.get(thread.ident or 0)) for thread in self._late if thread is not threading.main_thread()
+        )
+        self._is_the_users_late = any(is_user_module(module_of(frame)) for stack in stacks for frame in stack)
+        frames.clear()  # it has this very frame

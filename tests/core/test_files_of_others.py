@@ -375,3 +375,49 @@ def test_what_a_child_of_an_earlier_step_writes_after_the_save_stays():
     kill()
     assert go().steps == 10
     assert Path("job/out/log").read_text() == "result\n"
+
+
+def test_a_replay_does_not_empty_a_file_in_a_place_that_is_left_alone():
+    parts = {name: code.replace("out/", ".cache/") for name, code in EPOCH_LOG.items()}
+    write(set_up="os.makedirs('.cache', exist_ok=True)", **parts)
+    kill(at=15)
+    assert go().steps == 5
+    assert Path("job/.cache/1").read_text().split()[:5] == ["10", "11", "12", "13", "14"]
+
+
+def test_a_file_that_a_replay_begins_anew_and_a_child_adds_to_goes_back():
+    write(top=f"{EPOCH_LOG['top']}\nos.system(f'echo child >> out/{{epoch}}')", body=EPOCH_LOG["body"])
+    kill(at=16)
+    assert_goes_on_exactly(steps=5)
+
+
+def test_a_file_that_is_replaced_and_then_changed_by_another_job_in_the_same_step_stays():
+    body = """
+        descriptor, name = tempfile.mkstemp(dir='out')
+        with os.fdopen(descriptor, 'w') as file:
+            file.write(str(i))
+        os.replace(name, 'out/board')
+        if i == 12:
+            os.system('echo theirs >> out/board')
+    """
+    write(f"if i <= 12:{textwrap.indent(textwrap.dedent(body), '    ')}", "import tempfile")
+    kill()
+    assert_refused("out/board has been changed by something else")
+
+
+def test_what_a_late_thread_hands_to_another_stays():
+    set_up = """
+        from concurrent.futures import ThreadPoolExecutor
+        pool, go_on = ThreadPoolExecutor(1), threading.Event()
+        pool.submit(int).result()
+        def evaluate():
+            go_on.wait()
+            pool.submit(Path('out/score').write_text, 'of step 8').result()
+    """
+    body = (
+        "if i == 8:\n    threading.Thread(target=evaluate).start()\nif i == 11:\n    go_on.set()\n    time.sleep(0.3)"
+    )
+    write(body, set_up, options="ignore='go_on'")
+    kill(strict=False)
+    kill(at=10, strict=False, RESUMABLE_ALLOW_INEXACT="1")
+    assert Path("job/out/score").read_text() == "of step 8"

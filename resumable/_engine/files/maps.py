@@ -185,8 +185,8 @@ class MappedFiles:
             self._checkpoint = None
 
     def _is_made_by_the_replay(self, path: str) -> bool:
-        if not self._desk.bounds.covers(path):  # a temporary file, of which the journal says nothing
-            return (look(path).time or 0) >= self._recorder.logs.loops_began
+        if path in self._recorder.made_out_of_bounds:
+            return True
         with unheard():
             entries = [line.entry for line in self._desk.journal.read(self._replay_began) if line.entry.path == path]
         return any(map(_finds_it_empty, entries))

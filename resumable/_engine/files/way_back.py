@@ -98,7 +98,7 @@ class WayBack:
         self._undo(self._bring_back_carried)
         self._desk.own_logs.follow()
         self._replay.enter_context(making_again(self._in_the_replay))
-        self._replay.enter_context(self._recorder.replaying(self._desk.bounds.is_ignored))
+        self._replay.enter_context(self._recorder.replaying(self._desk.bounds.may_hold_output))
 
     def _mark_of(self, rank: int, head: Head) -> int:
         """A rank that the checkpoint lacks, as does one of an earlier release or another run, began after it."""
@@ -181,7 +181,9 @@ class WayBack:
                 continue
             try:
                 with unheard():
-                    steps += filter(None, [plan(path, history, self._recorder.logs, gone.get(path))])
+                    steps += filter(
+                        None, [plan(path, history, self._recorder.logs, gone.get(path), self._journal.launch)]
+                    )
             except InDoubt as doubt:
                 doubts[path] = str(doubt)
             except OSError as error:
@@ -326,6 +328,7 @@ class WayBack:
         self._ranks.gather(True)
         with self._desk.staying_at_the_end():
             self._carry_out(Undoing(self._recorder, self._held_now()), self._plan(lines, self._doubts))
+            self.displaced.note(self._lines(self._ranks.rank, *self._marks[1:3]), self._doubts.keys(), is_any=True)
             self._refuse()
         self._marks.append(self._recorder.mark())
 
@@ -372,7 +375,7 @@ class WayBack:
                         doubts.append(InDoubt("is shared, so the rows that were cut do not go back in"))
                     else:
                         lines = [it for it in lines if not isinstance(it.entry, Cut)]
-                    steps += filter(None, [plan(path, lines, self._recorder.logs)])
+                    steps += filter(None, [plan(path, lines, self._recorder.logs, launch=self._journal.launch)])
                 except InDoubt as doubt:
                     doubts.append(doubt)
             with self._desk.staying_at_the_end():
