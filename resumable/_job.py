@@ -22,12 +22,12 @@ from resumable._loops.open_loops import local, running
 from resumable._options import DRILL_VARIABLE, EXIT_FILE_VARIABLE, Options, backend, switched_on
 from resumable._plugins import adapters, ask, hearing_writers
 from resumable._progress import describe
+from resumable._retry import PAUSES, retrying
 from resumable._services import Services
 from resumable._state.layouts import require_known_layouts
 from resumable._state.records import Ending
 from resumable._state.scopes import Reach
 from resumable._storage.identity import establish_id
-from resumable._storage.retry import PAUSES, retrying
 from resumable._storage.store import Store
 
 

@@ -15,6 +15,7 @@ from resumable._engine.replay import Replay
 from resumable._engine.saver import FINAL, Saver
 from resumable._errors import Damaged, ResumeError, caution, notify
 from resumable._files.bounds import JOURNAL
+from resumable._retry import retrying
 from resumable._state.clock import has_launch_stamp
 from resumable._state.graph import Scan
 from resumable._state.records import Ending
@@ -26,7 +27,6 @@ from resumable._storage.afresh import set_run_aside
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import MANIFEST
 from resumable._storage.load import load_with
-from resumable._storage.retry import retrying
 from resumable._storage.store import LOG_ORIGINS, snapshot_series
 from resumable._storage.upgrade import take_over_bookkeeping
 

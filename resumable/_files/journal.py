@@ -20,6 +20,7 @@ import msgspec
 from msgspec import Struct
 
 from resumable._files.entries import AnyEntry, Entry, Found, look
+from resumable._retry import PAUSES, retrying
 
 #: A larger file is kept and brought back by a link, if it can be.
 SMALL_BYTES = 8 << 20
@@ -76,7 +77,8 @@ class Journal:
         self._images = 0
         #: Not on the way back to a checkpoint, where an image is needed for a moment and at any price.
         self.has_a_budget = True
-        self._kept_bytes: dict[str, int] = {}  # of the large images
+        self._kept_bytes: dict[str, int] = {}
+        self._kept = 0
         #: By inode, the images that are links to a file which the program may still write to.
         self._links: defaultdict[int, list[str]] = defaultdict(list)
 
@@ -139,7 +141,7 @@ class Journal:
         return name if self.keep_as(os.path.join(self.segment, name), path, found, may_link) else ""
 
     def keep_as(self, image: str, path: str, found: Found, may_link: bool) -> bool:
-        if found.size > SMALL_BYTES and self.has_a_budget and found.size > self.room():
+        if self.has_a_budget and found.size > self.room():
             return False
         if may_link and try_link(path, image):
             self.note_link(found.inode, image)
@@ -147,13 +149,17 @@ class Journal:
             return False
         else:
             _copy(path, image)
-        if found.size > SMALL_BYTES:
-            self._kept_bytes[image] = found.size
+        self._kept_bytes[image] = found.size
+        self._kept += found.size
         return True
 
     def room(self) -> float:
-        kept = sum(self._kept_bytes.values())
-        return SHARE_OF_THE_DISK * (kept + shutil.disk_usage(self.folder).free) - kept
+        return SHARE_OF_THE_DISK * (self._kept + shutil.disk_usage(self.folder).free) - self._kept
+
+    def release(self) -> None:
+        """The disk is full, and the program must have the space that it has freed."""
+        for image in list(self._kept_bytes):
+            self.drop(image)
 
     def note_link(self, inode: int, image: str) -> None:
         self._links[inode].append(image)
@@ -171,7 +177,7 @@ class Journal:
         self._links.pop(inode, None)
 
     def drop(self, image: str) -> None:
-        self._kept_bytes.pop(image, None)
+        self._kept -= self._kept_bytes.pop(image, 0)
         with suppress(FileNotFoundError):
             os.unlink(image)
 
@@ -244,7 +250,7 @@ class Journal:
 
     def _forget(self, folders: set[str]) -> None:
         for image in [it for it in self._kept_bytes if os.path.dirname(it) in folders] if folders else ():
-            del self._kept_bytes[image]
+            self._kept -= self._kept_bytes.pop(image)
         for inode, images in list(self._links.items()) if folders else ():
             if not any(os.path.dirname(image) not in folders and os.path.exists(image) for image in images):
                 del self._links[inode]
@@ -272,10 +278,13 @@ def write_json(path: str, value: object) -> None:
 
 
 def listing(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+    def names() -> list[str]:
+        try:
+            return os.listdir(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    return retrying(names, PAUSES[:2])
 
 
 def try_link(path: str, link: str) -> bool:

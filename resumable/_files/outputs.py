@@ -78,6 +78,12 @@ class Outputs:
     def links_to(self, inode: int) -> list[str]:
         return [link for link in self._by_inode.get(inode, ()) if look(link).inode == inode]
 
+    def release(self, path: str | None = None) -> None:
+        """Gives up one file's link, or all, so that a removal frees its space."""
+        for output in self.files.values() if path is None else filter(None, [self.files.get(path)]):
+            if output.link:
+                self._journal.drop(self._path_of(output))
+
     def before_edit(self, inode: int) -> None:
         """From here on, a link to this file needs the care that an image gets."""
         for link in self._by_inode.pop(inode, ()):
@@ -101,7 +107,7 @@ class Outputs:
         self._note_inodes()
 
     def _link_the_newest(self) -> None:
-        room = MOST_BYTES
+        room = min(MOST_BYTES, self._journal.room())
         for path, output in reversed(self.files.items()):
             if output.found.kind != "file" or output.found.size > room:
                 output.link = ""

@@ -42,6 +42,7 @@ from resumable._files.taps import Tap
 from resumable._files.threads import Threads
 from resumable._files.unseen import Growth, UnseenWrites
 from resumable._process import files_being_written, is_appending, path_of
+from resumable._retry import is_out_of_room
 
 P = ParamSpec("P")
 
@@ -74,6 +75,9 @@ def _recording(method: Callable[Concatenate[Recorder, P], None]) -> Callable[Con
                     raise ResumeError(f"{cause}. Make room beside {self.journal.folder}.", page="files") from error
                 self.failure = error
                 self.journal.note_break()
+                if is_out_of_room(error) and self.journal.has_a_budget:
+                    self.journal.release()
+                    self.outputs.release()
                 self._wake_up()
 
     return record
@@ -443,6 +447,8 @@ class Recorder:
         if is_replayed and self.images.lacking.pop(path, None) is not None:
             self.images.forget(path)
             raise OSError(f"there is no room to keep what {path} holds")
+        if path in self.images.lacking:
+            self.outputs.release(path)
         self.journal.add(Change(path, found, image, result, is_proved, moved_to, is_replayed))
         if fate != "unlinked" and found.kind == "file":
             self.outputs.before_edit(found.inode)

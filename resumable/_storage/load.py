@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 
 from resumable._errors import Damaged, ResumeError, notify
+from resumable._retry import retrying
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import MANIFEST
-from resumable._storage.retry import retrying
 from resumable._storage.store import Store, snapshot_series
 from resumable._storage.tensor_files import Seal, TensorFile
 

@@ -12,9 +12,9 @@ from resumable._arrays import PAGE
 from resumable._credentials.known import hide
 from resumable._errors import MALFORMED, Damaged, ResumeError, notify
 from resumable._progress import Progress
+from resumable._retry import is_out_of_room
 from resumable._storage.identity import ID
 from resumable._storage.ownership import PREFIX
-from resumable._storage.retry import is_out_of_room
 from resumable._storage.store import Store
 from resumable._storage.volume import Disk
 

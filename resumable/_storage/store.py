@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from resumable._arrays import PAGE, Array, Bytes
 from resumable._errors import Damaged, ResumeError
 from resumable._progress import Progress
+from resumable._retry import PAUSES, retrying
 from resumable._storage import format, ownership, tensor_files
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import MANIFEST
@@ -30,7 +31,6 @@ from resumable._storage.ownership import (
     is_temporary,
 )
 from resumable._storage.reader import Needs, Opener, read_checkpoint
-from resumable._storage.retry import PAUSES, retrying
 from resumable._storage.tensor_files import Seal, TensorFile
 from resumable._storage.volume import TEMPORARY, Disk, Volume, open_volume
 

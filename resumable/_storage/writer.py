@@ -9,12 +9,12 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from resumable._errors import Abandoned, SaveError, notify
+from resumable._retry import PAUSES, is_out_of_room
 from resumable._storage import retention
 from resumable._storage.copies import Copies
 from resumable._storage.draft import Entry
 from resumable._storage.finite import Inspector
 from resumable._storage.holdings import Holdings
-from resumable._storage.retry import PAUSES, is_out_of_room
 from resumable._storage.save import Part, Save
 from resumable._storage.store import Store
 

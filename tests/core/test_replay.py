@@ -398,7 +398,7 @@ def test_a_skipped_loop_knows_its_count_and_an_error_in_replayed_code_names_the_
                     pass
                 assert first.index == 3
                 if not (is_guarded and run.replaying):
-                    Path("made").mkdir()
+                    Path(".cache").mkdir()  # which no resume undoes
                 for item in loop(range(2), save_every=1):
                     if crash and item:
                         raise Crash

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import io
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from resumable._engine.files import own_logs
 from resumable._files import hearing, taps
-from resumable._files.bounds import JOURNAL, Bounds
+from resumable._files.bounds import JOURNAL, Bounds, is_within
 from resumable._files.journal import Head, Journal
 from resumable._files.origins import digest
 from resumable._files.recorder import Recorder
@@ -22,8 +23,12 @@ from resumable._protocols import Role
 from resumable._state.files import OutputFile
 from resumable._state.graph import Scan
 from resumable._storage.identity import read_id
-from resumable._storage.store import SET_ASIDE, Store
+from resumable._storage.ownership import PREFIX
+from resumable._storage.store import SET_ASIDE, SNAPSHOTS, Store
 from resumable._storage.volume import TEMPORARY, Disk
+
+#: What follows the run's directory in the paths of the library's own files. A script may delete those, as may anyone.
+_THE_RUNS_OWN = re.compile(rf"$|/({PREFIX}|{re.escape(TEMPORARY)}-|({SNAPSHOTS}/[^/]+/)?ckpt-\d{{8,18}}(/|$))")
 
 
 def _local_folder(store: Store) -> str:
@@ -50,8 +55,8 @@ class Desk:
         self.own_logs = own_logs.OwnLogs(self.recorder)
 
     def _spares(self, path: str) -> bool:
-        is_being_saved = path.startswith(self.folder) and os.path.basename(path).startswith(TEMPORARY)
-        return is_being_saved or is_left_alone(path)
+        is_the_runs = is_within(path, self.folder) and _THE_RUNS_OWN.match(path, len(self.folder)) is not None
+        return is_the_runs or is_left_alone(path)
 
     def tap_open_files(self, scan: Scan) -> None:
         """Finds the file objects that set-up code has opened, wherever they are held."""
@@ -66,6 +71,10 @@ class Desk:
 
     def note_names(self, scan: Scan) -> None:
         self.named |= {os.path.realpath(node.value) for node in scan.nodes if type(node.value) is LogFile}
+
+    def in_reach(self, scan: Scan) -> set[str]:
+        files = (handler.path() for _, handler in scan.objects() if isinstance(handler, OutputFile))
+        return {*self.named, *map(os.path.realpath, files)}
 
     def held(self) -> dict[str, taps.Tap]:
         """By path, the files that are open as Python's objects."""

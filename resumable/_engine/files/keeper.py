@@ -254,20 +254,21 @@ class Files(Observer):
             mark, has_journal = recorder.mark(), desk.journal.exists
             recorder.threads.note_checkpoint()
             desk.look_around()
-            carried = list(self._carried(desk))
+            carried = list(self._carried(desk, scan))
             recorder.link_outputs()
             pasts = recorder.pasts.for_checkpoint()
         self._in_flight = mark, min([mark, *(it.began for it in recorder.pasts.live)])
         needs = [*self._needs, self._in_flight][-self._keep :]
         return SavedFiles(*desk.site, needs, has_journal, pasts, carried, self._sizes)
 
-    def _carried(self, desk: Desk) -> Iterator[CarriedFile]:
+    def _carried(self, desk: Desk, scan: Scan) -> Iterator[CarriedFile]:
         known, unseen = desk.recorder.logs, desk.recorder.unseen
         for path in dict.fromkeys([*known.carried(), *sorted(unseen.from_set_up & unseen.changed)]):
             try:
                 content = files.read_content(Path(path)) if look(path).kind == "file" else None
             except Unstorable as error:
-                self._program.warn_once(f"{error.reason}, so it will be lost if set-up code empties it.", page="files")
+                if path not in desk.in_reach(scan):  # or its variable has been warned of
+                    warn_of_loss(f"{error.reason}, and set-up code writes it anew. {error.remedy}.", page="files")
                 continue
             tree = None if content is None else Encoder().encode(content)
             yield CarriedFile(path, tree, known.origins.get(path), path in known.shared, path in unseen.from_set_up)
