@@ -154,7 +154,10 @@ class Journal:
         return True
 
     def room(self) -> float:
-        return SHARE_OF_THE_DISK * (self._kept + shutil.disk_usage(self.folder).free) - self._kept
+        return SHARE_OF_THE_DISK * (self._kept + self._free()) - self._kept
+
+    def _free(self) -> int:
+        return shutil.disk_usage(self.folder).free
 
     def release(self) -> None:
         """The disk is full, and the program must have the space that it has freed."""
@@ -164,6 +167,13 @@ class Journal:
     def note_link(self, inode: int, image: str) -> None:
         self._links[inode].append(image)
 
+    def find_links(self, inode: int) -> None:
+        """Takes note of those that earlier launches and other ranks have made."""
+        for folder, _, names in os.walk(os.path.dirname(self.folder)):
+            paths = (os.path.join(folder, name) for name in names)
+            self._links[inode] += [path for path in paths if look(path).inode == inode]
+        self._links[inode] = list(dict.fromkeys(self._links[inode]))
+
     def links_to(self, inode: int) -> list[str]:
         return [image for image in self._links.get(inode, ()) if look(image).inode == inode]
 
@@ -171,6 +181,9 @@ class Journal:
         """A file is about to be written in place, so the images that are links to it become copies."""
         first = None
         for image in self.links_to(inode):
+            if first is None and self.has_a_budget and os.path.getsize(image) > self._free() * SHARE_OF_THE_DISK:
+                self.drop(image)
+                continue
             if first is None or not try_link(first, f"{image}.copy"):
                 _copy(image, f"{image}.copy")
             os.replace(f"{image}.copy", first := image)
@@ -297,7 +310,12 @@ def try_link(path: str, link: str) -> bool:
 
 def _copy(path: str, copy: str) -> None:
     status = os.stat(path)
-    shutil.copyfile(path, copy)
+    try:
+        shutil.copyfile(path, copy)
+    except OSError:
+        with suppress(FileNotFoundError):
+            os.unlink(copy)  # it may have filled the disk
+        raise
     os.chmod(copy, status.st_mode & 0o777)  # a private file stays private
     os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
 

@@ -218,7 +218,13 @@ class Recorder:
 
     @_recording
     def moving(self, path: str, target: str) -> None:
-        if path == target or not (self._covers(target, True) | self._covers(path, True)):
+        for inner in _within(path) if self._may_hold_output is not None else ():
+            if self._covers(path + inner, True) and path + inner in self._guarded:
+                self._guarded.add(target + inner)
+            self._covers(target + inner, True)
+        if path not in self.made_out_of_bounds:
+            self.made_out_of_bounds.pop(target, None)
+        if path == target or not (self._covers(target) or self._covers(path) or self._guarded):
             return
         for inner in _within(path):
             found, until = look(path + inner), path + inner in self._changing and path + inner in files_being_written()

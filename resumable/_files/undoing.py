@@ -117,6 +117,7 @@ class Undoing:
         """What is written to an open file would be lost with its name."""
         if not step.present.size:
             return
+        self._make_sure_of_names(step)
         with self.changing(step.path, is_in_place=True), self._alone_with(step.path) as file:
             _cut(file, [(0, step.present.size)])
             if step.path not in self.held and not os.fstat(file.fileno()).st_size and step.target != NOTHING:
@@ -165,7 +166,17 @@ class Undoing:
         own_names = {step.source, *self._recorder.outputs.links_to(image.inode)}
         return image.size == step.target.size > SMALL_BYTES and not step.cuts and image.names == len(own_names)
 
+    def _make_sure_of_names(self, step: Step) -> None:
+        """What is written in place reaches all names of the inode: images, and perhaps other files of the user's."""
+        found, journal = look(step.path), self._recorder.journal
+        if found.names > 1:
+            journal.find_links(found.inode)
+            journal.part_from(found.inode)
+        if look(step.path).names > 1 and found.inode != step.target.inode:
+            raise InDoubt("is open, and has another name whose content must stay")
+
     def _write_in_place(self, step: Step) -> None:
+        self._make_sure_of_names(step)
         if step.source == step.path:
             self._cut_in_place(step)
             return

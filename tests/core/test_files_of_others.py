@@ -421,3 +421,37 @@ def test_what_a_late_thread_hands_to_another_stays():
     kill(strict=False)
     kill(at=10, strict=False, RESUMABLE_ALLOW_INEXACT="1")
     assert Path("job/out/score").read_text() == "of step 8"
+
+
+@pytest.mark.parametrize(
+    "deed", ["os.replace('out/next', 'out/now')", "os.remove('out/now'), os.link('out/next', 'out/now')"]
+)
+def test_a_file_that_is_put_back_in_place_spoils_no_other_name_of_its_inode(deed):
+    Path("job/out").mkdir(parents=True)
+    for name in ("now", "next"):
+        Path("job/out", name).write_text(name)
+        os.utime(f"job/out/{name}", (1e9, 1e9))
+    write(f"if i == 12:\n    {deed}", "logging.getLogger('held').addHandler(logging.FileHandler('out/now'))")
+    kill()
+    go(DIE="10")
+    assert Path("job/out/next").read_text() == "next"
+
+
+def test_a_file_that_made_way_for_one_from_an_ignored_folder_stays_too():
+    for name in ("out/data", "inbox/new"):
+        Path("job", name).parent.mkdir(parents=True)
+        Path("job", name).write_text(name)
+    body = "if i == 12:\n    os.rename('out/data', 'out/old')\n    os.rename('inbox/new', 'out/data')"
+    write(body, options="ignore='inbox/'")
+    kill()
+    kill(at=10)
+    assert tree("job/out") == {"old": b"out/data", "data": b"inbox/new"}
+
+
+def test_a_replay_that_renames_an_ignored_folder_is_undone():
+    top = "shutil.rmtree('out/last', True)\nos.rename('out/now', 'out/last')\nos.mkdir('out/now')"
+    write(
+        "Path(f'out/now/{i}').write_text(str(i))", "os.makedirs('out/now', exist_ok=True)", top, options="ignore='out/'"
+    )
+    kill(at=16)
+    assert_goes_on_exactly(steps=5)

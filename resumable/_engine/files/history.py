@@ -12,6 +12,8 @@ from resumable._engine.files.desk import Desk
 from resumable._errors import MALFORMED
 from resumable._files.entries import Append, Change, Made
 from resumable._files.journal import BROKEN, Head, Journal, Line, listing, read_head
+from resumable._files.moves import stranded
+from resumable._files.plan import by_path
 from resumable._files.whence import Site, Whence
 
 
@@ -65,24 +67,24 @@ def _read(
         history.gap = f"{folder} does not reach back that far"
         return
     whence = Whence(Site(head.run, head.location, head.home), desk.site, rank in history.natives, is_in_use)
-    places: dict[str, str | None] = {}
-    stranded: set[str] = set()  # where a file has gone that cannot go back, so that it must stay there
-    for line in journal.read(mark):
-        entry = line.entry
-        if entry.path not in places:
-            places[entry.path] = whence.here(entry.path)
-        here = places[entry.path]
-        if entry.path in stranded or (here is not None and desk.bounds.is_spared(here)):
-            if isinstance(entry, Change) and entry.moved_to:
-                stranded.add(entry.moved_to)
-        elif here is not None:
-            history.lines.append(line._replace(entry=replace(entry, path=here), rank=rank))
-        elif isinstance(entry, Change | Append | Made) and not desk.bounds.is_ignored(entry.path):
-            history.unplaced.add(entry.path)
-    results = _results([line for line in history.lines if line.rank == rank], head.results) if head.results else set()
+    lines = list(journal.read(mark))
+    places = {path: whence.here(path) for path in {line.entry.path for line in lines}}
+    spared = {path for path, here in places.items() if desk.bounds.is_spared(here or path)}
+    unplaced = {path for path, here in places.items() if here is None}
+    left = stranded(by_path(lines), spared | unplaced)
+    deeds = {line.entry.path for line in lines if isinstance(line.entry, Change | Append | Made)}
+    history.unplaced |= (unplaced - spared) & deeds
+    own = [_placed(line, places, rank) for line in lines if line.entry.path not in left]
+    results = _results(own, head.results) if head.results else set()
     history.standing |= {path for path in results if os.path.isdir(path)}
-    left = {*results, *(places.get(path) for path in stranded)}
-    history.lines = [line for line in history.lines if line.entry.path not in left]
+    history.lines += [line for line in own if line.entry.path not in results]
+
+
+def _placed(line: Line, places: dict[str, str | None], rank: int) -> Line:
+    entry = replace(line.entry, path=places[line.entry.path])
+    if isinstance(entry, Change) and entry.moved_to:
+        entry = replace(entry, moved_to=places.get(entry.moved_to) or "")
+    return line._replace(entry=entry, rank=rank)
 
 
 def _results(lines: list[Line], loops_ended: int) -> set[str]:

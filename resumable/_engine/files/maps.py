@@ -215,13 +215,12 @@ class MappedFiles:
         """For a write. Raises `InDoubt`."""
         assert self._checkpoint is not None
         entry = self._maps.entries.get(path)
-        if entry is None and path not in self._fresh and self._is_made_by_the_replay(path):
-            self._fresh.add(path)
+        is_replayed = entry is None and self._is_made_by_the_replay(path)
         if entry.is_shared if entry is not None else other_writers([path]):
             raise InDoubt(_NOT_OURS)
-        if path in self._fresh:
+        if is_replayed or (path in self._fresh and path in self._judged):
             return
-        if path not in self._judged:
+        if path not in self._judged and path not in self._fresh:
             record = self._checkpoint.ranks[0]
             is_only_read = any(value == saved.digest() for _, value in record.settings.values())
             if record.files is not None or is_only_read:
