@@ -90,7 +90,7 @@ def test_skipped_samples_are_not_loaded(tmp_path, workers):
             return index
 
     def run(crash):
-        with Run("run"):
+        with Run("run", ignore="./loaded"):
             for i, _ in enumerate(loop(DataLoader(Noting(), num_workers=workers), save_every=91)):
                 if crash and i == 95:
                     raise Crash
