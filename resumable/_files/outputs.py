@@ -119,9 +119,9 @@ class Outputs:
                 output.link = name if try_link(path, os.path.join(self._folder, name)) else ""
 
     def wiped(self, since: int) -> dict[str, bool]:
-        """The paths that are gone from a folder that has changed since then, so perhaps not by hand between launches.
+        """The paths that are gone from a folder that has changed since then, or that has lost them all.
 
-        True for each whose folder has lost all of them.
+        Others have been deleted by hand. True for each whose folder has been cleared since then.
         """
         by_folder: defaultdict[str, list[str]] = defaultdict(list)
         for path in self.files:
@@ -129,9 +129,16 @@ class Outputs:
         found: dict[str, bool] = {}
         for folder, paths in by_folder.items():
             gone = [path for path in paths if look(path).kind == "nothing"]
-            if gone and _has_changed(folder, since):
-                found |= dict.fromkeys(gone, gone == paths)
+            has_changed = bool(gone) and _has_changed(folder, since)
+            is_cleared = bool(gone) and not any(_is_from_before(look(path), since) for path in paths)
+            if has_changed or is_cleared:
+                found |= dict.fromkeys(gone, has_changed and is_cleared)
         return found
+
+
+def _is_from_before(found: Found, since: int) -> bool:
+    """Set-up code may make some of them anew, such as a log or a subfolder."""
+    return found.kind in ("file", "link") and (found.time or 0) < since
 
 
 def _has_changed(folder: str, since: int) -> bool:

@@ -161,7 +161,13 @@ class Recorder:
         is_at_risk = is_whole and self._may_hold_output is not None and self._may_hold_output(path)
         if is_at_risk and path not in self.made_out_of_bounds and look(path).kind == "file":
             self._guarded.add(path)
-        return self.is_in_bounds(path) and (self.unseen.is_alone(path) or self.threads.may_record(path))
+        if not self.is_in_bounds(path):
+            return False
+        if self.unseen.is_alone(path) or self.threads.may_record(path):
+            return True
+        self.outputs.release(path)  # it is not undone, but must come back if set-up code clears its folder
+        self.outputs.touch(path)
+        return False
 
     # What is done to paths
 

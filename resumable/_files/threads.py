@@ -37,6 +37,10 @@ def _holds_a_batch(waiting: FrameType) -> bool:
     return any(type(value) in (list, dict, deque) and value for it in frames for value in read_locals(it).values())
 
 
+def _hands_on_work(module: str) -> bool:
+    return module == "socketserver" or is_user_module(module)
+
+
 def _busy() -> set[threading.Thread]:
     frames = sys._current_frames()
     del frames[threading.get_ident()]
@@ -92,5 +96,5 @@ class Threads:
         stacks = (
             outward(frames.get(thread.ident or 0)) for thread in self._late if thread is not threading.main_thread()
         )
-        self._is_the_users_late = any(is_user_module(module_of(frame)) for stack in stacks for frame in stack)
+        self._is_the_users_late = any(_hands_on_work(module_of(frame)) for stack in stacks for frame in stack)
         frames.clear()  # it has this very frame

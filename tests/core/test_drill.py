@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import signal
+import subprocess
 import sys
 import textwrap
 import threading
@@ -11,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from drilling import forked_drill
+from harness import wait_until
 from resumable._probe.walk import Walk
 from resumable._tools.cli import main
 from resumable._tools.drill.workspace import Workspace
@@ -309,6 +312,16 @@ def test_what_the_command_removes_or_renames_comes_back_and_a_download_stays(tmp
     before = files_in(tmp_path)
     assert_verdict(forked_drill(tmp_path, train), "unknown", "exited with 3")
     assert files_in(tmp_path) == before | {tmp_path / "data": b""} and (tmp_path / "latest").is_symlink()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_drill_that_is_ended_by_a_signal_puts_the_files_back(tmp_path, script, number):
+    (tmp_path / "best").write_text("the user's")
+    train = script(after="open('best', 'w').close()\nimport time\ntime.sleep(60)")
+    with subprocess.Popen([sys.executable, "-m", "resumable", "drill", "--", sys.executable, train]) as process:
+        wait_until(lambda: not (tmp_path / "best").read_text())
+        process.send_signal(number)
+    assert (process.returncode, (tmp_path / "best").read_text()) == (128 + number, "the user's")
 
 
 def test_an_interrupted_tidying_keeps_the_copies(tmp_path, script, monkeypatch):

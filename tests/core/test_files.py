@@ -49,6 +49,12 @@ SCRIPTS = {
         "log.addHandler(logging.handlers.RotatingFileHandler('out/train.log', maxBytes=20, backupCount=2))",
         "body": "log.error('step %d', i)",
     },
+    "logging that buffers": {
+        "set_up": "import logging.handlers as it\nlog = logging.getLogger('train')\n"
+        "log.addHandler(it.MemoryHandler(4, 99, logging.FileHandler('out/train.log')))",
+        "body": "log.error('step %d', i)",
+        "after": "logging.shutdown()",
+    },
     "prints that go to a file": {
         "set_up": "sys.stdout = open('out/train.log', 'w')",
         "body": "print(i)",
@@ -278,10 +284,22 @@ def test_a_database_is_told_of_and_refused():
 
 
 def test_too_many_files_in_a_folder_that_set_up_empties_are_refused():
-    set_up = "if os.environ.get('WIPE'):\n    shutil.rmtree('out')\n    os.mkdir('out')"
-    write(f"for n in range({outputs.MOST_FILES // 8}):\n    Path(f'out/{{i}}-{{n}}').touch()", set_up)
+    set_up = "shutil.rmtree('out')\nos.mkdir('out')\nlog = open('out/log', 'w')"
+    body = f"for n in range({outputs.MOST_FILES // 8}):\n    Path(f'out/{{i}}-{{n}}').touch()"
+    write(f"{body}\nprint(i, file=log)", set_up)
     kill()
-    assert "out has been emptied as the script started" in go(WIPE="1").output
+    assert "out has been emptied as the script started" in go().output
+
+
+def test_outputs_that_an_earlier_launch_has_cleared_come_back():
+    set_up = (
+        "for path in Path('out').iterdir():\n    path.unlink()\nos.environ.get('EARLY') and os.kill(os.getpid(), 9)"
+    )
+    write("Path(f'out/{i}').write_text(str(i))", set_up)
+    kill()
+    kill(EARLY="1")
+    time.sleep(0.1)
+    assert_goes_on_exactly()
 
 
 def test_files_that_the_user_has_deleted_stay_deleted():

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -105,6 +107,8 @@ class Desk:
             if handler.role is Role.LOG:
                 handler.flush()
         own_logs.flush()
+        for buffering in _buffering_handlers():
+            buffering.flush()
         taps.note_layers(handler.target for _, handler in scan.objects() if isinstance(handler, OutputFile))
         self.recorder.flush()
 
@@ -133,6 +137,12 @@ class Desk:
         """How to name the path in `ignore=`."""
         shown = self.shown(path)
         return shown if os.sep in shown else os.path.join(os.curdir, shown)
+
+
+def _buffering_handlers() -> list[logging.Handler]:
+    kind = getattr(sys.modules.get("logging.handlers"), "MemoryHandler", ())
+    loggers = [logging.root, *list(logging.root.manager.loggerDict.values())] if kind else []
+    return [it for logger in loggers for it in getattr(logger, "handlers", ()) if isinstance(it, kind)]
 
 
 def _home() -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import signal
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from resumable._probe import clock
+from resumable._signals import catching
 from resumable._tools.drill.launch import (
     Inconclusive,
     Launch,
@@ -29,6 +31,8 @@ from resumable._tools.drill.workspace import Workspace
 
 _STARTUP = str(Path(clock.__file__).with_name("startup"))
 _MOST_OF_A_KIND = 3  # the most findings of one kind that a report lists
+
+_ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def drill(
@@ -51,7 +55,7 @@ def drill(
     if isinstance(command, str):
         raise TypeError("give the command as a list of arguments, such as ['python', 'train.py']")
     launch = command if callable(command) else command_launcher(command, cwd)
-    with tempfile.TemporaryDirectory(prefix="resumable-drill-") as folder:
+    with tempfile.TemporaryDirectory(prefix="resumable-drill-") as folder, catching(_ENDINGS, _end):
         scratch = os.path.realpath(folder)
         workspace = Workspace(os.path.realpath(cwd or os.curdir), scratch)
         try:
@@ -60,6 +64,11 @@ def drill(
             workspace.close()
     report.notes += workspace.notes
     return report
+
+
+def _end(number: signal.Signals) -> None:
+    """By an exception, so that the files are put back."""
+    raise SystemExit(128 + number)
 
 
 class _Trials:
