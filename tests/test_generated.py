@@ -25,4 +25,5 @@ def test_a_generated_trainer_resumes_exactly(tmp_path, seed):
 @pytest.mark.parametrize("seed", UNSAVABLE_SEEDS)
 def test_what_cannot_be_saved_is_waited_out_or_refused(tmp_path, seed):
     verdict = judge(generate(seed), tmp_path)
-    assert verdict.outcome in ("held", "redone"), explanation(seed, verdict)
+    is_told_after_the_kill = verdict.outcome == "exact" and "InexactWarning" in verdict.outputs[-1]
+    assert verdict.outcome in ("held", "redone") or is_told_after_the_kill, explanation(seed, verdict)

@@ -50,7 +50,7 @@ def main():
     for name in NAMES:
         for sample in range(SAMPLES):
             advance(held, name, sample, SET_UP)
-    with resumable.Run("run", bar="none", background=False):
+    with resumable.Run("run", bar="none", background=False, ignore="LAST_STEP"):
         for step in resumable.loop(range(9), "train", save_every=3):
             advance_all(held, step)
             if step == LAST_STEP:
