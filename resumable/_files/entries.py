@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 from typing import Annotated, Literal
@@ -39,6 +40,10 @@ def look(path: str) -> Found:
             return Found("link", target=os.readlink(path))
     except (FileNotFoundError, NotADirectoryError):
         return NOTHING
+    except OSError as error:
+        if error.errno not in (errno.ENAMETOOLONG, errno.EACCES, errno.ELOOP):
+            raise
+        return Found("other")  # the program cannot change it either
     return described(status)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
@@ -42,10 +43,12 @@ class Outputs:
     def __contains__(self, path: str) -> bool:
         return path in self._touched or path in self.files
 
-    def load(self) -> None:
-        """Raises one of `MALFORMED` if the index is damaged."""
+    def load(self, here: Callable[[str], str | None]) -> None:
+        """`here` says where a path is now, if anywhere. Raises one of `MALFORMED` if the index is damaged."""
         with suppress(FileNotFoundError), open(os.path.join(self._journal.folder, _INDEX), "rb") as file:
-            self.is_whole, self.files = msgspec.convert(json.load(file), tuple[bool, dict[str, Output]])
+            self.is_whole, files = msgspec.convert(json.load(file), tuple[bool, dict[str, Output]])
+            self.files = {now: output for path, output in files.items() if (now := here(path)) is not None}
+            self._touched |= dict.fromkeys(self.files.keys() - files.keys())  # so that the index names them anew
         self._note_inodes()
 
     def _note_inodes(self) -> None:

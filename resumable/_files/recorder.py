@@ -163,7 +163,7 @@ class Recorder:
             self._guarded.add(path)
         if not self.is_in_bounds(path):
             return False
-        if self.unseen.is_alone(path) or self.threads.may_record(path):
+        if self.unseen.is_alone(path) or self.threads.may_record(path, self._may_hold_output is not None):
             return True
         self.outputs.release(path)  # it is not undone, but must come back if set-up code clears its folder
         self.outputs.touch(path)

@@ -37,6 +37,11 @@ def _holds_a_batch(waiting: FrameType) -> bool:
     return any(type(value) in (list, dict, deque) and value for it in frames for value in read_locals(it).values())
 
 
+def _is_a_pools(thread: threading.Thread) -> bool:
+    top = sys._current_frames().get(thread.ident or 0)
+    return any(module_of(frame) == "concurrent.futures.thread" for frame in outward(top))
+
+
 def _hands_on_work(module: str) -> bool:
     return module == "socketserver" or is_user_module(module)
 
@@ -60,7 +65,7 @@ class Threads:
         self._late: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._never_idle: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
-    def may_record(self, path: str) -> bool:
+    def may_record(self, path: str, is_replaying: bool) -> bool:
         """Called by a thread that is about to change a file."""
         thread = threading.current_thread()
         self._writers.add(thread)
@@ -68,7 +73,7 @@ class Threads:
         # Beside another run, as in a sweep over threads, only its own thread is sure to work for this one.
         is_anothers = self._owner is not None and len(_owners) > 1 and thread is not self._owner
         # A late thread may hand its work on, as to a queue's listener.
-        is_late = thread in self._late or (self._is_the_users_late and thread is not self._saving)
+        is_late = thread in self._late or (self._is_the_users_late and thread is not self._saving and not is_replaying)
         return not is_late and not is_anothers
 
     @contextmanager
@@ -89,6 +94,12 @@ class Threads:
         while waiting := [it for it in _busy() if it in self._writers and it not in self._never_idle]:
             if time.monotonic() > deadline:
                 self._never_idle.update(waiting)
+            time.sleep(0.002)
+
+    def wait_for_pools(self) -> None:
+        """At the end of a replay, whose jobs must not write once the files have gone back."""
+        deadline = time.monotonic() + PATIENCE
+        while time.monotonic() < deadline and any(it not in self._late and _is_a_pools(it) for it in _busy()):
             time.sleep(0.002)
 
     def note_checkpoint(self) -> None:

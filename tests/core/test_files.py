@@ -88,6 +88,10 @@ SCRIPTS = {
         "body": "Path(f'out/{epoch}/{i}').touch()\n"
         "with open(f'out/{epoch}/log', 'a') as file:\n    print(i, file=file)",
     },
+    "a child at the top of the epoch clears its folder": {
+        "top": "os.system(f'rm -rf out/{epoch}; mkdir out/{epoch}')",
+        "body": "Path(f'out/{epoch}/{i}').write_text(str(i))\nprint(i, file=open(f'out/{epoch}/log', 'a'), flush=True)",
+    },
     "a pool that is waited for": {
         "set_up": "from concurrent.futures import ThreadPoolExecutor\npool = ThreadPoolExecutor(1)",
         "body": "pool.submit(os.mkdir, f'out/{i}').result()",

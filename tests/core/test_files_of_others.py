@@ -111,8 +111,10 @@ def test_a_copy_of_a_run_does_not_touch_the_originals_files():
     assert tree("job/out") == before
 
 
-def test_a_project_that_is_moved_as_a_whole_goes_on():
-    write(f"{REWRITE}\nos.mkdir(f'out/{{i}}')\nprint(i, file=open('out/log', 'a'), flush=True)")
+@pytest.mark.parametrize("set_up", ["", "shutil.rmtree('out')\nos.mkdir('out')"])
+def test_a_project_that_is_moved_as_a_whole_goes_on(set_up):
+    body = "os.mkdir(f'out/{i}')\nPath(f'out/{i}/a').write_text('a')\nprint(i, file=open('out/log', 'a'), flush=True)"
+    write(f"{REWRITE}\n{body}", set_up)
     kill()
     shutil.copytree("job", "moved")
     before = tree("job/out")

@@ -92,14 +92,18 @@ class Desk:
         recorder, held = self.recorder, self.held()
         self.own_logs.drop_closed()
         self.own_logs.follow()
-        others = [path for path in files_being_written() if path not in held and self.bounds.covers(path)]
         for path in held:
             recorder.note_held(path)
         for path in self.named:
             recorder.expect_growth(path, "does")
+        self.watch_what_c_holds()
+
+    def watch_what_c_holds(self) -> None:
+        held = self.held()
+        others = [path for path in files_being_written() if path not in held and self.bounds.covers(path)]
         mapped = mapped_files() if others else set()  # a map is an array's, or a database's adapter's
         for path in set(others) - self.own_logs.followed - mapped:
-            recorder.note_held_in_c(path)
+            self.recorder.note_held_in_c(path)
 
     def flush(self, scan: Scan) -> None:
         """Writes out all that the program has buffered."""

@@ -146,6 +146,7 @@ class Files(Observer):
     def arriving(self, scan: Scan) -> Iterator[None]:
         """Undoes what the replay has done. The block restores the objects, among them the logs'."""
         assert self._way_back is not None and self._desk is not None
+        self._desk.recorder.threads.wait_for_pools()
         self._desk.flush(scan)
         self._way_back.arrive()
         with files.putting_back_by(self._way_back.put_back):

@@ -38,6 +38,10 @@ from resumable._state.records import CarriedFile, SavedFiles
 from resumable._storage.checkpoint import Checkpoint
 
 _MOST_TOLD = 5
+_SPOILED = (
+    "has been changed from C or by another process, as the code above the inner loop ran again. "
+    "Put that code under `if not run.replaying:`"
+)
 
 
 class WayBack:
@@ -63,6 +67,7 @@ class WayBack:
         self._marks: list[int] = []
         self._doubts: dict[str, str] = {}
         self._brought_back: set[str] = set()
+        self._before_the_replay: dict[str, Found] = {}
         #: The mark that the files go back to.
         self._since = 0
         #: A variable that differs, as if set-up code had read the loops' output.
@@ -97,6 +102,9 @@ class WayBack:
             self._refuse_if_output_is_read(self._saved, self._checkpoint)
         self._undo(self._bring_back_carried)
         self._desk.own_logs.follow()
+        self._desk.watch_what_c_holds()
+        known = [*self._recorder.outputs.files, *self._brought_back]
+        self._before_the_replay = {path: look(path) for path in known}
         self._replay.enter_context(making_again(self._in_the_replay))
         self._replay.enter_context(self._recorder.replaying(self._desk.bounds.may_hold_output))
 
@@ -245,10 +253,10 @@ class WayBack:
     def _wiped_outputs(self) -> list[Step]:
         """Brings back the loops' earlier files that set-up code has removed."""
         outputs, steps = self._recorder.outputs, []
-        if self._saved is None or self._ranks.rank not in self._history.natives:
+        if self._saved is None or self._ranks.rank not in self._history.journals:
             return []
         try:
-            outputs.load()
+            outputs.load(self._here)
         except MALFORMED as error:
             notify(f"{self._journal.folder} has a damaged list of outputs, which is begun anew: {error}")
         changes = first_changes(self._history.lines)
@@ -329,8 +337,28 @@ class WayBack:
         with self._desk.staying_at_the_end():
             self._carry_out(Undoing(self._recorder, self._held_now()), self._plan(lines, self._doubts))
             self.displaced.note(self._lines(self._ranks.rank, *self._marks[1:3]), self._doubts.keys(), is_any=True)
+            self._mend_unheard({line.entry.path for line in lines if isinstance(line.entry, Change)})
             self._refuse()
         self._marks.append(self._recorder.mark())
+
+    def _mend_unheard(self, heard: set[str]) -> None:
+        """A child process of the replay may have removed or emptied earlier output, or changed a database."""
+        outputs, logs, steps = self._recorder.outputs, self._recorder.logs, []
+        contents = {self._here(it.path): it for it in self._saved.carried} if self._saved else {}
+        undoing = Undoing(self._recorder, self._held_now())
+        for path, before in self._before_the_replay.items():
+            now = what_is_at(path)
+            is_intact = before == NOTHING or (now.kind == before.kind and now.size >= before.size)
+            if is_intact or path in heard or path in logs.shared:
+                continue
+            if path in contents:
+                self._try(partial(Carried(undoing, logs, {}).write, path, content_of(contents[path]) or b"", 0))
+            elif (image := outputs.image_of(outputs.files[path])) or before.kind != "file":
+                steps.append(Step(path, now, before, image))
+            else:
+                self._doubts[path] = _SPOILED
+        self._doubts |= dict.fromkeys(self._recorder.unseen.changed, _SPOILED)
+        self._carry_out(undoing, steps)
 
     def _held_now(self) -> set[str]:
         return {*self._undoing.held, *self._desk.keeping_their_inodes()}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from resumable._files.appends import InDoubt
 from resumable._files.entries import NOTHING, Change, Found, look
-from resumable._files.journal import Journal, Line
+from resumable._files.journal import BROKEN, Journal, Line
 from resumable._files.logs import Logs
 from resumable._files.moves import stranded
 from resumable._files.plan import Step, by_path, plan
@@ -119,6 +119,8 @@ class Workspace:
         now = time.time_ns()  # a process writes out its buffers after its last entry
         histories = by_path(line._replace(death=now) for line in self._ground.lines())
         steps, proved = {}, set()
+        if any(Path(self._ground.journals).glob(f"*/{BROKEN}")):
+            self.notes.append("a trial could not record all that it did to files, so some may not have been put back")
         for path, lines in histories.items():
             try:
                 steps[path] = plan(path, lines, Logs())
