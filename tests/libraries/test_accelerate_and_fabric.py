@@ -32,7 +32,7 @@ def test_skipped_samples_are_not_loaded(case):
     with pytest.raises(Crash):
         attempt(train, "run", crash_at=10)  # in the last epoch, after four batches of two
     os.remove(LOADS)
-    attempt(train, "run")
+    attempt(train, "run", ignore=[f"./{LOADS}"])
     assert os.path.getsize(LOADS) == SAMPLES - 8
 
 

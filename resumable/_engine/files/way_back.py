@@ -281,10 +281,10 @@ class WayBack:
         for path, origin in self._recorder.logs.origins.items() if self._ranks.rank == 0 else ():
             self._try(partial(carried.drop_repeated, path, origin.size, origin))
 
-    def _try(self, deed: Callable[[], int]) -> int:
+    def _try(self, deed: Callable[[], int | None]) -> int:
         try:
             with unheard():
-                return deed()
+                return deed() or 0
         except InDoubt as doubt:
             self._doubts[doubt.args[0]] = doubt.args[1]
             return 0
