@@ -91,6 +91,8 @@ class Threads:
 
     def wait(self) -> None:
         deadline = time.monotonic() + PATIENCE
+        if any(thread is not threading.current_thread() for thread in self._writers):
+            time.sleep(0.002)  # since Python 3.13 a job skips the queue, and its worker looks idle until it wakes
         while waiting := [it for it in _busy() if it in self._writers and it not in self._never_idle]:
             if time.monotonic() > deadline:
                 self._never_idle.update(waiting)

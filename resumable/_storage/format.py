@@ -97,7 +97,10 @@ def manifest_text(data: Bytes, on_mended: Callable[[str], None]) -> bytes:
     """The bytes of a manifest's file, mended if one is damaged."""
     if data.nbytes > MAX_MANIFEST_BYTES + _BODY_AT:
         raise Damaged(f"{MANIFEST} is larger than the limit of {MAX_MANIFEST_BYTES >> 30} GiB")
-    text = data.tobytes()
+    try:
+        text = data.tobytes()
+    except MemoryError:
+        raise Damaged(f"{MANIFEST} has {data.nbytes} bytes, for which there is no memory") from None
     if _is_sealed(text) or (mended := _mended(text)) is None:
         return text
     on_mended(MANIFEST)

@@ -207,13 +207,15 @@ def test_an_idle_worker_is_told_from_a_busy_one():
         return threads._is_idle(sys._current_frames()[thread.ident])
 
     jobs, release = queue.Queue(), threading.Event()
-    (waiter := threading.Thread(target=jobs.get)).start()
+    (waiter := threading.Thread(target=jobs.get, daemon=True)).start()
     with ThreadPoolExecutor(1) as pool:
         worker = pool.submit(threading.current_thread).result()
         wait_until(lambda: is_idle(waiter) and is_idle(worker))
         pool.submit(release.wait)
-        assert not is_idle(worker)
-        release.set()
+        try:
+            wait_until(lambda: not is_idle(worker), seconds=5)
+        finally:
+            release.set()
     jobs.put(None)
     waiter.join()
 

@@ -24,8 +24,10 @@ def names_and_hashes(run, threshold):
     return settings | {"the epoch's item": rank["record"]["loops"][0]["item"], "the next item": rank["next_item"]}
 
 
-def crash(*arguments):
-    raise Crash
+def crash(process, number, kill=os.kill):
+    if process == os.getpid():
+        raise Crash
+    kill(process, number)
 
 
 def written_now(monkeypatch, folder, threshold, shift):
