@@ -8,18 +8,19 @@ import time
 from contextlib import chdir, nullcontext
 from pathlib import Path
 
-import torch
 from common import in_new_process, table
 
 import resumable
 
-ROUNDS = 5
+ROUNDS = 3
 
 
 def steps_of(name):
     if name == "writes nothing: empty":
         return 1_000_000, lambda step: None
     if name == "writes nothing: a small PyTorch step":
+        import torch
+
         torch.set_num_threads(1)
         model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(4)))
         optimizer, batch = torch.optim.Adam(model.parameters()), torch.ones(8, 16)

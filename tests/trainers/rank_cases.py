@@ -112,7 +112,7 @@ with resumable.Run("run", every=every, keep=99, allow_inexact="INEXACT" in os.en
                 total += loss.item() + sum(it.sum().item() for it in model.buffers())
                 time.sleep(pause)
                 if "restarted" in options and (rank, epoch, step) == (1, 1, 3) and not os.path.exists("killed"):
-                    os.mkdir("killed")
+                    os.system("mkdir killed")  # or the resume would undo it
                     os.kill(os.getpid(), 9)
         if "all_validate" in options or ("first_validates" in options and rank == 0):
             for step in loop(range(40 + 3 * rank), "test"):

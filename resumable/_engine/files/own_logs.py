@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import os
 import sys
 from collections.abc import Iterator
@@ -50,7 +51,8 @@ class OwnLogs:
         if path in self.followed or path in _of_earlier_runs or self._recorder.is_known(path):
             return False
         # A notebook's earlier cells may have logged another experiment, and need not be run again.
-        return path not in self._from_set_up or hasattr(sys.modules["__main__"], "__file__")
+        is_interactive = hasattr(sys, "ps1") or hasattr(builtins, "__IPYTHON__")
+        return path not in self._from_set_up or not is_interactive
 
     def drop_closed(self) -> None:
         self._drop(self.followed - live())
