@@ -50,6 +50,7 @@ class Head(Struct):
     outline: dict[str, str] = {}
     #: If the run has finished: when its loops ended. What it wrote after that is its result.
     results: int = 0
+    has_ever_finished: bool = False
 
 
 class Line(NamedTuple):

@@ -65,6 +65,9 @@ class Outputs:
         is_intact = linked.matches(output.found) or linked.size > output.found.size
         return path if output.link and linked.kind == "file" and is_intact else ""
 
+    def untouched(self) -> list[tuple[str, Output]]:
+        return [(path, output) for path, output in self.files.items() if path not in self._touched]
+
     def forget(self) -> None:
         self.files, self._touched, self.is_whole = {}, {}, True
 

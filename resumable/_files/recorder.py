@@ -97,12 +97,14 @@ class Recorder:
         self.job = {self.process}
         #: Why the journal has a gap. Nothing more is recorded until the next checkpoint.
         self.failure: OSError | None = None
+        self.before_use: Callable[[str], None] | None = None
         #: Set during a replay, which must not write over any output for good, even out of bounds.
         self._may_hold_output: Callable[[str], bool] | None = None
         self._guarded: set[str] = set()
         #: Since the last mark, oldest first. Any other file that is moved in from out of bounds has to go back.
         self.made_out_of_bounds: dict[str, None] = {}
         self._changing: dict[str, _Until] = {}
+        self._last_made = ""
         self._beating: threading.Thread | None = None
         self._has_ended = threading.Event()
 
@@ -122,7 +124,7 @@ class Recorder:
 
     @property
     def hears_reads(self) -> bool:
-        return self.pasts.open is not None
+        return self.pasts.open is not None or self.before_use is not None
 
     @property
     def is_unsettled(self) -> bool:
@@ -173,6 +175,8 @@ class Recorder:
 
     @_recording
     def using(self, path: str, is_change: bool) -> None:
+        if self.before_use is not None and self.bounds.covers(path):
+            self.before_use(path)
         if self.pasts.open is not None and self.bounds.covers(path):
             self.pasts.note_use(path, look(path), is_change)
 
@@ -193,6 +197,7 @@ class Recorder:
         elif found == NOTHING or flags & os.O_TRUNC or not is_tapped:
             self._change(path, found, None, "emptied" if flags & os.O_TRUNC else "edited")
             self._await_end(path, "tap" if is_tapped else "step")
+            self._last_made = path if found == NOTHING else ""
 
     def _note_scratch(self, path: str) -> None:
         if not os.path.lexists(path):
@@ -348,7 +353,9 @@ class Recorder:
         if growth is not None and growth.tap is not tap:
             return
         self.unseen.growing.pop(path, None)
-        if until == "tap" and not look(path).size:  # perhaps it is only a name, for code in C to fill
+        if (
+            until == "tap" and path == self._last_made and not look(path).size
+        ):  # perhaps it is only a name, for code in C to fill
             self._await_end(path, "step")
         elif until in ("tap", "none") or (look(path).size and files_being_written().count(path) == 1):
             self._end_change(path)

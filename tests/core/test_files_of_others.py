@@ -457,3 +457,31 @@ def test_a_replay_that_renames_an_ignored_folder_is_undone():
     )
     kill(at=16)
     assert_goes_on_exactly(steps=5)
+
+
+def after_the_loops(code):
+    with open("job/train.py", "a") as script:
+        script.write(textwrap.indent(code, "    "))
+
+
+@pytest.mark.parametrize("keep", ["shutil.copy", "os.replace"])
+def test_the_rerun_of_a_finished_fold_does_not_take_a_later_folds_output_for_its_own(keep):
+    write("Path('out/best').write_text(os.environ['RUN'] * i)")
+    after_the_loops(f"{keep}('out/best', 'out/kept-' + os.environ['RUN'])")
+    assert go(RUN="a").code == 0
+    kill(RUN="b")
+    for _ in range(2):
+        assert_refused("out/best, which is no longer as this run's loops left it", RUN="a")
+    assert Path("job/out/kept-a").read_text() == "a" * 19
+
+
+def test_an_output_that_the_code_after_the_loops_rewrites_is_not_rewritten_twice():
+    write(REWRITE)
+    after_the_loops("Path('out/latest').write_text(str(2 * int(Path('out/latest').read_text())))")
+    assert [(go().steps, Path("job/out/latest").read_text()) for _ in range(3)] == [(20, "38"), (0, "38"), (0, "38")]
+
+
+def test_rows_that_are_added_to_a_file_which_the_loops_empty_are_not_taken_for_theirs():
+    write("open('out/inbox', 'w').close()\nos.system(f'echo {i} >> out/inbox')")
+    kill()
+    assert_refused("out/inbox has been changed by something else")

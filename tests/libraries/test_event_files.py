@@ -123,7 +123,7 @@ def test_an_earlier_run_of_the_script_leaves_a_later_ones_steps(library):
 def test_what_a_notebooks_earlier_cells_have_logged_stays():
     library = LIBRARIES["tensorboardX"]
     other = "if 'DIE' not in os.environ:\n    other = Writer('other')\n    log(other, 'other', 0)"
-    write_trainer(library, f"del __file__\n{other}", after="writer.close(), other.close()")
+    write_trainer(library, f"sys.ps1 = '>>> '\n{other}", after="writer.close(), other.close()")
     kill(imports=library[0])
     finish(library, 10)
     assert logged("job/other") == [("other", 0)]

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from resumable._engine.files.desk import Desk
 from resumable._errors import MALFORMED
+from resumable._files.appends import InDoubt
 from resumable._files.entries import Append, Change, Made
 from resumable._files.journal import BROKEN, Head, Journal, Line, listing, read_head
+from resumable._files.logs import Logs
 from resumable._files.moves import stranded
-from resumable._files.plan import by_path
+from resumable._files.plan import by_path, plan
 from resumable._files.whence import Site, Whence
 
 
@@ -29,6 +32,8 @@ class History:
     unplaced: set[str] = field(default_factory=set)
     #: The folders that stay, though code that runs again has made them.
     standing: set[str] = field(default_factory=set)
+    #: What a finished run wrote after its loops, and is still as it left it.
+    own_results: set[str] = field(default_factory=set)
     #: Why entries are missing, if that is known.
     gap: str | None = None
     #: The ranks whose journals were written in this very folder.
@@ -76,6 +81,10 @@ def _read(
     history.unplaced |= (unplaced - spared) & deeds
     own = [_placed(line, places, rank) for line in lines if line.entry.path not in left]
     results = _results(own, head.results) if head.results else set()
+    for path, deeds_there in by_path(line for line in own if line.entry.path in results).items():
+        with suppress(InDoubt):  # then it is not
+            plan(path, deeds_there, Logs())
+            history.own_results.add(path)
     history.standing |= {path for path in results if os.path.isdir(path)}
     history.lines += [line for line in own if line.entry.path not in results]
 

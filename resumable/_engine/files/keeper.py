@@ -14,6 +14,7 @@ from resumable._engine.files import outline, own_logs
 from resumable._engine.files.desk import Desk
 from resumable._engine.files.maps import MappedFiles
 from resumable._engine.files.rescue import rescue
+from resumable._engine.files.stale import StaleOutputs
 from resumable._engine.files.way_back import WayBack
 from resumable._engine.observers import Observer
 from resumable._engine.program import Program
@@ -195,6 +196,9 @@ class Files(Observer):
         if self._desk is not None:
             self._loops_ended = time.time_ns()
             self._desk.recorder.leave_the_loops()
+        if self._desk is not None and self._way_back is not None and self._desk.journal.head.has_ever_finished:
+            stale = StaleOutputs(self._desk, self._way_back.own_results) if self._is_accepted else None
+            self._desk.recorder.before_use = stale.before_use if stale else None
 
     def _tell_of_failure(self, desk: Desk) -> None:
         if (failure := desk.recorder.failure) is not None and self._told_failure is None:
@@ -306,7 +310,7 @@ class Files(Observer):
         if self._desk is None or outcome != "finished" or not self._desk.journal.exists:
             return
         journal = self._desk.journal
-        journal.head.results = self._loops_ended
+        journal.head.results, journal.head.has_ever_finished = self._loops_ended, True
         try:
             with self._desk.recorder.lock, unheard():
                 journal.write_head()

@@ -67,6 +67,7 @@ class WayBack:
         self._marks: list[int] = []
         self._doubts: dict[str, str] = {}
         self._brought_back: set[str] = set()
+        self.own_results: set[str] = set()
         self._before_the_replay: dict[str, Found] = {}
         #: The mark that the files go back to.
         self._since = 0
@@ -126,6 +127,7 @@ class WayBack:
         self._ranks.gather(True)  # before any rank adds to its own
         learn(self._recorder.logs, self._history.lines)
         self._undoing.standing |= self._history.standing
+        self.own_results = self._history.own_results
         if (own := self._history.journals.get(self._ranks.rank)) is not None:
             self._journal.head = own.head
         else:
