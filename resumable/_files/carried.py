@@ -48,7 +48,10 @@ class Carried:
         common = common_length(path, saved)
         if found != NOTHING and common == len(saved):
             return self.drop_repeated(path, len(saved), origin)
-        if found == NOTHING or (is_from_set_up and common >= 0):
+        is_this_scripts = ((self._as_launched.get(path) or found).time or 0) >= self._logs.script_began
+        if found == NOTHING or (
+            common >= 0 and (is_from_set_up or (is_this_scripts and path not in self._logs.shared))
+        ):
             self.write(path, saved, max(common, 0))
         elif is_anew and (is_emptied or path not in self._logs.shared):
             self.write(path, saved, 0)

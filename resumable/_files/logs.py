@@ -16,6 +16,8 @@ class Logs:
     def __init__(self) -> None:
         #: Set-up code ran between these times, in nanoseconds.
         self.launch_began = self.loops_began = 0
+        #: It is earlier if the script has had other runs, whose resumes may have put back a part of a shared log.
+        self.script_began = 0
         self.origins: dict[str, Origin] = {}
         self.has_all_origins = True
         #: Something other than this process appends to these.

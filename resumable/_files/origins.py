@@ -20,8 +20,14 @@ def digest(data: bytes | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
+def unnoticed(path: str, flags: int) -> int:
+    """An opener. A file's time of last reading tells a resume whether set-up code has read it."""
+    is_own = hasattr(os, "O_NOATIME") and os.stat(path).st_uid == os.geteuid()
+    return os.open(path, flags | (os.O_NOATIME if is_own else 0))
+
+
 def read_range(path: str, offset: int, size: int) -> bytes:
-    with open(path, "rb") as file:
+    with open(path, "rb", opener=unnoticed) as file:
         file.seek(offset)
         return file.read(size)
 

@@ -13,11 +13,13 @@ from msgspec import Struct
 
 from resumable._files.entries import Found, look
 from resumable._files.journal import Journal, listing, try_link, write_json
+from resumable._files.origins import digest, read_range
 
 #: The newest paths are remembered, up to this many. The files among them that fit in these bytes get a link.
 MOST_FILES = 1000
 MOST_BYTES = 1 << 30
 
+_END_BYTES = 4096
 _FOLDER, _INDEX = "outputs", "outputs.json"
 
 
@@ -26,6 +28,8 @@ class Output(Struct):
 
     found: Found
     link: str = ""
+    #: The hash of its first and last bytes, by which a link that has grown is told from one that was written over.
+    ends: str = ""
 
 
 class Outputs:
@@ -35,6 +39,8 @@ class Outputs:
         #: Both oldest first: those of the last checkpoint, and the paths that have been touched since.
         self.files: dict[str, Output] = {}
         self._touched: dict[str, None] = {}
+        #: Those of the last checkpoint that this launch leaves alone, or cannot find.
+        self.unplaced: dict[str, Output] = {}
         #: Whether these are all.
         self.is_whole = True
         self._by_inode: dict[int, list[str]] = {}
@@ -48,6 +54,7 @@ class Outputs:
         with suppress(FileNotFoundError), open(os.path.join(self._journal.folder, _INDEX), "rb") as file:
             self.is_whole, files = msgspec.convert(json.load(file), tuple[bool, dict[str, Output]])
             self.files = {now: output for path, output in files.items() if (now := here(path)) is not None}
+            self.unplaced = {path: output for path, output in files.items() if here(path) is None}
             self._touched |= dict.fromkeys(self.files.keys() - files.keys())  # so that the index names them anew
         self._note_inodes()
 
@@ -62,7 +69,8 @@ class Outputs:
     def image_of(self, output: Output) -> str:
         """Empty if there is none."""
         linked = look(path := self._path_of(output))
-        is_intact = linked.matches(output.found) or linked.size > output.found.size
+        has_grown = linked.kind == "file" and linked.size > output.found.size
+        is_intact = linked.matches(output.found) or (has_grown and _ends(path, output.found.size) == output.ends)
         return path if output.link and linked.kind == "file" and is_intact else ""
 
     def untouched(self) -> list[tuple[str, Output]]:
@@ -123,6 +131,7 @@ class Outputs:
                 self._links += 1
                 name = f"{self._journal.launch}-{self._links}"
                 output.link = name if try_link(path, os.path.join(self._folder, name)) else ""
+                output.ends = _ends(path, output.found.size) if output.link and os.access(path, os.R_OK) else ""
 
     def wiped(self, since: int) -> dict[str, bool]:
         """The paths that are gone from a folder that has changed since then, or that has lost them all.
@@ -140,6 +149,11 @@ class Outputs:
             if has_changed or is_cleared:
                 found |= dict.fromkeys(gone, has_changed and is_cleared)
         return found
+
+
+def _ends(path: str, size: int) -> str:
+    count = min(size, _END_BYTES)
+    return digest(read_range(path, 0, count) + read_range(path, size - count, count))
 
 
 def _is_from_before(found: Found, since: int) -> bool:

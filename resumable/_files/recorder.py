@@ -73,6 +73,8 @@ def _recording(method: Callable[Concatenate[Recorder, P], None]) -> Callable[Con
                 if self._may_hold_output is not None and threading.current_thread() is not self._beating:
                     cause = f"cannot record what the way back to the checkpoint does to files: {error}"
                     raise ResumeError(f"{cause}. Make room beside {self.journal.folder}.", page="files") from error
+                if self.stops_what_it_cannot_record and threading.current_thread() is not self._beating:
+                    raise RuntimeError(f"cannot record a change to a file in {self.journal.folder}: {error}") from error
                 self.failure = error
                 self.journal.note_break()
                 if is_out_of_room(error) and self.journal.has_a_budget:
@@ -86,7 +88,7 @@ def _recording(method: Callable[Concatenate[Recorder, P], None]) -> Callable[Con
 class Recorder:
     """See `Listener`. `wake_up` asks for a call of `settle` at the end of the step."""
 
-    hears_the_library = False
+    hears_the_library = stops_what_it_cannot_record = False
 
     def __init__(self, journal: Journal, bounds: Covering, wake_up: Callable[[], None] = lambda: None) -> None:
         self.journal, self.bounds, self._wake_up = journal, bounds, wake_up
@@ -200,7 +202,7 @@ class Recorder:
             self._last_made = path if found == NOTHING else ""
 
     def _note_scratch(self, path: str) -> None:
-        if not os.path.lexists(path):
+        if not os.path.lexists(path) and self.threads.may_record(path, self._may_hold_output is not None):
             self.made_out_of_bounds[path] = None
         if len(self.made_out_of_bounds) > _MOST_SCRATCH:
             del self.made_out_of_bounds[next(iter(self.made_out_of_bounds))]

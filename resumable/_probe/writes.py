@@ -77,6 +77,7 @@ class _Copying(Journal):
 
 class _Recorder(Recorder):
     hears_the_library = True  # such as the snapshots that the script saves
+    stops_what_it_cannot_record = True  # a trial that fails is better than a file that cannot be put back
 
     def announce(self, path: str, is_in_place: bool) -> None:
         if self.bounds.covers(path):

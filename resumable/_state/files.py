@@ -15,6 +15,7 @@ import numpy as np
 
 from resumable._arrays import Array, Bytes, LiveArray
 from resumable._errors import SaveError, Unstorable, notify
+from resumable._files.origins import unnoticed
 from resumable._protocols import Handler, Role
 from resumable._state.tree import MAX_PIECES_BYTES, Pieces
 
@@ -26,12 +27,6 @@ _KINDS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedReader, io.BufferedRan
 #: Set while a resume restores the objects, and while a run's loops do.
 _put_back: ContextVar[Callable[[Path, bytes], None] | None] = ContextVar("resumable_put_back", default=None)
 _log_finders: list[Callable[[], None]] = []
-
-
-def _unnoticed(path: str, flags: int) -> int:
-    """A file's time of last reading tells a resume whether set-up code has read it."""
-    is_own = hasattr(os, "O_NOATIME") and os.stat(path).st_uid == os.geteuid()
-    return os.open(path, flags | (os.O_NOATIME if is_own else 0))
 
 
 class _Piece(LiveArray):
@@ -47,7 +42,7 @@ class _Piece(LiveArray):
         return self.shape[0]
 
     def bytes(self) -> Bytes:
-        with open(self._path, "rb", opener=_unnoticed) as file:
+        with open(self._path, "rb", opener=unnoticed) as file:
             data = np.fromfile(file, np.uint8, self.nbytes, offset=self._start)
         if data.nbytes != self.nbytes:
             raise SaveError(f"{self._path} was cut short while it was being saved")
@@ -68,7 +63,7 @@ def read_content(path: Path) -> bytes | Pieces | None:
             "Give each epoch a file of its own, in a `with open(..., 'w')` inside the loop",
         )
     if size <= PIECE_BYTES:
-        with open(path, "rb", opener=_unnoticed) as file:
+        with open(path, "rb", opener=unnoticed) as file:
             return file.read()
     return Pieces(_Piece(path, start, min(PIECE_BYTES, size - start)) for start in range(0, size, PIECE_BYTES))
 

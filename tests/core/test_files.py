@@ -335,3 +335,29 @@ def test_a_rollback_takes_the_files_back_too():
     kill(at=17)
     subprocess.run([sys.executable, "-m", "resumable", "rollback", "run", "ckpt-00000001"], cwd="job", check=True)
     assert_goes_on_exactly(steps=15)
+
+
+TWO_PHASES = """
+import os, shutil, resumable
+from pathlib import Path
+shutil.rmtree("out", ignore_errors=True)
+os.mkdir("out")
+log = open("out/log", "w", buffering=1)
+def train(phase):
+    with resumable.Run(phase, bar="none", background=False):
+        for i in resumable.loop(range(12), save_every=5):
+            print(phase, i, file=log)
+            Path(f"out/{phase}-{i}").write_text(str(i))
+            os.write(1, b"<step>")
+            if os.environ.get("DIE") == f"{phase} {i}":
+                os.kill(os.getpid(), 9)
+train("first")
+train("second")
+"""
+
+
+def test_two_runs_in_a_row_share_a_log_and_a_folder_that_set_up_clears():
+    Path("job").mkdir()
+    Path("job/train.py").write_text(TWO_PHASES)
+    kill(at="second 11")
+    assert_goes_on_exactly(steps=2)

@@ -485,3 +485,19 @@ def test_rows_that_are_added_to_a_file_which_the_loops_empty_are_not_taken_for_t
     write("open('out/inbox', 'w').close()\nos.system(f'echo {i} >> out/inbox')")
     kill()
     assert_refused("out/inbox has been changed by something else")
+
+
+def test_an_ignored_file_that_a_killed_replay_had_emptied_comes_back():
+    top = f"{EPOCH_LOG['top']}\nos.environ.get('TOP') and os.kill(os.getpid(), 9)"
+    write(EPOCH_LOG["body"], top=top, options="ignore='out/'")
+    kill(at=15)
+    kill(TOP="1")
+    assert go().steps == 5
+    assert Path("job/out/1").read_text().split()[:5] == ["10", "11", "12", "13", "14"]
+
+
+def test_cleared_outputs_that_are_then_ignored_are_set_aside():
+    write("Path(f'out/{i}').write_text(str(i))", "shutil.rmtree('out')\nos.mkdir('out')")
+    kill()
+    assert go(OPTIONS="{'ignore': 'out/'}").steps == 10
+    assert Path("job/run/set-aside/files-1/out/3").read_text() == "3"

@@ -27,6 +27,9 @@ class Displaced:
             if (only is None or entry.path in only) and look(image).kind == "file" and look(image).size:
                 self._owed.append((os.path.abspath(entry.path), image))
 
+    def owe(self, path: str, image: str) -> None:
+        self._owed.append((os.path.abspath(path), image))
+
     def set_aside(self) -> bool:
         """Returns whether all of it is."""
         try:

@@ -79,7 +79,14 @@ def _read(
     left = stranded(by_path(lines), spared | unplaced)
     deeds = {line.entry.path for line in lines if isinstance(line.entry, Change | Append | Made)}
     history.unplaced |= (unplaced - spared) & deeds
-    own = [_placed(line, places, rank) for line in lines if line.entry.path not in left]
+    replayed: set[str] = set()  # a replay that was killed has not put back what it wrote over, even if that is ignored
+    own = []
+    for line in lines:
+        path = line.entry.path
+        if isinstance(line.entry, Change) and line.entry.is_replayed and places[path] is not None:
+            replayed.add(path)
+        if path not in left or path in replayed:
+            own.append(_placed(line, places, rank))
     results = _results(own, head.results) if head.results else set()
     for path, deeds_there in by_path(line for line in own if line.entry.path in results).items():
         with suppress(InDoubt):  # then it is not

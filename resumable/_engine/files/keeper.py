@@ -38,11 +38,12 @@ from resumable._storage.store import Store
 #: A file's time lags the clock by up to a tick of the kernel's. In nanoseconds.
 _TICK = 12_000_000
 #: By process, when its last run ended. Set-up code is what has run since.
-_last_ends: dict[int, int] = {}
+_last_ends: dict[tuple[int, str | None], int] = {}
 
 
-def _launch_began() -> int:
-    return _last_ends.get(os.getpid()) or int(started_at() * 1e9) - 2 * _TICK
+def _launch_began(location: str | None = None) -> int:
+    """With a `location`, only an earlier run in that directory counts. So an earlier phase is part of set-up."""
+    return _last_ends.get((os.getpid(), location)) or int(started_at() * 1e9) - 2 * _TICK
 
 
 class Files(Observer):
@@ -94,7 +95,8 @@ class Files(Observer):
 
     def _note_end(self) -> None:
         time.sleep(_TICK / 1e9 if self._desk is not None and self._desk.journal.exists else 0)
-        _last_ends[os.getpid()] = time.time_ns() - _TICK
+        for location in (None, str(self._store)):
+            _last_ends[os.getpid(), location] = time.time_ns() - _TICK
 
     # The loops begin
 
@@ -110,6 +112,7 @@ class Files(Observer):
             self._stack.enter_context(self._desk.recorder.threads.owning())
             self._stack.enter_context(files.finding_logs(self._look_for_logs))
             self._desk.recorder.logs.launch_began = _launch_began()
+            self._desk.recorder.logs.script_began = _launch_began(str(self._store))
         desk, recorder = self._desk, self._desk.recorder
         with unheard():
             desk.tap_open_files(scan)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Collection
 
 from resumable._consent import refuse_inexact
 from resumable._engine.files.desk import Desk
+from resumable._errors import notify
 from resumable._files.entries import look
 from resumable._files.plan import Step
+from resumable._files.set_aside import SetAside
 from resumable._files.undoing import Undoing
 
 
@@ -33,7 +36,11 @@ class StaleOutputs:
             return
         if path in self._own and (image := self._recorder.outputs.image_of(output)):
             step = Step(path, look(path), output.found, image)
+            aside = SetAside(self._desk.set_aside, self._desk.site.home)
+            shutil.copy2(path, aside.place_for(path))
             if not Undoing(self._recorder, self._desk.held()).try_to_carry_out([step]):
+                shown = self._desk.shown
+                notify(f"back to the save: {shown(path)}; what that displaced is in {shown(aside.folder or '')}")
                 return
         refuse_inexact(
             f"the code after the loops uses {self._desk.shown(path)}, which is no longer as this run's loops left it",

@@ -261,11 +261,14 @@ class WayBack:
             outputs.load(self._here)
         except MALFORMED as error:
             notify(f"{self._journal.folder} has a damaged list of outputs, which is begun anew: {error}")
+        for path, output in outputs.unplaced.items():  # their links are about to go
+            if look(image := outputs.image_of(output) or os.curdir).kind == "file" and look(image).names == 1:
+                self.displaced.owe(path, image)
         changes = first_changes(self._history.lines)
         # An earlier launch was bringing these back when it was killed.
         begun = {path for path, it in changes.items() if it.is_proved and it.found == NOTHING and path in outputs.files}
         elsewhere = {*(self._here(it.path) for it in self._saved.carried), *(changes.keys() - begun)}
-        for path, is_all in (dict.fromkeys(begun, False) | outputs.wiped(self._recorder.logs.launch_began)).items():
+        for path, is_all in (dict.fromkeys(begun, False) | outputs.wiped(self._recorder.logs.script_began)).items():
             output = outputs.files[path]
             if path in elsewhere or self._desk.bounds.is_spared(path):
                 continue
@@ -432,6 +435,7 @@ class WayBack:
         desk, recorder = self._desk, self._recorder
         with unheard(), recorder.lock:
             self._note_displaced()
+            self.displaced.set_aside()
             try:
                 for path in {line.entry.path for line in self._history.lines} & recorder.outputs.files.keys():
                     recorder.outputs.touch(path)  # a save that was never committed may have listed it
