@@ -7,7 +7,8 @@ from generated.trial import judge
 
 UNSAVABLE_SEEDS = [seed for seed in range(200) if not generate(seed).can_be_saved][:3]
 SEEDS = [seed for seed in range(24) if seed not in UNSAVABLE_SEEDS]
-SEEDS += [61, 839]  # a queue inside a state_dict; a metric that the loops make
+# A queue inside a state_dict; a metric that the loops make; a load that makes a generator anew.
+SEEDS += [61, 839, 11891]
 
 
 def explanation(seed, verdict):

@@ -15,7 +15,7 @@ from resumable._arrays import Array
 from resumable._looking import is_a
 from resumable._plugins import ask
 from resumable._protocols import Handler, Role
-from resumable._state import files, maps, randomness, reading, slots
+from resumable._state import files, maps, reading, slots
 from resumable._state.capture import WRAPPED, plain_copy
 from resumable._state.graph import Scan
 from resumable._state.matching import Matcher
@@ -150,8 +150,6 @@ class _Check:
         if handler.is_complete and handler.role is Role.PLAIN and record.turn is None:
             return True  # its attributes are the truth about it, and they are compared
         state = handler.state()
-        if record.shared is not None and handler.role is Role.GENERATOR and "spawn" not in self._scan.reach.names:
-            state = randomness.with_seeds_of(state, Decoder().decode(record.state))
         kept = {key: it for key, it in state.items() if key not in handler.unchecked}
         if self._matcher.same_state(_without(record.state, handler.unchecked), kept):
             return True

@@ -6,13 +6,13 @@ from typing import Any, Protocol
 
 from resumable._looking import defines
 from resumable._protocols import Handler, Role
-from resumable._state import files, slots
+from resumable._state import files, randomness, slots
 from resumable._state.graph import Scan
 from resumable._state.matching import Matcher
 from resumable._state.python import StatefulHandler
 from resumable._state.records import Record, SavedState
 from resumable._state.tracker import Tracker
-from resumable._state.tree import is_atom
+from resumable._state.tree import Decoder, is_atom
 
 
 class Restoring(Protocol):
@@ -93,6 +93,7 @@ class OwnLoads:
             if before is not found:
                 self._restore.rename(name, found)
             if name in self._records:
+                _give_seeds(self._records[name], found)
                 self._follow(self._records[name], found, seen, only_reopened)
 
     def _private_values(self, record: Record, value: Any) -> list[tuple[str, Any]]:
@@ -111,6 +112,12 @@ class OwnLoads:
             return type(value).__qualname__ == self._records[name].type
         known = self._tracker.find(name)
         return known is not None and type(value) is known.cls
+
+
+def _give_seeds(record: Record, value: Any) -> None:
+    """A load sets a NumPy generator's state. That leaves out the seed sequence, from which it spawns others."""
+    if record.state is not None and (handler := randomness.handler(value)) is not None:
+        handler.load(randomness.with_seeds_of(handler.state(), Decoder().decode(record.state)))
 
 
 def _may_be_data(value: Any) -> bool:
