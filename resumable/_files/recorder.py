@@ -470,10 +470,10 @@ class Recorder:
             raise OSError(f"there is no room to keep what {path} holds")
         if path in self.images.lacking:
             self.outputs.release(path)
-        self.journal.add(Change(path, found, image, result, is_proved, moved_to, is_replayed))
         if fate != "unlinked" and found.kind == "file":
             self.outputs.before_edit(found.inode)
-            self.journal.part_from(found.inode)
+            self.journal.part_from(found.inode)  # before the entry, whose image the next launch's set-up could empty
+        self.journal.add(Change(path, found, image, result, is_proved, moved_to, is_replayed))
         if result is not None:
             self._changing.pop(path, None)
         if (growth := self.unseen.growing.get(path)) is not None and fate != "edited":

@@ -354,7 +354,8 @@ def trial(seed, folder, is_shared=False):
     said, _ = launch(plain, seed, is_shared, is_wrapped=False)
     assert not said, said
     expected, other, outputs = tree(plain), OtherJob(killed), []
-    first = choice.randint(0, EPOCHS * STEPS), choice.randint(1, 400)
+    # Not before the first step: of a first launch that dies in its set-up, no journal knows.
+    first = max(choice.randint(0, EPOCHS * STEPS), 1), choice.randint(1, 400)
     # Half of the second kills fall before the first step, where the first kill is being undone.
     second = choice.choice([(0, choice.randint(1, 900)), (choice.randint(1, STEPS), choice.randint(1, 400))])
     for kill_at in (first, second, None):
