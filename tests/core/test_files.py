@@ -49,6 +49,10 @@ SCRIPTS = {
         "log.addHandler(logging.handlers.RotatingFileHandler('out/train.log', maxBytes=20, backupCount=2))",
         "body": "log.error('step %d', i)",
     },
+    "logging that opens its file at the first record": {
+        "set_up": "log = logging.getLogger('train')\nlog.addHandler(logging.FileHandler('out/log', 'w', delay=True))",
+        "body": "log.error('step %d', i)",
+    },
     "logging that buffers": {
         "set_up": "import logging.handlers as it\nlog = logging.getLogger('train')\n"
         "log.addHandler(it.MemoryHandler(4, 99, logging.FileHandler('out/train.log')))",

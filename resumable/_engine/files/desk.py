@@ -7,9 +7,10 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from resumable._engine.files import own_logs
 from resumable._files import hearing, taps
@@ -111,10 +112,16 @@ class Desk:
             if handler.role is Role.LOG:
                 handler.flush()
         own_logs.flush()
-        for buffering in _buffering_handlers():
+        for buffering in _logging_handlers(getattr(sys.modules.get("logging.handlers"), "MemoryHandler", ())):
             buffering.flush()
         taps.note_layers(handler.target for _, handler in scan.objects() if isinstance(handler, OutputFile))
         self.recorder.flush()
+
+    def go_on_with(self, logs: Collection[str]) -> None:
+        """A handler with `delay=True` that had begun one of these would empty it at its first record."""
+        for handler in _logging_handlers(logging.FileHandler):
+            if handler.stream is None and handler.mode == "w" and os.path.realpath(handler.baseFilename) in logs:
+                handler.mode = "a"
 
     def emptied(self) -> set[str]:
         """The open files that the program has emptied itself, with the mode "w"."""
@@ -143,8 +150,7 @@ class Desk:
         return shown if os.sep in shown else os.path.join(os.curdir, shown)
 
 
-def _buffering_handlers() -> list[logging.Handler]:
-    kind = getattr(sys.modules.get("logging.handlers"), "MemoryHandler", ())
+def _logging_handlers(kind: Any) -> list[Any]:
     loggers = [logging.root, *list(logging.root.manager.loggerDict.values())] if kind else []
     return [it for logger in loggers for it in getattr(logger, "handlers", ()) if isinstance(it, kind)]
 

@@ -104,6 +104,7 @@ class WayBack:
         self._undo(self._bring_back_carried)
         self._desk.own_logs.follow()
         self._desk.watch_what_c_holds()
+        self._desk.go_on_with(self._brought_back)
         known = [*self._recorder.outputs.files, *self._brought_back]
         self._before_the_replay = {path: look(path) for path in known}
         self._replay.enter_context(making_again(self._in_the_replay))
