@@ -158,6 +158,7 @@ class Journal:
         return SHARE_OF_THE_DISK * (self._kept + self._free()) - self._kept
 
     def _free(self) -> int:
+        os.makedirs(self.folder, exist_ok=True)
         return shutil.disk_usage(self.folder).free
 
     def release(self) -> None:
