@@ -1,7 +1,7 @@
 """Positions in the iterables that need no framework."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from resumable._loops.in_hand import has_something_in_hand
@@ -77,6 +77,8 @@ class StatefulSource(Source):
         super().__init__(iterable)
         self.owner, self._first = owner, ""
         self.opened: Any = None
+        #: Finds the owner's own iterator in `opened`, which may be that of a loader around it.
+        self.owners_iterator: Callable[[Any], Any] = lambda opened: opened
 
     def open(self) -> Iterator[Any]:
         self.opened = super().open()
@@ -125,7 +127,7 @@ class _Unproven(StatefulSource, Iterator[Any]):
             return next(self.opened)
         # Around the fetch alone, since the loop's body may move the state too.
         before, item = self._digest(), next(self.opened)
-        if before == self._digest() or has_something_in_hand(self.opened, self.owner):
+        if before == self._digest() or has_something_in_hand(self.owners_iterator(self.opened), self.owner):
             _keeps_position[type(self.owner)] = False
         elif self._has_moved:
             _keeps_position[type(self.owner)] = True

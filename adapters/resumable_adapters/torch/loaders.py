@@ -182,6 +182,7 @@ class _Asked(_Replayed):
         super().__init__(loader)
         self._owner = owner
         owner.iterable = loader
+        owner.owners_iterator = workers.stream_iterator
 
     def open(self) -> Iterator[Any]:
         return self._owner.open()

@@ -223,6 +223,11 @@ def has_run_dry(iterator: Any) -> bool:
     return bool(iterator._dataset_fetcher.ended)
 
 
+def stream_iterator(iterator: Any) -> Any:
+    """The dataset's own iterator, inside that of a loader with no workers."""
+    return iterator._dataset_fetcher.dataset_iter
+
+
 def is_iterator(value: Any) -> bool:
     return issubclass(type(value), _BaseDataLoaderIter)
 
