@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
+from resumable._patching import in_os
+
 
 @contextmanager
 def making_again(folders: set[str]) -> Iterator[None]:
@@ -21,9 +23,5 @@ def making_again(folders: set[str]) -> Iterator[None]:
                 raise
             folders.discard(real)
 
-    vars(os)["mkdir"] = mkdir
-    try:
+    with in_os("mkdir", mkdir):
         yield
-    finally:
-        if os.mkdir is mkdir:  # else the program has put in one of its own meanwhile
-            vars(os)["mkdir"] = stock

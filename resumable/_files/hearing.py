@@ -19,6 +19,7 @@ from resumable._files import taps
 from resumable._files.entries import FOLDER, NOTHING, Found, look
 from resumable._files.taps import Tap
 from resumable._frames import module_of, outward
+from resumable._patching import in_os
 from resumable._process import files_being_written, path_of
 
 #: What these modules write is the library's own.
@@ -175,12 +176,8 @@ def _hearing_os_write() -> Iterator[None]:
     def write(descriptor: int, data: Any, /) -> int:
         return _write(descriptor, data, partial(stock, descriptor))
 
-    vars(os)["write"] = write
-    try:
+    with in_os("write", write):
         yield
-    finally:
-        if os.write is write:  # else the program has put in one of its own meanwhile
-            vars(os)["write"] = stock
 
 
 # The audit events

@@ -13,6 +13,7 @@ from typing import Any
 from resumable._credentials.known import Credentials, in_environment
 from resumable._credentials.rule import is_weak_credential
 from resumable._frames import module_of, outward
+from resumable._patching import in_os
 from resumable._plugins import adapters
 from resumable._protocols import Switch
 from resumable._state.scopes import Scope
@@ -79,15 +80,8 @@ class Surroundings(Scope):
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Notes which environment variables the user's code sets or removes."""
-        stock = {name: getattr(os, name) for name in ("putenv", "unsetenv")}
-        watched = {name: self._noting(function) for name, function in stock.items()}
-        vars(os).update(watched)
-        try:
+        with in_os("putenv", self._noting(os.putenv)), in_os("unsetenv", self._noting(os.unsetenv)):
             yield
-        finally:
-            for name, function in stock.items():
-                if getattr(os, name) is watched[name]:  # else the program has put in one of its own meanwhile
-                    setattr(os, name, function)
 
     def _noting(self, stock: Callable[..., None]) -> Callable[..., None]:
         @wraps(stock)
