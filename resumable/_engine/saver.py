@@ -64,7 +64,7 @@ class Saver:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._options, self._store, self._program = context.options, context.store, context.program
-        self.writer = Writer(self._store, self._options.keep, self._on_done, context.wake_up)
+        self.writer = Writer(self._store, self._options.keep, self._on_done, context.wake_up, context.files.make_room)
         self.waiting = Waiting(self._program.ledger)
         self._late_modules = LateModules()
         self._has_reported = False

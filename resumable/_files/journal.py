@@ -155,16 +155,15 @@ class Journal:
         return True
 
     def room(self) -> float:
-        return SHARE_OF_THE_DISK * (self._kept + self._free()) - self._kept
+        return SHARE_OF_THE_DISK * (self._kept + self.free()) - self._kept
 
-    def _free(self) -> int:
+    def free(self) -> int:
         os.makedirs(self.folder, exist_ok=True)
         return shutil.disk_usage(self.folder).free
 
-    def release(self) -> None:
-        """The disk is full, and the program must have the space that it has freed."""
-        for image in list(self._kept_bytes):
-            self.drop(image)
+    def images(self) -> list[str]:
+        """Those that this launch has made."""
+        return list(self._kept_bytes)
 
     def note_link(self, inode: int, image: str) -> None:
         self._links[inode].append(image)
@@ -183,7 +182,7 @@ class Journal:
         """A file is about to be written in place, so the images that are links to it become copies."""
         first = None
         for image in self.links_to(inode):
-            if first is None and self.has_a_budget and os.path.getsize(image) > self._free() * SHARE_OF_THE_DISK:
+            if first is None and self.has_a_budget and os.path.getsize(image) > self.free() * SHARE_OF_THE_DISK:
                 self.drop(image)
                 continue
             if first is None or not try_link(first, f"{image}.copy"):

@@ -92,11 +92,15 @@ class Outputs:
     def links_to(self, inode: int) -> list[str]:
         return [link for link in self._by_inode.get(inode, ()) if look(link).inode == inode]
 
-    def release(self, path: str | None = None) -> None:
-        """Gives up one file's link, or all, so that a removal frees its space."""
-        for output in self.files.values() if path is None else filter(None, [self.files.get(path)]):
-            if output.link:
-                self._journal.drop(self._path_of(output))
+    def release(self, path: str) -> None:
+        """Gives up a file's link, so that its removal frees its space."""
+        output = self.files.get(path)
+        if output is not None and output.link:
+            self._journal.drop(self._path_of(output))
+
+    def links(self) -> list[str]:
+        """All that are on the disk. The index lacks some, if there was no room to write it."""
+        return [os.path.join(self._folder, name) for name in listing(self._folder)]
 
     def before_edit(self, inode: int) -> None:
         """From here on, a link to this file needs the care that an image gets."""

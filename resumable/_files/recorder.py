@@ -6,6 +6,7 @@ import os
 import stat
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -77,9 +78,8 @@ def _recording(method: Callable[Concatenate[Recorder, P], None]) -> Callable[Con
                     raise RuntimeError(f"cannot record a change to a file in {self.journal.folder}: {error}") from error
                 self.failure = error
                 self.journal.note_break()
-                if is_out_of_room(error) and self.journal.has_a_budget:
-                    self.journal.release()
-                    self.outputs.release()
+                if is_out_of_room(error):
+                    self.give_up_space()
                 self._wake_up()
 
     return record
@@ -100,6 +100,7 @@ class Recorder:
         #: Why the journal has a gap. Nothing more is recorded until the next checkpoint.
         self.failure: OSError | None = None
         self.before_use: Callable[[str], None] | None = None
+        self.before_emptying: Callable[[str], None] | None = None
         #: Set during a replay, which must not write over any output for good, even out of bounds.
         self._may_hold_output: Callable[[str], bool] | None = None
         self._guarded: set[str] = set()
@@ -155,6 +156,23 @@ class Recorder:
         self._guarded.clear()
         self.journal.has_a_budget = True
 
+    def give_up_space(self, needed: int = 0) -> bool:
+        """The disk is full, and the space of the files that the program has removed must become free.
+
+        Returns whether any has. Nothing is given up if fewer than the `needed` bytes would be free even so.
+        """
+        if not self.journal.has_a_budget:
+            return False
+        held = {image: look(image) for image in (*self.journal.images(), *self.outputs.links())}
+        names = Counter(found.inode for found in held.values())
+        only_ours = {found.inode: found.size for found in held.values() if found.names == names[found.inode]}
+        if needed and self.journal.free() + sum(only_ours.values()) < needed:
+            return False
+        for image, found in held.items():
+            if found.inode in only_ours or not needed:
+                self.journal.drop(image)
+        return bool(only_ours)
+
     def is_known(self, path: str) -> bool:
         return path in self.outputs or self.logs.has(path) or path in self.images
 
@@ -189,6 +207,8 @@ class Recorder:
             return
         if not _will_open(path, found := look(path), flags):
             return
+        if flags & os.O_TRUNC and self.before_emptying is not None:
+            self.before_emptying(path)
         if flags & os.O_APPEND and not flags & os.O_TRUNC:
             if found == NOTHING:
                 self.pasts.note_use(path, found, is_change=True)

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from resumable._errors import Abandoned, SaveError, notify
@@ -20,11 +21,20 @@ from resumable._storage.store import Store
 
 
 class Writer:
-    def __init__(self, store: Store, keep: int, on_done: Callable[[Save], None], wake_up: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        keep: int,
+        on_done: Callable[[Save], None],
+        wake_up: Callable[[], None],
+        find_room: Callable[[int], bool],
+    ) -> None:
         """`on_done` is called in the writing thread, when a save has been committed or dropped, or has failed.
 
-        After that, `wake_up` has the training thread come and `check`.
+        After that, `wake_up` has the training thread come and `check`. `find_room` is asked to free so many bytes
+        when the disk is full and no checkpoint can be spared.
         """
+        self._find_room = find_room
         self._store, self._keep, self._on_done, self._wake_up = store, keep, on_done, wake_up
         self._is_tidy = True  # no failed step has left files behind
         self.holdings = Holdings(store)
@@ -159,7 +169,8 @@ class Writer:
 
     def _step(self, save: Save, step: Callable[[], Any]) -> list[Any]:
         """Runs one step on all ranks, with retries. All make the same attempts, since all hear of the same error."""
-        failures, may_make_room = 0, True
+        failures = 0
+        ways_to_make_room = [self._delete_early, self._ask_for_room]
         while True:
             try:
                 return _together(save, step)
@@ -168,10 +179,8 @@ class Writer:
                 raise
             except OSError as error:
                 self._is_tidy = False
-                if may_make_room and is_out_of_room(error):
-                    may_make_room = False
-                    if _together(save, lambda: save.rank == 0 and self._make_room())[0]:
-                        continue
+                if is_out_of_room(error) and self._make_room(save, ways_to_make_room):
+                    continue
                 # Training waits for a save that is under way before it begins the next, so this must end soon.
                 if failures == (len(PAUSES) if save.is_required else 1):
                     failure = SaveError(f"could not write to {self._store}: {error}. The last good checkpoint stands.")
@@ -179,9 +188,23 @@ class Writer:
                 time.sleep(PAUSES[failures])
                 failures += 1
 
-    def _make_room(self) -> bool:
+    def _make_room(self, save: Save, ways: list[Callable[[Save], bool]]) -> bool:
+        """Uses up the `ways` in turn, until one has freed something on any rank."""
+        while ways:
+            if any(_together(save, partial(self._try, ways.pop(0), save))):
+                return True
+        return False
+
+    def _delete_early(self, save: Save) -> bool:
+        return save.rank == 0 and retention.make_room(self._store, self._keep)
+
+    def _ask_for_room(self, save: Save) -> bool:
+        fresh = (entry for entry in save.draft.entries if entry not in self.holdings)
+        return self._find_room(len(save.draft.text) + sum(entry.array.nbytes for entry in fresh))
+
+    def _try(self, way: Callable[[Save], bool], save: Save) -> bool:
         try:
-            return retention.make_room(self._store, self._keep)
+            return way(save)
         except OSError as error:
             notify(f"could not make room in {self._store}: {error}")
             return False

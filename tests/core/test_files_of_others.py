@@ -501,3 +501,15 @@ def test_cleared_outputs_that_are_then_ignored_are_set_aside():
     kill()
     assert go(OPTIONS="{'ignore': 'out/'}").steps == 10
     assert Path("job/run/set-aside/files-1/out/3").read_text() == "3"
+
+
+def test_a_log_that_a_step_begins_in_each_process_keeps_its_earlier_lines():
+    write(
+        "logging.basicConfig(filename='out/log', filemode='w', format='%(message)s')\nlogging.error(i)",
+        "import logging",
+    )
+    kill()
+    assert go().steps == 10
+    kept = max(Path("job/run/set-aside").glob("*/out/log")).read_text()
+    lines = (kept + Path("job/out/log").read_text()).splitlines()
+    assert [int(line) for line in lines if line.isdecimal()] == list(range(20))

@@ -129,6 +129,12 @@ def test_a_run_on_a_disk_that_is_full_a_third_of_the_time_finishes_exactly():
 
 
 @needs_a_disk
+def test_a_save_gets_the_space_of_a_removed_file_that_the_journal_holds():
+    output = on_small_disk("3600k", "scratch")
+    assert len(results(output)) == 2 and len(set(results(output))) == 1, output
+
+
+@needs_a_disk
 def test_status_tells_of_a_full_disk():
     output = on_small_disk("4m", "status")
     assert "the last save failed: could not write" in output and len(set(results(output))) == 1, output

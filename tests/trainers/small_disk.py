@@ -60,6 +60,15 @@ def flapping(seconds):
     return steps
 
 
+def replace_scratch(step):
+    """The journal keeps the removed file, for the way back to the save at step 3."""
+    if step == 2:
+        Path("disk/scratch").write_bytes(bytes(600_000))
+    if step == 3:
+        Path("disk/scratch").unlink()
+        Path("disk/result").write_bytes(bytes(900_000))
+
+
 def show_status(step):
     time.sleep(0.3)
     if step == 1:
@@ -75,6 +84,8 @@ match sys.argv[1:]:
         steps = flapping(float(seconds))
     case ["status"]:
         train("disk/run", steps, 1, show_status, keep=1)
+    case ["scratch"]:
+        train("disk/run", steps, 3, replace_scratch, keep=1, background=False)
     case [keep]:
         train("disk/run", steps, 1, keep=int(keep), background=False)
 train("straight", steps)

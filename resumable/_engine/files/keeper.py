@@ -281,6 +281,15 @@ class Files(Observer):
             tree = None if content is None else Encoder().encode(content)
             yield CarriedFile(path, tree, known.origins.get(path), path in known.shared, path in unseen.from_set_up)
 
+    def make_room(self, needed: int) -> bool:
+        """A checkpoint of this size does not fit, and matters more than a way back to the last. Any thread may ask."""
+        if self._desk is None or not self._desk.is_on_disk:
+            return False
+        with self._desk.recorder.lock, unheard():
+            if self._way_back is not None and not self._way_back.displaced.set_aside():
+                return False
+            return self._desk.recorder.give_up_space(needed)
+
     def on_commit(self, name: str, progress: list[Progress]) -> None:
         if (desk := self._desk) is None:
             return

@@ -18,6 +18,7 @@ from resumable._engine.files.desk import Desk
 from resumable._engine.files.displaced import Displaced
 from resumable._engine.files.history import History, read_history
 from resumable._engine.files.maps import MappedFiles
+from resumable._engine.files.reopened import ReopenedLogs
 from resumable._engine.files.rescue import content_of, part_of, rescue
 from resumable._engine.ranks import Ranks
 from resumable._errors import MALFORMED, notify
@@ -449,6 +450,7 @@ class WayBack:
                 notify(f"could not tidy {self._journal.folder}: {error}")
             recorder.forget_the_replay()
             recorder.restate()
+            recorder.before_emptying = ReopenedLogs(desk, self._saved_logs()).before_emptying
         if self._undoing.standing:
             self._stack.enter_context(making_again(self._undoing.standing))
         changed = [step.path for step in self._undoing.done if "file" in (step.present.kind, step.target.kind)]
@@ -464,6 +466,11 @@ class WayBack:
             notify(f"back to {'the save' if self._checkpoint else 'the start'}: {report.listed(names)}{where}")
         self._checkpoint = self._saved = None  # which keep its files mapped
         self._history = History()
+
+    def _saved_logs(self) -> list[str]:
+        carried = self._saved.carried if self._saved else []
+        paths = (self._here(it.path) for it in carried if not (it.origin and it.origin.is_rewritten))
+        return [path for path in paths if path is not None]
 
     def _note_displaced(self) -> None:
         """Also by an earlier launch that was killed on its way back, whatever has become of its entries since."""

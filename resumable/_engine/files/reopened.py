@@ -1,0 +1,34 @@
+"""A script may begin its log at the first use in each process, and so begin it again after a resume.
+
+    for step in loop(range(100)):
+        logging.basicConfig(filename="train.log", filemode="w")
+
+That cannot be told from a step that means to empty the file. So it is emptied, and its lines are set aside.
+"""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable
+
+from resumable._engine.files.desk import Desk
+from resumable._errors import notify
+from resumable._files.entries import look
+from resumable._files.set_aside import SetAside
+
+
+class ReopenedLogs:
+    def __init__(self, desk: Desk, saved: Iterable[str]) -> None:
+        self._desk = desk
+        self._closed = set(saved) - desk.held().keys()
+
+    def before_emptying(self, path: str) -> None:
+        if path not in self._closed:
+            return
+        self._closed.remove(path)
+        if not look(path).size:
+            return
+        desk = self._desk
+        place = SetAside(desk.set_aside, desk.site.home).place_for(path)
+        shutil.copy2(path, place)
+        notify(f"{desk.shown(path)} is begun anew; its earlier lines are in {desk.shown(place)}", page="files")
