@@ -170,7 +170,7 @@ class Writer:
     def _step(self, save: Save, step: Callable[[], Any]) -> list[Any]:
         """Runs one step on all ranks, with retries. All make the same attempts, since all hear of the same error."""
         failures = 0
-        ways_to_make_room = [self._delete_early, self._ask_for_room]
+        ways_to_make_room: list[Callable[[Save], bool]] = [self._delete_early, self._ask_for_room]
         while True:
             try:
                 return _together(save, step)
