@@ -23,6 +23,8 @@ class Found(Struct, omit_defaults=True):
     inode: int = 0
     names: int = 1  # how many hard links it has
     target: str = ""  # of a link
+    #: When a file was last written, renamed or given another time. A copy that keeps its source's time shows here.
+    touched: int | None = None
 
     def matches(self, other: Found) -> bool:
         is_same_time = self.time is None or other.time is None or self.time == other.time
@@ -53,7 +55,8 @@ def described(status: os.stat_result) -> Found:
         return Found("folder", mode=mode)
     if not stat.S_ISREG(status.st_mode):
         return Found("other")
-    return Found("file", status.st_size, status.st_mtime_ns, mode, status.st_ino, status.st_nlink)
+    size, written, touched = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return Found("file", size, written, mode, status.st_ino, status.st_nlink, touched=touched)
 
 
 class Origin(Struct):

@@ -32,7 +32,11 @@ class Logs:
         return self._ends.get(path) is not None
 
     def is_from_set_up(self, found: Found) -> bool:
-        return found.kind == "file" and self.launch_began <= (found.time or 0) <= self.loops_began
+        """Set-up code has written it, or has put it there with an older time, as `shutil.copy2` does."""
+        return found.kind == "file" and (self.is_during_set_up(found.time) or self.is_during_set_up(found.touched))
+
+    def is_during_set_up(self, time: int | None) -> bool:
+        return self.launch_began <= (time or 0) <= self.loops_began
 
     def note_origin(self, path: str, found: Found) -> Origin | None:
         """Before the loops first touch a file."""

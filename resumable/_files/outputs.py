@@ -7,6 +7,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -153,6 +154,29 @@ class Outputs:
             if has_changed or is_cleared:
                 found |= dict.fromkeys(gone, has_changed and is_cleared)
         return found
+
+
+class Glimpse(NamedTuple):
+    """Enough of what is at a path to tell later whether it has been written over."""
+
+    found: Found
+    ends: str
+
+    @classmethod
+    def of(cls, path: str, is_mapped: bool) -> Glimpse:
+        """A restore itself writes to a mapped file, so only its size counts."""
+        found = look(path)
+        if is_mapped or found.kind != "file" or not os.access(path, os.R_OK):
+            return cls(found, "")
+        return cls(found, _ends(path, found.size))
+
+    def is_intact(self, path: str, now: Found) -> bool:
+        """A file that has only grown is."""
+        if self.found.kind == "nothing":
+            return True
+        if now.kind != self.found.kind or now.size < self.found.size:
+            return False
+        return not self.ends or _ends(path, self.found.size) == self.ends
 
 
 def _ends(path: str, size: int) -> str:

@@ -439,7 +439,7 @@ def test_a_file_that_is_put_back_in_place_spoils_no_other_name_of_its_inode(deed
     assert Path("job/out/next").read_text() == "next"
 
 
-def test_a_file_that_made_way_for_one_from_an_ignored_folder_stays_too():
+def test_a_file_that_made_way_for_one_from_an_ignored_folder_comes_back_and_both_are_kept():
     for name in ("out/data", "inbox/new"):
         Path("job", name).parent.mkdir(parents=True)
         Path("job", name).write_text(name)
@@ -447,7 +447,8 @@ def test_a_file_that_made_way_for_one_from_an_ignored_folder_stays_too():
     write(body, options="ignore='inbox/'")
     kill()
     kill(at=10)
-    assert tree("job/out") == {"old": b"out/data", "data": b"inbox/new"}
+    assert tree("job/out")["data"] == b"out/data"
+    assert tree("job/run/set-aside")["files-1/out/data"] == b"inbox/new"
 
 
 def test_a_replay_that_renames_an_ignored_folder_is_undone():
@@ -513,3 +514,52 @@ def test_a_log_that_a_step_begins_in_each_process_keeps_its_earlier_lines():
     kept = max(Path("job/run/set-aside").glob("*/out/log")).read_text()
     lines = (kept + Path("job/out/log").read_text()).splitlines()
     assert [int(line) for line in lines if line.isdecimal()] == list(range(20))
+
+
+def test_a_file_that_is_rotated_away_for_a_childs_comes_back():
+    body = """
+        os.system(f'echo {i} > out/new')
+        if i:
+            os.replace('out/latest', f'out/{i - 1}')
+        os.replace('out/new', 'out/latest')
+    """
+    write(body)
+    kill()
+    assert_goes_on_exactly()
+
+
+def test_a_moved_in_file_that_a_repeated_step_replaces_is_set_aside():
+    body = "os.replace(f'inbox/{min(os.listdir(\"inbox\"), key=int)}', f'out/{i}')"
+    write(body, options="ignore='inbox/'")
+    Path("job/inbox").mkdir()
+    for number in range(30):
+        Path(f"job/inbox/{number}").write_text(f"input {number}")
+    kill()
+    assert go().code == 0
+    kept = {*tree("job/inbox").values(), *tree("job/out").values(), *tree("job/run/set-aside").values()}
+    assert kept >= {f"input {number}".encode() for number in range(30)}
+
+
+def test_a_log_that_a_replay_replaces_with_a_childs_file_goes_back():
+    top = "os.system('echo header > out/new'); os.replace('out/new', f'out/{epoch}')"
+    write("if i != 15:\n    with open(f'out/{epoch}', 'a') as log: print(i, file=log)", top=top)
+    kill(at=15)
+    assert_goes_on_exactly(steps=5)
+
+
+@pytest.mark.parametrize("mode", ["a", "r+"])
+def test_a_file_that_set_up_copies_with_its_old_time_goes_back(mode):
+    body = f"if i != 10:\n    with open('out/rows', {mode!r}) as file: file.seek(0, 2); print(i, file=file)"
+    write(body, "shutil.copy2('../template', 'out/rows')")
+    Path("template").write_text("header\n")
+    os.utime("template", (1e9, 1e9))
+    kill(at=10)
+    assert_goes_on_exactly()
+
+
+def test_a_replay_whose_child_writes_over_an_output_in_place_is_refused():
+    body = "if i != 15:\n    with open(f'out/{epoch}', 'r+') as file: file.seek(i); file.write('x')"
+    write(body, top="os.system(f'printf %030d 0 > out/{epoch}')")
+    kill(at=15)
+    child = go()
+    assert (child.code, child.steps) == (1, 0) and "out/1 has been changed from C or by another process" in child.output

@@ -32,6 +32,8 @@ class History:
     unplaced: set[str] = field(default_factory=set)
     #: The folders that stay, though code that runs again has made them.
     standing: set[str] = field(default_factory=set)
+    #: The files that stay where the loops have moved them.
+    stranded: set[str] = field(default_factory=set)
     #: What a finished run wrote after its loops, and is still as it left it.
     own_results: set[str] = field(default_factory=set)
     #: Why entries are missing, if that is known.
@@ -77,6 +79,7 @@ def _read(
     spared = {path for path, here in places.items() if desk.bounds.is_spared(here or path)}
     unplaced = {path for path, here in places.items() if here is None}
     left = stranded(by_path(lines), spared | unplaced)
+    history.stranded |= {here for path in left - spared if (here := places.get(path)) is not None}
     deeds = {line.entry.path for line in lines if isinstance(line.entry, Change | Append | Made)}
     history.unplaced |= (unplaced - spared) & deeds
     replayed: set[str] = set()  # a replay that was killed has not put back what it wrote over, even if that is ignored

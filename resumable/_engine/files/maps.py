@@ -77,6 +77,9 @@ class MappedFiles:
         self._names: dict[str, str] = {}
         self._warned: set[str] = set()
 
+    def __contains__(self, path: str) -> bool:
+        return path in self._files
+
     def find(self, scan: Scan) -> None:
         """A top-level loop is beginning."""
         self._files, self._judged = _files_in(scan), {}
@@ -89,7 +92,7 @@ class MappedFiles:
     def _is_from_set_up(self, found: Found) -> bool:
         """Not a file that was written just before the launch, as by the line above it in a shell script."""
         is_too_early = not is_a_fork() and (found.time or 0) < (started_at() + _STARTING) * 1e9
-        return self._recorder.logs.is_from_set_up(found) and not is_too_early
+        return self._recorder.logs.is_during_set_up(found.time) and not is_too_early
 
     # Going back
 

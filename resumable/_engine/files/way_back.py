@@ -29,6 +29,7 @@ from resumable._files.folders import making_again
 from resumable._files.hearing import unheard
 from resumable._files.journal import Head, Journal, Line, discard
 from resumable._files.moves import stranded
+from resumable._files.outputs import Glimpse
 from resumable._files.plan import Step, by_path, first_changes, learn, plan, what_is_at
 from resumable._files.set_aside import SetAside
 from resumable._files.undoing import Undoing
@@ -69,7 +70,7 @@ class WayBack:
         self._doubts: dict[str, str] = {}
         self._brought_back: set[str] = set()
         self.own_results: set[str] = set()
-        self._before_the_replay: dict[str, Found] = {}
+        self._before_the_replay: dict[str, Glimpse] = {}
         #: The mark that the files go back to.
         self._since = 0
         #: A variable that differs, as if set-up code had read the loops' output.
@@ -107,7 +108,8 @@ class WayBack:
         self._desk.watch_what_c_holds()
         self._desk.go_on_with(self._brought_back)
         known = [*self._recorder.outputs.files, *self._brought_back]
-        self._before_the_replay = {path: look(path) for path in known}
+        with unheard():
+            self._before_the_replay = {path: Glimpse.of(path, path in self._maps) for path in known}
         self._replay.enter_context(making_again(self._in_the_replay))
         self._replay.enter_context(self._recorder.replaying(self._desk.bounds.may_hold_output))
 
@@ -201,6 +203,7 @@ class WayBack:
             except OSError as error:
                 doubts[path] = f"cannot be read: {error}"
         left = stranded(histories, doubts)
+        self._history.stranded |= left - doubts.keys()
         return [step for step in steps if step.path not in left]
 
     def _undo(self, then: Callable[[Carried], None]) -> None:
@@ -349,13 +352,14 @@ class WayBack:
         self._marks.append(self._recorder.mark())
 
     def _mend_unheard(self, heard: set[str]) -> None:
-        """A child process of the replay may have removed or emptied earlier output, or changed a database."""
+        """A child process of the replay may have removed or written over earlier output, or changed a database."""
         outputs, logs, steps = self._recorder.outputs, self._recorder.logs, []
         contents = {self._here(it.path): it for it in self._saved.carried} if self._saved else {}
         undoing = Undoing(self._recorder, self._held_now())
-        for path, before in self._before_the_replay.items():
-            now = what_is_at(path)
-            is_intact = before == NOTHING or (now.kind == before.kind and now.size >= before.size)
+        for path, glimpse in self._before_the_replay.items():
+            now, before = what_is_at(path), glimpse.found
+            with unheard():
+                is_intact = glimpse.is_intact(path, now)
             if is_intact or path in heard or path in logs.shared:
                 continue
             if path in contents:
@@ -479,6 +483,9 @@ class WayBack:
             if (of if of < self._ranks.size else 0) == rank:
                 self.displaced.note(journal.undoings(until=marks[0]), is_any=True)
         self.displaced.note(self._lines(rank, *marks[:2]))
+        for path in sorted(self._history.stranded) if rank == 0 else ():
+            if look(path).kind == "file":  # a step that is done again may move another file there
+                self.displaced.owe(path, path)
         if len(marks) > 3:
             self.displaced.note(self._lines(rank, *marks[2:4]), self._written_in_the_replay())
             self.displaced.note(self._lines(rank, marks[3]))
