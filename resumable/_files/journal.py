@@ -12,7 +12,7 @@ import re
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -182,13 +182,19 @@ class Journal:
         """A file is about to be written in place, so the images that are links to it become copies."""
         first = None
         for image in self.links_to(inode):
-            if first is None and self.has_a_budget and os.path.getsize(image) > self.free() * SHARE_OF_THE_DISK:
-                self.drop(image)
-                continue
-            if first is None or not try_link(first, f"{image}.copy"):
-                _copy(image, f"{image}.copy")
-            os.replace(f"{image}.copy", first := image)
+            with suppress(FileNotFoundError):  # the writing thread has just deleted its segment
+                first = self._turn_into_a_copy(image, first)
         self._links.pop(inode, None)
+
+    def _turn_into_a_copy(self, image: str, twin: str | None) -> str | None:
+        """`twin` is a copy of the same file that has been made already. Returns one for the next image."""
+        if twin is None and self.has_a_budget and os.path.getsize(image) > self.free() * SHARE_OF_THE_DISK:
+            self.drop(image)
+            return None
+        if twin is None or not try_link(twin, f"{image}.copy"):
+            _copy(image, f"{image}.copy")
+        os.replace(f"{image}.copy", image)
+        return image
 
     def drop(self, image: str) -> None:
         self._kept -= self._kept_bytes.pop(image, 0)
@@ -225,11 +231,13 @@ class Journal:
                     if b'"is_proved": true' in text or b'"is_replayed": true' in text:
                         yield Line(*msgspec.convert(json.loads(text), tuple[int, AnyEntry]), folder, launch, 0, True)
 
-    def void(self, since: int) -> None:
-        """Forgets all from a mark on, in one step. The files must be as they were at that mark."""
+    def void(self, since: int, kept: Iterable[Entry] = ()) -> None:
+        """Forgets all from a mark on but what is `kept`, in one step. The files must be as they were at that mark."""
         self._delete_void()
         self.close()
         self.mark = max(time.time_ns(), self.mark + 1)
+        for entry in kept:
+            self.add(entry)
         self.head.since = min(self.head.since, since)
         if os.path.isdir(self.folder):
             self.head.void = since, self.mark

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from resumable._files.entries import Found, Origin, look
+from resumable._files.entries import Entry, Found, Origin, SetUp, Shared, look
 from resumable._files.origins import read_origin
 
 #: Of the files that set-up code writes and the loops change, so many are carried.
@@ -68,6 +68,10 @@ class Logs:
 
     def grown(self) -> list[str]:
         return [path for path in self._ends if self.has_grown(path, look(path).size)]
+
+    def facts(self) -> list[Entry]:
+        """What a later launch must know of these files, whatever is undone."""
+        return [*(SetUp(path, origin) for path, origin in self.origins.items()), *map(Shared, self.shared)]
 
     def carried(self) -> list[str]:
         paths, room = dict.fromkeys(self.origins), MOST_LOG_BYTES

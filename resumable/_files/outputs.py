@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +22,8 @@ MOST_FILES = 1000
 MOST_BYTES = 1 << 30
 
 _END_BYTES = 4096
+#: So many of the newest files get times that differ by a tick of a disk's clock, in nanoseconds.
+_MOST_ORDERED, _TICK = 10, 4_100_000
 _FOLDER, _INDEX = "outputs", "outputs.json"
 
 
@@ -126,17 +129,29 @@ class Outputs:
         self._note_inodes()
 
     def _link_the_newest(self) -> None:
-        room = min(MOST_BYTES, self._journal.room())
+        room, due = min(MOST_BYTES, self._journal.room()), []
         for path, output in reversed(self.files.items()):
             if output.found.kind != "file" or output.found.size > room:
                 output.link = ""
                 continue
             room -= output.found.size
             if path in self._touched:
-                self._links += 1
-                name = f"{self._journal.launch}-{self._links}"
-                output.link = name if try_link(path, os.path.join(self._folder, name)) else ""
-                output.ends = _ends(path, output.found.size) if output.link and os.access(path, os.R_OK) else ""
+                due.append(path)
+        # A link changes a file's `getctime`, by which a script may tell its newest files. So their order is kept.
+        due.sort(key=lambda path: self.files[path].found.touched or 0)
+        last_of_kind: dict[tuple[str, str], int] = {}
+        for place, path in enumerate(due):
+            kind = os.path.dirname(path), os.path.splitext(path)[1]
+            if place >= len(due) - _MOST_ORDERED and kind in last_of_kind:
+                time.sleep(max(last_of_kind[kind] + _TICK - time.time_ns(), 0) / 1e9)
+            self._link(path, self.files[path])
+            last_of_kind[kind] = time.time_ns()
+
+    def _link(self, path: str, output: Output) -> None:
+        self._links += 1
+        name = f"{self._journal.launch}-{self._links}"
+        output.link = name if try_link(path, os.path.join(self._folder, name)) else ""
+        output.ends = _ends(path, output.found.size) if output.link and os.access(path, os.R_OK) else ""
 
     def wiped(self, since: int) -> dict[str, bool]:
         """The paths that are gone from a folder that has changed since then, or that has lost them all.

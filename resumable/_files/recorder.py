@@ -27,7 +27,6 @@ from resumable._files.entries import (
     Mapped,
     Retimed,
     SetUp,
-    Shared,
     described,
     look,
 )
@@ -181,7 +180,7 @@ class Recorder:
 
     def _covers(self, path: str, is_whole: bool = False) -> bool:
         is_at_risk = is_whole and self._may_hold_output is not None and self._may_hold_output(path)
-        if is_at_risk and path not in self.made_out_of_bounds and look(path).kind == "file":
+        if is_at_risk and path not in self.made_out_of_bounds and look(path).kind in ("file", "link"):
             self._guarded.add(path)
         if not self.is_in_bounds(path):
             return False
@@ -202,7 +201,7 @@ class Recorder:
 
     @_recording
     def opening(self, path: str, flags: int, is_tapped: bool) -> None:
-        if not self._covers(path, not flags & os.O_APPEND):
+        if not self._covers(path, is_whole=bool(flags & os.O_TRUNC) or not flags & os.O_APPEND):
             self._note_scratch(path)
             return
         if not _will_open(path, found := look(path), flags):
@@ -434,10 +433,8 @@ class Recorder:
     @_recording
     def restate(self) -> None:
         """Writes again what is known of the files, after the entries that told of it have been voided."""
-        for path, origin in self.logs.origins.items():
-            self.journal.add(SetUp(path, origin))
-        for path in self.logs.shared:
-            self.journal.add(Shared(path))
+        for entry in self.logs.facts():
+            self.journal.add(entry)
         self.maps.restate()
 
     @_recording

@@ -13,6 +13,8 @@ from resumable._files.journal import listing, try_link
 #: The newest folder always stays. Older ones stay while all fit in these bytes.
 MOST_BYTES = 2 << 30
 
+#: So that a script which keeps the newest of `rglob("*.pt")` does not count what is set aside.
+_SUFFIX = "~"
 _NAME = re.compile(r"files-(\d+)")
 #: It lists what the library has put in a folder. Nothing else there is ever deleted.
 _LIST = ".set-aside"
@@ -26,22 +28,25 @@ class SetAside:
         self.folder: str | None = None
         self.paths: list[str] = []
 
-    def place_for(self, path: str) -> str:
+    def place_for(self, path: str, suffix: str = "") -> str:
         if self.folder is None:
             self.folder = self._make_folder()
         name = os.path.relpath(path, self._home) if is_within(path, self._home) else f"@{os.path.splitdrive(path)[1]}"
         name = name.replace("tfevents", "events")  # or TensorBoard would show those steps a second time
-        names = (name if number == 1 else f"{name}.{number}" for number in count(1))
+        names = (name + suffix if number == 1 else f"{name}.{number}{suffix}" for number in count(1))
         name = next(it for it in names if not os.path.lexists(os.path.join(self.folder, it)))
         os.makedirs(os.path.dirname(place := os.path.join(self.folder, name)), exist_ok=True)
         with open(os.path.join(self.folder, _LIST), "ab") as file:
             file.write(os.fsencode(name) + b"\0")
         return place
 
-    def add(self, path: str, image: str) -> None:
-        if not try_link(image, place := self.place_for(path)):
+    def add(self, path: str, image: str) -> str:
+        """Returns where it is now. A file that stays in use is its own `image`, and must be copied."""
+        place = self.place_for(path, _SUFFIX)
+        if image == path or not try_link(image, place):
             shutil.copy2(image, place)
         self.paths.append(path)
+        return place
 
     def move(self, folder: str) -> None:
         """A journal's folder. Its files count against the budget like any others."""

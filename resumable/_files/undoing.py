@@ -55,6 +55,10 @@ class Undoing:
                 doubts[step.path] = InDoubt(step.path, *doubt.args)
             except OSError as error:
                 doubts[step.path] = InDoubt(step.path, f"cannot be put back: {error}")
+        with unheard():
+            for step in reversed(steps):
+                if step.target.kind == "folder" and step.present.kind != "folder" and step.path not in doubts:
+                    _date_by_content(step.path)
         return list(doubts.values())
 
     def _held_by_other_jobs(self, paths: set[str]) -> set[str]:
@@ -259,3 +263,10 @@ def _set_time(step: Step) -> None:
     if not step.cuts and step.target.time is not None:
         with suppress(PermissionError):  # only its owner may
             os.utime(step.path, ns=(time.time_ns(), step.target.time))
+
+
+def _date_by_content(folder: str) -> None:
+    """A script may keep its newest folders. The time of one that is removed is lost as it is emptied."""
+    times = [os.lstat(os.path.join(folder, name)).st_mtime_ns for name in listing(folder)]
+    if times:
+        os.utime(folder, ns=(max(times), max(times)))

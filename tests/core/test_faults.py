@@ -222,7 +222,7 @@ def test_a_log_killed_mid_row_has_each_step_once(tmp_path, unbroken, mode, die_a
     assert Child([PLAIN], tmp_path, env=env | {"DIE_AT": die_at}).wait().code == -9
     assert finish(tmp_path, env)[1] == unbroken
     if mode == "a":
-        assert "half a ro" in (tmp_path / "run/set-aside/files-1/steps.csv").read_text()
+        assert "half a ro" in (tmp_path / "run/set-aside/files-1/steps.csv~").read_text()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])

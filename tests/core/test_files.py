@@ -138,7 +138,7 @@ def test_what_is_undone_is_set_aside_and_told_in_one_line():
     (line,) = [it for it in assert_goes_on_exactly().output.splitlines() if "back to the save" in it]
     assert line.endswith("is in run/set-aside/files-1") and "out/11.txt" in line
     kept = tree("job/run/set-aside/files-1/out")
-    assert kept == {"10.txt": b"10", "11.txt": b"11", "log.csv": "".join(f"{i}\n" for i in range(12)).encode()}
+    assert kept == {"10.txt~": b"10", "11.txt~": b"11", "log.csv~": "".join(f"{i}\n" for i in range(12)).encode()}
 
 
 def test_a_large_file_that_is_removed_is_kept_by_a_link_and_keeps_its_mode():
@@ -365,3 +365,17 @@ def test_two_runs_in_a_row_share_a_log_and_a_folder_that_set_up_clears():
     Path("job/train.py").write_text(TWO_PHASES)
     kill(at="second 11")
     assert_goes_on_exactly(steps=2)
+
+
+def test_a_kill_just_after_the_journal_is_begun_anew_repeats_no_header():
+    set_up = """
+        log = open('out/log', 'a', buffering=1)
+        log.write('header\\n')
+        if 'DIE_IN_RESUME' in os.environ:
+            from resumable._files.recorder import Recorder
+            Recorder.forget_the_replay = lambda self: os.kill(os.getpid(), 9)
+    """
+    write("print(i, file=log)", set_up)
+    kill(at=2)
+    kill(DIE_IN_RESUME="1")
+    assert_goes_on_exactly(steps=20)

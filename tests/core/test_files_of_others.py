@@ -167,7 +167,7 @@ def test_only_older_folders_that_were_set_aside_go_and_only_our_files_in_them(mo
     Path("aside/files-1/mine").write_text("by hand")
     aside.keep_the_budget(newest=1)
     left = sorted(name for name, content in tree("aside").items() if content and ".set-aside" not in name)
-    assert left == ["files-1/mine", "files-3/out/file", "files-4/out/file"]
+    assert left == ["files-1/mine", "files-3/out/file~", "files-4/out/file~"]
 
 
 def test_a_large_file_that_the_user_has_moved_away_is_not_linked_back():
@@ -195,7 +195,7 @@ def test_what_a_replay_has_taken_in_is_set_aside(tmp_path):
     Path("job/.cache").mkdir()
     Path("job/.cache/new").write_text("arrived since")
     assert "run/set-aside/files-1" in go().output
-    assert Path("job/run/set-aside/files-1/out/new").read_text() == "arrived since"
+    assert Path("job/run/set-aside/files-1/out/new~").read_text() == "arrived since"
 
 
 def test_a_rerun_of_a_finished_run_finds_all_that_the_code_after_the_loops_has_removed():
@@ -215,7 +215,7 @@ def test_what_a_killed_resume_had_displaced_is_set_aside_even_if_it_is_then_igno
     kill(at=17)
     kill(TOP="1")
     kill(at=15, OPTIONS="{'ignore': 'out/late'}")
-    assert Path("job/run/set-aside/files-1/out/late").read_text() == "only here"
+    assert Path("job/run/set-aside/files-1/out/late~").read_text() == "only here"
 
 
 def test_a_large_file_that_is_emptied_keeps_its_inode_for_whoever_has_it_open():
@@ -448,7 +448,7 @@ def test_a_file_that_made_way_for_one_from_an_ignored_folder_comes_back_and_both
     kill()
     kill(at=10)
     assert tree("job/out")["data"] == b"out/data"
-    assert tree("job/run/set-aside")["files-1/out/data"] == b"inbox/new"
+    assert tree("job/run/set-aside")["files-1/out/data~"] == b"inbox/new"
 
 
 def test_a_replay_that_renames_an_ignored_folder_is_undone():
@@ -501,7 +501,7 @@ def test_cleared_outputs_that_are_then_ignored_are_set_aside():
     write("Path(f'out/{i}').write_text(str(i))", "shutil.rmtree('out')\nos.mkdir('out')")
     kill()
     assert go(OPTIONS="{'ignore': 'out/'}").steps == 10
-    assert Path("job/run/set-aside/files-1/out/3").read_text() == "3"
+    assert Path("job/run/set-aside/files-1/out/3~").read_text() == "3"
 
 
 def test_a_log_that_a_step_begins_in_each_process_keeps_its_earlier_lines():
@@ -511,7 +511,7 @@ def test_a_log_that_a_step_begins_in_each_process_keeps_its_earlier_lines():
     )
     kill()
     assert go().steps == 10
-    kept = max(Path("job/run/set-aside").glob("*/out/log")).read_text()
+    kept = max(Path("job/run/set-aside").glob("*/out/log~")).read_text()
     lines = (kept + Path("job/out/log").read_text()).splitlines()
     assert [int(line) for line in lines if line.isdecimal()] == list(range(20))
 
@@ -563,3 +563,63 @@ def test_a_replay_whose_child_writes_over_an_output_in_place_is_refused():
     kill(at=15)
     child = go()
     assert (child.code, child.steps) == (1, 0) and "out/1 has been changed from C or by another process" in child.output
+
+
+def test_a_moved_in_file_that_a_repeated_step_writes_over_is_set_aside():
+    body = "if i == 12: os.replace('inbox/a', 'out/a') if os.listdir('inbox') else Path('out/a').write_text('none')"
+    write(body, options="ignore='inbox/'")
+    Path("job/inbox").mkdir()
+    Path("job/inbox/a").write_text("labels")
+    kill()
+    assert go().code == 0 and Path("job/run/set-aside/files-1/out/a~").read_text() == "labels"
+
+
+def test_an_output_that_is_replaced_unheard_during_the_replay_is_set_aside():
+    top = "if 'EDIT' in os.environ: os.system('echo edited > new && mv new out/report')"
+    write("if i == 1: Path('out/report').write_text('draft')", top=top)
+    kill()
+    assert go(EDIT="1").code == 0 and Path("job/run/set-aside/files-1/out/report~").read_text() == "edited\n"
+
+
+KEEP_THE_NEWEST = """
+    if i in {steps}:
+        time.sleep(0.02)
+        os.makedirs(f'out/{{i}}')
+        Path(f'out/{{i}}/model.pt').write_text(str(i))
+        for old in sorted({found}, key=os.path.getmtime)[:-3]:
+            shutil.rmtree({folder})
+"""
+
+
+def test_a_folder_that_comes_back_is_as_old_as_its_files():
+    write(KEEP_THE_NEWEST.format(steps=(1, 3, 5, 12), found="Path('out').iterdir()", folder="old"))
+    kill()
+    assert_goes_on_exactly()
+
+
+def test_what_is_set_aside_is_not_found_by_a_search_for_the_scripts_files():
+    write(KEEP_THE_NEWEST.format(steps=(1, 3, 5, 12), found="Path().rglob('*.pt')", folder="old.parent"))
+    kill()
+    assert_goes_on_exactly()
+
+
+def test_a_save_keeps_the_order_of_the_outputs_change_times():
+    write("time.sleep(0.02); Path(f'out/{i}.pt').write_text(str(i))")
+    kill(at=15)
+    times = [os.stat(f"job/out/{step}.pt").st_ctime_ns for step in range(15)]
+    assert times == sorted(set(times))
+
+
+def test_a_replay_that_empties_an_ignored_log_or_removes_a_link_is_undone():
+    top = """
+        shutil.rmtree(f'out/links{epoch}', True); os.mkdir(f'out/links{epoch}')
+        os.close(os.open(f'out/{epoch}', os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND))
+    """
+    body = """
+        if i != 15:
+            os.symlink('target', f'out/links{epoch}/{i}')
+            with open(f'out/{epoch}', 'a') as log: print(i, file=log)
+    """
+    write(body, top=top, options="ignore='out/'")
+    kill(at=15)
+    assert_goes_on_exactly(steps=5)

@@ -59,7 +59,7 @@ def test_what_is_overwritten_is_set_aside():
     trainer.kill_at(7)
     left = Path("data.bin").read_bytes()
     assert "back to the save: data.bin" in trainer.run().output
-    assert [path.read_bytes() for path in Path("run").rglob("files-*/data.bin")] == [left]
+    assert [path.read_bytes() for path in Path("run").rglob("files-*/data.bin~")] == [left]
 
 
 def test_a_refused_resume_leaves_the_file_as_it_was():

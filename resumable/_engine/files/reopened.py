@@ -8,7 +8,6 @@ That cannot be told from a step that means to empty the file. So it is emptied, 
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Iterable
 
 from resumable._engine.files.desk import Desk
@@ -29,6 +28,5 @@ class ReopenedLogs:
         if not look(path).size:
             return
         desk = self._desk
-        place = SetAside(desk.set_aside, desk.site.home).place_for(path)
-        shutil.copy2(path, place)
+        place = SetAside(desk.set_aside, desk.site.home).add(path, path)
         notify(f"{desk.shown(path)} is begun anew; its earlier lines are in {desk.shown(place)}", page="files")

@@ -77,6 +77,8 @@ class WayBack:
         self._unrelated = ""
         #: The folders that the replay may make again.
         self._in_the_replay: set[str] = set()
+        #: What changed unheard during the replay, and has been put back. It may have been the user's doing.
+        self._mended: set[str] = set()
         self.displaced = Displaced(SetAside(desk.set_aside, desk.site.home))
         self._replay = ExitStack()
         stack.enter_context(self._replay)
@@ -370,6 +372,7 @@ class WayBack:
                 self._doubts[path] = _SPOILED
         self._doubts |= dict.fromkeys(self._recorder.unseen.changed, _SPOILED)
         self._carry_out(undoing, steps)
+        self._mended = {*undoing.refilled, *(step.path for step in steps)}
 
     def _held_now(self) -> set[str]:
         return {*self._undoing.held, *self._desk.keeping_their_inodes()}
@@ -429,11 +432,11 @@ class WayBack:
         """Whole files, that is. A replay may have met input that the first run did not."""
         lines = self._lines(self._ranks.rank, *self._marks[1:3]) if len(self._marks) > 1 else []
         whole = (it.entry for it in lines if isinstance(it.entry, Made | Change))
-        return {entry.path for entry in whole if not (isinstance(entry, Change) and entry.is_proved)}
+        return self._mended | {entry.path for entry in whole if not (isinstance(entry, Change) and entry.is_proved)}
 
     def _void(self, journal: Journal, since: int) -> None:
         with self._recorder.lock:
-            journal.void(since)
+            journal.void(since, self._recorder.logs.facts())
             self._recorder.mark()
 
     def accept(self) -> None:
