@@ -186,6 +186,9 @@ class Recorder:
             return False
         if self.unseen.is_alone(path) or self.threads.may_record(path, self._may_hold_output is not None):
             return True
+        if is_at_risk and look(path).kind == "file":  # a replay may have handed its work to that thread
+            return True
+        self._note_origin(path, look(path))
         self.outputs.release(path)  # it is not undone, but must come back if set-up code clears its folder
         self.outputs.touch(path)
         return False

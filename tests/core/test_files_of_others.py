@@ -623,3 +623,53 @@ def test_a_replay_that_empties_an_ignored_log_or_removes_a_link_is_undone():
     write(body, top=top, options="ignore='out/'")
     kill(at=15)
     assert_goes_on_exactly(steps=5)
+
+
+POLLING_WRITER = """
+    import collections
+    jobs = collections.deque()
+    def work():
+        while True:
+            while jobs:
+                with open(*jobs[0][:2]) as file: print(jobs[0][2], file=file)
+                jobs.popleft()
+            time.sleep(0.002)
+    def hand_over(*job):
+        jobs.append(job)
+        while jobs: time.sleep(0.002)
+    threading.Thread(target=work, daemon=True).start()
+"""
+
+
+def test_a_log_that_set_up_begins_and_a_busy_thread_adds_to_keeps_its_rows():
+    write("hand_over('out/log', 'a', i)", POLLING_WRITER + "    open('out/log', 'w').write('header\\n')")
+    kill()
+    assert_goes_on_exactly()
+
+
+def test_a_file_that_a_replay_has_a_busy_thread_begin_anew_goes_back():
+    write("if i != 15: hand_over(f'out/{epoch}', 'a', i)", POLLING_WRITER, "hand_over(f'out/{epoch}', 'w', 'header')")
+    kill(at=15)
+    assert_goes_on_exactly(steps=5)
+
+
+def test_what_a_replay_appends_is_set_aside():
+    write("pass", top="with open('out/labels', 'a') as file: print(os.environ.get('LABEL', epoch), file=file)")
+    kill(at=16)
+    assert go(LABEL="handed out once").code == 0
+    assert "handed out once" in Path("job/run/set-aside/files-1/out/labels~").read_text()
+
+
+def test_outputs_that_a_load_removes_come_back():
+    set_up = """
+        class Samples:
+            count = 0
+            def state_dict(self): return {'count': self.count}
+            def load_state_dict(self, state):
+                shutil.rmtree('out'); os.mkdir('out')
+                self.count = state['count']
+        samples = Samples()
+    """
+    write("samples.count += 1; Path(f'out/{i}').write_text(str(i))", set_up, options="state={'samples': samples}")
+    kill()
+    assert_goes_on_exactly()

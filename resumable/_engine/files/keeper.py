@@ -155,6 +155,7 @@ class Files(Observer):
         self._way_back.arrive()
         with files.putting_back_by(self._way_back.put_back):
             yield
+        self._way_back.bring_back_what_loads_removed()
 
     def on_accepted(self) -> None:
         if self._way_back is not None and self._desk is not None and not self._is_accepted:

@@ -24,7 +24,7 @@ from resumable._engine.ranks import Ranks
 from resumable._errors import MALFORMED, notify
 from resumable._files.appends import InDoubt
 from resumable._files.carried import Carried, common_length
-from resumable._files.entries import NOTHING, Change, Cut, Found, Made, Mapped, look
+from resumable._files.entries import NOTHING, Append, Change, Cut, Found, Made, Mapped, look
 from resumable._files.folders import making_again
 from resumable._files.hearing import unheard
 from resumable._files.journal import Head, Journal, Line, discard
@@ -374,6 +374,14 @@ class WayBack:
         self._carry_out(undoing, steps)
         self._mended = {*undoing.refilled, *(step.path for step in steps)}
 
+    def bring_back_what_loads_removed(self) -> None:
+        """A `load_state_dict` may begin with a `reset` that clears the object's folder."""
+        with unheard():
+            lines = self._lines(self._ranks.rank, self._marks[3])
+        steps = [step for step in self._plan(lines, {}) if step.present == NOTHING]
+        self._carry_out(Undoing(self._recorder, self._held_now()), steps)
+        self._refuse()
+
     def _held_now(self) -> set[str]:
         return {*self._undoing.held, *self._desk.keeping_their_inodes()}
 
@@ -429,9 +437,9 @@ class WayBack:
             notify(f"what the code before the save point has written again is in {self._desk.shown(folder)}")
 
     def _written_in_the_replay(self) -> set[str]:
-        """Whole files, that is. A replay may have met input that the first run did not."""
+        """A replay may have met input that the first run did not."""
         lines = self._lines(self._ranks.rank, *self._marks[1:3]) if len(self._marks) > 1 else []
-        whole = (it.entry for it in lines if isinstance(it.entry, Made | Change))
+        whole = (it.entry for it in lines if isinstance(it.entry, Made | Change | Append))
         return self._mended | {entry.path for entry in whole if not (isinstance(entry, Change) and entry.is_proved)}
 
     def _void(self, journal: Journal, since: int) -> None:
@@ -491,7 +499,7 @@ class WayBack:
                 self.displaced.owe(path, path)
         if len(marks) > 3:
             self.displaced.note(self._lines(rank, *marks[2:4]), self._written_in_the_replay())
-            self.displaced.note(self._lines(rank, marks[3]))
+            self.displaced.note(self._lines(rank, marks[3]), is_any=True)
 
     def _begin_anew(self) -> None:
         journal, head = self._journal, self._journal.head
