@@ -98,11 +98,17 @@ class Threads:
                 self._never_idle.update(waiting)
             time.sleep(0.002)
 
-    def wait_for_pools(self) -> None:
-        """At the end of a replay, whose jobs must not write once the files have gone back."""
+    def wait_for_the_replays(self) -> None:
+        """At the end of a replay, whose threads and jobs must not write once the files have gone back."""
         deadline = time.monotonic() + PATIENCE
-        while time.monotonic() < deadline and any(it not in self._late and _is_a_pools(it) for it in _busy()):
+        while time.monotonic() < deadline and any(map(self._works_for_the_replay, _busy())):
             time.sleep(0.002)
+
+    def _works_for_the_replay(self, thread: threading.Thread) -> bool:
+        if thread in self._late or thread is threading.main_thread():
+            return False
+        frames = outward(sys._current_frames().get(thread.ident or 0))
+        return _is_a_pools(thread) or not thread.daemon or any(_hands_on_work(module_of(frame)) for frame in frames)
 
     def note_checkpoint(self) -> None:
         self._late, self._saving, frames = weakref.WeakSet(_busy()), threading.current_thread(), sys._current_frames()

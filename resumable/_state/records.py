@@ -147,6 +147,7 @@ class SavedFiles(Struct):
     pasts: list[Past] = []
     carried: list[CarriedFile] = []
     sizes: dict[str, str] = {}  # see `outline.py`
+    held: list[str] = []  # the files that were open, and are not carried
 
 
 class RankRecord(Struct):

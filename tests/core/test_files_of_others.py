@@ -673,3 +673,34 @@ def test_outputs_that_a_load_removes_come_back():
     write("samples.count += 1; Path(f'out/{i}').write_text(str(i))", set_up, options="state={'samples': samples}")
     kill()
     assert_goes_on_exactly()
+
+
+def test_a_thread_that_a_replay_starts_is_waited_for():
+    set_up = "def keep(text): time.sleep(0.2); Path('out/best').write_text(text)"
+    top = "(thread := threading.Thread(target=keep, args=['first'])).start()"
+    body = "if i % 10 == 1: thread.join(); Path('out/best').write_text(str(i))\nif i == 19: time.sleep(0.3)"
+    write(body, set_up, top, options="ignore='thread'")
+    kill(at=16)
+    assert_goes_on_exactly(steps=5)
+
+
+def test_logs_that_no_checkpoint_carries_are_set_aside_before_a_step_begins_them_anew():
+    set_up = "from resumable._files import logs; logs.MOST_LOG_BYTES = 0"
+    body = """
+        if not 10 <= i <= 13:
+            logging.basicConfig(filename='out/log', filemode='w', format='%(message)s')
+            logging.getLogger().error(i)
+    """
+    write(body, set_up)
+    kill()
+    assert go().steps == 10
+    assert set(max(Path("job/run/set-aside").glob("*/out/log~")).read_text().split()) >= set("0123456789")
+
+
+def test_a_moved_in_file_whose_new_place_set_up_clears_is_set_aside():
+    body = "if i == 12 and os.listdir('inbox'): os.replace('inbox/a', 'out/a')"
+    write(body, "shutil.rmtree('out'); os.mkdir('out')", options="ignore='inbox/'")
+    Path("job/inbox").mkdir()
+    Path("job/inbox/a").write_text("labels")
+    kill()
+    assert go().code == 0 and Path("job/run/set-aside/files-1/out/a~").read_text() == "labels"

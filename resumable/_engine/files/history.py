@@ -32,8 +32,8 @@ class History:
     unplaced: set[str] = field(default_factory=set)
     #: The folders that stay, though code that runs again has made them.
     standing: set[str] = field(default_factory=set)
-    #: The files that stay where the loops have moved them.
-    stranded: set[str] = field(default_factory=set)
+    #: The files that stay where the loops have moved them, each with the image that the move has left, if any.
+    stranded: dict[str, str] = field(default_factory=dict)
     #: What a finished run wrote after its loops, and is still as it left it.
     own_results: set[str] = field(default_factory=set)
     #: Why entries are missing, if that is known.
@@ -79,7 +79,9 @@ def _read(
     spared = {path for path, here in places.items() if desk.bounds.is_spared(here or path)}
     unplaced = {path for path, here in places.items() if here is None}
     left = stranded(by_path(lines), spared | unplaced)
-    history.stranded |= {here for path in left - spared if (here := places.get(path)) is not None}
+    moves = ((it.entry, it.folder) for it in lines if isinstance(it.entry, Change) and it.entry.image.isdecimal())
+    images = {move.moved_to: os.path.join(segment, move.image) for move, segment in moves}
+    history.stranded |= {here: images.get(path, "") for path in left - spared if (here := places.get(path)) is not None}
     deeds = {line.entry.path for line in lines if isinstance(line.entry, Change | Append | Made)}
     history.unplaced |= (unplaced - spared) & deeds
     replayed: set[str] = set()  # a replay that was killed has not put back what it wrote over, even if that is ignored

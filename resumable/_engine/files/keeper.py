@@ -150,7 +150,7 @@ class Files(Observer):
     def arriving(self, scan: Scan) -> Iterator[None]:
         """Undoes what the replay has done. The block restores the objects, among them the logs'."""
         assert self._way_back is not None and self._desk is not None
-        self._desk.recorder.threads.wait_for_pools()
+        self._desk.recorder.threads.wait_for_the_replays()
         self._desk.flush(scan)
         self._way_back.arrive()
         with files.putting_back_by(self._way_back.put_back):
@@ -264,11 +264,12 @@ class Files(Observer):
             recorder.threads.note_checkpoint()
             desk.look_around()
             carried = list(self._carried(desk, scan))
+            held = sorted(desk.held().keys() - {it.path for it in carried})
             recorder.link_outputs()
             pasts = recorder.pasts.for_checkpoint()
         self._in_flight = mark, min([mark, *(it.began for it in recorder.pasts.live)])
         needs = [*self._needs, self._in_flight][-self._keep :]
-        return SavedFiles(*desk.site, needs, has_journal, pasts, carried, self._sizes)
+        return SavedFiles(*desk.site, needs, has_journal, pasts, carried, self._sizes, held)
 
     def _carried(self, desk: Desk, scan: Scan) -> Iterator[CarriedFile]:
         known, unseen = desk.recorder.logs, desk.recorder.unseen

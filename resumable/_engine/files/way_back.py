@@ -205,7 +205,7 @@ class WayBack:
             except OSError as error:
                 doubts[path] = f"cannot be read: {error}"
         left = stranded(histories, doubts)
-        self._history.stranded |= left - doubts.keys()
+        self._history.stranded = dict.fromkeys(left - doubts.keys(), "") | self._history.stranded
         return [step for step in steps if step.path not in left]
 
     def _undo(self, then: Callable[[Carried], None]) -> None:
@@ -483,9 +483,10 @@ class WayBack:
         self._history = History()
 
     def _saved_logs(self) -> list[str]:
-        carried = self._saved.carried if self._saved else []
-        paths = (self._here(it.path) for it in carried if not (it.origin and it.origin.is_rewritten))
-        return [path for path in paths if path is not None]
+        if self._saved is None:
+            return []
+        logs = [it.path for it in self._saved.carried if not (it.origin and it.origin.is_rewritten)]
+        return [path for path in map(self._here, [*logs, *self._saved.held]) if path is not None]
 
     def _note_displaced(self) -> None:
         """Also by an earlier launch that was killed on its way back, whatever has become of its entries since."""
@@ -494,9 +495,11 @@ class WayBack:
             if (of if of < self._ranks.size else 0) == rank:
                 self.displaced.note(journal.undoings(until=marks[0]), is_any=True)
         self.displaced.note(self._lines(rank, *marks[:2]))
-        for path in sorted(self._history.stranded) if rank == 0 else ():
+        for path, image in sorted(self._history.stranded.items()) if rank == 0 else ():
             if look(path).kind == "file":  # a step that is done again may move another file there
                 self.displaced.owe(path, path)
+            elif image and look(image).kind == "file":  # set-up code has cleared its new place
+                self.displaced.owe(path, image)
         if len(marks) > 3:
             self.displaced.note(self._lines(rank, *marks[2:4]), self._written_in_the_replay())
             self.displaced.note(self._lines(rank, marks[3]), is_any=True)
