@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Collection, Iterable
 
 from resumable._errors import notify
@@ -15,7 +16,7 @@ class Displaced:
     def __init__(self, aside: SetAside) -> None:
         self.aside = aside
         #: Each path, and the image of what it held.
-        self._owed: list[tuple[str, str]] = []
+        self._owed: deque[tuple[str, str]] = deque()
 
     def note(self, lines: Iterable[Line], only: Collection[str] | None = None, is_any: bool = False) -> None:
         """Takes the changes that an undoing has made, or with `is_any` all."""
@@ -31,11 +32,11 @@ class Displaced:
         self._owed.append((os.path.abspath(path), image))
 
     def set_aside(self) -> bool:
-        """Returns whether all of it is."""
+        """Returns whether all of it is. Of a path's versions, the first to be displaced gets the plainest name."""
         try:
             while self._owed:
-                self.aside.add(*self._owed[-1])
-                self._owed.pop()
+                self.aside.add(*self._owed[0])
+                self._owed.popleft()
         except OSError as error:
-            notify(f"could not set aside what is in {self._owed[-1][1]}, and will try again: {error}")
+            notify(f"could not set aside what is in {self._owed[0][1]}, and will try again: {error}")
         return not self._owed

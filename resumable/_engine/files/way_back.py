@@ -376,10 +376,12 @@ class WayBack:
 
     def bring_back_what_loads_removed(self) -> None:
         """A `load_state_dict` may begin with a `reset` that clears the object's folder."""
-        with unheard():
-            lines = self._lines(self._ranks.rank, self._marks[3])
-        steps = [step for step in self._plan(lines, {}) if step.present == NOTHING]
-        self._carry_out(Undoing(self._recorder, self._held_now()), steps)
+        if any(path in self._recorder.images for path in self._before_the_replay):
+            with unheard():
+                lines = self._lines(self._ranks.rank, self._marks[3])
+            removed = (step for step in self._plan(lines, {}) if step.present == NOTHING)
+            steps = [step for step in removed if step.path in self._before_the_replay]
+            self._carry_out(Undoing(self._recorder, self._held_now()), steps)
         self._refuse()
 
     def _held_now(self) -> set[str]:
