@@ -37,7 +37,7 @@ def train(between=lambda step: None, crash_at=None, steps=6, save_every=1, direc
     """Each save has ended before `between` is called. Returns the weights, and the steps that were taken."""
     forget_earlier_runs()
     weights, mask, taken = np.zeros(9000), np.triu(np.full((3, 3), -np.inf), 1), []
-    run = Run(directory, {"mask": mask}, ignore=["between", "taken", "crash_at"], bar="none", **options)
+    run = Run(directory, {"mask": mask}, ignore=["between", "taken", "crash_at", "left"], bar="none", **options)
     with pytest.raises(Crash) if crash_at else nullcontext(), run:
         for step in loop(range(steps), save_every=save_every):
             wait_until(lambda: not run._job.engine.saver.writer.is_busy)
