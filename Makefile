@@ -24,7 +24,7 @@ test: lint
 	$(BIN)/pytest -n 3 --dist worksteal
 
 bench: .venv/bench.installed
-	for name in saving scopes checks overhead file_costs tf_costs jax_costs ranks faults peers; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in saving pasts scopes checks overhead file_costs tf_costs jax_costs ranks faults peers; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 bounds: .venv/bounds.installed
 	$(BIN)/python benchmarks/bounds.py

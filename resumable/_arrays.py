@@ -57,6 +57,11 @@ class Array:
     def nbytes(self) -> int:
         return self.bytes().nbytes
 
+    @property
+    def is_only_stored(self) -> bool:
+        """Whether `bytes` would have to read a checkpoint's file."""
+        return False
+
     def bytes(self) -> Bytes:
         assert self._data is not None
         return self._data

@@ -2,7 +2,8 @@
 
 import dis
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Set
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType
@@ -13,6 +14,8 @@ _GOTOS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _ENDS = (*_GOTOS, "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _FILLER = (*_GOTOS, "EXTENDED_ARG", "NOP", "NOT_TAKEN", "END_FOR", "POP_ITER", "POP_TOP")
 _ON_VARIABLES = frozenset(dis.haslocal + dis.hasfree)
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_PASS_A_VALUE_ON = ("TO_BOOL", "EXTENDED_ARG")
 _ACTIONS = ("LOAD", "STORE", "DELETE")
 GLOBAL_OPS = tuple(f"{action}_{scope}" for action in _ACTIONS for scope in ("GLOBAL", "NAME"))
 
@@ -57,6 +60,11 @@ class Flow:
     def start(self, offset: int) -> int:
         """Returns the offset at which an instruction begins. While it runs, `f_lasti` may point into its cache."""
         return self._offsets[self.place(offset)]
+
+    def place_of_result(self, offset: int) -> int:
+        """The instruction that gives the value which is being made at `offset`. Python 3.11 may call at `PRECALL`."""
+        place = self.place(offset)
+        return place + 1 if self.instructions[place].opname == "PRECALL" else place
 
     def without_errors(self, place: int) -> list[int]:
         """The successors if nothing is raised."""
@@ -111,6 +119,14 @@ class Flow:
             self._bodies[head] = (self.reach([head + 1], head) - outside) | {head}
         return self.place(offset) in self._bodies[head]
 
+    def is_in_body(self, place: int, head: int) -> bool:
+        return self.is_inside(self._offsets[place], self._offsets[head])
+
+    def outside_fors(self, places: set[int]) -> set[int]:
+        """Those of the places that are in no `for` statement among them."""
+        heads = [place for place in places if self.is_for_statement(self._offsets[place])]
+        return {place for place in places if not any(self.is_in_body(place, head) for head in heads)}
+
     def is_plain_break(self, offset: int, loop: int) -> bool:
         """Whether leaving at `offset` leads to the code that the loop's own end leads to."""
         after_break = self._skip_filler(self.place(offset))
@@ -160,7 +176,7 @@ def receivers(code: CodeType, method: str) -> frozenset[str]:
         last_names: dict[object, list[str]] = {}
         begins: object = None
         for step in dis.get_instructions(inner):
-            is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+            is_attribute = step.opname in _ATTRIBUTE_LOADS
             if is_attribute and step.argval == method and begins in last_names:
                 found.update(last_names[begins])
             begins = step.positions and (step.positions.lineno, step.positions.col_offset)
@@ -190,3 +206,47 @@ def accumulated(code: CodeType) -> set[str]:
             elif store.opname in ("STORE_ATTR", "STORE_SUBSCR"):
                 found.add(".")
     return found
+
+
+def names_at(code: CodeType, places: Iterable[int]) -> set[str]:
+    """The variables and attributes that these instructions load, with those of the functions that they define."""
+    found: set[str] = set()
+    for step in (flow(code).instructions[place] for place in places):
+        found.update(name for action, name in variable_uses(step) if action == "LOAD")
+        if step.opname in _ATTRIBUTE_LOADS:
+            found.add(step.argval)
+        elif isinstance(step.argval, CodeType):
+            found |= all_names(step.argval)
+    return found
+
+
+@lru_cache(maxsize=512)
+def reach_if_true(code: CodeType, sources: frozenset[int], start: int, wall: int | None) -> Set[int]:
+    """The places that can be reached from `start`, without passing `wall`, if the `sources` give true values."""
+    paths, decided = flow(code), _decided_jumps(flow(code), sources)
+    found, waiting = set(), [start]
+    while waiting:
+        place = waiting.pop()
+        if place not in found and place != wall:
+            found.add(place)
+            waiting += [decided[place]] if place in decided else paths.successors[place]
+    return found
+
+
+def _decided_jumps(paths: Flow, sources: frozenset[int]) -> dict[int, int]:
+    """Where each jump goes that tests one of the `sources`, or a variable that is only ever given one."""
+    places = [place for place, step in enumerate(paths.instructions) if step.opname not in _PASS_A_VALUE_ON]
+    givers: defaultdict[str, set[int]] = defaultdict(set)
+    for before, place in pairwise(places):
+        for name in (name for action, name in variable_uses(paths.instructions[place]) if action == "STORE"):
+            givers[name].add(before)
+    true_loads = [("LOAD", name) for name, found in givers.items() if found <= sources]
+    decided = {}
+    for before, place in pairwise(places):
+        step = paths.instructions[place]
+        is_true = before in sources or any(use in true_loads for use in variable_uses(paths.instructions[before])[-1:])
+        if is_true and step.opname.endswith("IF_TRUE"):
+            decided[place] = paths.place(step.argval)
+        elif is_true and step.opname.endswith("IF_FALSE"):
+            decided[place] = place + 1
+    return decided

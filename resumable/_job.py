@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import FrameType
 
 from resumable._consent import CONSENT_VARIABLE, Ledger, keeping
 from resumable._engine.context import Context, Phase
@@ -78,8 +79,8 @@ class Job:
     def resumed(self) -> bool:
         return self._context.is_resumed
 
-    @property
-    def replaying(self) -> bool:
+    def is_replaying(self, asker: FrameType) -> bool:
+        self._context.guards.note_read(asker)
         return self._context.is_replaying
 
     @contextmanager
@@ -132,19 +133,19 @@ class Job:
         return Several(team)
 
     def request_save(self) -> None:
-        if not self.replaying:
+        if not self._context.is_replaying:
             self.engine.stepper.schedule.request_save()
 
     def snapshot(self, name: str) -> None:
         engine, program = self.engine, self._context.program
         # Replayed code has already taken this snapshot in the earlier launch, and a retrace saves nothing.
-        if self.replaying or self._context.is_retracing():
+        if self._context.is_replaying or self._context.is_retracing():
             return
         tracker, scan = program.baseline() if self._context.phase is Phase.SET_UP else (None, program.scan(full=True))
         engine.saver.snapshot(name, scan, self._context.saving_levels(), tracker=tracker)
 
     def _leave(self, error: BaseException | None) -> None:
-        engine, was_replaying = self.engine, self.replaying
+        engine, was_replaying = self.engine, self._context.is_replaying
         if os.getpid() != engine.loops.process:  # a forked child is no part of the run
             return
         self._context.phase = Phase.CLOSED

@@ -38,9 +38,6 @@ class _LogHandler(Handler):
     def state(self) -> dict[str, Any]:
         return {"content": files.read_content(Path(self.target))}
 
-    def brief(self) -> dict[str, Any]:
-        return {}
-
     def load(self, state: dict[str, Any]) -> None:
         files.put_back(Path(self.target), state["content"] or b"")
         # A script may write its header only if there is no file yet.

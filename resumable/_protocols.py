@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from enum import Enum, IntEnum
+from enum import IntEnum
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
@@ -43,14 +43,6 @@ class Role(IntEnum):
     LOG = 5
 
 
-class Use(Enum):
-    """What code that uses one of an object's attributes, or calls it, learns of the state that `brief` leaves out."""
-
-    READS = "perhaps all of it"
-    LEADS_ON = "nothing yet, but it gets a part of the object, as from `parameters()`"
-    NOTHING = "nothing, as from `zero_grad()`"
-
-
 class Guard(Protocol):
     """Keeps an object from changing some arrays, so that they can be copied while training goes on."""
 
@@ -76,6 +68,9 @@ class Handler:
 
     #: The keys of `state` that may rightly differ after `load`, so that a resume does not compare them.
     unchecked: frozenset[str] = frozenset()
+    #: The attributes whose use reads nothing of the models that it holds. A data pipeline that names no other
+    #: does not depend on the weights.
+    blind_attributes: frozenset[str] = frozenset()
 
     def __init__(self, target: Any) -> None:
         self.target = target
@@ -84,25 +79,11 @@ class Handler:
         """Returns the object's whole state, or `{}`. Arrays under `"state_dict"` go in the object's own file."""
         return {"state_dict": self.target.state_dict()}
 
-    def brief(self) -> dict[str, Any]:
-        """The part of `state` that is cheap enough to copy at the start of every epoch."""
-        return self.state()
-
-    def use(self, name: str | None) -> Use:
-        """Says what code learns by using this attribute or key of the object or a part. None means index or iterate.
-
-        If the code above an inner loop reads the object, all of its `state` is copied for the replay.
-        """
-        return Use.READS
-
-    def preview(self, state: dict[str, Any]) -> None:
-        """Before a replay, loads the part of a save's `state` that replayed code must see and `brief` lacks."""
-
     def check(self, state: dict[str, Any]) -> None:
         """Raise `Mismatch` if `state` does not fit. Changes nothing."""
 
     def load(self, state: dict[str, Any]) -> None:
-        """Restores the object from what `state` or `brief` returned."""
+        """Restores the object from what `state` returned."""
         self.target.load_state_dict(state["state_dict"])
 
     def settle(self) -> None:

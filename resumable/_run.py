@@ -7,6 +7,7 @@ import functools
 import inspect
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -150,7 +151,7 @@ class Run:
     @property
     def replaying(self) -> bool:
         """Whether the code that is running has run before: true until a resume reaches its innermost loop."""
-        return self._job is not None and self._job.replaying
+        return self._job is not None and self._job.is_replaying(sys._getframe(1))
 
     @property
     def progress(self) -> list[Progress]:

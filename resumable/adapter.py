@@ -10,7 +10,7 @@ from resumable._loops.open_loops import is_looping, skip_items
 from resumable._loops.sources import StatefulSource, source_for
 from resumable._plugins import live_array
 from resumable._process import files_being_written, started_at
-from resumable._protocols import Adapter, Guard, Handler, Launch, Role, Service, Skip, Source, Switch, Team, Use
+from resumable._protocols import Adapter, Guard, Handler, Launch, Role, Service, Skip, Source, Switch, Team
 from resumable._signals import blocked, catching, stop_signals
 from resumable._state.clock import has_launch_stamp
 from resumable._state.files import look_for_logs, put_back, read_content, set_tail_aside
@@ -43,7 +43,6 @@ __all__ = [
     "Switch",
     "Team",
     "Unstorable",
-    "Use",
     "Volume",
     "allows_inexact",
     "blocked",

@@ -79,7 +79,7 @@ def test_the_core_passes_with_no_framework_on(tmp_path, wheel, version):
     python = fresh(python, tmp_path / "env", f"{wheel}[test-core]")
     command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/t", ROOT / "tests/core"]
     # Those that depend on the interpreter: its instructions, its frames and the layout of its types.
-    wanted = "test_loops test_lookahead test_save_points test_variables passes_an_exact_script order_of_a_set"
+    wanted = "test_loops test_pasts test_save_points test_variables passes_an_exact_script order_of_a_set"
     files = "left_behind one_that_python_makes idle_worker is_set_aside_and_told"
     wanted = " or ".join([*wanted.split(), "cached_draws", "swapped_functions", "built_in_types", *files.split()])
     command += ["-k", f"({wanted}) and not (growing_buffer or any_tree)"]  # slow, and the same everywhere

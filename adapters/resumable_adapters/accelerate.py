@@ -10,7 +10,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import DistributedType, slice_tensors
 
-from resumable.adapter import Adapter, Handler, Role, Skip, Source, Use
+from resumable.adapter import Adapter, Handler, Role, Skip, Source
 from resumable_adapters.torch.optimizers import OptimizerHandler, SchedulerHandler
 from resumable_adapters.torch.wrapped_loaders import WrappedLoader
 
@@ -32,9 +32,7 @@ class _ByAttributes(Handler):
 
 class _Accelerator(_ByAttributes):
     is_complete = True
-
-    def use(self, name: str | None) -> Use:
-        return Use.NOTHING if name in _READS_NO_WEIGHTS else Use.READS
+    blind_attributes = _READS_NO_WEIGHTS
 
     def refusal(self) -> str | None:
         if self.target.distributed_type in (
@@ -57,8 +55,8 @@ class _Optimizer(OptimizerHandler):
         super().__init__(prepared.optimizer)
         self._prepared = prepared
 
-    def brief(self) -> dict[str, Any]:
-        return super().brief() | {"was_skipped": self._prepared._is_overflow}
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | {"was_skipped": self._prepared._is_overflow}
 
     def load(self, state: dict[str, Any]) -> None:
         super().load(state)

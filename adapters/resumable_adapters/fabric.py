@@ -51,9 +51,6 @@ class _Logger(Handler):
     def _put_back(self, state: dict[str, Any]) -> None:
         raise NotImplementedError
 
-    def brief(self) -> dict[str, Any]:
-        return {}
-
     def state(self) -> dict[str, Any]:
         if not self._is_writing():
             return {}

@@ -92,7 +92,7 @@ class _Transaction(_Unchanging):
 class _Cursor(Handler):
     role = Role.DATA
 
-    def brief(self) -> dict[str, Any]:
+    def _position(self) -> dict[str, Any]:
         cursor = self.target
         try:
             key = bytes(cursor.key())
@@ -107,7 +107,7 @@ class _Cursor(Handler):
             return False
 
     def state(self) -> dict[str, Any]:
-        if state := self.brief():
+        if state := self._position():
             return state
         raise Unstorable(
             "an LMDB cursor is at no record, and does not tell whether it has yet to begin or has run off the end",

@@ -31,9 +31,6 @@ class EventLog(Handler):
     def state(self) -> dict[str, Any]:
         return {"directory": self.directory()}
 
-    def brief(self) -> dict[str, Any]:
-        return {}
-
     def leave_files(self) -> None:
         """The journal has emptied this launch's files. A TensorBoard that had begun to read one needs a new one."""
         for path in self.close():

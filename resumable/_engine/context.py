@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass, field
 
 from resumable._engine.files.keeper import Files
+from resumable._engine.guards import ReplayGuards
 from resumable._engine.levels import Level
 from resumable._engine.observers import Observer
 from resumable._engine.program import Program
@@ -32,6 +33,7 @@ class Context:
     observers: list[Observer]
     setbacks: Setbacks
     files: Files = field(init=False)
+    guards: ReplayGuards = field(default_factory=ReplayGuards)
     #: This is `Solo` until the first loop, by when the program has connected its processes.
     ranks: Ranks = field(default_factory=Solo)
     phase: Phase = Phase.SET_UP

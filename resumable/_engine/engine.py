@@ -15,7 +15,6 @@ from resumable._engine.forecast import Forecast
 from resumable._engine.history import History
 from resumable._engine.levels import Level
 from resumable._engine.notices import Notices
-from resumable._engine.pasts import Pasts
 from resumable._engine.ranks import Ranks
 from resumable._engine.replay import Replay
 from resumable._engine.save_points import Facts, Obstacle, obstacle
@@ -54,9 +53,9 @@ class Engine:
         self.directory = Directory(context, self.saver)
         self._notices = Notices(context)
         self._history = History(context, self._notices)
-        self._forecast = Forecast(self._history)
-        self._pasts = Pasts(self._program, self._history, self._forecast, context.files)
-        self.stepper = Stepper(context, self.saver, self._history, self._forecast, self._pasts, self._notices)
+        self._forecast = Forecast(self._history, context.options.every)
+        self.stepper = Stepper(context, self.saver, self._history, self._forecast, self._notices)
+        self._pasts = self.stepper.pasts
         self._prepared: weakref.WeakKeyDictionary[Pass, _Prepared] = weakref.WeakKeyDictionary()
         self._selections: weakref.WeakKeyDictionary[Pass, list[Any]] = weakref.WeakKeyDictionary()
         # An error from closing a loop, kept until the next point at which it can be raised.
@@ -116,7 +115,7 @@ class Engine:
         for observer in self._context.observers:
             observer.on_accepted()
 
-    def _obstacle(self, current: Pass, is_driven: bool, is_guarded: bool = False) -> Obstacle | None:
+    def _obstacle(self, current: Pass, is_driven: bool, is_apart: bool = False) -> Obstacle | None:
         if current.parent is None:
             top = self._context.top
             has_trained = top is not None and (top.loop in self._levels or self._history.may_have_trained(top))
@@ -126,7 +125,7 @@ class Engine:
             is_driven,
             parent_can_save=parent.can_save,
             is_parent_leaving=parent.loop.is_leaving,
-            is_guarded=is_guarded,
+            is_guarded=is_apart,
             is_unexpected=self.replay is not None,
             lost_past=parent.inner_obstacle,
             finished_siblings=len(parent.start.finished) if parent.start else 0,
@@ -136,18 +135,19 @@ class Engine:
     def opened(self, current: Pass) -> Any:
         self.loops.add(current)
         level = self._levels[current] = Level.begin(current, self._levels[current.parent] if current.parent else None)
-        prepared, start = self._prepared.pop(current, None), level.parent.start if level.parent else None
-        is_guarded = start is not None and current.driver.is_for and current.driver.site in start.reads.guarded
-        if is_guarded:
+        prepared = self._prepared.pop(current, None)
+        outer = level.parent if current.driver.is_for else None
+        is_apart = outer is not None and self._context.guards.hide(current.driver, outer.loop.driver)
+        if is_apart:
             self.loops.set_apart(current)
         current.base = level.saved_step = self._history.of(current).step
-        if level.parent is not None and not is_guarded:
-            self._pasts.check_foreseen(level, level.parent)
+        if outer is not None and not is_apart:
+            self._pasts.note_inner_loop(outer)
         if self.replay and self.replay.leads_through(level):
             return self._resume(level, self.replay)
         if current.iterator is None:
             current.iterator = current.source.open()
-        level.obstacle = self._obstacle(current, current.driver.is_for, is_guarded)
+        level.obstacle = self._obstacle(current, current.driver.is_for, is_apart)
         if level.can_save and prepared is not None and prepared.parent is current.parent:
             level.opening, level.data_generators, level.tape = prepared.opening, prepared.data_generators, prepared.tape
             self._give_save_points(level, prepared.baseline)
@@ -218,7 +218,7 @@ class Engine:
         if not has_reopened:
             level.opening, level.tape = program.opening(current, level.data_generators), Tape(current.source)
             current.iterator = level.tape.open()
-        level.is_just_resumed = True
+        level.is_just_resumed, level.last_nested = True, None
         item = self._first_item(level)
         replay.compare_item(current, item, is_comparable=has_reopened and not current.is_leaving)
         if self.replay is None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from resumable._engine.ranks import Place
 from resumable._engine.save_points import Obstacle
-from resumable._lookahead.reads import Reads
+from resumable._loops import meter
 from resumable._loops.passes import Pass
 from resumable._loops.replayed.tape import Tape
 from resumable._state.capture import Captured
@@ -23,9 +23,6 @@ class Start:
 
     record: LoopRecord  # where the pass stood
     captured: Captured
-    #: What the code reads from its latest record on, up to the next inner loop.
-    reads: Reads
-    is_first: bool  # the loops have done nothing yet
     item: str = ""  # the fingerprint of the iteration's item
     #: What each inner loop that has finished left behind, and how many items it did, by key.
     finished: dict[str, Captured] = field(default_factory=dict)
@@ -43,11 +40,13 @@ class Level:
     obstacle: Obstacle | None = Obstacle.NO_FOR
     #: Why a loop that begins now, inside its present iteration, would have none.
     inner_obstacle: Obstacle | None = Obstacle.UNRECORDED
+    inner_detail: str = ""
     start: Start | None = None
 
     has_nested: bool = False  # an inner loop has begun in its present iteration
     nested_at: int | None = None  # the last step in which an inner loop began
-    iteration_began: float = 0.0  # the last time that the pass asked for an item
+    #: When the pass began, or its last iteration with an inner loop ended. None in an iteration that was resumed.
+    last_nested: float | None = field(default_factory=lambda: meter.clock())
     had_save_points: bool = False  # it had save points when it began, so the tracker has entered its depth
     opening: Opening | None = None
     data_generators: Generators | None = None

@@ -31,6 +31,8 @@ class Notices:
             detail = _PUT_OUTERMOST
         elif obstacle in _UNTOLD:
             return
+        elif obstacle is Obstacle.NO_ROOM and level.parent is not None:
+            detail = level.parent.inner_detail
         if obstacle is not None and (loop.driver.where, obstacle) not in self._told:
             self._told.add((loop.driver.where, obstacle))
             which = f"{loop.spec.label} ({loop.driver.where})"

@@ -1,154 +1,90 @@
-"""Records what replayed code must see: each iteration's start, and what its finished inner loops left behind.
-
-Small values are always recorded. Weights and large values are copied only if the code that follows reads them.
-"""
+"""Records what replayed code must see: the whole state as an iteration starts, and as each inner loop in it ends."""
 
 from __future__ import annotations
 
 import time
 
-from resumable._arrays import LiveArray
-from resumable._engine.files.keeper import Files
+from resumable._engine.context import Context, Phase
 from resumable._engine.forecast import Forecast
 from resumable._engine.history import History
 from resumable._engine.levels import Level, Start, owned_by
-from resumable._engine.program import Program
-from resumable._engine.save_points import MAX_PAST_BYTES, Obstacle
-from resumable._lookahead import reads
-from resumable._lookahead.reach import nodes_read
-from resumable._lookahead.reads import EVERYTHING, Reads
-from resumable._plugins import ask
+from resumable._engine.prospects import Prospects
+from resumable._engine.save_points import Obstacle
+from resumable._engine.saver import Saver
+from resumable._engine.schedule import Schedule
 from resumable._protocols import Role
-from resumable._state import digests
 from resumable._state.capture import Captured
-from resumable._state.graph import Scan
-from resumable._state.nodes import Kind, Node
-from resumable._state.selections import holds_unnamed_members
-
-
-class PutOff(Exception):
-    """A save has found that a resume from this save point would not be exact, and waits for a later one."""
+from resumable._state.records import SavedState
 
 
 class Pasts:
-    def __init__(self, program: Program, history: History, forecast: Forecast, files: Files) -> None:
-        self._program, self._history, self._forecast, self._files = program, history, forecast, files
+    def __init__(
+        self, context: Context, history: History, forecast: Forecast, saver: Saver, schedule: Schedule
+    ) -> None:
+        self._context, self._program, self._files = context, context.program, context.files
+        self._history, self._forecast, self._saver, self._schedule = history, forecast, saver, schedule
 
-    def record_start(self, level: Level) -> None:
-        """Before the iteration's item is fetched."""
-        loop, driver, began = level.loop, level.loop.driver, time.perf_counter()
-        found = reads.in_iteration(driver.frame, driver.site, loop.spec.iterable)
-        if self._history.of(loop).is_opaque:
-            found.values.append(EVERYTHING)
-        is_first = level.parent is None and not loop.step
-        if not (found.sites or found.is_everything or is_first):
+    def record_start(self, level: Level, is_being_saved: bool) -> None:
+        """Before the iteration's item is fetched. If a checkpoint `is_being_saved` here, it has the same arrays."""
+        loop = level.loop
+        if not self._may_hold_a_loop(level):
             self._forecast.note_leaf(loop)
-            return
-        record = level.record()
-        if (captured := self._capture(level, found, skip=owned_by(level.chain()))) is not None:
-            level.start = Start(record, captured, found, is_first)
+        captured: Captured | None = None
+        if level.parent is None and not loop.step:  # set-up code makes this state again
+            captured = Captured(SavedState([], is_first=True))
+        elif not self._forecast.is_leaf(loop):
+            self._forecast.begin_costs(loop)
+            captured = self._capture(level, owned_by(level.chain()), is_being_saved)
+        if captured is not None:
+            level.start, level.inner_obstacle = Start(level.record(), captured), None
             self._files.begin_past(loop.depth)
-        self._forecast.note_cost(loop, time.perf_counter() - began)
 
     def record_end(self, level: Level, parent: Level) -> None:
         """An inner loop has been left. A replay skips it, and goes on with what it left behind."""
-        start, driver = parent.start, level.loop.driver
+        start, loop = parent.start, level.loop
         if start is None or parent.inner_obstacle is not None or level.obstacle is Obstacle.GUARDED:
             return
-        has_failed = driver.is_asking() and not (level.loop.is_exhausted or level.loop.is_leaving)  # its source raised
-        if not level.had_save_points or has_failed or not driver.is_leaving_plainly():
+        has_failed = loop.driver.is_asking() and not (loop.is_exhausted or loop.is_leaving)  # its source raised
+        if not level.had_save_points or has_failed or not loop.driver.is_leaving_plainly():
             parent.inner_obstacle = Obstacle.AFTER_ANOTHER
-            return
-        start.is_first = False
-        found = reads.after_loop(driver.frame, driver.site, parent.loop.driver.frame, parent.loop.driver.site)
-        if self._history.of(parent.loop).is_opaque:
-            found.values.append(EVERYTHING)
-        start.reads.guarded = found.guarded
-        if not (found.sites or found.is_everything):
+        elif not self._may_be_followed(level, parent):
             parent.inner_obstacle = Obstacle.UNFORESEEN
-            return
-        found.values += start.reads.values  # the code may still hold what it made of those, in no variable
-        start.reads = found
-        if (captured := self._capture(parent, found)) is not None:
-            start.finished[level.loop.key], start.counts[level.loop.key] = captured, level.loop.index
-            self._files.begin_past(parent.loop.depth, level.loop.key)
+        elif (captured := self._capture(parent, set(), is_being_saved=False)) is not None:
+            start.finished[loop.key], start.counts[loop.key] = captured, loop.index
+            self._files.begin_past(parent.loop.depth, loop.key)
 
-    def check_foreseen(self, level: Level, parent: Level) -> None:
-        """A loop has begun. If the look ahead did not find it, the way here may have read anything."""
-        start, driver = parent.start, level.loop.driver
-        if driver.is_for and self._forecast.is_leaf(parent.loop):
+    def note_inner_loop(self, parent: Level) -> None:
+        """A loop has begun. If that was not foreseen, the parent's pasts are recorded from now on in any case."""
+        if self._forecast.is_leaf(parent.loop) or parent.inner_obstacle is Obstacle.UNFORESEEN:
             self._history.note(parent.loop, is_opaque=True)
-        if start is None or start.reads.is_everything or parent.inner_obstacle not in (None, Obstacle.UNFORESEEN):
-            return
-        was_foreseen = parent.inner_obstacle is None and driver.site in start.reads.sites
-        if was_foreseen == driver.is_for:
-            return
-        self._history.note(parent.loop, is_opaque=True)
-        if start.is_first:  # nothing has trained yet, so set-up code itself recreates this start
-            start.captured.saved.is_first, start.reads.values = True, [EVERYTHING]
-        else:
-            parent.inner_obstacle = Obstacle.UNFORESEEN
 
-    def _capture(self, level: Level, found: Reads, skip: set[int] | None = None) -> Captured | None:
-        scan, read = self._scan(found)
-        if self._program.wait_for_work(read):
-            scan, read = self._scan(found)
-        found.values = [it for it in found.values if id(it) not in scan.resized]
-        pasts = level.start.captures() if level.start else []
-        spent = sum(it.nbytes for it in {it for past in pasts for it in past.copies.values()})
-        if spent + self._size(scan, read) > MAX_PAST_BYTES:
-            level.inner_obstacle = Obstacle.TOO_LARGE
+    def _may_hold_a_loop(self, level: Level) -> bool:
+        history = self._history.of(level.loop)
+        return history.is_opaque or bool(history.nested_at) or self._prospects().is_loop_inside(level.loop.driver)
+
+    def _may_be_followed(self, level: Level, parent: Level) -> bool:
+        if self._history.of(parent.loop).is_opaque:
+            return True
+        return self._prospects().is_loop_after(level.loop.driver, parent.loop.driver)
+
+    def _prospects(self) -> Prospects:
+        return Prospects(self._program.code, self._context.levels, self._context.guards)
+
+    def _capture(self, level: Level, skip: set[int], is_being_saved: bool) -> Captured | None:
+        """None if there is no room for a copy."""
+        shelf, began = self._saver.shelf, time.perf_counter()
+        scan = self._program.scan_whole()
+        # The journal takes the logs back.
+        logs = {id(node.value) for node, handler in scan.objects() if handler.role is Role.LOG}
+        captured = self._saver.capture(scan, skip | logs)
+        try:
+            shelf.keep(captured.saved)
+        except (MemoryError, OSError) as error:
+            level.inner_obstacle, level.inner_detail = Obstacle.NO_ROOM, str(error)
             return None
-        level.inner_obstacle = None
-        earlier = {key: it for past in pasts for key, it in past.copies.items()}
-        return self._program.capture(scan, skip or (), read, earlier)
-
-    def _scan(self, found: Reads) -> tuple[Scan, set[Node]]:
-        """Scans, and finds the nodes that the code reads. Opening a large container may reveal more, so this repeats.
-
-        A few large values are hashed, to tell whether they are still what set-up code made. The others are only
-        sampled, and the save checks that they have not changed.
-        """
-        opened, allowance, tracker = set[int](), digests.CHEAP_BYTES, self._program.tracker
-        while True:
-            scan = self._program.scan(defers=lambda node: id(node.value) not in opened)
-            read, count = nodes_read(found.values, scan), len(opened)
-            for node in sorted(filter(_is_left_unread, read), key=tracker.cost):
-                if tracker.may_have_changed(node) or (allowance := allowance - tracker.cost(node)) >= 0:
-                    opened.add(id(node.value))
-            if len(opened) == count or self._size(scan, read) > MAX_PAST_BYTES:
-                return scan, read
-
-    def _size(self, scan: Scan, read: set[Node]) -> int:
-        """About how many bytes of arrays would be copied."""
-        tracker = self._program.tracker
-        arrays = (node for node in read if node.array and tracker.may_have_changed(node))
-        sizes = {it.identity or node: it.nbytes for node in arrays if (it := node.array) and _needs_copy(it)}
-        for owner, _, part in scan.parts():
-            is_copied = owner in read and owner.handler is not None and owner.handler.role is not Role.LOG
-            if is_copied and (array := ask("array", part)) is not None:
-                sizes[array.identity or owner] = array.nbytes
-        return sum(sizes.values())
-
-
-def verify(chain: list[Level], program: Program, scan: Scan) -> None:
-    """Raises `PutOff`, and turns off the inner save points, if a full scan shows that a replay would go wrong."""
-    for level in chain[:-1]:
-        assert level.start is not None
-        trusted = {name for captured in level.start.captures() for name in captured.trusted}
-        if any(None in program.tracker.changed.get(name, ()) for name in trusted):
-            level.inner_obstacle = Obstacle.CHANGED_LATE
-            chain[-1].lose_save_points(Obstacle.CHANGED_LATE, inside=level)
-            raise PutOff
-    for level in chain[1:]:
-        if holds_unnamed_members(level.loop.spec.iterable, scan):
-            chain[-1].lose_save_points(Obstacle.SELECTION, inside=level.parent)
-            raise PutOff
-
-
-def _needs_copy(array: LiveArray) -> bool:
-    return array.mutable or array.is_transient
-
-
-def _is_left_unread(node: Node) -> bool:
-    return node.is_deferred and (digests.is_mutable(node) or node.kind is Kind.REDUCED)
+        seconds = time.perf_counter() - began
+        if shelf.copied_bytes and not is_being_saved and self._context.phase is Phase.TRAINING:
+            self._schedule.save_soon()  # later checkpoints link to that one's files, and the copies can go
+            seconds += self._saver.last_pause
+        self._forecast.note_cost(level.loop, seconds, self._saver.writer.last_seconds if shelf.copied_bytes else 0.0)
+        return captured

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable
+from types import CodeType
 from typing import Any
 
 from resumable._consent import Ledger
@@ -13,7 +14,7 @@ from resumable._options import Options
 from resumable._plugins import adapters
 from resumable._state import in_flight
 from resumable._state.bystanders import Bystanders
-from resumable._state.capture import Captured, Copies, capture, random_state
+from resumable._state.capture import random_state
 from resumable._state.generators import Generators
 from resumable._state.graph import Scan
 from resumable._state.ignoring import Ignored
@@ -41,10 +42,11 @@ class Program:
         self.tracker = Tracker()
         self.credentials = Credentials()
         self.surroundings, self._bystanders = Surroundings(self.credentials), Bystanders()
-        #: These three come from the latest scan, and are used where a new scan would cost too much.
+        #: These four come from the latest scan, and are used where a new scan would cost too much.
         self.weights = Weights()
         self.generators = Generators(Scan([]))
         self.in_reach: set[int] = set()
+        self.code: list[tuple[CodeType, dict[str, Any]]] = []
         self.retrace: Retrace | None = None
 
         self.health = Health()
@@ -75,12 +77,14 @@ class Program:
         last = self._bystanders.choose if as_at_set_up and full else self._bystanders.changed
         scan = Scan(given, reach, self.ignore, past, defers or (lambda node: not full), full, self.is_itemized, last)
         self.weights, self.generators = Weights(scan), Generators(scan)
-        self.in_reach = {id(node.value) for node in scan.nodes}
+        self.in_reach, self.code = {id(node.value) for node in scan.nodes}, reach.code
         return scan
 
-    def wait_for_work(self, nodes: Iterable[Node]) -> bool:
-        """Returns whether it had to, so that a new scan is needed. A rerun submits those with names again."""
-        return in_flight.wait_for(node.value for node in nodes if self.tracker.known(node) is None)
+    def scan_whole(self, defers: Defers | None = None) -> Scan:
+        """A full scan, once the work that the loops have handed to others is done. A rerun submits the rest again."""
+        scan = self.scan(full=True, defers=defers)
+        has_waited = in_flight.wait_for(node.value for node in scan.nodes if self.tracker.known(node) is None)
+        return self.scan(full=True, defers=defers) if has_waited else scan
 
     def weights_stamp(self) -> Hashable | None:
         """Changes when the weights do, in place or by being replaced. None if none are known."""
@@ -150,13 +154,8 @@ class Program:
         stop = loop.spec.iterable.stop if isinstance(loop.spec.iterable, range) else None
         return Opening(random_state(), self.generators.capture(), data_generators.capture(), loop.source.shape(), stop)
 
-    def capture(
-        self, scan: Scan, skip: Collection[int] = (), read: Collection[Node] = (), earlier: Copies | None = None
-    ) -> Captured:
-        return capture(self.tracker, scan, skip, read, earlier)
-
-    def restore(self, scan: Scan, saved: SavedState, save: Restore | None = None) -> Restore:
-        return Restore(self.tracker, scan, saved, self.ignore, save)
+    def restore(self, scan: Scan, saved: SavedState, named: Collection[str] | None = None) -> Restore:
+        return Restore(self.tracker, scan, saved, self.ignore, named)
 
     def steps(self, open_loops: Iterable[Pass] = ()) -> dict[str, int]:
         """The items that each loop has done."""

@@ -7,10 +7,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from resumable._arrays import Array
 from resumable._consent import refuse_inexact, way_back
 from resumable._credentials.known import HIDDEN, stands_for
 from resumable._engine.context import Context
 from resumable._engine.levels import Level
+from resumable._engine.prospects import Prospects
 from resumable._engine.saver import Saver, feeding
 from resumable._errors import ResumeError, notify, warn
 from resumable._loops.passes import Pass
@@ -26,7 +28,8 @@ from resumable._state.fit import check_program
 from resumable._state.graph import Scan
 from resumable._state.orders import put_in_order
 from resumable._state.own_loads import accept_what_loads_left
-from resumable._state.records import Ending, Opening, SavedState
+from resumable._state.partial_pasts import PartialRestore
+from resumable._state.records import Ending, Opening, Record, SavedState, map_arrays
 from resumable._state.references import with_credentials
 from resumable._state.restore import Restore, set_random_state
 from resumable._state.settings import SHAPE, VALUE, Difference, compare_settings, refuse_reuse, retrace
@@ -48,7 +51,7 @@ class Replay:
 
     def __init__(self, checkpoint: Checkpoint, context: Context, saver: Saver, ending: Ending | None) -> None:
         self.checkpoint, self._options, self._program, self._saver = checkpoint, context.options, context.program, saver
-        self._ranks, self._files = context.ranks, context.files
+        self._ranks, self._files, self._guards = context.ranks, context.files, context.guards
         self._rank, size = context.ranks.rank, context.ranks.size
         self._ending, self._observers, self._store = ending, context.observers, context.store
         self._set_up: Scan | None = None  # keeps alive what the save refers to and the replay drops
@@ -190,38 +193,46 @@ class Replay:
 
     @restoring()
     def rewind(self, level: Level, scan: Scan) -> None:
-        """Give an outer loop the start of its iteration, and the weights of the save."""
+        """Give an outer loop the start of its iteration."""
         current = level.loop
         start = self._saved_loops[current.depth].start
         if start is None:
             raise ResumeError(
                 f"the checkpoint does not say how its iteration of {current.spec.label!r} began", page="damaged"
             )
-        self._save = self._save or self._program.restore(scan, self._record.now)
-        restore = self._program.restore(scan, self._fitting(start), self._save)
+        restore = self._restore_of(start, scan, current)
         restore.feeding = feeding(level.chain())
-        if current.depth == 0:
+        if isinstance(restore, PartialRestore) and current.depth == 0 and not start.is_first:
             restore.restructure()
             pasts = [past for it in self._saved_loops for past in (it.start, *dict(it.finished).values()) if past]
-            if not start.is_first:
-                self._save.preview({name for past in pasts for name in past.read})
+            restore.borrow_large_values({name for past in pasts for name in past.read})
         _apply(restore)
         self._files.rewind(current.depth)
 
     @restoring()
     def skip_finished(self, level: Level, scan: Scan, left: SavedState) -> None:
         """Hand back what a finished inner loop left behind."""
-        current, restore = level.loop, self._program.restore(scan, self._fitting(left), self._save)
+        current, restore = level.loop, self._restore_of(left, scan, level.chain()[-2].loop)
         restore.feeding = feeding(level.chain()[:-1])
         _apply(restore)
         self._files.rewind(current.depth - 1, current.key)
         current.skip_as_finished(self._saved_loops[current.depth - 1].counts.get(current.key, 0))
 
+    def _restore_of(self, past: SavedState, scan: Scan, outer: Pass) -> Restore:
+        program, past = self._program, self._fitting(past)
+        if self._record.format is None:
+            named = Prospects(program.code, (), self._guards).names_between_loops(outer.driver)
+            return program.restore(scan, past, named)
+        self._save = self._save or program.restore(scan, self._record.now)
+        return PartialRestore(program.tracker, scan, past, program.ignore, self._save)
+
     def _fitting(self, past: SavedState) -> SavedState:
-        """Drops the copied weights from `past` if the world size has changed, since a rank's shards no longer fit."""
+        """If the world size has changed, a rank's shards no longer fit. The save's whole tensors stand in for them."""
         if not self._is_resized:
             return past
-        return replace(past, nodes=[replace(it, state=None) if it.name in past.read else it for it in past.nodes])
+        whole = {it.name: it for it in self._record.now.nodes if it.old}
+        nodes = [whole.get(it.name) if _has_shards(it) else it for it in past.nodes]
+        return replace(past, nodes=[it for it in nodes if it is not None])
 
     def _is_finished(self, level: Level) -> bool:
         current = level.loop
@@ -325,6 +336,12 @@ class Replay:
 
     def _refuse_other_data(self, what: str) -> None:
         refuse_inexact(f"{what} that the saved run had: the data differs", _SAME_DATA, page="data-changed")
+
+
+def _has_shards(record: Record) -> bool:
+    arrays: dict[Array, Array] = {}
+    map_arrays(record, lambda array: arrays.setdefault(array, array))
+    return any("shard" in array.meta for array in arrays)
 
 
 def _apply(restore: Restore) -> None:

@@ -1,7 +1,7 @@
 """Decides whether a pass has save points as it opens.
 
 `forecast.py` and `pasts.py` supply the `lost_past`. A pass can also lose its save points later, through
-`Level.lose_save_points`, for the reasons `SOURCE`, `SELECTION`, `CHANGED_LATE` and `UNSAVABLE`.
+`Level.lose_save_points`, for the reasons `SOURCE`, `SELECTION`, `LOST_PAST` and `UNSAVABLE`.
 """
 
 from __future__ import annotations
@@ -11,10 +11,6 @@ from dataclasses import dataclass
 
 #: Inner loops in one iteration that can have save points. Each that has finished is held in a checkpoint.
 MAX_SIBLINGS = 32
-#: Of the weights and large arrays that are copied in one iteration, for the code above its inner loops.
-MAX_PAST_BYTES = 2 << 30
-#: An iteration of a long loop that takes less than this may go unrecorded, so that a save waits for its end.
-SHORT_SECONDS = 2.0
 
 
 class Obstacle(enum.Enum):
@@ -25,15 +21,12 @@ class Obstacle(enum.Enum):
     PARENT = "the loop around it has none"
     LEAVING = "a stop_at limit has been reached"
     UNRECORDED = "no inner loop was expected in this iteration"
-    SHORT = f"the iterations around it take under {SHORT_SECONDS:.0f} s each, too little to be worth recording"
+    SHORT = "the iterations around it are too short to be worth recording"
     TOO_MANY = f"{MAX_SIBLINGS} loops came before it in this iteration"
     AFTER_ANOTHER = "an earlier loop in this iteration had none, or was left by more than a plain `break`"
-    UNFORESEEN = "the way to it could not be foreseen, so what the code above it reads is copied only from now on"
-    TOO_LARGE = (
-        f"the code above it reads more than {MAX_PAST_BYTES >> 30} GiB of weights or arrays, which a replay would need "
-        "a copy of. If that code only writes files or logs, put it under `if not run.replaying:`"
-    )
-    CHANGED_LATE = "a large value that the code above it reads has begun to change, and is copied only from now on"
+    UNFORESEEN = "no further loop was expected in this iteration"
+    NO_ROOM = "there is no room for a copy of the state, which a replay of the code above it needs"
+    LOST_PAST = "the checkpoint's file that holds the start of this iteration is damaged or gone"
     GUARDED = "it is under `if not run.replaying:`, so a resume would not come back to it"
     UNEXPECTED = "the saved run did not begin it in the iteration that is being replayed"
     SELECTION = (

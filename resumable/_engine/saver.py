@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -13,8 +14,8 @@ from resumable._consent import Lost
 from resumable._credentials.known import environment, hide
 from resumable._engine.context import Context
 from resumable._engine.levels import Level, owned_by
-from resumable._engine.pasts import PutOff, verify
 from resumable._engine.ranks import Place
+from resumable._engine.save_points import Obstacle
 from resumable._engine.waiting import Waiting
 from resumable._errors import ResumeError, SaveError, notify
 from resumable._looking import is_a, text_of
@@ -26,12 +27,15 @@ from resumable._state.graph import Scan
 from resumable._state.records import Ending, LoopRecord, RankRecord
 from resumable._state.references import with_references
 from resumable._state.rewriting import may_be_in
+from resumable._state.selections import holds_unnamed_members
 from resumable._state.tracker import Tracker
 from resumable._state.verdicts import Account, Concern, Lasts, LateModules, stale_traces
 from resumable._storage import retention
 from resumable._storage.draft import Draft
 from resumable._storage.save import Save
+from resumable._storage.shelf import Shelf
 from resumable._storage.store import snapshot_series
+from resumable._storage.volume import Disk
 from resumable._storage.writer import Writer
 
 #: The snapshot of a run that left its loop by `break`.
@@ -51,6 +55,10 @@ def feeding(chain: list[Level]) -> set[int]:
     return set(map(id, found)) - {id(it) for level in chain for it in level.loop.driver.advanced_by_body()}
 
 
+class PutOff(Exception):
+    """A save has found that a resume from this save point would not be exact, and waits for a later one."""
+
+
 class Manner(NamedTuple):
     in_background: bool
     is_awaited: bool
@@ -65,6 +73,10 @@ class Saver:
         self._context = context
         self._options, self._store, self._program = context.options, context.store, context.program
         self.writer = Writer(self._store, self._options.keep, self._on_done, context.wake_up, context.files.make_room)
+        folder = str(self._store) if isinstance(self._store.volume, Disk) else None
+        self.shelf = Shelf(self.writer.holdings, folder, may_fill_memory=self._options.background)
+        #: How long the last checkpoint held training up.
+        self.last_pause = 0.0
         self.waiting = Waiting(self._program.ledger)
         self._late_modules = LateModules()
         self._has_reported = False
@@ -77,10 +89,11 @@ class Saver:
     def _on_done(self, save: Save) -> None:
         context = self._context
         try:
-            if isinstance(save.error, SaveError) and not save.is_required:
+            if isinstance(save.error, SaveError) and (not save.is_required or self.shelf.has_lost_any):
                 self._note_failure(save.error)
                 save.error = None
             elif save.name and not save.series:
+                self.shelf.let_go()
                 context.setbacks.note_success(save.name)
                 if context.ranks.rank == 0:
                     context.setbacks.note_weights(
@@ -108,10 +121,12 @@ class Saver:
         It is given None if a save that was not required could not begin. Raises `PutOff`, with nothing saved, if
         a resume from here would not be exact, and one from a later save point may be.
         """
+        began = time.perf_counter()
         if (save := self._prepare(chain, place, manner)) is None:
             yield None
             return
         with self.writer.saving(save, manner.in_background, manner.is_awaited):
+            self.last_pause = time.perf_counter() - began
             yield save
 
     def _prepare(self, chain: list[Level], place: Place, manner: Manner) -> Save | None:
@@ -153,20 +168,13 @@ class Saver:
 
     def _draft(self, chain: list[Level], background: bool) -> Save:
         program, innermost = self._program, chain[-1]
-        earlier = _earlier_captures(chain)
+        self._check_pasts(chain)
         self._context.files.prepare()
         guards = self._guards() if background else []
-        held = [value for captured in earlier for _, value in captured.held]
-        scan = program.scan(full=True, held=held)
-        if program.wait_for_work(scan.nodes):
-            scan = program.scan(full=True, held=held)
+        scan = program.scan_whole()
         last = replace(innermost.record(), exhausted=innermost.loop.is_exhausted)
-        now = self._capture(scan, owned_by(chain))
-        verify(chain, program, scan)
-        for record, value in (pair for captured in earlier for pair in captured.held):
-            record.from_save = now.names.get(id(value), "")
-        for record, passing in (pair for captured in earlier for pair in captured.passing):
-            record.from_save = now.names.get(id(passing()))
+        now = self.capture(scan, owned_by(chain))
+        _check_selections(chain, scan)
         saved = RankRecord(
             now.saved,
             [*map(_outer_loop, chain[:-1]), last],
@@ -183,6 +191,13 @@ class Saver:
         )
         progress = [level.loop.progress() for level in chain]
         return Save(self._without_credentials(saved, scan), progress, alarms=program.health.alarms(scan), guards=guards)
+
+    def _check_pasts(self, chain: list[Level]) -> None:
+        if len(chain) > 1 and self.shelf.has_lost_any:
+            for level in chain[:-1]:
+                level.inner_obstacle = Obstacle.LOST_PAST
+            chain[-1].lose_save_points(Obstacle.LOST_PAST, inside=chain[0])
+            raise PutOff
 
     def _without_credentials(self, record: RankRecord, scan: Scan) -> Draft:
         credentials, draft = self._program.credentials, Draft(record)
@@ -205,11 +220,9 @@ class Saver:
 
     def _rehearse(self, chain: list[Level]) -> None:
         chain[-1].loop.source.position()  # this call makes the source update its `owned`
-        scan = self._program.scan(full=True, defers=self._program.tracker.is_costly_input)
-        if self._program.wait_for_work(scan.nodes):
-            scan = self._program.scan(full=True, defers=self._program.tracker.is_costly_input)
-        now = self._capture(scan, owned_by(chain))
-        verify(chain, self._program, scan)
+        scan = self._program.scan_whole(defers=self._program.tracker.is_costly_input)
+        now = self.capture(scan, owned_by(chain))
+        _check_selections(chain, scan)
         self._tell(scan, now, chain)
 
     def _guards(self) -> list[Guard]:
@@ -217,9 +230,9 @@ class Saver:
         handlers = filter(None, (ask("handler", value) for value in self._program.weights.values()))
         return [guard for handler in handlers if (guard := handler.guard()) is not None]
 
-    def _capture(self, scan: Scan, skip: set[int]) -> Captured:
+    def capture(self, scan: Scan, skip: set[int]) -> Captured:
         self._program.replacements.watch(scan, only_containers=True)  # the first step may have put arrays in them
-        return self._program.capture(scan, skip)
+        return capture(self._program.tracker, scan, skip)
 
     def _tell(self, scan: Scan, now: Captured, chain: list[Level]) -> list[Lost]:
         """Warns of all that would make a resume inexact, and returns it. Raises `PutOff` if waiting may mend it."""
@@ -268,7 +281,7 @@ class Saver:
         self.writer.wait()
         self._announce()
         logs = {id(node.value) for node, handler in scan.objects() if handler.role is Role.LOG and not ending}
-        saved = (capture(tracker, scan, logs) if tracker else self._capture(scan, logs)).saved
+        saved = (capture(tracker, scan, logs) if tracker else self.capture(scan, logs)).saved
         draft = self._without_credentials(RankRecord(saved, ending=ending), scan)
         save = Save(draft, [it.loop.progress() for it in chain], snapshot_series(name))
         save.alarms = self._program.health.alarms(scan)
@@ -281,9 +294,12 @@ class Saver:
             pass
 
 
-def _earlier_captures(chain: list[Level]) -> list[Captured]:
-    starts = [level.start for level in chain[:-1] if level.start is not None]
-    return [captured for start in starts for captured in start.captures()]
+def _check_selections(chain: list[Level], scan: Scan) -> None:
+    """Only a full scan shows whether a replay could find the items of an inner loop again."""
+    for level in chain[1:]:
+        if holds_unnamed_members(level.loop.spec.iterable, scan):
+            chain[-1].lose_save_points(Obstacle.SELECTION, inside=level.parent)
+            raise PutOff
 
 
 def _outer_loop(level: Level) -> LoopRecord:

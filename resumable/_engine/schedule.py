@@ -30,6 +30,11 @@ class Schedule:
         self._is_requested, self.is_owed = True, self.is_owed or is_owed
         self._context.wake_up()
 
+    def save_soon(self) -> None:
+        """As if the timer had run out, so training does not wait for a save that is still being written."""
+        self._next_save = meter.clock()
+        self._context.wake_up()
+
     def request_stop(self, stop: Stop) -> None:
         self.stop = self.stop or stop
         self._context.wake_up()

@@ -12,10 +12,10 @@ from resumable._engine.forecast import Forecast
 from resumable._engine.history import History
 from resumable._engine.levels import Level
 from resumable._engine.notices import Notices
-from resumable._engine.pasts import Pasts, PutOff
+from resumable._engine.pasts import Pasts
 from resumable._engine.ranks import FINISHED, Stop
 from resumable._engine.save_points import Obstacle
-from resumable._engine.saver import Manner, Saver
+from resumable._engine.saver import Manner, PutOff, Saver
 from resumable._engine.schedule import Schedule
 from resumable._errors import Stopped, notify, stopped
 from resumable._loops import meter
@@ -26,14 +26,13 @@ from resumable._storage.save import Save
 
 
 class Stepper:
-    def __init__(
-        self, context: Context, saver: Saver, history: History, forecast: Forecast, pasts: Pasts, notices: Notices
-    ) -> None:
+    def __init__(self, context: Context, saver: Saver, history: History, forecast: Forecast, notices: Notices) -> None:
         self._context, self._saver, self._history = context, saver, history
-        self._forecast, self._pasts, self._notices = forecast, pasts, notices
+        self._forecast, self._notices = forecast, notices
         self._is_exacting = any(observer.is_exacting for observer in context.observers)
         self._rehearsed: set[Site] = set()
         self.schedule = Schedule(context, lambda: saver.writer.is_busy)
+        self.pasts = Pasts(context, history, forecast, saver, self.schedule)
         self.is_stopping = False  # the save before a stop is under way
         #: Set once `Stopped` has been raised. A program that catches it has skipped work, and must not be saved.
         self.exit_code: int | None = None
@@ -151,8 +150,7 @@ class Stepper:
             return END
         is_forced = self._is_exacting or self._context.phase is Phase.REPLAYING
         if self._forecast.begin_iteration(level, is_forced) and not stop:
-            self._pasts.record_start(level)
-        level.iteration_began = meter.clock()
+            self.pasts.record_start(level, is_being_saved=save is not None)
         self._plan(level)
         try:
             item = current.fetch()

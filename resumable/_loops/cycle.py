@@ -16,7 +16,7 @@ from resumable._protocols import Handler, Role
 from resumable._state.capture import capture
 from resumable._state.generators import scan_data
 from resumable._state.graph import Scan
-from resumable._state.records import SavedState, set_fields
+from resumable._state.records import SavedState, map_arrays, set_fields
 from resumable._state.restore import Restore
 from resumable._state.tracker import Tracker
 from resumable._state.tree import Encoded, freeze, thaw
@@ -61,8 +61,10 @@ class Cycle(Iterator[T]):
 
     def _capture(self, skip_data: bool = False) -> dict[str, Any]:
         scan = self._scan()
-        skip = {id(node.value) for node, handler in scan.objects() if skip_data and handler.role < Role.GENERATOR}
-        saved = capture(self._tracker, scan, skip).saved
+        # The run itself saves a model that the data holds.
+        first_kept = Role.GENERATOR if skip_data else Role.PLAIN
+        skip = {id(node.value) for node, handler in scan.objects() if not first_kept <= handler.role < Role.LOG}
+        saved = map_arrays(capture(self._tracker, scan, skip).saved, lambda array: array.copy())
         return {"nodes": list(map(set_fields, saved.nodes)), "random": saved.random}
 
     def _apply(self, saved: SavedState | dict[str, Any]) -> None:

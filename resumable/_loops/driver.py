@@ -95,6 +95,18 @@ class Driver:
         self._is_released = True
         del self.frame
 
+    @property
+    def head(self) -> int:
+        """The place of its `for` among the instructions."""
+        return flow(self.site.code).place(self.site.offset)
+
+    def frames_up_to(self, outer: "Driver") -> Iterator[FrameType]:
+        """From this loop's frame out to that of a loop around it."""
+        for frame in outward(self.frame):
+            yield frame
+            if frame is outer.frame:
+                return
+
     def is_asking(self) -> bool:
         """Whether the `for` itself wants the next item, rather than a `next` in its body."""
         offset = self.frame.f_lasti

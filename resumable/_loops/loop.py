@@ -224,8 +224,8 @@ class Loop(Generic[T]):
         return f"<loop {self.progress}>"
 
 
-def iterable_of(wrapped: Loop[T]) -> Iterable[T]:
-    return wrapped._spec.iterable
+def spec_of(wrapped: Loop[Any]) -> Spec:
+    return wrapped._spec
 
 
 def loop(

@@ -6,9 +6,9 @@ import datetime
 import threading
 import types
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -25,7 +25,7 @@ from resumable._state.graph import Scan
 from resumable._state.harmless import is_data
 from resumable._state.losses import Loss, forgotten, made_in_the_loops
 from resumable._state.maps import place_of
-from resumable._state.nodes import Kind, Node, reachable
+from resumable._state.nodes import Kind, Node
 from resumable._state.python import StatefulHandler
 from resumable._state.records import SCOPE, Place, Record, SavedState, Tree
 from resumable._state.row_views import find_row_views
@@ -33,7 +33,6 @@ from resumable._state.scopes import HELD
 from resumable._state.self_loading import SelfLoading, position_of
 from resumable._state.slots import Key
 from resumable._state.stopwatches import Stopwatches, read_clock
-from resumable._state.thresholds import LARGE_BYTES
 from resumable._state.tracker import ORDER, Known, Tracker, hold
 from resumable._state.tree import Encoder, freeze
 from resumable._state.views import find_views
@@ -41,25 +40,16 @@ from resumable._state.windows import as_seen, description
 
 WRAPPED = "<wrapped>"
 NEW = "<new>"
-Copies = dict[Hashable, Array]
 
 
 @dataclass
 class Captured:
     saved: SavedState
-    losses: list[Loss]
-    #: Large containers that were made inside the loops. Their records are completed if a save comes to need them.
-    held: list[tuple[Record, Any]]
-    #: Large arrays recorded only as a similar array from set-up. A save stores the real one if it still has it.
-    passing: list[tuple[Record, Callable[[], Any]]]
+    losses: list[Loss] = field(default_factory=list)
     #: The name of each node that has a record, by the identity of its value.
-    names: dict[int, str]
+    names: dict[int, str] = field(default_factory=dict)
     #: The identities of objects whose `state_dict` could not be stored, so that only their attributes bring them back.
-    by_attributes: set[int]
-    #: The names of large values that are read, and were taken on trust to be what set-up code made.
-    trusted: set[str]
-    #: The copies of the large arrays that replayed code reads, keyed by the memory that each was copied from.
-    copies: Copies
+    by_attributes: set[int] = field(default_factory=set)
 
 
 def random_state() -> Any:
@@ -67,25 +57,18 @@ def random_state() -> Any:
     return freeze({name: state for name, state in states.items() if state is not None})
 
 
-def capture(
-    tracker: Tracker, scan: Scan, skip: Collection[int] = (), read: Collection[Node] = (), earlier: Copies | None = None
-) -> Captured:
-    """Records the state. From a full scan it takes everything, as views that are valid until training goes on.
+def capture(tracker: Tracker, scan: Scan, skip: Collection[int] = ()) -> Captured:
+    """Records the state. Its arrays are views, which are valid until training goes on.
 
-    From any other scan it copies the variables, the small objects, and the nodes in `read`. Other large
-    values are held by reference, or left for the save to supply. `skip` holds the objects that a source restores.
-    One of the `earlier` copies serves again if its array has not changed.
+    `skip` holds the identities of the objects that something else restores. Large values from set-up that the scan has
+    not read are taken to be unchanged.
     """
-    return _Capture(tracker, scan, skip, read, earlier or {}).run()
+    return _Capture(tracker, scan, skip).run()
 
 
 class _Capture:
-    def __init__(
-        self, tracker: Tracker, scan: Scan, skip: Collection[int], read: Collection[Node], earlier: Copies
-    ) -> None:
-        self._tracker, self._scan, self._skip, self._read = tracker, scan, skip, read
-        self._copies: Copies = {}
-        self._earlier = earlier
+    def __init__(self, tracker: Tracker, scan: Scan, skip: Collection[int]) -> None:
+        self._tracker, self._scan, self._skip = tracker, scan, skip
         self._names: dict[Node, str] = {}
         self._taken: set[str] = set()
         self._referred: dict[str, Any] = {}
@@ -95,8 +78,6 @@ class _Capture:
         self._incomplete: list[Node] = []
         self._losses: list[Loss] = []
         self._by_attributes: set[int] = set()
-        self._held: list[tuple[Record, Any]] = []
-        self._passing: list[tuple[Record, Callable[[], Any]]] = []
         self._views = find_views(scan, lambda node: tracker.is_old(node.value))
         self._exposure = Exposure(tracker, scan)
         self._functions = Recipes(scan, tracker.known)
@@ -126,13 +107,8 @@ class _Capture:
             self._losses.append(Loss(hold(node.value), reason, remedy, page="shared-memory"))
         records = {node: record for node, record in self._records.items() if not _is_held(node)}
         names = {id(node.value): record.name for node, record in records.items()}
-        read = {node: name for node in self._read if (name := tracker.name(node, scan)) and self._may_be_large(node)}
-        trusted = {name for node, name in read.items() if node.is_deferred and tracker.is_old(node.value)}
-        saved = SavedState(list(records.values()), random, sorted(read.values()), bars=read_bars(scan))
-        saved.row_views = self._row_views()
-        return Captured(
-            saved, self._losses, self._held, self._passing, names, self._by_attributes, trusted, self._copies
-        )
+        saved = SavedState(list(records.values()), random, bars=read_bars(scan), row_views=self._row_views())
+        return Captured(saved, self._losses, names, self._by_attributes)
 
     def _row_views(self) -> Tree:
         try:
@@ -142,30 +118,10 @@ class _Capture:
             self._losses.append(Loss.of(table.value, error))
             return None
 
-    def _may_be_large(self, node: Node) -> bool:
-        """Whether the node is large, or may be so at the save. A replay that reads it must not get the save's value."""
-        is_as_set_up = node.kind in (Kind.SLOTS, *digests.HASHED) and node not in self._records
-        return node.is_large or node.handler is not None or (is_as_set_up and self._tracker.is_old(node.value))
-
     def _keep(self, array: LiveArray) -> Array:
         if self._node.handler is not None and self._node.handler.role is Role.WEIGHTS:
-            array = as_seen(array)  # other tools read a model's file, and know no windows
-        if self._scan.is_full:
-            return array
-        if array.nbytes <= LARGE_BYTES:
-            return array.copy()
-        if self._node not in self._read and array.storage not in self._storages_read and not array.is_transient:
-            return array
-        key = array.identity or array, repr(array.meta)  # an object around a model may hold its weights once more
-        if key not in self._copies:
-            earlier = self._earlier.get(key)
-            self._copies[key] = earlier if earlier and earlier.digest() == array.digest() else array.copy()
-        return self._copies[key]
-
-    @cached_property
-    def _storages_read(self) -> set[Hashable]:
-        parts = (ask("array", part) for owner, _, part in self._scan.parts() if owner in self._read)
-        return {array.storage for array in (*parts, *(node.array for node in self._read)) if array} - {None}
+            return as_seen(array)  # other tools read a model's file, and know no windows
+        return array
 
     def _reference(self, value: Any) -> Any | None:
         node = self._scan.node(value)
@@ -268,8 +224,7 @@ class _Capture:
         if known is not None and (doing == known.activity or in_flight.is_future(node.value)):
             return False
         remedy = "Let it finish within the step"
-        if self._scan.is_full or node in self._read:  # a replay that does not read it has no need of it
-            self._losses.append(Loss(hold(node.value), f"{node.described} {doing}", remedy, None, "in-flight", True))
+        self._losses.append(Loss(hold(node.value), f"{node.described} {doing}", remedy, None, "in-flight", True))
         self._incomplete.append(node)
         return True
 
@@ -306,14 +261,11 @@ class _Capture:
         return self._tracker.digest(node, self._scan) == known.digest
 
     def _add_state(self, record: Record, node: Node, known: Known | None) -> None:
-        handler, is_full = node.handler, self._scan.is_full
+        handler = node.handler
         if handler is None or node.owner is not None:
             return
-        is_read = node in self._read and handler.role is not Role.LOG
-        if not (is_full or is_read) and isinstance(handler, StatefulHandler) and node in self._holding_much:
-            return  # its `state_dict` would grow with the data, and the code that follows does not read it
         try:
-            state = handler.state() if is_full or is_read else handler.brief()
+            state = handler.state()
         except Unstorable:
             raise
         except Exception as error:
@@ -331,16 +283,10 @@ class _Capture:
                 raise Unstorable(
                     f"in the state of {node.path}, {error.reason}", error.remedy, page=error.page
                 ) from error
-        if record.old and known is not None and state and is_full:
+        if record.old and known is not None and state and self._scan.is_full:
             record.aliases = node.aliases
             if known.layout != digests.layout(node):
                 record.was = known.layout or ""
-
-    @cached_property
-    def _holding_much(self) -> set[Node]:
-        unread = (node for node in self._scan.nodes if node.is_deferred and node.array is None)
-        holders = reachable(unread, lambda node: [node.parent] if node.parent else [])
-        return {holder for holder in holders if holder.handler and holder.handler.is_complete}
 
     def _add_part(self, record: Record, node: Node) -> None:
         """Records a new part. An attribute array is needed before its owner's state loads; other parts come with it."""
@@ -358,19 +304,12 @@ class _Capture:
 
     def _add_whole(self, record: Record, node: Node, known: Known | None) -> None:
         value, encoder = node.value, self._encoder
-        record.early = node.is_large and record.old and self._scan.is_full
         if node.is_deferred and record.old:
             return
-        if node.array is not None and (twin := self._stand_in(node, node.array)):
-            record.like = twin
-            self._passing.append((record, hold(value)))
-        elif node.array is not None:
+        if node.array is not None:
             self._add_array(record, node)
             if known is not None and record.old and known.kind is Kind.ARRAY and known.layout != digests.layout(node):
                 record.was = known.layout
-        elif node.is_deferred:
-            record.from_save = ""
-            self._held.append((record, value))
         elif node.kind is Kind.REDUCED:
             record.whole = encoder.reduced(node.content, node.path)
         elif node.kind is Kind.TABLE:
@@ -382,18 +321,6 @@ class _Capture:
             record.whole = encoder.content(plain_copy(value) if is_filled else value, node.path)
             if is_a(value, set):
                 record.layout = encoder.encode(sets.read_layout(value))
-
-    def _stand_in(self, node: Node, array: LiveArray) -> str | None:
-        """Names a set-up array of the same shape, to stand in for a large transient one that no replay reads."""
-        is_passing = array.is_transient and node.is_deferred and not self._scan.is_full and node not in self._read
-        if not is_passing:
-            return None
-        first = self._tracker.replaced_by(node.path)
-        return first.name if first and first.form == str(array) else self._by_form.get(str(array))
-
-    @cached_property
-    def _by_form(self) -> dict[str | None, str]:
-        return {known.form: known.name for known in self._tracker.first_level()}
 
     def _add_array(self, record: Record, node: Node) -> None:
         array = node.array

@@ -53,9 +53,6 @@ class CompressedFile(Handler):
             "counters": [getattr(stream, name) for name in _COUNTERS],
         }
 
-    def brief(self) -> dict[str, Any]:
-        return {}
-
     def check(self, state: dict[str, Any]) -> None:
         if _emptied_gzip_file(_stream(self.target)) is None:
             raise Mismatch("", 'a gzip file with the mode "w"', "another compressed file")

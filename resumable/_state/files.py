@@ -132,9 +132,6 @@ class OutputFile(Handler):
         self.target.flush()
         return {"content": read_content(self.path()), "position": os.lseek(_descriptor(self.target), 0, os.SEEK_CUR)}
 
-    def brief(self) -> dict[str, Any]:
-        return {}
-
     def load(self, state: dict[str, Any]) -> None:
         self.target.flush()
         put_back(self.path(), state["content"])

@@ -76,8 +76,6 @@ class Scan:
         self.paths: dict[str, Node] = {}
         self.ignored: dict[str, Any] = {}
         self.dead: list[str] = []
-        #: The identities of the arrays that nothing may keep a reference to. See `resizing.py`.
-        self.resized: set[int] = set()
         self.ignore, self._past, self._defers = ignore or Ignored(), past or Past(), defers
         self._by_id: dict[int, Node] = {}
         self._scopes: dict[Scope, Node] = {}
@@ -319,7 +317,6 @@ class Scan:
             holder.slots[key] = copy
         node.value, node.array, node.is_deferred = copy, ask("array", copy), False
         self._by_id[id(copy)] = self._by_id.pop(id(array))
-        self.resized.add(id(array))
         if is_shared:
             node.give_up("which the code resizes in place, though a view or a tuple holds it too")
 

@@ -32,7 +32,7 @@ class Restoring(Protocol):
 
     def is_load_asked_for(self, handler: Handler) -> bool: ...
 
-    def is_read(self, name: str) -> bool: ...
+    def is_needed(self, record: Record) -> bool: ...
 
 
 def comes_back_by_attributes(handler: Handler) -> bool:
@@ -50,8 +50,8 @@ class OwnLoads:
         for record in sorted(owners, key=lambda it: it.turn or 0):
             value = self._restore.find(record.name)
             handler = None if value is None else self._restore.handler(record.name, value)
-            # A load may work only once. So a replay calls it only for data, or if its code reads the object.
-            if handler is not None and (self._restore.is_read(record.name) or _may_be_data(value)):
+            # A load that skips forward through a generator works only once, and the arrival needs it.
+            if handler is not None and (self._restore.is_needed(record) or _may_be_data(value)):
                 self._restore.load(record, handler)
                 self._follow(record, value, set(), only_reopened=False)
                 has_loaded = True

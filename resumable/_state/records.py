@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from resumable._arrays import Array
 from resumable._consent import Lost
 from resumable._files.entries import Origin
 from resumable._files.pasts import Past
@@ -19,6 +21,8 @@ Count = Annotated[int, Meta(ge=0)]
 Settings = dict[str, tuple[str, Any]]
 
 SCOPE = "scope"
+_MAX_DEPTH = 300
+_BRANCHES = (dict, list, tuple, Struct, Array)
 
 
 class Record(Struct):
@@ -46,18 +50,18 @@ class Record(Struct):
 
     # How to make it.
     shell: Tree = None  # an empty container, a bare instance or a function
-    like: str | None = None  # the name of an object to copy, or of an array that stands in for this one
+    like: str | None = None  # the name of an object to copy
     part: tuple[Tree, str, bool] | None = None  # its owner, its key there, and whether it is that very object
     view: tuple[Tree, Count, list[int], Tree] | None = None  # the array under it, offset, strides and description
-    from_save: str | None = None  # the name of the save's own record that holds it
 
     # What the program must have had when the loops began.
     was: str | None = None  # its layout then, if the loops changed it; or the form of the value it replaces
     had: list[str] = []  # attributes
     aliases: list[str] = []
 
-    #: It is large, so the save's value is restored before the replay, unless the replayed code reads it.
-    early: bool = False
+    # Only in formats 1 and 2. See `partial_pasts.py`.
+    from_save: str | None = None  # the name of the save's own record that holds it
+    early: bool = False  # it is large, so a past has it only if the replayed code reads it
 
     # See `self_loading.py`.
     turn: Count | None = None  # it belongs to its load. Such objects are loaded in this order
@@ -70,9 +74,9 @@ class SavedState(Struct):
 
     nodes: list[Record]
     random: Tree = None
-    #: The names of the values that the replayed code after this state reads. Each is here in full, or is as set up.
+    #: In a past of format 1 or 2: the names of the large values that it holds, since the replayed code reads them.
     read: list[str] = []
-    #: The loops have done nothing yet, and the code that follows may read anything.
+    #: The loops have done nothing yet, so set-up code makes this state again.
     is_first: bool = False
     #: For each bar that the script updates by hand, by path: its count and its elapsed seconds.
     bars: dict[str, tuple[int | float, float]] = {}
@@ -186,6 +190,24 @@ def set_fields(record: Struct) -> dict[str, Any]:
         if place < required or not _is_default(value, record.__struct_defaults__[place - required]):
             found[name] = value
     return found
+
+
+def map_arrays(tree: Any, change: Callable[[Any], Array], depth: int = 0) -> Any:
+    """Replaces each array in a record or a tree with what `change` gives for it, in place."""
+    if depth > _MAX_DEPTH:
+        raise ValueError("it is nested too deep")
+    if isinstance(tree, Array):
+        return change(tree)
+    if isinstance(tree, tuple):
+        return tuple(map_arrays(list(tree), change, depth))
+    if isinstance(tree, Struct):
+        for name, item in set_fields(tree).items():
+            setattr(tree, name, map_arrays(item, change, depth + 1))
+    elif isinstance(tree, dict | list):
+        for place, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            if isinstance(item, _BRANCHES):
+                tree[place] = map_arrays(item, change, depth + 1)
+    return tree
 
 
 def _is_default(value: Any, default: Any) -> bool:

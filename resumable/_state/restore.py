@@ -38,6 +38,7 @@ from resumable._state.unpacking import Unpacker
 _REFILLABLE = (list, dict, set, deque, bytearray)
 #: A thing is filled as soon as it is made, so that it can be hashed as a key. Past this depth it waits its turn.
 _EAGER_DEPTH = 24
+_WORD = re.compile(r"[^\W\d]\w*")
 _MADE_IN_LOOPS = re.compile(r"(<new>|<\d+>|<member -\d+>)'*$")
 
 
@@ -67,7 +68,7 @@ def load_object(handler: Handler, tree: Tree, catalog: Catalog | None = None) ->
 
 
 class Restore:
-    """Restores one saved state, given a scan of the program as it is now. `save` supplies what that state lacks."""
+    """Restores one saved state, given a scan of the program as it is now."""
 
     def __init__(
         self,
@@ -75,15 +76,13 @@ class Restore:
         scan: Scan,
         saved: SavedState,
         ignore: Ignored | None = None,
-        save: Restore | None = None,
+        named: Collection[str] | None = None,
     ) -> None:
+        """`named` is given for a past: the variables and attributes that the replayed code names."""
         ignore = ignore or Ignored()
-        self._tracker, self._scan, self._random, self._ignore, self._save = tracker, scan, saved.random, ignore, save
+        self._tracker, self._scan, self._ignore, self._named = tracker, scan, ignore, named
         self.records = {record.name: record for record in saved.nodes if not ignore.matches(record.path)}
-        for later in save.records.values() if save else ():  # only a save sees all that belongs to a load
-            if later.old and later.shared is not None and (record := self.records.get(later.name)):
-                self.records[later.name] = replace(record, turn=later.turn, shared=later.shared)
-        self._bars, self._read, self._row_views = saved.bars, saved.read, saved.row_views
+        self._random, self._bars, self._row_views = saved.random, saved.bars, saved.row_views
         self._scopes = {node.value.name: node.value for node in scan.nodes if node.kind is Kind.SCOPE}
         # Weakly: a cycle would keep the replaced tensors alive.
         resolve = weakref.WeakMethod(self._resolve)
@@ -113,15 +112,6 @@ class Restore:
                     raise ResumeError(
                         f"cannot restore {record.path or 'the variables'}: {error!r:.300}", page="program-changed"
                     ) from error
-
-    def preview(self, read: Collection[str]) -> None:
-        """Loads the weights and large values, whose shapes a replay may need. Large values in `read` are skipped."""
-        for record, handler in self.objects(only_old=True):
-            with Decoder(self._tracker.catalog, borrow=True, for_object=True).disarmed() as decoder:
-                handler.preview(decoder.decode(record.state))
-        for name, record in self.records.items():
-            if record.early and record.shared is None and name not in read:
-                self.fetch(name)
 
     def apply(self) -> list[Handler]:
         """Restore everything. The handlers returned are yet to `settle`."""
@@ -176,9 +166,10 @@ class Restore:
         self._values[name] = value
         self._handlers.pop(name, None)
 
-    def is_read(self, name: str) -> bool:
-        """Whether the code that follows may read the thing. After the save's own state, it may read anything."""
-        return self._save is None or name in self._read
+    def is_needed(self, record: Record) -> bool:
+        """Whether the code that follows may use the thing."""
+        words = _WORD.findall(record.path)
+        return self._named is None or not words or words[-1] in self._named
 
     def is_load_asked_for(self, handler: Handler) -> bool:
         return self.calls_every_load or self._is_named(handler)
@@ -186,7 +177,7 @@ class Restore:
     def _is_named(self, handler: Handler) -> bool:
         """Whether `state=` names the object, which asks for its load as a resume arrives."""
         node = self._scan.node(handler.target)
-        return self._save is None and node is not None and node.forced
+        return self._named is None and node is not None and node.forced
 
     def _is_bulky(self, name: str) -> bool:
         record = self.records[name]
@@ -274,8 +265,6 @@ class Restore:
             value = None
         if record.shared is not None:  # only its owner's load may fill it or make it
             return value
-        if record.from_save is not None and self._save is not None:
-            return self._save.fetch(record.from_save)
         if record.part is not None or record.view is not None:
             return self._derive(record)
         if value is not None and self._takes(value, record):
@@ -389,8 +378,7 @@ class Restore:
             return
         if record.cls is not None:
             self._set_class(value, record.cls)
-        if record.from_save is None:
-            self._fill_content(value, record)
+        self._fill_content(value, record)
         self._remove_places(value, record, handler)
         self._fill_slots(value, record, handler)
         if is_a(value, dict) and (order := record.order or record.keys):

@@ -343,10 +343,6 @@ class Tracker(Past):
             return True
         return known.sample is not None and known.sample != digests.sample(node)
 
-    def cost(self, node: Node) -> int:
-        """The cost of hashing a large value, as measured when the loops began."""
-        return known.cost if (known := self.known(node)) else 0
-
     def is_costly_input(self, node: Node) -> bool:
         """Whether a large value looks unchanged, leads to nothing else, and would take a while to prove so."""
         known = self.known(node)

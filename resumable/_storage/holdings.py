@@ -10,11 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from resumable._errors import Damaged, notify
+from resumable._arrays import Bytes
+from resumable._errors import Abandoned, Damaged, notify
 from resumable._storage.draft import WORTH_SHARING, Entry
 from resumable._storage.format import Manifest
 from resumable._storage.store import Store
-from resumable._storage.tensor_files import Seal, checksum
+from resumable._storage.tensor_files import Seal, TensorFile, checksum
 
 #: A file is reused only if this fraction of its bytes is still needed. Else the needed arrays are written anew.
 _LEAST_USE = 0.25
@@ -52,12 +53,31 @@ class Holdings:
         self._store = store
         self._series: dict[str, dict[str, Found]] = {}
         self._by_hash: dict[str, Found] = {}
+        self._open: tuple[Stored, TensorFile] | None = None
 
     def __bool__(self) -> bool:
         return bool(self._by_hash)
 
     def __contains__(self, entry: Entry) -> bool:
         return entry.hash in self._by_hash
+
+    def has(self, content: str) -> bool:
+        """Whether the run's newest checkpoint has the array with this hash. A snapshot may go at any time."""
+        return content in self._series.get("", ())
+
+    def read(self, content: str) -> Bytes:
+        """An array of the newest checkpoint, for a save that cannot link to it. Call `close` after that save."""
+        if (found := self._series.get("", {}).get(content)) is not None:
+            with suppress(Damaged):  # told below
+                if self._open is None or self._open[0] is not found.file:
+                    self._open = found.file, self._store.open(found.file.path, found.file.seal)
+                if self._open[1].is_intact(found.key):
+                    return self._open[1].array(found.key)
+            self._forget(found.file)
+        raise Abandoned("the stored start of this iteration is damaged or gone, so the next save waits for its end")
+
+    def close(self) -> None:
+        self._open = None
 
     def note(
         self, series: str, files: Mapping[str, Stored], places: Iterable[Iterable[str]], is_suspect: bool = False
@@ -99,9 +119,10 @@ class Holdings:
 
     def confirm(self, reused: Mapping[Entry, Found], is_urgent: bool) -> dict[Entry, Found]:
         """Checks and mends the files in `reused`, and returns it without the entries whose files cannot be mended."""
-        supplies: defaultdict[Stored, dict[str, Entry]] = defaultdict(dict)
+        supplies: dict[Stored, dict[str, Entry]] = {place.file: {} for place in reused.values()}
         for entry, place in reused.items():
-            supplies[place.file][place.key] = entry
+            if not entry.array.is_only_stored:
+                supplies[place.file][place.key] = entry
         total = sum(file.seal.size for file in supplies)
         sound = {file for file, supply in supplies.items() if self._is_sound(file, supply, total, is_urgent)}
         return {entry: place for entry, place in reused.items() if place.file in sound}

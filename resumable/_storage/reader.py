@@ -7,11 +7,10 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec import Struct
 
 from resumable._arrays import MAX_DIMENSIONS, Array, Bytes
 from resumable._errors import MALFORMED, Damaged
-from resumable._state.records import set_fields
+from resumable._state.records import RankRecord, map_arrays
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import MANIFEST, Manifest, Slot
 from resumable._storage.tensor_files import TensorFile
@@ -39,7 +38,7 @@ def read_checkpoint(name: str, manifest: Manifest, open_file: Opener, needs: Nee
             arrays = [_array(found[entry[:2]], *entry[1:]) for entry in rank.arrays]
             for array, (file, key, *_) in zip(arrays, rank.arrays):
                 array.stored_hash = (manifest.files[file].arrays or {}).get(key)
-            _bind(rank.record, arrays, 0)
+            _bind(rank.record, arrays)
             rank.record.next_item = rank.next_item
             if rank.record.loops and len(rank.record.loops) != len(manifest.progress):
                 raise ValueError("its loops are not those of its progress")
@@ -81,18 +80,5 @@ def _array(data: Bytes, key: str, kind: str, dtype: str, shape: Any, meta: Any) 
     return Array(str(kind), str(dtype), tuple(shape), dict(meta), np.asarray(data))
 
 
-def _bind(tree: Any, arrays: list[Array], depth: int) -> Any:
-    if depth > 300:
-        raise ValueError("it is nested too deep")
-    if isinstance(tree, Slot):
-        return arrays[tree.place]
-    if isinstance(tree, Struct):
-        for name, item in set_fields(tree).items():
-            setattr(tree, name, _bind(item, arrays, depth + 1))
-    elif isinstance(tree, tuple):
-        return tuple(_bind(list(tree), arrays, depth))
-    places = tree.items() if isinstance(tree, dict) else enumerate(tree) if isinstance(tree, list) else ()
-    for place, item in places:
-        if isinstance(item, dict | list | tuple | Struct | Slot):
-            tree[place] = _bind(item, arrays, depth + 1)
-    return tree
+def _bind(record: RankRecord, arrays: list[Array]) -> None:
+    map_arrays(record, lambda slot: arrays[slot.place] if isinstance(slot, Slot) else slot)

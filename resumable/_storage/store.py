@@ -252,6 +252,10 @@ class Store:
         linked = self.volume.link(name, paths) if isinstance(self.volume, Disk) else set()
         return {file: path for file, path in paths.items() if file not in linked}
 
+    def open(self, path: str, seal: Seal) -> TensorFile:
+        folder, _, file = path.rpartition("/")
+        return tensor_files.open_mending(file, self.file(folder, file, seal.size), seal, None, self.mended[folder].add)
+
     def glance_at(self, path: str, seal: Seal) -> None:
         """Raise `Damaged` for what can be seen without reading a file's arrays."""
         folder, _, file = path.rpartition("/")

@@ -42,6 +42,8 @@ class Writer:
         self._save: Save | None = None
         self._thread: threading.Thread | None = None
         self.inspector = Inspector()
+        #: How long the last checkpoint took to write.
+        self.last_seconds = 0.0
 
     @property
     def is_busy(self) -> bool:
@@ -132,6 +134,7 @@ class Writer:
         finally:
             save.draft.entries.clear()
             self._copies.release()
+            self.holdings.close()
             save.written.set()
         try:
             self._on_done(save)
@@ -140,7 +143,7 @@ class Writer:
             self._wake_up()
 
     def _write(self, save: Save) -> None:
-        store, is_first = self._store, save.rank == 0
+        store, is_first, began = self._store, save.rank == 0, time.perf_counter()
         part = Part(store, self.holdings, save, self.inspector.inspect(save.draft.entries, save.alarms))
         try:
             name, shared = self._step(save, part.begin)[0]
@@ -154,6 +157,7 @@ class Writer:
                     self._is_tidy = True
             raise
         part.note(name, parts)
+        self.last_seconds = time.perf_counter() - began
         if is_first:
             self._tidy(save)
 

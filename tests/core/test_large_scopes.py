@@ -337,12 +337,12 @@ def test_python_calls_do_not_grow_with_the_data(scope):
     assert calls("large", 20_000) < calls("small", 2000) + 5000
 
 
-def test_an_epoch_does_not_ask_for_a_large_state_that_its_code_does_not_read(monkeypatch):
+def test_short_episodes_do_not_ask_for_a_large_state(monkeypatch):
     asked = []
     monkeypatch.setattr(Recorder, "state_dict", lambda self: asked.append(1) or {"rows": self.rows})
     recorder = Recorder(list(map(row, range(2000))))
     with Run("run", ignore="asked"):
-        for _ in loop(range(30)):
+        for _ in loop(range(100)):
             for step in loop(range(2)):
                 recorder.rows.append(row(step))
     assert len(asked) < 10 and resumable.load("run").state["recorder"]["rows"] == recorder.rows

@@ -598,3 +598,20 @@ def four_updates_of(kind):
 
 def test_the_attributes_of_an_object_around_such_a_one_are_the_truth():
     assert_exact_through_crashes(four_updates_of(CountsFromTheNextStep))
+
+
+def test_an_object_that_the_code_above_the_inner_loop_uses_is_loaded_for_the_replay():
+    def trainer(run, loop):
+        holder, readings = Stream(), []
+
+        def draw():
+            return holder.update()
+
+        with run:
+            for _ in loop(range(3), "epoch"):
+                for item in loop([draw()] * 2, "train"):
+                    tick()
+                    readings.append((item, holder.update()))
+        return readings
+
+    assert_exact_at_every_step(trainer)

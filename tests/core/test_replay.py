@@ -3,6 +3,7 @@
 import itertools
 import random
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,8 +12,8 @@ import resumable
 from harness import Crash
 from replaying import Steps, assert_exact_at_every_step, attempt, tick
 from resumable import InexactWarning, ResumeError, Run, loop
-from resumable._engine import pasts
 from resumable._loops.replayed import tape
+from resumable._storage.shelf import Shelf
 
 LARGE = 10_000  # floats: over the size at which an array is no longer copied in any case
 
@@ -347,7 +348,7 @@ def test_a_resume_that_cannot_keep_the_past_for_its_own_saves_goes_on_coarser(mo
     expected = attempt(order_by_a_large_array, None)
     with pytest.raises(Crash):
         attempt(order_by_a_large_array, "run", 4)
-    monkeypatch.setattr(pasts, "MAX_PAST_BYTES", 0)
+    monkeypatch.setattr(Shelf, "keep", Mock(side_effect=MemoryError("no more")))
     assert attempt(order_by_a_large_array, "run") == expected
     assert "no save points in loop" in caplog.text
 

@@ -14,12 +14,11 @@ from tqdm import tqdm
 import resumable
 from harness import Crash
 from resumable import Run, Stopped, loop
-from resumable._engine import forecast, observers, pasts
+from resumable._engine import forecast, observers
 from resumable._engine.directory import forget_earlier_runs
 from resumable._engine.program import Program
 from resumable._engine.save_points import MAX_SIBLINGS, Facts, Obstacle, obstacle
 from resumable._loops import counters, meter
-from resumable._state import digests
 
 
 @pytest.mark.parametrize(
@@ -37,7 +36,7 @@ from resumable._state import digests
         (Facts(is_parent_leaving=True), Obstacle.LEAVING),
         (Facts(finished_siblings=MAX_SIBLINGS - 1), None),
         (Facts(finished_siblings=MAX_SIBLINGS), Obstacle.TOO_MANY),
-        (Facts(lost_past=Obstacle.TOO_LARGE), Obstacle.TOO_LARGE),
+        (Facts(lost_past=Obstacle.NO_ROOM), Obstacle.NO_ROOM),
     ],
 )
 def test_the_decision(facts, expected):
@@ -130,31 +129,7 @@ def test_past_the_number_of_siblings(caplog):
     assert Obstacle.TOO_MANY.value in caplog.text
 
 
-@pytest.mark.parametrize("is_guarded", [False, True])
-def test_past_the_size_of_a_past_and_the_remedy(monkeypatch, caplog, is_guarded):
-    monkeypatch.setattr(pasts, "MAX_PAST_BYTES", 100_000)
-    weights = np.zeros(20_000)
-
-    def export():
-        np.save("weights.npy", weights)
-
-    def export_once():
-        if not resumable.current().replaying:
-            np.save("weights.npy", weights)
-
-    above = export_once if is_guarded else export
-    with saving_run():
-        for _ in loop(range(2), "epoch"):
-            above()
-            for _ in loop(range(2), "train", save_every=1):
-                weights += 1
-    assert ("epoch 1, train 1" in places()) == is_guarded
-    assert ("put it under `if not run.replaying:`" in caplog.text) != is_guarded
-
-
-def test_a_huge_value_that_begins_to_change_late_costs_one_iteration_its_save_points(monkeypatch, caplog):
-    monkeypatch.setattr(digests, "CHEAP_BYTES", 0)
-
+def test_a_huge_value_that_begins_to_change_late_is_in_the_pasts(caplog):
     def train(crash_at=None):
         forget_earlier_runs()
         scores, seen = np.zeros(20_000), []
@@ -170,8 +145,8 @@ def test_a_huge_value_that_begins_to_change_late_costs_one_iteration_its_save_po
     for crash_at in (2, 2), (3, 1):
         with pytest.raises(Crash):
             train(crash_at)
-        assert places()[-1] == {2: "epoch 1, train 3", 3: "epoch 3, train 1"}[crash_at[0]]
-    assert Obstacle.CHANGED_LATE.value in caplog.text
+        assert places()[-1] == {2: "epoch 2, train 2", 3: "epoch 3, train 1"}[crash_at[0]]
+    assert "no save points" not in caplog.text
     assert train() == [0] * 9 + [3] * 3
 
 

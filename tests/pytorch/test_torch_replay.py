@@ -1,7 +1,6 @@
 """What PyTorch's objects, and its loaders, are to code that is replayed."""
 
 import itertools
-import textwrap
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -132,44 +131,24 @@ def test_a_schedule_free_optimizer_and_a_validation():
     assert_exact_at_every_step(trainer)
 
 
-SCRIPT = """
-with Run("run", keep=9, background=False, bar="none"):
-    for epoch in loop(range(2)):
-{above}
-        for batch in loop(data, save_every=1):
-            model(batch[0]).sum().backward()
-            optimizer.step()
-"""
+@pytest.mark.parametrize("way", ["forward", "alias", "view", "optimizer"])
+def test_data_that_depends_on_the_weights_at_the_epochs_start(way):
+    def trainer(run, loop):
+        model, optimizer, rows = parts()
+        alias, view = model[0].weight.detach(), model[2].weight.detach().numpy()
+        readings = {
+            "forward": lambda: model.eval()(torch.ones(4)).sum(),
+            "alias": lambda: alias.sum(),
+            "view": lambda: view.sum(),
+            "optimizer": lambda: sum(it.sum() for state in optimizer.state.values() for it in state.values()),
+        }
+        with run:
+            for _ in loop(range(2)):
+                for scale in loop([float(readings[way]())] * 2):
+                    step(model, optimizer, (rows.tensors[0] * scale, rows.tensors[1]))
+        return model[0].weight.tolist()
 
-
-@pytest.mark.parametrize(
-    ("above", "copied"),
-    [
-        ("model.train(); model[1].eval(); optimizer.zero_grad(); model.to('cpu')", []),
-        ("scheduler.step(); print(scheduler.get_last_lr(), optimizer.param_groups[0]['lr'], model.training)", []),
-        ("for group in optimizer.param_groups:\n    group['lr'] = group['lr'] / 2", []),
-        ("print([group['lr'] for group in optimizer.param_groups], len(data))", []),
-        ("for parameter in model[0].parameters():\n    parameter.requires_grad = epoch > 0", []),
-        ("model.eval()(torch.ones(4))", ["model"]),
-        ("print(model[2].bias)", ["model"]),
-        ("print(alias)", ["model"]),
-        ("print(view)", ["model"]),
-        ("for parameter in model.parameters():\n    print(parameter.norm())", ["model"]),
-        ("print(optimizer.param_groups[0]['params'][0].sum())", ["model", "optimizer"]),
-        ("torch.save(optimizer.state_dict(), 'optimizer.pt')", ["model", "optimizer"]),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:Detected call of")
-def test_only_what_is_read_is_copied(above, copied):
-    model, optimizer, rows = parts()
-    names = {"model": model, "optimizer": optimizer, "data": DataLoader(rows, 3), "alias": model[0].weight.detach()}
-    names |= {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1), "Run": Run, "loop": loop, "torch": torch}
-    names["view"] = model[2].weight.detach().numpy()
-    exec(SCRIPT.replace("{above}", textwrap.indent(above, " " * 8)), names | {"__name__": "script"})
-    store = resumable.Store("run")
-    start = store.read(store.names()[-2]).ranks[0].loops[0].start
-    whole = [it.path for it in start.nodes if it.type != "StepLR" and "state_dict" in str(it.state)]
-    assert sorted(whole) == copied
+    assert_exact_at_every_step(trainer)
 
 
 def test_a_cell_that_is_run_again_on_half_trained_weights_is_warned_of():

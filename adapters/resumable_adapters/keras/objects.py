@@ -64,32 +64,25 @@ class VariablesHandler(Handler):
     def _structure(self) -> Structure:
         return self.structure()
 
-    def _state(self, only_scalars: bool) -> dict[str, Any]:
-        state: dict[str, Any] = {"state_dict": {}, "replicas": {}, "created": {}}
+    def state(self) -> dict[str, Any]:
+        # In a past of format 1 or 2, `is_whole` is false, and only the scalars are there.
+        state: dict[str, Any] = {"state_dict": {}, "replicas": {}, "created": {}, "is_whole": True}
         for path, variable in self._structure.variables.items():
-            if not (only_scalars and variable.shape):
-                state["state_dict"][path], *others = self.read(variable)
-                if others and not variable.trainable:
-                    state["replicas"][path] = others
-                if (order := lazy.creation_order(variable)) is not None:
-                    state["created"][path] = [order, variable.trainable]
-        for path, waiting in lazy.waiting_in(self.target).items() if not only_scalars else ():
+            state["state_dict"][path], *others = self.read(variable)
+            if others and not variable.trainable:
+                state["replicas"][path] = others
+            if (order := lazy.creation_order(variable)) is not None:
+                state["created"][path] = [order, variable.trainable]
+        for path, waiting in lazy.waiting_in(self.target).items():
             state["state_dict"][path], *others = waiting.values
             state["replicas"] |= {path: others} if others else {}
             state["created"][path] = [waiting.order, waiting.is_trainable]
         layers = self._structure.holders.items()
         state["frozen"] = [path for path, it in layers if keras_is(it, "Layer") and not it.trainable]
-        if not only_scalars:
-            state["built"] = {path: it.get_build_config() for path, it in layers if keras_is(it, "Model") and it.built}
-        if not only_scalars and "" in state["built"]:
+        state["built"] = {path: it.get_build_config() for path, it in layers if keras_is(it, "Model") and it.built}
+        if "" in state["built"]:
             state["weights_file"] = weights_file.layout(self.target, self._structure)
-        return state | optimizers.state(self._structure) | {"is_whole": not only_scalars}
-
-    def state(self) -> dict[str, Any]:
-        return self._state(only_scalars=False)
-
-    def brief(self) -> dict[str, Any]:
-        return self._state(only_scalars=self.role <= Role.OPTIMIZER)
+        return state | optimizers.state(self._structure)
 
     def check(self, state: dict[str, Any]) -> None:
         live = self.structure().variables
@@ -104,10 +97,6 @@ class VariablesHandler(Handler):
         for path in live.keys() - state["state_dict"].keys() if state["is_whole"] else ():
             if _NOT_IN_FORMAT_1.isdisjoint(path.split(".")):
                 raise Mismatch(path, "nothing", describe(live[path].shape, live[path].dtype))
-
-    def preview(self, state: dict[str, Any]) -> None:
-        if self.role <= Role.OPTIMIZER:
-            self._assign(state)
 
     def _assign(self, state: dict[str, Any]) -> None:
         live, waiting = self.structure().variables, {}

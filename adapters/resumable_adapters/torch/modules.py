@@ -11,7 +11,7 @@ from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from resumable.adapter import Handler, Mismatch, Role, Use
+from resumable.adapter import Handler, Mismatch, Role
 from resumable_adapters.torch import devices, distributed, sameness, sharding, tensors
 
 _MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -22,11 +22,6 @@ _BOOKKEEPING = frozenset({*_MEMBERS, "training", "_non_persistent_buffers_set", 
 _HOOKS = _BARE.keys() - _BOOKKEEPING
 #: Hooks of PyTorch's own that compute an attribute before each forward pass, and where they keep its name.
 _COMPUTED = ("_tensor_name", "name")
-
-
-#: Attributes of a module, a layer or a parameter whose use reveals nothing of the weights' values.
-_TELL_NO_VALUES = frozenset("training zero_grad requires_grad shape dtype device numel".split())
-_LEAD_TO_PARTS = frozenset("train eval requires_grad_ to cuda cpu parameters named_parameters modules children".split())
 
 
 def _wrapped_name(module: Module) -> str | None:
@@ -82,21 +77,16 @@ class ModuleHandler(Handler):
             keys[prefixes.get(prefix, prefix) + key[len(prefix) :]] = key
         return {plain: state[real] for plain, real in keys.items()}, keys, getattr(state, "_metadata", None)
 
-    def brief(self) -> dict[str, Any]:
+    def _modes(self) -> dict[str, Any]:
         return {
             "eval": [prefix for prefix, module in self._modules.items() if not module.training],
             "frozen": [key for key, parameter in self._parameters().items() if not parameter.requires_grad],
             "syncs": [[bool(getattr(holder, it)) for it in names] for holder, names in self._syncing()],
         }
 
-    def use(self, name: str | None) -> Use:
-        if name in _TELL_NO_VALUES or name in ("no_sync", "join"):
-            return Use.NOTHING
-        return Use.LEADS_ON if name is None or name in _LEAD_TO_PARTS else Use.READS
-
     def state(self) -> dict[str, Any]:
         entries = {key: value for key, value in self._state_dict()[0].items() if not is_lazy(value)}
-        return self.brief() | {
+        return self._modes() | {
             "state_dict": entries,
             "grads": {key: p.grad for key, p in self._parameters().items() if not is_lazy(p) and p.grad is not None},
             "buffers": {
@@ -139,7 +129,7 @@ class ModuleHandler(Handler):
             if key not in saved and not is_lazy(value) and key not in state["buffers"]:
                 raise Mismatch(key, "nothing", tensors.describe(value))
 
-    def preview(self, state: dict[str, Any]) -> None:
+    def _load_members(self, state: dict[str, Any]) -> None:
         buffers = self._members("_buffers")
         unset = {key: value for key, value in state["state_dict"].items() if buffers.get(key, key) is None}
         modules = self._modules
@@ -203,7 +193,7 @@ class ModuleHandler(Handler):
 
     def load(self, state: dict[str, Any]) -> None:
         if "state_dict" in state:
-            self.preview(state)
+            self._load_members(state)
         in_eval, frozen = set(state["eval"]), set(state["frozen"])
         for prefix, module in self._modules.items():
             module.training = prefix not in in_eval

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from resumable.adapter import Mismatch, Role, StatefulHandler, Use, preserving_generators
+from resumable.adapter import Mismatch, Role, StatefulHandler, preserving_generators
 from resumable_adapters.torch import devices, keys, sameness, tensors
 
 _SCALARS = (bool, int, float, str, tuple)
@@ -58,17 +58,11 @@ class OptimizerHandler(StatefulHandler):
     def _layout(self) -> list[int]:
         return [len(group["params"]) for group in self.target.param_groups]
 
-    def brief(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         groups = [
             {key: it for key, it in _options(group).items() if key != "params"} for group in self.target.param_groups
         ]
         return {"groups": groups, "has_stepped": getattr(self.target, "_opt_called", False)}
-
-    def use(self, name: str | None) -> Use:
-        if name in (None, "param_groups", "params"):
-            return Use.LEADS_ON
-        is_option = name not in dir(self.target) and any(name in group for group in self.target.param_groups)
-        return Use.NOTHING if is_option or name in ("zero_grad", "defaults") else Use.READS
 
     def state(self) -> dict[str, Any]:
         state: dict[str, Any] = keys.by_place(self._state(), _parameters(self.target))
@@ -76,15 +70,15 @@ class OptimizerHandler(StatefulHandler):
 
     def _state(self) -> dict[str, Any]:
         if not self.borrows and self._local is self.target:
-            return self.brief() | {"state_dict": self.target.state_dict(), "raw": self._raw()}
+            return self._settings() | {"state_dict": self.target.state_dict(), "raw": self._raw()}
         if self._local is self.target:
             saved = self.target.state_dict()
             saved["param_groups"] = list(map(_options, saved["param_groups"]))
             has_numbers = any(type(key) is int for key in self._own_state())
-            return self.brief() | {"state_dict": saved} | ({"raw": self._raw()} if has_numbers else {})
+            return self._settings() | {"state_dict": saved} | ({"raw": self._raw()} if has_numbers else {})
         places = iter(range(len(_parameters(self.target))))
         groups = [group | {"params": [next(places) for _ in group["params"]]} for group in self.target.param_groups]
-        return self.brief() | {"state_dict": {"state": self._raw(), "param_groups": groups}}
+        return self._settings() | {"state_dict": {"state": self._raw(), "param_groups": groups}}
 
     def _raw(self) -> dict[Any, Any]:
         """The state just as it is held, by each parameter's place."""
@@ -151,7 +145,9 @@ class OptimizerHandler(StatefulHandler):
         """Loads the state in place, down to each tensor, since the program may hold any of them."""
         self._held = held = self._own_state() if self._found is None else self._found
         mine, place = set(map(id, _parameters(self._local))), 0
-        for gone in [key for key in held if isinstance(key, torch.Tensor) and id(key) not in mine]:
+        strangers = [key for key in held if isinstance(key, torch.Tensor) and id(key) not in mine]
+        # An earlier load may have left names and numbers as keys. They come back below, in their order.
+        for gone in [*strangers, *(key for key in held if type(key) in (str, int))]:
             del held[gone]
         for group in self.target.param_groups:
             is_on_device = group.get("capturable") or group.get("fused")
@@ -277,9 +273,7 @@ def _placed(value: Any, parameter: torch.Tensor, existing: Any, follows: bool = 
 
 
 class SchedulerHandler(StatefulHandler):
-    def use(self, name: str | None) -> Use:
-        """A scheduler's usual methods read only its optimizer's learning rates, so they need no copy of the weights."""
-        return Use.NOTHING if name in ("step", "get_last_lr", "get_lr", "last_epoch") else Use.READS
+    blind_attributes = frozenset({"step", "get_last_lr", "get_lr", "last_epoch"})
 
     def state(self) -> dict[str, Any]:
         # A function comes from the program, and `load_state_dict` leaves alone what it is not given.

@@ -428,9 +428,6 @@ class SparseHandler(Handler):
     def state(self) -> dict[str, Any]:
         return {"state_dict": {"tensor": self.target}}
 
-    def brief(self) -> dict[str, Any]:
-        return {}
-
     def load(self, state: dict[str, Any]) -> None:
         with torch.no_grad():
             self.target.copy_(state["state_dict"]["tensor"])

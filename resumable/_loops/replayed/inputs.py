@@ -17,7 +17,7 @@ from resumable._errors import Unstorable
 from resumable._frames import read_locals
 from resumable._looking import defines, is_a
 from resumable._plugins import adapter_named, ask
-from resumable._protocols import Handler, Role, Use
+from resumable._protocols import Handler, Role
 from resumable._state import slots
 from resumable._state.harmless import is_harmless
 from resumable._state.in_flight import is_awaited
@@ -107,7 +107,7 @@ class Inputs:
             self._watch(value, "", label)
         elif (handler := ask("handler", value)) is not None and handler.role is not Role.PLAIN:
             self._add_object(handler, label)
-        elif handler is not None and type(handler).use is not Handler.use:
+        elif handler is not None and handler.blind_attributes:
             self._knowing.append((handler, value, label))
         elif _is_a_librarys_value(value):  # its attributes are caches, which reading it fills
             self.runs_code = True
@@ -118,7 +118,7 @@ class Inputs:
     def _add_if_read(self, handler: Handler, value: Any, label: str) -> None:
         self.runs_code = True
         named = self._names.intersection(dir(value))
-        if not named or any(handler.use(name) is not Use.NOTHING for name in named):
+        if not named or not named <= handler.blind_attributes:
             self._add_other(value, label)
 
     def _add_other(self, value: Any, label: str) -> None:
