@@ -19,7 +19,7 @@ from resumable._errors import BadOption, WrongPlace, WrongType
 from resumable._frames import calling_module
 from resumable._job import Job
 from resumable._options import DEFAULT_SIGNALS, BarChoice, Duration, Location, Options
-from resumable._paths import expand_variables, warn_of_unset_variable
+from resumable._paths import warn_of_unset_variable
 from resumable._plugins import blame_version
 from resumable._progress import Progress
 from resumable._storage.identity import await_id
@@ -234,7 +234,7 @@ def _directory_for(directory: Location | Callable[..., Location], arguments: ins
     if not isinstance(directory, str):
         return directory
     try:
-        return expand_variables(directory).format(**arguments.arguments)
+        return os.path.expandvars(directory).format(**arguments.arguments)
     except (LookupError, AttributeError) as error:
         known = ", ".join(arguments.arguments) or "none"
         raise BadOption(f"cannot fill in {directory!r}: {error!r}. The function's arguments are: {known}") from error

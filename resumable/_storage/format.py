@@ -126,10 +126,6 @@ class Manifest(Struct):
     #: By name, the hashes of the weights that have become NaN or infinite.
     non_finite: dict[str, str] = {}
 
-    def __getitem__(self, key: str) -> Any:
-        """Allows access by key, since the manifest was a dictionary in release 1.0."""
-        return getattr(self, key)
-
 
 def read_manifest(text: bytes) -> Manifest:
     seal = _SEALED.match(text)

@@ -16,7 +16,7 @@ import numpy as np
 from resumable._arrays import Bytes
 from resumable._entry_points import load_plugin
 from resumable._errors import Damaged
-from resumable._paths import expand_variables, local_path
+from resumable._paths import local_path
 from resumable._storage.claim import Claim
 
 TEMPORARY = ".tmp"
@@ -54,7 +54,7 @@ class Volume(Protocol):
 def open_volume(location: str | os.PathLike[str]) -> Volume:
     text = os.fspath(location)
     if "://" in text:
-        return load_plugin("volumes", "fsspec")(expand_variables(text))  # type: ignore[no-any-return]
+        return load_plugin("volumes", "fsspec")(os.path.expandvars(text))  # type: ignore[no-any-return]
     return Disk(local_path(text))
 
 

@@ -1,6 +1,6 @@
-"""The public surface. Programs depend on it for good, so no line of `public_surface.txt` may be changed or removed.
+"""The public surface. A line of `public_surface.txt` is changed or removed only with an upgrade step in the changelog.
 
-The one exception is a new optional parameter at the end of a signature. To add a name, add its line.
+A new name, or a new optional parameter at the end of a signature, needs only its line.
 """
 
 import enum

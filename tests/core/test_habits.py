@@ -3,7 +3,6 @@
 import json
 import re
 import signal
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -34,16 +33,16 @@ def count_to(directory, end=4, crash_at=None, **options):
     ("option", "hint"), [("save_evry", "save_every"), ("every", "save_every"), ("dsec", "desc"), ("xyz", None)]
 )
 def test_a_misspelt_option_is_named_with_the_nearest(option, hint):
-    with pytest.warns(UserWarning, match=f"no option {option}=") as caught:
-        assert list(loop(range(2), disable=True, **{option: 5})) == [0, 1]
-    assert caught[0].filename == __file__
-    assert f"mean {hint}=?" in str(caught[0].message) if hint else "mean" not in str(caught[0].message)
+    remedy = rf"Did you mean {hint}=\?" if hint else "Remove it"
+    with pytest.raises(ValueError, match=f"no option {option}=. {remedy}"):
+        loop(range(2), disable=True, **{option: 5})
 
 
 def test_the_options_of_ones_own_backend_are_not_misspelt():
-    with Run("run", bar=lambda **options: None), warnings.catch_warnings(record=True, action="always") as caught:
-        loop([], colours=2, xyz=1, save_evry=5)
-    assert ["save_evry" in str(it.message) for it in caught] == [True]
+    with Run("run", bar=lambda **options: None):
+        loop([], colours=2, xyz=1)
+        with pytest.raises(ValueError, match="save_evry"):
+            loop([], save_evry=5)
 
 
 @pytest.mark.parametrize(("text", "hours"), [("1-00:00:00", 24), ("2-12", 60), ("0-01:30", 1.5), ("12:30:00", 12.5)])
@@ -65,12 +64,11 @@ def test_variables_in_a_path_are_expanded(monkeypatch, tmp_path):
     assert Path(resumable.LogFile("$SCRATCH/log")) == tmp_path / "mes données/log"
 
 
-def test_a_folder_that_is_really_named_after_a_variable_goes_on(monkeypatch):
+def test_a_variable_that_is_not_set_is_warned_of(monkeypatch):
     monkeypatch.delenv("SCRATCH", raising=False)
     with pytest.warns(UserWarning, match=r"\$SCRATCH is not set"):
         count_to("$SCRATCH/a", end=2)
-    monkeypatch.setenv("SCRATCH", "elsewhere")
-    assert count_to("$SCRATCH/a") == [2, 3] and not Path("elsewhere").exists()
+    assert count_to("$SCRATCH/a") == [2, 3]
 
 
 def test_an_unnamed_loop_goes_by_its_description(caplog):
