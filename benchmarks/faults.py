@@ -22,7 +22,7 @@ import torch
 from common import table
 
 import resumable
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from harness import TRAINERS, Child, Crash, finish, on_small_disk, orphans, results, start, wait_until

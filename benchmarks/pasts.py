@@ -54,7 +54,7 @@ class Disk:
 
 
 def layers(megabytes):
-    return [np.ones(1_000_000, np.float32) for _ in range(megabytes // 4)]
+    return [np.full(1_000_000, number, np.float32) for number in range(megabytes // 4)]
 
 
 def cost(megabytes, seconds, epochs, is_inner_wrapped):
@@ -114,7 +114,7 @@ def large_row(form):
 
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
-    runs = [(400, 1, 1200), (400, 30, 80), (400, 600, 10), (2400, 600, 10), (400, 6000, 1)]
+    runs = [(400, 1, 1200), (400, 30, 80), (400, 600, 10), (2400, 600, 10), (400, 500, 1)]
     header = ["State", "Epochs", "Pause", "CPU", "MB written per epoch", "States on disk"]
     table(header, (cost_row(*it) for it in runs))
     table(["2.4 GB, with", "Steps before SIGTERM", "Steps after", "Identical"], map(large_row, ["loop", "tqdm"]))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import enum
 import shlex
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -23,12 +26,51 @@ class Lost(Struct):
     path: str = ""
 
 
+class Line(NamedTuple):
+    file: str
+    number: int
+
+
+class Lasts(enum.Enum):
+    """How long a concern may be expected to hold."""
+
+    A_WHILE = enum.auto()  # work in flight
+    A_PASS = enum.auto()  # the loops made it, so it may be gone when the innermost loop ends
+    FOR_GOOD = enum.auto()
+
+
+@dataclass(frozen=True)
+class Concern:
+    """A reason why a resume would not be exact. Those with one `cause` are told once."""
+
+    cause: str
+    message: str
+    line: Line | None
+    page: str
+    #: What the message says to pass to `ignore=`.
+    path: str = ""
+    lasts: Lasts = Lasts.FOR_GOOD
+    #: If not, as for a tracker's image, it stays a warning, and a resume needs no consent.
+    touches_results: bool = True
+
+
 class Ledger:
     """One run's consent, and the losses that hold for all of its later checkpoints."""
 
     def __init__(self, allows_inexact: bool) -> None:
         self.allows_inexact = allows_inexact
         self.lasting: list[Lost] = []
+        self._warned: set[str] = set()
+
+    def warn_once(self, message: str, *, page: str) -> None:
+        """For what changes no result, so that a resume needs no consent."""
+        self.tell(Concern(message, message, None, page, touches_results=False))
+
+    def tell(self, concern: Concern) -> None:
+        if self._warned.isdisjoint((concern.cause, concern.message)):
+            self._warned.add(concern.cause)
+            consequence = f" {self.consequence()}" if concern.touches_results else ""
+            warn(concern.message + consequence, concern.line, page=concern.page)
 
     def consequence(self) -> str:
         if self.allows_inexact:

@@ -159,3 +159,8 @@ def _say_on_stderr(message: str) -> None:
         with suppress(Exception):  # if both fail, there is nowhere left to say so
             write_through(stream, f"resumable: {message}\n")
             return
+
+
+def listed(names: list[str], most: int = 12) -> str:
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")

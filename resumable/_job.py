@@ -5,29 +5,33 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from types import FrameType
 
 from resumable._consent import CONSENT_VARIABLE, Ledger, keeping
 from resumable._engine.context import Context, Phase
 from resumable._engine.engine import Engine
+from resumable._engine.levels import Level
 from resumable._engine.observers import NoLoopYet, Observer, StatusFile
-from resumable._engine.program import Program
 from resumable._engine.ranks import Ranks, Solo
 from resumable._engine.saver import FINAL
 from resumable._engine.setbacks import Setbacks
 from resumable._engine.signals import SignalHandler
 from resumable._entry_points import load_plugin
 from resumable._errors import Abandoned, ResumeError, Stopped, notify, stopped
-from resumable._loops.open_loops import local, running
 from resumable._options import DRILL_VARIABLE, EXIT_FILE_VARIABLE, Options, backend, switched_on
 from resumable._plugins import adapters, ask, hearing_writers
+from resumable._program import warm_start
+from resumable._program.state import ProgramState
 from resumable._progress import describe
+from resumable._records import Ending
 from resumable._retry import PAUSES, retrying
 from resumable._services import Services
+from resumable._state.graph import Scan
 from resumable._state.layouts import require_known_layouts
-from resumable._state.records import Ending
 from resumable._state.scopes import Reach
+from resumable._state.tracker import Tracker
 from resumable._storage.identity import establish_id
 from resumable._storage.store import Store
 
@@ -59,15 +63,15 @@ class Job:
         observers: list[Observer] = [self._probe or StatusFile(store)]
         self.location = str(store)
         ledger = Ledger(switched_on(CONSENT_VARIABLE) or options.allow_inexact)
-        program = Program(options, _reach(options), ledger)
-        self._context = Context(options, store, program, observers, Setbacks(str(store)))
+        self._context = Context(options, store, ledger, observers, Setbacks(str(store)))
+        self._context.state = self._state = ProgramState(self._context, _reach(options))
         team = ask("team")
         self._rank = team.rank if team else 0
         bar = backend(options.bar)
         self.engine = Engine(self._context, load_plugin("bars", "none") if self._rank else bar, self._join_ranks)
         self._services = Services(self._context)
         self._no_loop_yet = NoLoopYet()
-        observers += [self._services, self._no_loop_yet, self._context.files]
+        observers += [self._services, self._no_loop_yet, self._state.files]
         #: Only rank 0 sets the run's id here. The other ranks read it from the directory when `Run.id` is used.
         self.id: str | None = None
         self._stack = ExitStack()
@@ -85,17 +89,18 @@ class Job:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        options, loops = self._context.options, self.engine.loops
-        with keeping(self._context.program.ledger), self._context.program.credentials.in_effect(), self._stack:
+        options = self._context.options
+        with keeping(self._context.ledger), self._state.program.credentials.in_effect(), self._stack:
             if self._probe:
                 self._stack.enter_context(self._probe.running())
             if self._rank == 0:
                 retrying(lambda: self._stack.enter_context(self._context.store.volume.writing()), PAUSES[:2])
                 self.engine.directory.prepare()
+                warm_start.keep_a_copy(self._context)
             self.engine.directory.glance()
             if self._rank == 0:
                 self.id = establish_id(self._context.store)
-                self.engine.directory.warn_if_stamped()
+                self._state.earlier_runs.warn_if_stamped()
                 self._stack.enter_context(self._services.running())
             if self._rank == 0 and not self._context.is_resumed:
                 self._stack.enter_context(self._no_loop_yet.waiting())
@@ -104,12 +109,9 @@ class Job:
             require_known_layouts()  # after the adapters, which keep a compiler out of this library
             self._stack.enter_context(self._signals.running())
             if options.discover:
-                self._stack.enter_context(self._context.program.surroundings.watching())
-            self._stack.enter_context(self._context.files.running())
-            self._stack.callback(setattr, local, "loops", local.loops)
-            loops.unshown, local.loops = local.loops.unshown, loops
-            running.append(loops)
-            self._stack.callback(running.remove, loops)
+                self._stack.enter_context(self._state.program.surroundings.watching())
+            self._stack.enter_context(self._state.files.running())
+            self._stack.enter_context(self.engine.supervising())
             try:
                 yield
             except BaseException as error:
@@ -137,12 +139,20 @@ class Job:
             self.engine.stepper.schedule.request_save()
 
     def snapshot(self, name: str) -> None:
-        engine, program = self.engine, self._context.program
+        program = self._state.program
         # Replayed code has already taken this snapshot in the earlier launch, and a retrace saves nothing.
         if self._context.is_replaying or self._context.is_retracing():
             return
         tracker, scan = program.baseline() if self._context.phase is Phase.SET_UP else (None, program.scan(full=True))
-        engine.saver.snapshot(name, scan, self._context.saving_levels(), tracker=tracker)
+        self._snapshot(name, scan, self._context.saving_levels(), tracker=tracker)
+
+    def _snapshot(
+        self, name: str, scan: Scan, chain: list[Level], ending: Ending | None = None, tracker: Tracker | None = None
+    ) -> None:
+        is_sharded = self._context.ranks.size > 1 and any(handler.is_sharded() for _, handler in scan.objects())
+        self.engine.saver.snapshot(
+            name, partial(self._state.taker.for_snapshot, scan, chain, ending, tracker), is_sharded
+        )
 
     def _leave(self, error: BaseException | None) -> None:
         engine, was_replaying = self.engine, self._context.is_replaying
@@ -200,21 +210,20 @@ class Job:
                 "nothing was restored. To use saved weights without training, call resumable.load().",
                 page="way-back",
             )
-        if self._context.top is None or engine.last_scan is None:
+        if self._context.top is None or self._state.last_scan is None:
             notify("nothing was saved: no `for` statement drove a resumable.loop() in this run", page="no-save-points")
             return
         self._keep_the_end()
 
     def _keep_the_end(self) -> bool:
         """Takes the `final` snapshot if the top-level loop was left before it ran out. Returns whether it did."""
-        engine, program = self.engine, self._context.program
+        engine, program = self.engine, self._state.program
         engine.saver.writer.wait()
-        if self._context.top is None or engine.last_scan is None or self._context.top.loop.is_exhausted:
+        if self._context.top is None or self._state.last_scan is None or self._context.top.loop.is_exhausted:
             return False
         after = "" if self._context.top.loop.is_leaving else "".join(self._context.store.names()[-1:])
-        engine.saver.snapshot(
-            FINAL, engine.last_scan, [self._context.top], Ending(after, program.settings, program.steps())
-        )
+        ending = Ending(after, program.settings, self._context.steps())
+        self._snapshot(FINAL, self._state.last_scan, [self._context.top], ending)
         return True
 
     def _stop_on_the_spot(self, phase: Phase) -> None:
@@ -240,9 +249,9 @@ class Job:
 
     def _release(self, outcome: str) -> None:
         engine = self.engine
-        if engine.last_scan is not None:
-            engine.directory.remember(engine.last_scan, is_finished=outcome == "finished")
-        engine.last_scan = None
+        if self._state.last_scan is not None:
+            self._state.earlier_runs.remember(self._state.last_scan, is_finished=outcome == "finished")
+        self._state.last_scan = None
         if engine.stepper.exit_code is not None and (path := os.environ.get(EXIT_FILE_VARIABLE)):
             _note_exit_code(Path(path), engine.stepper.exit_code)
         self._context.ranks.leave_run()

@@ -79,3 +79,12 @@ def _as_metric(value: Any) -> Metric:
     if hasattr(value, "shape") and all(size == 1 for size in value.shape):
         return _as_metric(value.item() if hasattr(value, "item") else value.numpy().item())
     return str(value)
+
+
+def is_time_to_look(index: int) -> bool:
+    """After 1, 2, 4, 8 items and so on: often at first, and ever more rarely."""
+    return index.bit_count() == 1
+
+
+def next_time_to_look(index: int) -> int:
+    return 1 << index.bit_length()

@@ -32,6 +32,10 @@ class Bar(Protocol):
         """Show the last state and let go of the screen."""
 
 
+#: What a fetch gives when the source is exhausted.
+END: Any = object()
+
+
 class Role(IntEnum):
     """What an object is for. Objects are restored in this order."""
 

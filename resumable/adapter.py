@@ -7,7 +7,7 @@ from resumable._errors import Mismatch, Unstorable, notify, warn
 from resumable._files.hearing import writing
 from resumable._frames import calling_objects
 from resumable._loops.open_loops import is_looping, skip_items
-from resumable._loops.sources import StatefulSource, source_for
+from resumable._loops.sources import source_for
 from resumable._plugins import live_array
 from resumable._process import files_being_written, started_at
 from resumable._protocols import Adapter, Guard, Handler, Launch, Role, Service, Skip, Source, Switch, Team
@@ -17,6 +17,7 @@ from resumable._state.files import look_for_logs, put_back, read_content, set_ta
 from resumable._state.generators import generators_in
 from resumable._state.python import StatefulHandler
 from resumable._state.restore import preserving_generators
+from resumable._state.stateful_sources import StatefulSource
 from resumable._state.windows import windowed
 from resumable._storage.claim import this_process
 from resumable._storage.volume import Volume

@@ -3,7 +3,7 @@ import gc
 import pytest
 from hypothesis import Phase, settings
 
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 
 pytest.register_assert_rewrite("every_type", "file_trials", "harness", "replaying")
 

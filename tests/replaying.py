@@ -12,7 +12,7 @@ import pytest
 
 from harness import Crash
 from resumable import InexactWarning, ResumeError, Run, loop
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 
 
 class Steps:

@@ -12,7 +12,7 @@ import pytest
 
 import resumable
 from harness import ROOT, Child, results
-from resumable._state import records
+from resumable import _records as records
 
 FIXTURES = sorted((ROOT / "tests/fixtures").glob("format-*/*/"))
 FORMAT_1, FORMAT_2 = (ROOT / f"tests/fixtures/format-{version}" for version in (1, 2))

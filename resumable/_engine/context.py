@@ -5,15 +5,16 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
-from resumable._engine.files.keeper import Files
+from resumable._consent import Ledger
 from resumable._engine.guards import ReplayGuards
 from resumable._engine.levels import Level
 from resumable._engine.observers import Observer
-from resumable._engine.program import Program
 from resumable._engine.ranks import Ranks, Solo
 from resumable._engine.setbacks import Setbacks
+from resumable._engine.state import State
 from resumable._loops.passes import Pass
 from resumable._options import Options
+from resumable._records import LoopHistory
 from resumable._storage.store import Store
 
 
@@ -29,10 +30,13 @@ class Phase(enum.Enum):
 class Context:
     options: Options
     store: Store
-    program: Program
+    ledger: Ledger
     observers: list[Observer]
     setbacks: Setbacks
-    files: Files = field(init=False)
+    #: It is set next, since it may need the context.
+    state: State = field(init=False)
+    #: By key, what is known of each loop.
+    histories: dict[str, LoopHistory] = field(default_factory=dict)
     guards: ReplayGuards = field(default_factory=ReplayGuards)
     #: This is `Solo` until the first loop, by when the program has connected its processes.
     ranks: Ranks = field(default_factory=Solo)
@@ -43,9 +47,6 @@ class Context:
     levels: dict[Pass, Level] = field(default_factory=dict)
     #: The top-level training loop, also once it has closed.
     top: Level | None = None
-
-    def __post_init__(self) -> None:
-        self.files = Files(self.store, self.program, self.options.keep, self.wake_up)
 
     @property
     def is_replaying(self) -> bool:
@@ -60,6 +61,9 @@ class Context:
         for level in list(self.levels.values()):
             level.ask_next_time()
 
+    def steps(self) -> dict[str, int]:
+        """The items that each loop has done."""
+        return {key: loop.step for key, loop in self.histories.items()} | {it.key: it.step for it in self.levels}
+
     def is_retracing(self) -> bool:
-        """Whether the run may yet turn out to be another job in a finished one's directory. It saves nothing then."""
-        return self.program.is_retracing(self.levels)
+        return self.state.is_retracing(self.steps())

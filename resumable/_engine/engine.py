@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import os
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from resumable._engine.context import Context, Phase
 from resumable._engine.directory import Directory
@@ -15,38 +15,29 @@ from resumable._engine.forecast import Forecast
 from resumable._engine.history import History
 from resumable._engine.levels import Level
 from resumable._engine.notices import Notices
+from resumable._engine.parts import Bookmark
 from resumable._engine.ranks import Ranks
 from resumable._engine.replay import Replay
 from resumable._engine.save_points import Facts, Obstacle, obstacle
 from resumable._engine.saver import Saver
 from resumable._engine.stepper import Stepper
-from resumable._loops.meter import is_time_to_look
-from resumable._loops.open_loops import OpenLoops
+from resumable._loops.open_loops import OpenLoops, local, running
 from resumable._loops.passes import Pass
-from resumable._loops.replayed.tape import Tape
-from resumable._loops.sources import END
 from resumable._options import Backend
-from resumable._state.generators import Generators, scan_data
-from resumable._state.graph import Scan
-from resumable._state.records import Opening
-from resumable._state.selections import selections
-from resumable._state.tracker import Tracker
+from resumable._progress import is_time_to_look
+from resumable._protocols import END
 
 
-@dataclass
-class _Prepared:
+class _Prepared(NamedTuple):
     """What is noted at `iter`, before it is known whether a `for` statement drives the pass."""
 
     parent: Pass | None
-    baseline: tuple[Tracker, Scan] | None
-    data_generators: Generators
-    opening: Opening
-    tape: Tape
+    bookmark: Bookmark
 
 
 class Engine:
     def __init__(self, context: Context, bar: Backend, join_ranks: Callable[[], Ranks]) -> None:
-        self._context, self._program, self._levels = context, context.program, context.levels
+        self._context, self._state, self._levels = context, context.state, context.levels
         self._join_ranks: Callable[[], Ranks] | None = join_ranks  # None once the first loop has called it
         self.loops = OpenLoops(self, bar)
         self.saver = Saver(context)
@@ -57,11 +48,21 @@ class Engine:
         self.stepper = Stepper(context, self.saver, self._history, self._forecast, self._notices)
         self._pasts = self.stepper.pasts
         self._prepared: weakref.WeakKeyDictionary[Pass, _Prepared] = weakref.WeakKeyDictionary()
-        self._selections: weakref.WeakKeyDictionary[Pass, list[Any]] = weakref.WeakKeyDictionary()
         # An error from closing a loop, kept until the next point at which it can be raised.
         self._deferred: Exception | None = None
         self.replay: Replay | None = None  # set only in the phase `REPLAYING`
-        self.last_scan: Scan | None = None  # taken as the top-level loop was left
+
+    @contextmanager
+    def supervising(self) -> Iterator[None]:
+        """Within the block, the loops that this thread begins are this engine's."""
+        outside = local.loops
+        self.loops.unshown, local.loops = outside.unshown, self.loops
+        running.append(self.loops)
+        try:
+            yield
+        finally:
+            running.remove(self.loops)
+            local.loops = outside
 
     def raise_deferred(self) -> None:
         error, self._deferred = self._deferred, None
@@ -79,28 +80,21 @@ class Engine:
             self._context.ranks, self._join_ranks = self._join_ranks(), None
             self._look_for_checkpoint()
         if self.replay and may_be_driven:
-            self._note_selections(current)
+            self._state.before_iter(current)
             if not self.replay.reopens(current) and self.replay.left_by(current) is None:
                 current.iterator = current.source.open()
         elif self._obstacle(current, may_be_driven) is None:
-            self._note_selections(current)
-            baseline = None if current.parent else self._program.baseline()  # before `iter`, which may change variables
-            generators, tape = Generators(scan_data(current.spec.iterable)), Tape(current.source)
-            opening = self._program.opening(current, generators)
-            self._prepared[current] = _Prepared(current.parent, baseline, generators, opening, tape)
-            current.iterator = tape.open()
+            self._state.before_iter(current)
+            bookmark = self._state.bookmark(current)
+            current.iterator = bookmark.open()
+            self._prepared[current] = _Prepared(current.parent, bookmark)
         else:
             current.iterator = current.source.open()
-
-    def _note_selections(self, current: Pass) -> None:
-        """Notes the sequences under an inner loop's source. This precedes `iter`, so that a replay finds the same."""
-        if current.parent is not None:
-            self._selections[current] = selections(current.spec.iterable)
 
     def _look_for_checkpoint(self) -> None:
         self.replay = self.directory.find_replay()
         if self.replay:
-            self._context.phase, self._context.files.checkpoint = Phase.REPLAYING, self.replay.checkpoint
+            self._context.phase = Phase.REPLAYING
         else:
             self._start_observers()
             self._start_working()
@@ -149,13 +143,13 @@ class Engine:
             current.iterator = current.source.open()
         level.obstacle = self._obstacle(current, current.driver.is_for, is_apart)
         if level.can_save and prepared is not None and prepared.parent is current.parent:
-            level.opening, level.data_generators, level.tape = prepared.opening, prepared.data_generators, prepared.tape
-            self._give_save_points(level, prepared.baseline)
+            level.bookmark = prepared.bookmark
+            self._give_save_points(level)
         else:
             # If there is no other obstacle, then `iter` was called somewhere other than at the `for` statement.
             level.obstacle = level.obstacle or Obstacle.NO_FOR
             if current.parent is None and prepared is None:
-                self._program.refresh(as_at_set_up=True)  # finds the weights, so that training in this loop is noticed
+                self._state.weights_stamp(looks_anew=True)  # so that training in this loop is noticed
                 self._notices.of_second_top_level(level)
         return self._first_item(level)
 
@@ -167,60 +161,45 @@ class Engine:
         self.loops.show_bar(level.loop)
         return self.before_item(level.loop)
 
-    def _give_save_points(self, level: Level, baseline: tuple[Tracker, Scan] | None) -> Scan:
-        """Turns on the level's save points, and returns a scan. `baseline` is given only for the top-level loop."""
-        program, level.obstacle, level.had_save_points = self._program, None, True
-        if baseline is None:
-            scan = program.scan(held=self._selections.pop(level.loop, ()))
-            program.tracker.enter(scan, level.loop.depth)
-            self._context.files.end_stretch()
-        else:
-            scan = program.begin(*baseline)
-            self._context.top, self.last_scan = level, None
+    def _give_save_points(self, level: Level) -> None:
+        level.obstacle, level.had_save_points = None, True
+        if level.parent is None:
+            self._state.begin(level.loop)
+            self._context.top = level
             self._context.phase = Phase.REPLAYING if self.replay else Phase.TRAINING
-        program.replacements.watch(scan)
-        if baseline is not None:
-            self.directory.training_begins(scan)
-            self._context.files.begin(scan, level.loop, self._context.ranks)
-        program.note_devices(level.loop.depth)
-        if (name := program.name_from_set_up(scan, level.loop.spec.iterable)) is not None:
+        if (name := self._state.enter(level.loop)) is not None:
             self._history.note(level.loop, data=name)
-        return scan
 
     # Resuming
 
     def _resume(self, level: Level, replay: Replay) -> Any:
         """Skip a loop that had finished, or bring one that was open to its item."""
-        program, current = self._program, level.loop
+        current = level.loop
         if (left := replay.left_by(current)) is not None:
-            replay.skip_finished(level, self._give_save_points(level, None), left)
+            self._give_save_points(level)
+            replay.skip_finished(level, left)
             self._history.watch_for_training(level)
             return END
         if not replay.reopens(current):
             raise replay.astray(f"the program began the loop {current.key!r} instead")
         if level.parent is None:
-            replay.check(self._give_save_points(level, replay.baseline()))
-            self._context.files.resume()
-        else:
-            program.refresh()  # for the generators and the weights as they are now
-            replay.follow_devices(current.depth)
-        level.data_generators = Generators(scan_data(current.spec.iterable))
+            self._give_save_points(level)
+            replay.check_program()
         has_reopened = replay.reopen(level, self.loops.skip)
-        scan = self._give_save_points(level, None) if level.parent else program.scan()
+        if level.parent is not None:
+            self._give_save_points(level)
         if replay.is_last(current) or not has_reopened:
             if has_reopened:
                 replay.take_stock(level)
-            replay.arrive(scan, level.chain())
+            replay.arrive(level.chain())
             self._arrived(level)
         else:
-            replay.rewind(level, scan)
-        del scan
-        if not has_reopened:
-            level.opening, level.tape = program.opening(current, level.data_generators), Tape(current.source)
-            current.iterator = level.tape.open()
+            replay.rewind(level)
+        if not has_reopened and level.bookmark is not None:
+            current.iterator = level.bookmark.open()
         level.is_just_resumed, level.last_nested = True, None
         item = self._first_item(level)
-        replay.compare_item(current, item, is_comparable=has_reopened and not current.is_leaving)
+        replay.compare_item(level, item, is_comparable=has_reopened and not current.is_leaving)
         if self.replay is None:
             self._start_working()
             level.ask_next_time()  # for the observers
@@ -265,7 +244,7 @@ class Engine:
         if level is self._context.top and current.is_exhausted:
             for observer in self._context.observers:
                 observer.on_last_item()
-            self._program.refuse_retrace(self._levels)
+            self._state.refuse_retrace(self._context.steps())
             self.stepper.save_the_end(level)
 
     def closed(self, current: Pass) -> None:
@@ -297,10 +276,9 @@ class Engine:
             self.stepper.make_up_for(level)
         if level is context.top:
             context.phase = Phase.AFTER if context.phase is Phase.TRAINING else context.phase
-            self._program.weights_stamp()  # a last look at the weights, while the loop's function is still running
-            self.last_scan = self._program.scan(full=not current.is_exhausted)  # for the `final` snapshot
+            self._state.leave(current)
             for observer in context.observers:
                 observer.on_loops_left()
-            self._program.refuse_retrace(self._levels)
+            self._state.refuse_retrace(self._context.steps())
         elif level.had_save_points:
-            self._program.tracker.leave(current.depth)
+            self._state.leave(current)

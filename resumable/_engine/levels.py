@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from resumable._engine.parts import Bookmark, Taken
 from resumable._engine.ranks import Place
 from resumable._engine.save_points import Obstacle
 from resumable._loops import meter
 from resumable._loops.passes import Pass
-from resumable._loops.replayed.tape import Tape
-from resumable._state.capture import Captured
-from resumable._state.generators import Generators
-from resumable._state.records import LoopRecord, Opening
-from resumable._state.tree import freeze
+from resumable._records import LoopRecord
 
 
 @dataclass
@@ -22,14 +19,14 @@ class Start:
     """An iteration's start, recorded because an inner loop may be resumed in it."""
 
     record: LoopRecord  # where the pass stood
-    captured: Captured
+    past: Taken
     item: str = ""  # the fingerprint of the iteration's item
     #: What each inner loop that has finished left behind, and how many items it did, by key.
-    finished: dict[str, Captured] = field(default_factory=dict)
+    finished: dict[str, Taken] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
 
-    def captures(self) -> list[Captured]:
-        return [self.captured, *self.finished.values()]
+    def pasts(self) -> list[Taken]:
+        return [self.past, *self.finished.values()]
 
 
 @dataclass(eq=False)
@@ -47,10 +44,8 @@ class Level:
     nested_at: int | None = None  # the last step in which an inner loop began
     #: When the pass began, or its last iteration with an inner loop ended. None in an iteration that was resumed.
     last_nested: float | None = field(default_factory=lambda: meter.clock())
-    had_save_points: bool = False  # it had save points when it began, so the tracker has entered its depth
-    opening: Opening | None = None
-    data_generators: Generators | None = None
-    tape: Tape | None = None
+    had_save_points: bool = False  # it had save points when it began, so the state has entered it
+    bookmark: Bookmark | None = None
 
     weights_stamp: Hashable = None  # when the pass began
     trains: bool = False
@@ -97,7 +92,7 @@ class Level:
 
     def release(self) -> None:
         """Let go of the copies."""
-        self.start = self.opening = self.data_generators = self.tape = None
+        self.start = self.bookmark = None
 
     def chain(self) -> list[Level]:
         """From the top-level loop down to this one."""
@@ -123,13 +118,5 @@ class Level:
 
     def record(self) -> LoopRecord:
         """Where the pass stands, before its next fetch."""
-        loop = self.loop
-        assert self.data_generators is not None and self.opening is not None
-        generators, position = self.data_generators.capture(), freeze(loop.source.position())
-        tape = self.tape.written() if self.tape else None
-        return LoopRecord(loop.key, loop.index, loop.base, self.opening, generators, loop.total, position, tape=tape)
-
-
-def owned_by(chain: Iterable[Level]) -> set[int]:
-    """The objects that these loops' sources restore themselves."""
-    return {id(owned) for level in chain for owned in level.loop.source.owned}
+        assert self.bookmark is not None
+        return self.bookmark.record()

@@ -1,16 +1,10 @@
 """What the user is told about loops: which have no save points and why, and which have data that will not resume."""
 
-from collections.abc import Callable
-from typing import Any
-
-from resumable._consent import warn_of_loss
+from resumable._consent import Concern, warn_of_loss
 from resumable._engine.context import Context
 from resumable._engine.levels import Level
 from resumable._engine.save_points import Obstacle
 from resumable._errors import ResumeError, notify
-from resumable._loops.sources import carries_state
-from resumable._state.tracker import hold
-from resumable._state.verdicts import Concern
 
 _PUT_OUTERMOST = "put loop() outermost, as in `for a, b in resumable.loop(zip(first, second)):`"
 #: These obstacles get no notice: the user already knows of them, or is told of them for another loop.
@@ -19,10 +13,9 @@ _UNTOLD = (None, Obstacle.NO_FOR, Obstacle.PARENT, Obstacle.LEAVING, Obstacle.SE
 
 class Notices:
     def __init__(self, context: Context) -> None:
-        self._context, self._program = context, context.program
+        self._context = context
         self._told: set[tuple[str, Obstacle]] = set()
         self._lost: set[tuple[str, str]] = set()
-        self._sources: dict[str, Callable[[], Any]] = {}
 
     def of_obstacle(self, level: Level, detail: str = "") -> None:
         """Tells the user why a pass has no save points, once for each loop and reason."""
@@ -44,7 +37,11 @@ class Notices:
     def of_second_top_level(self, level: Level) -> None:
         """Tells of a second top-level loop, if no weights are known by which to see whether it trains."""
         top = self._context.top
-        if level.obstacle is Obstacle.SECOND_TOP_LEVEL and top is not None and self._program.weights_stamp() is None:
+        if (
+            level.obstacle is Obstacle.SECOND_TOP_LEVEL
+            and top is not None
+            and self._context.state.weights_stamp() is None
+        ):
             notify(
                 f"the loop {level.loop.spec.label!r} has no save points: the run's one top-level loop was "
                 f"{top.loop.spec.label!r}. If this one does the work, unwrap that one or move it before the run.",
@@ -58,7 +55,7 @@ class Notices:
         if not loop.driver.is_for and not self._moves_with_a_saving_loop(level):
             rest = f"{trains} but has no save points, since {Obstacle.NO_FOR.value}: {_PUT_OUTERMOST}."
             cause, message = f"the loop {loop.key}{rest}", f"the loop {loop.spec.label!r}{rest}"
-            self._program.tell(Concern(cause, message, None, "no-save-points", touches_results=False))
+            self._context.ledger.tell(Concern(cause, message, None, "no-save-points", touches_results=False))
         elif level.obstacle is Obstacle.SECOND_TOP_LEVEL and top is not None:
             raise ResumeError(
                 f"the loop {loop.spec.label!r}{trains} after the run's top-level loop {top.loop.spec.label!r} has "
@@ -74,16 +71,8 @@ class Notices:
 
     def of_source(self, level: Level) -> None:
         """As a pass begins, warns if its source will not resume exactly."""
-        loop, iterable = level.loop, level.loop.spec.iterable
-        for reason in loop.source.concerns():
+        for reason in self._context.state.source_concerns(level.loop):
             self._lose_order(level, reason)
-        is_hidden = level.parent is not None and id(iterable) not in self._program.in_reach
-        is_reused = loop.key in self._sources and self._sources[loop.key]() is iterable
-        if is_hidden and is_reused and carries_state(iterable):
-            reason = "its data keeps state from pass to pass, but is out of discovery's reach. Name it in state=."
-            self._lose_order(level, reason)
-        if type(iterable).__weakrefoffset__:
-            self._sources[loop.key] = hold(iterable)
 
     def of_replay_problem(self, top: Level, problem: str) -> None:
         self._lose_order(top, f"{problem}. A resume reads that source again, and may not come to the same place.")

@@ -7,21 +7,20 @@ import time
 from resumable._engine.context import Context, Phase
 from resumable._engine.forecast import Forecast
 from resumable._engine.history import History
-from resumable._engine.levels import Level, Start, owned_by
+from resumable._engine.levels import Level, Start
+from resumable._engine.parts import Taken
 from resumable._engine.prospects import Prospects
 from resumable._engine.save_points import Obstacle
 from resumable._engine.saver import Saver
 from resumable._engine.schedule import Schedule
-from resumable._protocols import Role
-from resumable._state.capture import Captured
-from resumable._state.records import SavedState
+from resumable._records import SavedState
 
 
 class Pasts:
     def __init__(
         self, context: Context, history: History, forecast: Forecast, saver: Saver, schedule: Schedule
     ) -> None:
-        self._context, self._program, self._files = context, context.program, context.files
+        self._context, self._state = context, context.state
         self._history, self._forecast, self._saver, self._schedule = history, forecast, saver, schedule
 
     def record_start(self, level: Level, is_being_saved: bool) -> None:
@@ -29,15 +28,15 @@ class Pasts:
         loop = level.loop
         if not self._may_hold_a_loop(level):
             self._forecast.note_leaf(loop)
-        captured: Captured | None = None
+        past: Taken | None = None
         if level.parent is None and not loop.step:  # set-up code makes this state again
-            captured = Captured(SavedState([], is_first=True))
+            past = Taken(SavedState([], is_first=True))
         elif not self._forecast.is_leaf(loop):
             self._forecast.begin_costs(loop)
-            captured = self._capture(level, owned_by(level.chain()), is_being_saved)
-        if captured is not None:
-            level.start, level.inner_obstacle = Start(level.record(), captured), None
-            self._files.begin_past(loop.depth)
+            past = self._take(level, is_start=True, is_being_saved=is_being_saved)
+        if past is not None:
+            level.start, level.inner_obstacle = Start(level.record(), past), None
+            self._state.begin_past(loop.depth)
 
     def record_end(self, level: Level, parent: Level) -> None:
         """An inner loop has been left. A replay skips it, and goes on with what it left behind."""
@@ -49,9 +48,9 @@ class Pasts:
             parent.inner_obstacle = Obstacle.AFTER_ANOTHER
         elif not self._may_be_followed(level, parent):
             parent.inner_obstacle = Obstacle.UNFORESEEN
-        elif (captured := self._capture(parent, set(), is_being_saved=False)) is not None:
-            start.finished[loop.key], start.counts[loop.key] = captured, loop.index
-            self._files.begin_past(parent.loop.depth, loop.key)
+        elif (past := self._take(parent, is_start=False, is_being_saved=False)) is not None:
+            start.finished[loop.key], start.counts[loop.key] = past, loop.index
+            self._state.begin_past(parent.loop.depth, loop.key)
 
     def note_inner_loop(self, parent: Level) -> None:
         """A loop has begun. If that was not foreseen, the parent's pasts are recorded from now on in any case."""
@@ -68,17 +67,14 @@ class Pasts:
         return self._prospects().is_loop_after(level.loop.driver, parent.loop.driver)
 
     def _prospects(self) -> Prospects:
-        return Prospects(self._program.code, self._context.levels, self._context.guards)
+        return Prospects(self._state.functions(), self._context.levels, self._context.guards)
 
-    def _capture(self, level: Level, skip: set[int], is_being_saved: bool) -> Captured | None:
+    def _take(self, level: Level, is_start: bool, is_being_saved: bool) -> Taken | None:
         """None if there is no room for a copy."""
         shelf, began = self._saver.shelf, time.perf_counter()
-        scan = self._program.scan_whole()
-        # The journal takes the logs back.
-        logs = {id(node.value) for node, handler in scan.objects() if handler.role is Role.LOG}
-        captured = self._saver.capture(scan, skip | logs)
+        past = self._state.take_past(level.chain(), is_start)
         try:
-            shelf.keep(captured.saved)
+            shelf.keep(past.saved)
         except (MemoryError, OSError) as error:
             level.inner_obstacle, level.inner_detail = Obstacle.NO_ROOM, str(error)
             return None
@@ -87,4 +83,4 @@ class Pasts:
             self._schedule.save_soon()  # later checkpoints link to that one's files, and the copies can go
             seconds += self._saver.last_pause
         self._forecast.note_cost(level.loop, seconds, self._saver.writer.last_seconds if shelf.copied_bytes else 0.0)
-        return captured
+        return past

@@ -22,18 +22,18 @@ from resumable._loops.loop import Loop, spec_of
 from resumable._loops.passes import Pass
 from resumable._user_code import is_user_module
 
+#: Code, and its globals.
+Function = tuple[CodeType, dict[str, Any]]
 _LOOP_MAKERS = frozenset({"loop", "Loop", "tqdm", "trange"})
 
 
 class Prospects:
-    def __init__(
-        self, functions: Iterable[tuple[CodeType, dict[str, Any]]], open_loops: Iterable[Pass], guards: ReplayGuards
-    ) -> None:
+    def __init__(self, functions: Iterable[Function], open_loops: Iterable[Pass], guards: ReplayGuards) -> None:
         self._guards = guards
         #: To name a loop that is open, as for its bar, begins none.
         self._open = {id(loop.spec) for loop in open_loops}
         self._followed: set[CodeType] = set()
-        self._functions: defaultdict[str, list[tuple[CodeType, dict[str, Any]]]] = defaultdict(list)
+        self._functions: defaultdict[str, list[Function]] = defaultdict(list)
         for code, namespace in functions:
             self._functions[code.co_name].append((code, namespace))
 

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Collection
 
-from resumable._arrays import Array, Bytes
+from resumable._arrays import Bytes
 from resumable._engine.context import Context
-from resumable._errors import Damaged, Unstorable, caution
-from resumable._protocols import Role
-from resumable._state.tree import Encoder
+from resumable._errors import Damaged, caution
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.reader import Needs
 from resumable._storage.store import Store
@@ -44,23 +41,10 @@ class Recovery:
     def _from_set_up(self, damage: Damaged, hashes: Collection[str]) -> dict[str, Bytes]:
         """Finds damaged arrays among the program's own. All checkpoints share frozen weights, so no older one helps."""
         found = {}
-        for array in self._live_arrays():
+        for array in self._context.state.own_arrays():
             if (content := array.content_hash()) in hashes:
                 found[content] = array.copy().bytes()
         if len(found) < len(hashes):
             raise damage
         self._mended = f"{damage}; using the program's own arrays, which are the same"
         return found
-
-    def _live_arrays(self) -> Iterator[Array]:
-        scan = self._context.program.scan(as_at_set_up=True)
-        arrays: list[Array] = [node.array for node in scan.nodes if node.array and (node.array.mutable or node.forced)]
-
-        def keep(array: Array) -> Array:
-            arrays.append(array)
-            return array
-
-        for _, handler in scan.objects():
-            with suppress(Unstorable):  # then no checkpoint holds it either
-                Encoder(keep).encode(handler.state() if handler.role in (Role.WEIGHTS, Role.PLAIN, Role.LOG) else None)
-        return iter(arrays)

@@ -6,9 +6,8 @@ import math
 import shlex
 from collections import deque
 
-from resumable._errors import caution, notify
+from resumable._errors import caution, listed, notify
 from resumable._loops import meter
-from resumable._state import report
 
 #: Seconds without a save that succeeds, after which one that fails is an error.
 PATIENCE = 3600.0
@@ -59,7 +58,7 @@ class Setbacks:
         """Queues a warning of non-finite weights. It is repeated only if they have been finite in between."""
         if non_finite and self._is_finite:
             remedy = f"{''.join(good)}, is kept; go back to it with: resumable rollback {shlex.quote(self._run)} good"
-            message = f"the weights in {self._run}/{name} are not finite: {report.listed(non_finite)}. " + (
+            message = f"the weights in {self._run}/{name} are not finite: {listed(non_finite)}. " + (
                 f"The last good checkpoint, {remedy}" if good else "This run has no finite checkpoint."
             )
             self._untold.append((message, "not-finite"))

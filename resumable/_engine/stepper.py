@@ -19,9 +19,8 @@ from resumable._engine.saver import Manner, PutOff, Saver
 from resumable._engine.schedule import Schedule
 from resumable._errors import Stopped, notify, stopped
 from resumable._loops import meter
-from resumable._loops.replayed.fingerprints import next_item, outer_item
-from resumable._loops.sources import END
-from resumable._progress import Progress, describe
+from resumable._progress import Progress, describe, next_time_to_look
+from resumable._protocols import END
 from resumable._storage.save import Save
 
 
@@ -51,7 +50,7 @@ class Stepper:
             if level.has_nested:
                 self._forecast.note_nested_iteration(level)
             level.forget_iteration()
-            self._context.files.end_pasts(level.loop.depth)
+            self._context.state.end_pasts(level.loop.depth)
             self._check_source(level)
             self._check_earlier_passes(level)
         if level.can_save and not level.loop.is_leaving:
@@ -74,7 +73,7 @@ class Stepper:
 
     def _check_source(self, level: Level) -> None:
         """If the source could not be replayed, an inner loop loses its save points, and the top-level loop warns."""
-        if level.tape is None or (problem := level.tape.problem()) is None:
+        if level.bookmark is None or (problem := level.bookmark.problem()) is None:
             return
         if level.parent is not None:
             level.lose_save_points(Obstacle.SOURCE)
@@ -159,10 +158,11 @@ class Stepper:
                 raise
             self._saver.writer.wait()  # the signal has killed the loader's workers, but the save is whole
             raise self._stopped(stop, has_saved=save is not None) from error
+        assert level.bookmark is not None
         if save:
-            save.next_item = next_item(item, current.spec.iterable)
+            save.next_item = level.bookmark.fingerprint(item)
         if level.start:
-            level.start.item = outer_item(item)
+            level.start.item = level.bookmark.fingerprint(item, is_outer=True) or ""
         return item
 
     def _plan(self, level: Level) -> None:
@@ -183,8 +183,8 @@ class Stepper:
     def _indices_due(self, level: Level) -> Iterator[float]:
         current = level.loop
         may_train, can_save = not level.trains and level.is_watched, level.can_save
-        if may_train or (can_save and (level.tape or current.driver.site not in self._rehearsed)):
-            yield meter.next_time_to_look(current.index)
+        if may_train or can_save:
+            yield next_time_to_look(current.index)
         if not can_save:
             return
         if (every := current.spec.save_every) is not None:

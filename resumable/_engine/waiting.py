@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from resumable._bytecode import Site
-from resumable._consent import Ledger
+from resumable._consent import Concern, Lasts, Ledger
 from resumable._engine.levels import Level
 from resumable._engine.save_points import Obstacle
 from resumable._errors import notify
-from resumable._state.verdicts import Concern, Lasts
 
 #: A save waits for work in flight at this many save points in a row. Then it is made without that work.
 MOST_TRIES = 64

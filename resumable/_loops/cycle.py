@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 import msgspec
 
 from resumable._consent import allows_inexact
+from resumable._data.tape import Tape
 from resumable._errors import BadOption, Mismatch, WrongType
 from resumable._loops.open_loops import skip_items
-from resumable._loops.replayed.tape import Tape
-from resumable._loops.sources import END, source_for
-from resumable._protocols import Handler, Role
+from resumable._loops.sources import source_for
+from resumable._protocols import END, Handler, Role
+from resumable._records import SavedState, map_arrays, set_fields
 from resumable._state.capture import capture
 from resumable._state.generators import scan_data
 from resumable._state.graph import Scan
-from resumable._state.records import SavedState, map_arrays, set_fields
 from resumable._state.restore import Restore
 from resumable._state.tracker import Tracker
 from resumable._state.tree import Encoded, freeze, thaw

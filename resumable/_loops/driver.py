@@ -15,7 +15,7 @@ from resumable._loops import counters
 from resumable._loops.wrappers import hands_items_on
 from resumable._user_code import adopt, is_user_module
 
-_LOOP_CODE = ("resumable._loops.", "resumable._engine.")
+_LOOP_CODE = ("resumable._loops.", "resumable._engine.", "resumable._data.", "resumable._program.")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 _is_only_counted_at: dict[Site, bool] = {}

@@ -12,15 +12,6 @@ from resumable._protocols import Bar
 clock = time.monotonic
 
 
-def is_time_to_look(index: int) -> bool:
-    """After 1, 2, 4, 8 items and so on: often at first, and ever more rarely."""
-    return index.bit_count() == 1
-
-
-def next_time_to_look(index: int) -> int:
-    return 1 << index.bit_length()
-
-
 class Meter:
     def __init__(self, desc: str | None) -> None:
         self.bar: Bar | None = None

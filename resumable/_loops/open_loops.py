@@ -15,10 +15,9 @@ from resumable._looking import text_of
 from resumable._loops import meter
 from resumable._loops.guarded_bar import GuardedBar
 from resumable._loops.passes import Pass, Spec, Supervisor
-from resumable._loops.sources import END
 from resumable._options import Backend, backend
 from resumable._progress import Progress
-from resumable._protocols import Bar
+from resumable._protocols import END, Bar
 
 _QUIET_REPLAY = 0.5  # seconds
 

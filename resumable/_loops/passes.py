@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 from resumable._loops import meter
 from resumable._loops.driver import Driver
-from resumable._loops.sources import END, source_for
+from resumable._loops.sources import source_for
 from resumable._progress import Progress, short_name
-from resumable._protocols import Source
+from resumable._protocols import END, Source
 
 #: A number of items that stands in for infinity, since Python compares two integers much more quickly.
 _FAR = 1 << 24

@@ -17,6 +17,7 @@ from resumable._errors import ResumeError, Unstorable
 from resumable._looking import is_a, text_of
 from resumable._plugins import adapters, ask
 from resumable._protocols import Role
+from resumable._records import SCOPE, Place, Record, SavedState, Tree
 from resumable._state import digests, in_flight, reading, sets, slots
 from resumable._state.bars import read_bars
 from resumable._state.exposure import Exposure
@@ -27,7 +28,6 @@ from resumable._state.losses import Loss, forgotten, made_in_the_loops
 from resumable._state.maps import place_of
 from resumable._state.nodes import Kind, Node
 from resumable._state.python import StatefulHandler
-from resumable._state.records import SCOPE, Place, Record, SavedState, Tree
 from resumable._state.row_views import find_row_views
 from resumable._state.scopes import HELD
 from resumable._state.self_loading import SelfLoading, position_of

@@ -15,13 +15,13 @@ from resumable._arrays import Array
 from resumable._looking import is_a
 from resumable._plugins import ask
 from resumable._protocols import Handler, Role
+from resumable._records import SCOPE, Place, Record, SavedState, Tree
 from resumable._state import files, maps, reading, slots
 from resumable._state.capture import WRAPPED, plain_copy
 from resumable._state.graph import Scan
 from resumable._state.matching import Matcher
 from resumable._state.members import member_number
 from resumable._state.nodes import Kind
-from resumable._state.records import SCOPE, Place, Record, SavedState, Tree
 from resumable._state.scopes import Scope
 from resumable._state.self_loading import position_of
 from resumable._state.table_matching import TableMatcher

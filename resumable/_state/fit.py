@@ -8,12 +8,12 @@ from typing import Any
 from resumable._arrays import Array
 from resumable._errors import Mismatch, ResumeError
 from resumable._protocols import Handler, Role
+from resumable._records import SCOPE, RankRecord, Record, Tree
 from resumable._state import digests, slots
 from resumable._state.catalog import Catalog
 from resumable._state.graph import Scan
 from resumable._state.ignoring import Ignored
 from resumable._state.nodes import Kind, Node
-from resumable._state.records import SCOPE, RankRecord, Record, Tree
 from resumable._state.scopes import Scope
 from resumable._state.tracker import Tracker
 from resumable._state.tree import Decoder

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from resumable._protocols import Handler, Role
+from resumable._records import Tree
 from resumable._state.graph import Past, Scan
 from resumable._state.reading import Defers
-from resumable._state.records import Tree
 from resumable._state.restore import load_object
 from resumable._state.scopes import Scope
 from resumable._state.tree import freeze
@@ -39,3 +39,9 @@ class Generators:
         for path, tree in captured:
             if path in self._handlers:
                 load_object(self._handlers[path], tree)
+
+
+def carries_state(iterable: Any) -> bool:
+    """Whether one pass over `iterable` leaves something behind for the next."""
+    objects = scan_data(iterable).objects()
+    return any(handler.role in (Role.GENERATOR, Role.DATA) and handler.state() for _, handler in objects)

@@ -10,10 +10,10 @@ import numpy as np
 
 from resumable._arrays import Array, LiveArray
 from resumable._errors import Unstorable
+from resumable._records import Tree
 from resumable._state import columns
 from resumable._state.catalog import Catalog
 from resumable._state.ndarrays import as_numpy
-from resumable._state.records import Tree
 from resumable._state.tree import Decoder, Encoder, atom_parts
 from resumable._state.windows import WINDOWS, as_seen
 

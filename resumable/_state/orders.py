@@ -8,9 +8,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from typing import Any
 
-from resumable._errors import ResumeError
+from resumable._errors import ResumeError, listed
 from resumable._protocols import Role
-from resumable._state import report
 from resumable._state.graph import Scan
 from resumable._state.nodes import Node
 
@@ -73,7 +72,7 @@ def _refuse_other_weights(holder: Node, left_out: set[str], existing: set[str]) 
     # If those names are gone altogether, it is the model that has changed, or is reached by another way.
     if holder.handler is not None and holder.handler.role is Role.OPTIMIZER and left_out and left_out <= existing:
         raise ResumeError(
-            f"cannot restore {holder.path}: it trained {report.listed(sorted(left_out))}, and now has other weights in "
+            f"cannot restore {holder.path}: it trained {listed(sorted(left_out))}, and now has other weights in "
             "their place. Undo the change to the program, or use a new directory.",
             page="program-changed",
         )

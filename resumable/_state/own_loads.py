@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 from resumable._looking import defines
 from resumable._protocols import Handler, Role
+from resumable._records import Record, SavedState
 from resumable._state import files, randomness, slots
 from resumable._state.graph import Scan
 from resumable._state.matching import Matcher
 from resumable._state.python import StatefulHandler
-from resumable._state.records import Record, SavedState
 from resumable._state.tracker import Tracker
 from resumable._state.tree import Decoder, is_atom
 

@@ -8,9 +8,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from resumable._protocols import Role
+from resumable._records import Record, SavedState
 from resumable._state.graph import Scan
 from resumable._state.ignoring import Ignored
-from resumable._state.records import Record, SavedState
 from resumable._state.restore import Restore, load_object
 from resumable._state.tracker import Tracker
 

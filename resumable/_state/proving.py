@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from resumable._errors import ResumeError, Unstorable
+from resumable._records import Record, Tree
 from resumable._state.catalog import Catalog
 from resumable._state.matching import Matcher
 from resumable._state.nodes import Node
-from resumable._state.records import Record, Tree
 from resumable._state.tree import Decoder
 
 _REMEDY = "Keep it as plain data, such as a dictionary"

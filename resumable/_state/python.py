@@ -12,9 +12,11 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from resumable._arrays import Array, LiveArray, Rows
 from resumable._bytecode import all_names
 from resumable._looking import defines, is_a
-from resumable._protocols import Adapter, Handler
+from resumable._plugins import ask
+from resumable._protocols import Adapter, Handler, Role, Source
 from resumable._state import compressed, databases, files, randomness, slots
 from resumable._state.ndarrays import ArrayRows, NumpyArray, ScalarRows, as_descr, as_numpy, assign, dtype_of
+from resumable._state.stateful_sources import UnprovenSource
 from resumable._state.windows import windowed
 from resumable._user_code import is_user_module
 
@@ -80,6 +82,10 @@ class PythonAdapter(Adapter):
         return (
             randomness.handler(value) or files.handler(value) or compressed.handler(value) or databases.handler(value)
         )
+
+    def source(self, iterable: Any) -> Source | None:
+        handler = ask("handler", iterable)
+        return UnprovenSource(iterable, iterable) if handler and handler.role is Role.PLAIN else None
 
     def bar_position(self, value: Any) -> tuple[float, float] | None:
         return value._resumable_position() if defines(type(value), "_resumable_position") else None

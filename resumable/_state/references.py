@@ -17,9 +17,9 @@ from resumable._consent import refuse_inexact
 from resumable._credentials.known import Credentials, at_hand, spellings
 from resumable._credentials.substitution import Substitution, to_bytes
 from resumable._errors import MALFORMED, Damaged, notify
+from resumable._records import RankRecord, Tree
 from resumable._state.graph import Scan
 from resumable._state.named_texts import named_texts
-from resumable._state.records import RankRecord, Tree
 from resumable._state.rewriting import Rewriter, encodings, is_in_array, is_text_array, may_be_in, with_bytes
 from resumable._state.scopes import GIVEN, Scope
 

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Hashable
 
 from resumable._arrays import Array
+from resumable._errors import listed
+from resumable._records import SCOPE, Tree
 from resumable._state import slots
 from resumable._state.capture import Captured
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
-from resumable._state.records import SCOPE, Tree
 
-_MOST_LISTED = 12
 _WORTH_A_SIZE = 1000  # bytes
 #: Trailing indexes are cut from a path. A tuple has no node, so its items would otherwise be listed one by one.
 _INDEXES = re.compile(r"(\[\d+\])+$")
@@ -67,8 +67,3 @@ def _known_as(node: Node) -> str:
 def ignored(scan: Scan) -> str:
     """What `ignore=` has matched, as a clause of the first report."""
     return f"ignored: {listed(list(scan.ignored)) or 'nothing'}; " if scan.ignore else ""
-
-
-def listed(names: list[str]) -> str:
-    rest = len(names) - _MOST_LISTED
-    return ", ".join(names[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")

@@ -17,6 +17,7 @@ from resumable._errors import MALFORMED, ResumeError
 from resumable._looking import defines, is_a
 from resumable._plugins import adapter_named, ask
 from resumable._protocols import Handler, Role
+from resumable._records import SCOPE, Place, Record, SavedState, Tree
 from resumable._state import sets, slots
 from resumable._state.bars import move_bars
 from resumable._state.capture import WRAPPED, random_state
@@ -28,7 +29,6 @@ from resumable._state.ignoring import Ignored
 from resumable._state.members import member_number
 from resumable._state.nodes import Kind
 from resumable._state.own_loads import OwnLoads, comes_back_by_attributes
-from resumable._state.records import SCOPE, Place, Record, SavedState, Tree
 from resumable._state.row_views import RowViews
 from resumable._state.scopes import Scope
 from resumable._state.tracker import Tracker

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from resumable._arrays import Array
 from resumable._credentials.known import hiding
 from resumable._credentials.substitution import Substitution, to_bytes
-from resumable._state.records import Tree, set_fields
+from resumable._records import Tree, set_fields
 from resumable._state.tree import tree_digest
 
 #: Searching a copy of this size at a time stays within the CPU's cache.

@@ -6,15 +6,12 @@ from collections.abc import Iterator, MutableMapping
 from types import CellType, CodeType, ModuleType
 from typing import Any, NamedTuple
 
+from resumable._consent import Line
+
 #: The scope of what `state=` names.
 GIVEN = "<state>"
 #: The scope of values that a save must hold for a replay, though no variable may have them any more.
 HELD = "<held>"
-
-
-class Line(NamedTuple):
-    file: str
-    number: int
 
 
 class Scope:

@@ -18,11 +18,11 @@ from resumable._errors import ResumeError, warn
 from resumable._looking import defines, is_a, text_of
 from resumable._plugins import ask
 from resumable._protocols import Role
+from resumable._records import Settings
 from resumable._state import reading, slots
 from resumable._state.clock import is_clock_reading, is_stamped_output
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
-from resumable._state.records import Settings
 from resumable._state.tracker import Tracker
 from resumable._state.tree import is_atom
 

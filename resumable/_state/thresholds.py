@@ -44,7 +44,7 @@ LONGEST_PATH = 400
 #: The form of a dictionary of transient arrays lists its keys, up to this many. See `transient.py`.
 FORM_MOST_KEYS = 6
 
-# The fingerprint of a loop's item. See `_loops/replayed/fingerprints.py`.
+# The fingerprint of a loop's item. See `_data/fingerprints.py`.
 
 ITEM_DEPTH = 6
 ITEM_MOST_ITEMS = 1000

@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Any
 
 from resumable._looking import is_a
+from resumable._records import SCOPE, Record, SavedState, Settings
 from resumable._state import slots
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
-from resumable._state.records import SCOPE, Record, SavedState, Settings
 from resumable._state.restore import Restore
 from resumable._state.settings import object_settings
 from resumable._state.tracker import ORDER, Known, Named, Tracker, hold

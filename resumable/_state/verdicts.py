@@ -5,12 +5,12 @@ from __future__ import annotations
 import enum
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
+from resumable._consent import Concern, Lasts, Line
 from resumable._files.unseen import RECIPE
 from resumable._looking import is_a, text_of
 from resumable._plugins import ask
@@ -20,7 +20,7 @@ from resumable._state.capture import Captured
 from resumable._state.graph import Scan
 from resumable._state.losses import Loss
 from resumable._state.nodes import Inherited, Kind, Node, reachable
-from resumable._state.scopes import HELD, Line
+from resumable._state.scopes import HELD
 from resumable._state.traced import stale_reads
 from resumable._state.tracker import Tracker
 from resumable._state.tree import Encoder, is_atom, tree_digest
@@ -36,29 +36,6 @@ class Verdict(enum.Enum):
     IGNORED = "the user said so"
     HARMLESS = "no result depends on it"
     LOST = "it will not come back"
-
-
-class Lasts(enum.Enum):
-    """How long a concern may be expected to hold."""
-
-    A_WHILE = enum.auto()  # work in flight
-    A_PASS = enum.auto()  # the loops made it, so it may be gone when the innermost loop ends
-    FOR_GOOD = enum.auto()
-
-
-@dataclass(frozen=True)
-class Concern:
-    """A reason why a resume would not be exact. Those with one `cause` are told once."""
-
-    cause: str
-    message: str
-    line: Line | None
-    page: str
-    #: What the message says to pass to `ignore=`.
-    path: str = ""
-    lasts: Lasts = Lasts.FOR_GOOD
-    #: If not, as for a tracker's image, it stays a warning, and a resume needs no consent.
-    touches_results: bool = True
 
 
 class Account:

@@ -13,9 +13,9 @@ from resumable._arrays import Array
 from resumable._errors import MALFORMED, Damaged, ResumeError, WrongType
 from resumable._plugins import ask
 from resumable._progress import Progress
+from resumable._records import RankRecord, Record, SavedState
 from resumable._state import slots
 from resumable._state.fit import check_object
-from resumable._state.records import RankRecord, Record, SavedState
 from resumable._state.references import for_objects
 from resumable._state.restore import load_object
 from resumable._state.tree import Decoder

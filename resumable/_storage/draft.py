@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from resumable._arrays import Array
 from resumable._errors import Abandoned
-from resumable._state.records import RankRecord, set_fields
+from resumable._records import RankRecord, set_fields
 from resumable._storage.format import escape
 
 #: Holds every array that is in no object's `state_dict`. No escaped object name has an `@`.

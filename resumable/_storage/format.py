@@ -16,7 +16,7 @@ from msgspec import Struct
 from resumable._arrays import Array, Bytes
 from resumable._errors import MALFORMED, Abandoned, Damaged, ResumeError
 from resumable._progress import Progress
-from resumable._state.records import Count, RankRecord
+from resumable._records import Count, RankRecord
 from resumable._storage.migration import migrate
 from resumable._storage.parity import parity_of, suspects
 from resumable._storage.tensor_files import Seal, checksum

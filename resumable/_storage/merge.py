@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from resumable._arrays import Array
 from resumable._errors import Damaged
-from resumable._state.records import Record
+from resumable._records import Record
 
 
 def merge_ranks(parts: list[dict[str, Record]]) -> dict[str, Record]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from resumable._arrays import MAX_DIMENSIONS, Array, Bytes
 from resumable._errors import MALFORMED, Damaged
-from resumable._state.records import RankRecord, map_arrays
+from resumable._records import RankRecord, map_arrays
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.format import MANIFEST, Manifest, Slot
 from resumable._storage.tensor_files import TensorFile

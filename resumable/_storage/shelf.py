@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from resumable._arrays import Array, Bytes
-from resumable._state.records import SavedState, map_arrays
+from resumable._records import SavedState, map_arrays
 from resumable._storage.draft import WORTH_SHARING
 from resumable._storage.holdings import Holdings
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from resumable._arrays import PAGE, Array, Bytes, empty_bytes
 from resumable._errors import MALFORMED, Damaged, Unstorable
-from resumable._state.records import Count
+from resumable._records import Count
 from resumable._storage import direct
 from resumable._storage.parity import Parity, Tally, suspects
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from resumable._arrays import Array, LiveArray
 from resumable._errors import ResumeError
 from resumable._plugins import ask
+from resumable._records import Record
 from resumable._state import slots
-from resumable._state.records import Record
 from resumable._state.thresholds import MAX_DEPTH
 from resumable._state.tree import Decoder, is_atom, shallow_copy
 from resumable._state.unpacking import Unpacker

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import resumable
-from resumable._loops.replayed.fingerprints import fingerprint
+from resumable._data.fingerprints import fingerprint
 from resumable._plugins import ask
 from resumable._state.capture import random_state
 from resumable._state.tree import freeze, tree_digest

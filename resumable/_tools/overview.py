@@ -12,9 +12,9 @@ import wcwidth
 
 from resumable._arrays import Array
 from resumable._consent import HOW_TO_CONSENT, way_back
-from resumable._errors import Damaged, ResumeError
+from resumable._errors import Damaged, ResumeError, listed
 from resumable._progress import Progress, describe
-from resumable._state.report import listed, size_text
+from resumable._state.report import size_text
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.status import STATUS, read_status
 from resumable._storage.store import Store

@@ -20,7 +20,7 @@ import pytest
 import resumable
 from harness import Child, Crash, assert_exact, results
 from resumable import InexactWarning, ResumeError, Run, loop
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 from resumable._state.capture import capture
 from resumable._state.verdicts import Account
 
@@ -157,7 +157,7 @@ def test_a_warning_comes_once_in_the_first_steps_and_its_remedy_works(tmp_path, 
 
 
 def verdicts_now():
-    program = Exception(resumable.current()._job._context.program)  # out of discovery's sight
+    program = Exception(resumable.current()._job._state.program)  # out of discovery's sight
     return (lambda scan: Account(scan, program.args[0].tracker, capture(program.args[0].tracker, scan), set(), []))(
         program.args[0].scan(full=True)
     ).verdicts()

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 import resumable
 from harness import Crash
 from resumable import ResumeError, Run, Store, loop
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 from resumable._storage import format, parity
 from resumable._tools.cli import main
 

@@ -13,8 +13,8 @@ from harness import Crash
 from replaying import Steps, tick
 from resumable import Run, loop
 from resumable._engine import forecast
-from resumable._engine.directory import forget_earlier_runs
 from resumable._engine.save_points import Obstacle
+from resumable._program.earlier_runs import forget_earlier_runs
 from resumable._storage import shelf
 
 SCRIPT = """

@@ -21,7 +21,7 @@ from harness import Crash
 from replaying import Steps, assert_exact_at_every_step, attempt, printed_ignore, tick
 from resumable import InexactWarning, ResumeError, Run, loop
 from resumable._engine import waiting
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 from resumable._state import in_flight, restore, slots, standard
 from resumable._tools.cli import main
 

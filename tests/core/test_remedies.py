@@ -29,7 +29,7 @@ from replaying import (
     tick,
 )
 from resumable import InexactWarning, ResumeError, Run, loop
-from resumable._loops.replayed import tape
+from resumable._data import tape
 from resumable._state import files
 
 

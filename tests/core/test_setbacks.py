@@ -25,7 +25,7 @@ import resumable
 from harness import TRAINERS, Child, Crash, can_isolate, on_small_disk, orphans, results, wait_until
 from resumable import InexactWarning, ResumeError, Run, SaveError, Stopped, Store, loop
 from resumable._engine import setbacks
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 from resumable._state.ndarrays import NumpyArray
 from resumable._storage import format, tensor_files
 from resumable._tools.cli import main

@@ -9,7 +9,7 @@ import pytest
 
 import resumable
 from resumable import InexactWarning, ResumeError, Run, loop
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 
 
 @dataclasses.dataclass

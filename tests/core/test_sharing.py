@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 import resumable
 from harness import Crash, orphans
 from resumable import LogFile, ResumeError, Run, Store, loop
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 from resumable._storage import holdings, tensor_files
 from resumable._tools.cli import main
 from resumable.adapter import Handler

@@ -15,7 +15,7 @@ from test_variables import awkward_values
 
 import resumable
 from resumable import ResumeError, Run, loop
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 from resumable._storage import tensor_files
 
 #: Raise this for a longer search.

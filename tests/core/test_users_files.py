@@ -12,7 +12,7 @@ import pytest
 import resumable
 from harness import Crash
 from resumable import ResumeError, Run, Store, loop
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 from resumable._tools.cli import main
 
 THEIRS = {

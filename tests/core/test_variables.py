@@ -19,7 +19,7 @@ from hypothesis.extra import numpy as arrays
 import resumable
 from harness import Crash
 from resumable import ResumeError, Run, loop
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 
 Point = namedtuple("Point", "x y")
 

@@ -9,7 +9,7 @@ import pytest
 import resumable
 from harness import Crash
 from resumable import Run, loop
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 
 
 class Part:

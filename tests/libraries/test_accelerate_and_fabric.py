@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import resumable
 from harness import ENVIRONMENT, ISOLATED, TRAINERS, Crash, can_isolate, results, scalars
 from replaying import assert_exact_through_crashes, attempt
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 from trainers.stack_cases import LOADS, SAMPLES, trainer
 
 ACCELERATE = """validated seedable+bf16+collated scaled workers persistent drawing dispatched+validated

@@ -9,7 +9,7 @@ import pytest
 from harness import EXAMPLES, Crash, assert_exact
 from replaying import Steps, assert_exact_through_crashes, assert_warned_and_refused, tick
 from resumable import InexactWarning, Run, loop
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 
 
 @pytest.fixture(autouse=True)

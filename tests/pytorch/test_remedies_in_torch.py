@@ -20,7 +20,7 @@ from replaying import (
     tick,
 )
 from resumable import InexactWarning, Run
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 from resumable._tools.cli import main
 
 

@@ -12,7 +12,7 @@ from torch import nn
 import resumable
 from harness import TRAINERS, Crash, assert_exact
 from resumable import InexactWarning, ResumeError, Run, loop
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 
 CASES = TRAINERS / "structure_cases.py"
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, random_split
 import resumable
 from harness import TRAINERS, Child, Crash, results, wait_until
 from resumable import InexactWarning, ResumeError, Run, loop
-from resumable._engine.directory import forget_earlier_runs
+from resumable._program.earlier_runs import forget_earlier_runs
 from resumable._storage import tensor_files
 from resumable._tools.cli import main
 from resumable.testing import AdapterConformance

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable
+from contextlib import suppress
 from types import CodeType
 from typing import Any
 
+from resumable._arrays import Array
 from resumable._consent import Ledger
 from resumable._credentials.known import Credentials, environment
-from resumable._errors import ResumeError, warn
-from resumable._loops.passes import Pass
+from resumable._errors import ResumeError, Unstorable
 from resumable._options import Options
 from resumable._plugins import adapters
+from resumable._protocols import Role
+from resumable._records import SavedState, Settings
 from resumable._state import in_flight
 from resumable._state.bystanders import Bystanders
-from resumable._state.capture import random_state
 from resumable._state.generators import Generators
 from resumable._state.graph import Scan
 from resumable._state.ignoring import Ignored
@@ -22,14 +24,13 @@ from resumable._state.named_texts import named_texts
 from resumable._state.nodes import Node
 from resumable._state.orders import Orders, read_orders
 from resumable._state.reading import Defers
-from resumable._state.records import LoopHistory, Opening, SavedState, Settings
 from resumable._state.restore import Restore
 from resumable._state.scopes import GIVEN, HELD, Reach, Scope
-from resumable._state.settings import Retrace, read_settings, refuse_reuse
+from resumable._state.settings import Retrace, read_settings
 from resumable._state.surroundings import Surroundings
 from resumable._state.tracker import Tracker
 from resumable._state.transient import Replacements
-from resumable._state.verdicts import Concern
+from resumable._state.tree import Encoder
 from resumable._state.weights import Health, Weights
 from resumable._user_code import adopt_importers
 
@@ -38,7 +39,6 @@ class Program:
     def __init__(self, options: Options, reach: Callable[[], Reach], ledger: Ledger) -> None:
         self.ledger, self.ignore = ledger, Ignored(options.ignore)
         self._options, self._reach = options, reach
-        self._warned: set[str] = set()
         self.tracker = Tracker()
         self.credentials = Credentials()
         self.surroundings, self._bystanders = Surroundings(self.credentials), Bystanders()
@@ -49,11 +49,12 @@ class Program:
         self.code: list[tuple[CodeType, dict[str, Any]]] = []
         self.retrace: Retrace | None = None
 
+        #: In a resume, the paths of the generators that their owners' loads bring back.
+        self.left_to_loads: set[str] = set()
         self.health = Health()
         self.replacements = Replacements()
         # These are saved with a checkpoint.
         self.settings: Settings = {}
-        self.histories: dict[str, LoopHistory] = {}
         self.is_itemized = False
         self.orders: Orders = {}
         self.started_with: list[str] = []
@@ -119,7 +120,7 @@ class Program:
         tracker.catalog.freeze()
         return tracker, scan
 
-    def begin(self, tracker: Tracker, scan: Scan) -> Scan:
+    def begin(self, tracker: Tracker, scan: Scan) -> None:
         """Take a `baseline` as the one that saves are compared with."""
         for node, handler in scan.objects():
             if reason := handler.refusal():
@@ -128,8 +129,7 @@ class Program:
         self.orders = read_orders(scan)
         self.settings, warnings = read_settings(scan, tracker)
         for message in warnings:
-            self.warn_once(message, page="time-stamp")
-        return scan
+            self.ledger.warn_once(message, page="time-stamp")
 
     def look_again_at(self, arrays: Iterable[Node]) -> None:
         """These are from set-up, and have been given what the first launch's loops found in them."""
@@ -149,35 +149,18 @@ class Program:
         known = self.tracker.known(node) if node else None
         return known.name if known is not None and known.level == 0 else None
 
-    def opening(self, loop: Pass, data_generators: Generators) -> Opening:
-        """Captures what a resume needs to open this source the same way. Call it just before the source is opened."""
-        stop = loop.spec.iterable.stop if isinstance(loop.spec.iterable, range) else None
-        return Opening(random_state(), self.generators.capture(), data_generators.capture(), loop.source.shape(), stop)
-
     def restore(self, scan: Scan, saved: SavedState, named: Collection[str] | None = None) -> Restore:
         return Restore(self.tracker, scan, saved, self.ignore, named)
 
-    def steps(self, open_loops: Iterable[Pass] = ()) -> dict[str, int]:
-        """The items that each loop has done."""
-        return {key: loop.step for key, loop in self.histories.items()} | {it.key: it.step for it in open_loops}
+    def own_arrays(self) -> list[Array]:
+        scan = self.scan(as_at_set_up=True)
+        arrays: list[Array] = [node.array for node in scan.nodes if node.array and (node.array.mutable or node.forced)]
 
-    def is_retracing(self, open_loops: Iterable[Pass] = ()) -> bool:
-        if self.retrace is not None and self.retrace.is_passed(self.steps(open_loops)):
-            self.retrace = None
-        return self.retrace is not None
+        def keep(array: Array) -> Array:
+            arrays.append(array)
+            return array
 
-    def refuse_retrace(self, open_loops: Iterable[Pass]) -> None:
-        """Refuses a run with changed settings whose loops ended without getting further than the finished job's."""
-        if self.is_retracing(open_loops) and self.retrace is not None:
-            changes, self.retrace = self.retrace.changes, None
-            refuse_reuse(self._options.directory, changes)
-
-    def warn_once(self, message: str, *, page: str) -> None:
-        """For what changes no result, so that a resume needs no consent."""
-        self.tell(Concern(message, message, None, page, touches_results=False))
-
-    def tell(self, concern: Concern) -> None:
-        if self._warned.isdisjoint((concern.cause, concern.message)):
-            self._warned.add(concern.cause)
-            consequence = f" {self.ledger.consequence()}" if concern.touches_results else ""
-            warn(concern.message + consequence, concern.line, page=concern.page)
+        for _, handler in scan.objects():
+            with suppress(Unstorable):  # then no checkpoint holds it either
+                Encoder(keep).encode(handler.state() if handler.role in (Role.WEIGHTS, Role.PLAIN, Role.LOG) else None)
+        return arrays

@@ -10,14 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from resumable._consent import warn_of_loss
-from resumable._engine.files import outline, own_logs
-from resumable._engine.files.desk import Desk
-from resumable._engine.files.maps import MappedFiles
-from resumable._engine.files.rescue import rescue
-from resumable._engine.files.stale import StaleOutputs
-from resumable._engine.files.way_back import WayBack
 from resumable._engine.observers import Observer
-from resumable._engine.program import Program
 from resumable._engine.ranks import Ranks
 from resumable._errors import ResumeError, Unstorable, caution, notify
 from resumable._files import logs
@@ -27,10 +20,17 @@ from resumable._files.journal import discard
 from resumable._files.unseen import RECIPE
 from resumable._loops.passes import Pass
 from resumable._process import started_at
+from resumable._program.files import outline, own_logs
+from resumable._program.files.desk import Desk
+from resumable._program.files.maps import MappedFiles
+from resumable._program.files.rescue import rescue
+from resumable._program.files.stale import StaleOutputs
+from resumable._program.files.way_back import WayBack
+from resumable._program.program import Program
 from resumable._progress import Progress
+from resumable._records import CarriedFile, SavedFiles
 from resumable._state import files
 from resumable._state.graph import Scan
-from resumable._state.records import CarriedFile, SavedFiles
 from resumable._state.tree import Encoder
 from resumable._storage.checkpoint import Checkpoint
 from resumable._storage.store import Store
@@ -236,7 +236,7 @@ class Files(Observer):
             )
 
     def _warn(self, desk: Desk, path: str, what: str, recipe: str = "") -> None:
-        self._program.warn_once(
+        self._program.ledger.warn_once(
             f"{desk.shown(path)} {what}. If that happens between a checkpoint and a kill, the resume will be refused. "
             f"{recipe}If it may stay as the kill leaves it, pass ignore={[desk.as_ignored(path)]!r}.",
             page="files",

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from resumable._engine.files.desk import Desk
 from resumable._errors import MALFORMED
 from resumable._files.appends import InDoubt
 from resumable._files.entries import Append, Change, Made
@@ -18,6 +17,7 @@ from resumable._files.logs import Logs
 from resumable._files.moves import stranded
 from resumable._files.plan import by_path, plan
 from resumable._files.whence import Site, Whence
+from resumable._program.files.desk import Desk
 
 
 @dataclass

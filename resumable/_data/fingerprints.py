@@ -10,8 +10,8 @@ import xxhash
 
 from resumable._credentials.known import to_hash
 from resumable._looking import is_a
-from resumable._loops.sources import END
 from resumable._plugins import ask
+from resumable._protocols import END
 from resumable._state import slots
 from resumable._state.rewriting import is_text_array, steady_digest
 from resumable._state.thresholds import ITEM_DEPTH, ITEM_MOST_ITEMS, ITEM_MOST_PARTS, ITEM_SMALL_BYTES, LARGE_BYTES

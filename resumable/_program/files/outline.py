@@ -10,10 +10,10 @@ from collections.abc import Collection
 from itertools import islice
 
 from resumable._credentials.known import hide
+from resumable._records import Settings
 from resumable._state import slots
 from resumable._state.graph import Scan
 from resumable._state.nodes import Kind, Node
-from resumable._state.records import Settings
 from resumable._state.settings import VALUE
 
 _MOST_CONTAINERS = 1000

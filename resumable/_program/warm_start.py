@@ -14,6 +14,7 @@ import msgspec
 from resumable._engine.context import Context
 from resumable._errors import Damaged, ResumeError, notify
 from resumable._plugins import ask
+from resumable._program.program import Program
 from resumable._state import slots
 from resumable._state.graph import Scan
 from resumable._state.ignoring import ends_in
@@ -50,7 +51,7 @@ def keep_a_copy(context: Context) -> None:
     store.put(f"{folder}/{ONLY}", names)
 
 
-def take_objects(context: Context, resumed: Checkpoint | None) -> None:
+def take_objects(context: Context, program: Program, resumed: Checkpoint | None) -> None:
     """Loads the objects that `only` named from the run's copy of that checkpoint, as the first loop begins."""
     store = context.store
     folder = store.start_from()
@@ -64,8 +65,8 @@ def take_objects(context: Context, resumed: Checkpoint | None) -> None:
         return
     # A checkpoint has the names too, and there they are safe from damage.
     names = (resumed and resumed.ranks[0].started_with) or _read_names(store, folder)
-    checkpoint, scan = Store(f"{store}/{folder}").read(""), context.program.scan_set_up()
-    context.program.started_with = names
+    checkpoint, scan = Store(f"{store}/{folder}").read(""), program.scan_set_up()
+    program.started_with = names
     places = {name: _find(scan, name) for name in names}
     values = {name: holder.slots[key] for name, (holder, key) in places.items()}
     objects = {name: value for name, value in values.items() if ask("handler", value) is not None}

@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from resumable._engine.files import own_logs
 from resumable._files import hearing, taps
 from resumable._files.bounds import JOURNAL, Bounds, is_within
 from resumable._files.journal import Head, Journal
@@ -22,6 +21,7 @@ from resumable._files.whence import Site
 from resumable._logs import LogFile
 from resumable._plugins import is_left_alone
 from resumable._process import files_being_written, is_appending, mapped_files, path_of
+from resumable._program.files import own_logs
 from resumable._protocols import Role
 from resumable._state.files import OutputFile
 from resumable._state.graph import Scan

@@ -8,11 +8,11 @@ from typing import Any
 
 import xxhash
 
-from resumable._loops.meter import is_time_to_look
-from resumable._loops.replayed.draws import Draws, States
-from resumable._loops.replayed.fingerprints import fingerprint
-from resumable._loops.replayed.inputs import Inputs
-from resumable._loops.replayed.racing import race_in
+from resumable._data.draws import Draws, States
+from resumable._data.fingerprints import fingerprint
+from resumable._data.inputs import Inputs
+from resumable._data.racing import race_in
+from resumable._progress import is_time_to_look
 from resumable._protocols import Skip, Source
 from resumable._state.tree import freeze, thaw
 

@@ -6,12 +6,12 @@ import shutil
 from collections.abc import Collection
 
 from resumable._consent import refuse_inexact
-from resumable._engine.files.desk import Desk
 from resumable._errors import notify
 from resumable._files.entries import look
 from resumable._files.plan import Step
 from resumable._files.set_aside import SetAside
 from resumable._files.undoing import Undoing
+from resumable._program.files.desk import Desk
 
 
 class StaleOutputs:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from resumable._bytecode import nested_code
-from resumable._loops.replayed.inputs import Inputs
+from resumable._data.inputs import Inputs
 from resumable._plugins import ask
 from resumable._state import randomness
 from resumable._user_code import is_user_module

@@ -18,8 +18,6 @@ from msgspec.structs import replace
 
 from resumable._arrays import Array, LiveArray, map_guards
 from resumable._consent import Lost, refuse_inexact
-from resumable._engine.files.desk import Desk
-from resumable._engine.program import Program
 from resumable._files.appends import InDoubt
 from resumable._files.entries import Append, Change, Entry, Found, Mapped, look
 from resumable._files.hearing import unheard
@@ -29,6 +27,8 @@ from resumable._files.plan import GRACE
 from resumable._files.undoing import Undoing, write_all
 from resumable._files.writers import orphans, other_writers
 from resumable._process import is_a_fork, started_at
+from resumable._program.files.desk import Desk
+from resumable._program.program import Program
 from resumable._state.graph import Scan
 from resumable._state.maps import place_of
 from resumable._state.nodes import Node
@@ -272,7 +272,7 @@ class MappedFiles:
         )
         if entry.is_sampled:  # the checkpoint lacks it, whatever becomes of the file and the journal
             self._program.ledger.lasting.append(Lost(message, ignored))
-        self._program.warn_once(message, page="memory-map")
+        self._program.ledger.warn_once(message, page="memory-map")
 
 
 def _finds_it_empty(entry: Entry) -> bool:

@@ -109,7 +109,7 @@ class LoopRecord(Struct):
     item: str = ""
     finished: list[tuple[str, SavedState]] = []
     counts: dict[str, Count] = {}  # the number of items of each finished inner loop
-    tape: Tree = None  # see `_loops/replayed/tape.py`
+    tape: Tree = None  # see `_data/tape.py`
 
 
 class LoopHistory(Struct):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from resumable._engine.files.desk import Desk
 from resumable._errors import MALFORMED, Damaged, notify
 from resumable._files.carried import common_length
 from resumable._files.entries import look
 from resumable._files.hearing import unheard
-from resumable._state.records import CarriedFile, SavedFiles
+from resumable._program.files.desk import Desk
+from resumable._records import CarriedFile, SavedFiles
 from resumable._state.tree import thaw
 from resumable._storage.checkpoint import Checkpoint
 

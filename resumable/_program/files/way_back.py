@@ -13,15 +13,8 @@ from functools import partial
 from pathlib import Path
 
 from resumable._consent import refuse_inexact
-from resumable._engine.files import outline
-from resumable._engine.files.desk import Desk
-from resumable._engine.files.displaced import Displaced
-from resumable._engine.files.history import History, read_history
-from resumable._engine.files.maps import MappedFiles
-from resumable._engine.files.reopened import ReopenedLogs
-from resumable._engine.files.rescue import content_of, part_of, rescue
 from resumable._engine.ranks import Ranks
-from resumable._errors import MALFORMED, notify
+from resumable._errors import MALFORMED, listed, notify
 from resumable._files.appends import InDoubt
 from resumable._files.carried import Carried, common_length
 from resumable._files.entries import NOTHING, Append, Change, Cut, Found, Made, Mapped, look
@@ -34,9 +27,16 @@ from resumable._files.plan import Step, by_path, first_changes, learn, plan, wha
 from resumable._files.set_aside import SetAside
 from resumable._files.undoing import Undoing
 from resumable._files.whence import Site, Whence
-from resumable._state import files, report, slots
+from resumable._program.files import outline
+from resumable._program.files.desk import Desk
+from resumable._program.files.displaced import Displaced
+from resumable._program.files.history import History, read_history
+from resumable._program.files.maps import MappedFiles
+from resumable._program.files.reopened import ReopenedLogs
+from resumable._program.files.rescue import content_of, part_of, rescue
+from resumable._records import CarriedFile, SavedFiles
+from resumable._state import files, slots
 from resumable._state.ignoring import Ignored
-from resumable._state.records import CarriedFile, SavedFiles
 from resumable._storage.checkpoint import Checkpoint
 
 _MOST_TOLD = 5
@@ -245,7 +245,7 @@ class WayBack:
             return
         (first, reason), desk = next(iter(doubts.items())), self._desk
         others = [desk.shown(path) for path in doubts if path != first]
-        cause = f"{desk.shown(first)} {reason}" + (f"; {report.listed(others)} cannot go back either" if others else "")
+        cause = f"{desk.shown(first)} {reason}" + (f"; {listed(others)} cannot go back either" if others else "")
         names = [desk.as_ignored(path) for path in doubts]
         remedy = f"To leave {'them as they are' if others else 'it as it is'}, pass ignore={names!r}."
         if unrelated := next((it[2] for it in found if it and it[2]), ""):
@@ -480,7 +480,7 @@ class WayBack:
                 if self.displaced.aside.folder
                 else ""
             )
-            notify(f"back to {'the save' if self._checkpoint else 'the start'}: {report.listed(names)}{where}")
+            notify(f"back to {'the save' if self._checkpoint else 'the start'}: {listed(names)}{where}")
         self._checkpoint = self._saved = None  # which keep its files mapped
         self._history = History()
 

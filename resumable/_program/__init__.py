@@ -1,0 +1,1 @@
+"""The engine's `State` for a real program: its variables, the positions of its data, and its files."""

@@ -1,0 +1,69 @@
+"""Brings a source back to an item by reading it again, with the random numbers that it had the first time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+
+from resumable._data.fingerprints import matches, next_item, outer_item
+from resumable._data.tape import Tape
+from resumable._engine.parts import Bookmark
+from resumable._loops.passes import Pass
+from resumable._program.program import Program
+from resumable._protocols import Skip
+from resumable._records import LoopRecord, Opening
+from resumable._state.capture import random_state
+from resumable._state.generators import Generators, scan_data
+from resumable._state.restore import set_random_state
+from resumable._state.tree import freeze, thaw
+
+
+class TapedBookmark(Bookmark):
+    def __init__(self, loop: Pass, program: Program) -> None:
+        super().__init__(loop)
+        self._program, self._generators = program, Generators(scan_data(loop.spec.iterable))
+        self._opening: Opening | None = None
+        self.tape: Tape | None = None
+
+    def open(self) -> Iterator[Any]:
+        iterable, source = self.loop.spec.iterable, self.loop.source
+        self.tape = Tape(source)
+        stop = iterable.stop if isinstance(iterable, range) else None
+        generators = self._program.generators.capture(), self._generators.capture()
+        self._opening = Opening(random_state(), *generators, source.shape(), stop)
+        return self.tape.open()
+
+    def record(self) -> LoopRecord:
+        loop = self.loop
+        assert self._opening is not None
+        generators, position = self._generators.capture(), freeze(loop.source.position())
+        tape = self.tape.written() if self.tape else None
+        return LoopRecord(loop.key, loop.index, loop.base, self._opening, generators, loop.total, position, tape=tape)
+
+    def reopen(self, saved: LoopRecord, skip: Skip, is_used_up: bool) -> Iterator[Any]:
+        self._opening = deepcopy(saved.opening)  # it lasts for the pass, and must not keep the files mapped
+        iterator: Iterator[Any] = iter(())
+        if not is_used_up:
+            self._set_randomness(saved.opening)
+            self.tape = Tape(self.loop.source, saved.tape)
+            iterator = self.tape.reopen(saved.index, thaw(saved.position), skip)
+        self._generators.restore(saved.generators)
+        return iterator
+
+    def _set_randomness(self, opening: Opening) -> None:
+        self._program.generators.restore(it for it in opening.generators if it[0] not in self._program.left_to_loads)
+        self._generators.restore(opening.data_generators)
+        set_random_state(opening.random)
+
+    def has_other_items(self) -> bool:
+        return self.tape is not None and self.tape.has_other_items
+
+    def problem(self) -> str | None:
+        return self.tape.problem() if self.tape else None
+
+    def fingerprint(self, item: Any, is_outer: bool = False) -> str | None:
+        return outer_item(item) if is_outer else next_item(item, self.loop.spec.iterable)
+
+    def is_same(self, fingerprint: str, item: Any) -> bool:
+        return matches(fingerprint, item, self.loop.spec.iterable)

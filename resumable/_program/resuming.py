@@ -1,0 +1,218 @@
+"""Checks a program against its checkpoint, restores it on the way back, and checks it again."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from resumable._arrays import Array
+from resumable._consent import refuse_inexact, way_back
+from resumable._credentials.known import HIDDEN
+from resumable._engine.context import Context
+from resumable._engine.levels import Level
+from resumable._engine.prospects import Prospects
+from resumable._engine.replay import SAME_DATA, refuse_change
+from resumable._engine.state import Resume
+from resumable._errors import listed, notify, warn
+from resumable._loops.passes import Pass
+from resumable._plugins import restoring
+from resumable._program.feeding import feeding
+from resumable._program.files.keeper import Files
+from resumable._program.program import Program
+from resumable._protocols import Role
+from resumable._records import Ending, RankRecord, Record, SavedState, map_arrays
+from resumable._state import slots
+from resumable._state.checking import differences
+from resumable._state.fit import check_program
+from resumable._state.graph import Scan
+from resumable._state.orders import put_in_order
+from resumable._state.own_loads import accept_what_loads_left
+from resumable._state.partial_pasts import PartialRestore
+from resumable._state.references import with_credentials
+from resumable._state.restore import Restore
+from resumable._state.settings import SHAPE, VALUE, Difference, compare_settings, refuse_reuse, retrace
+from resumable._state.tracker import Tracker
+from resumable._state.windows import Windows
+from resumable._storage.checkpoint import Checkpoint
+
+_MOST_TOLD = 20
+
+
+class ProgramResume(Resume):
+    def __init__(
+        self,
+        context: Context,
+        program: Program,
+        files: Files,
+        checkpoint: Checkpoint,
+        record: RankRecord,
+        ending: Ending | None,
+    ) -> None:
+        super().__init__(context.state, record)
+        self._context, self._program, self._files = context, program, files
+        self._checkpoint, self._ending = checkpoint, ending
+        self._is_resized = context.ranks.size != len(checkpoint.ranks)
+        self._is_older = record.format is not None
+        #: Of the program as the loop that is being reopened was entered.
+        self.scan: Scan | None = None
+        self._set_up: Scan | None = None  # keeps alive what the save refers to and the replay drops
+        self._save: Restore | None = None
+        self._differences: list[Difference] = []
+        program.is_itemized, files.checkpoint = record.is_itemized, checkpoint
+
+    def baseline(self) -> tuple[Tracker, Scan]:
+        """The program as set-up code has made it, with its weights in the saved order. It has the credentials too."""
+        program = self._program
+        tracker, scan = program.baseline()
+        self.record = with_credentials(self.record, program.credentials, is_told=self._context.ranks.rank == 0)
+        program.left_to_loads = {it.path for it in self.record.now.nodes if it.shared is not None}
+        return program.baseline() if put_in_order(scan, self.record.orders) else (tracker, scan)
+
+    def _take_scan(self) -> Scan:
+        scan, self.scan = self.scan, None
+        return self._program.scan() if scan is None else scan
+
+    # Before anything is changed
+
+    def losses(self) -> list[str]:
+        """Every rank looks at all ranks' losses, so that they refuse together."""
+        found = {lost.message: lost for rank in self._checkpoint.ranks for lost in rank.lost}
+        return [message for message, lost in found.items() if not self._program.ignore.covers(lost.path)]
+
+    def check_program(self) -> None:
+        program, scan = self._program, self._take_scan()
+        self._refuse_losses()
+        self._compare_settings(scan)
+        self._follow_devices(0)
+        check_program(self.record, program.tracker, scan, program.ignore)
+        if self._ending is not None:
+            program.retrace = retrace(self._context.options.directory, self._differences, self._ending.steps)
+        self._set_up = scan
+        self._files.resume()
+
+    def _refuse_losses(self) -> None:
+        if not (losses := self.losses()):
+            return
+        store, said = self._context.store, " ".join(losses[:_MOST_TOLD]).removesuffix(".")
+        cause = f"{self._checkpoint.name} lacks something that an exact resume needs. Its run said: {said}"
+        exact = [name for name in store.names() if store.summary(name).is_exact]
+        refuse_inexact(cause, way_back(str(store), exact), page="not-restored")
+
+    def _compare_settings(self, scan: Scan) -> None:
+        program, now, saved = self._program, self.record.now, self.record.settings
+        restored = {it.path for it in now.nodes if it.whole is not None or it.table is not None}
+        restored |= {slots.join(it.path, place) for it in now.nodes for place, _ in it.slots}
+        found = compare_settings(saved, program.settings, restored)
+        if self._is_older:  # it hashed credentials, and each element of a window, so these differ
+            windows = {node.path for node in scan.nodes if isinstance(node.array, Windows)}
+            found = [it for it in found if HIDDEN not in str(it.found) and not (it.is_data and it.path in windows)]
+        self._differences = [change for change in found if not program.ignore.matches(change.path)]
+        fed = tuple(f"{loop.data}." for loop in self.record.history.values() if loop.data is not None)
+        for change in self._differences:
+            if change.kind == SHAPE and change.path.startswith(fed):
+                refuse_change(change.path, change.saved, change.found)
+            if change.saved_wins:
+                program.settings[change.path] = saved[change.path]
+
+    def _follow_devices(self, depth: int) -> None:
+        """Maps the saved devices to the present ones. It runs at each loop, as the code above may make the model."""
+        for saved in self.record.devices[depth : depth + 1]:
+            self._program.note_devices(depth, saved)
+
+    def has_other_settings(self) -> bool:
+        return any(change.kind != VALUE or not change.saved_wins for change in self._differences)
+
+    def check_inputs(self, is_over: bool) -> None:
+        if is_over:
+            refuse_reuse(self._context.options.directory, self._differences)
+        changes = [it for it in self._differences if it.is_data and not self._files.vouches_for(it.path)]
+        for change in changes[:_MOST_TOLD]:
+            refuse_inexact(change.plainly(), SAME_DATA, page="data-changed")
+
+    # The replay
+
+    def before_inner_loop(self, loop: Pass) -> None:
+        self._program.refresh()  # for the generators and the weights as they are now
+        self._follow_devices(loop.depth)
+
+    @restoring()
+    def rewind(self, past: SavedState, chain: list[Level], key: str = "") -> None:
+        loop = chain[-1].loop
+        restore = self._restore_of(self._fitting(past), self._take_scan(), loop)
+        restore.feeding = feeding(chain)
+        if isinstance(restore, PartialRestore) and not (loop.depth or key or past.is_first):
+            pasts = [past for it in self.record.loops for past in (it.start, *dict(it.finished).values()) if past]
+            restore.borrow_large_values({name for past in pasts for name in past.read})
+        # Settling a model may involve the other ranks, and settling a log cannot be undone. So those wait.
+        for handler in restore.apply():
+            if handler.role is Role.OPTIMIZER:
+                handler.settle()
+        self._files.rewind(loop.depth, key)
+
+    def _restore_of(self, past: SavedState, scan: Scan, loop: Pass) -> Restore:
+        program = self._program
+        if self._is_older:
+            self._save = self._save or program.restore(scan, self.record.now)
+            return PartialRestore(program.tracker, scan, past, program.ignore, self._save)
+        named = Prospects(program.code, (), self._context.guards).names_between_loops(loop.driver)
+        return program.restore(scan, past, named)
+
+    def _fitting(self, past: SavedState) -> SavedState:
+        """If the world size has changed, a rank's shards no longer fit. The save's whole tensors stand in for them."""
+        if not self._is_resized:
+            return past
+        whole = {it.name: it for it in self.record.now.nodes if it.old}
+        nodes = [whole.get(it.name) if _has_shards(it) else it for it in past.nodes]
+        return replace(past, nodes=[it for it in nodes if it is not None])
+
+    # The arrival
+
+    def arrive(self, chain: list[Level]) -> None:
+        scan = self._take_scan()
+        restore = self._program.restore(scan, self.record.now)
+        restore.feeding, restore.calls_every_load = feeding(chain), self._is_older
+        with self._files.arriving(scan), restoring():
+            handlers = restore.apply()
+            self._context.ranks.gather(True)
+            for handler in handlers:
+                handler.settle()
+        self._program.tracker.made.clear()
+        self._save = self._set_up = None
+
+    def tell_differences(self, is_over: bool) -> None:
+        told = [change for change in self._differences if not (change.is_data or (is_over and change.kind == VALUE))]
+        for change in sorted(told, key=lambda it: it.kind == VALUE)[:_MOST_TOLD]:
+            if change.saved_wins and change.kind != VALUE:
+                warn(str(change), page="setting-changed")
+            else:
+                notify(str(change))
+
+    def check_restored(self, are_weights_finite: bool) -> None:
+        scan = self._program.scan()
+        if not self._is_resized:  # else the shards are others now, and the user has consented to that
+            self._refuse_differences(scan)
+        accept_what_loads_left(self._program.tracker, scan, self.record.now)
+        if are_weights_finite:
+            self._program.health.note_healthy(scan)
+
+    def _refuse_differences(self, scan: Scan) -> None:
+        own = differences(self._program.tracker, scan, self.record.now, self._is_older)
+        paths = list(dict.fromkeys(path for found in self._context.ranks.gather(own) for path in found or ()))
+        if paths:
+            cause = f"after the restore, {listed(paths)} is not as {self._checkpoint.name} has it"
+            refuse_inexact(cause, _mirroring(self.record.now, paths), page="failed-check")
+
+
+def _has_shards(record: Record) -> bool:
+    arrays: dict[Array, Array] = {}
+    map_arrays(record, lambda array: arrays.setdefault(array, array))
+    return any("shard" in array.meta for array in arrays)
+
+
+def _mirroring(saved: SavedState, paths: list[str]) -> str:
+    """The remedy for these differences, if they may be the doing of the program's own `load_state_dict`."""
+    owners = [it.path for it in saved.nodes if it.turn is not None]
+    if not owners:
+        return ""
+    remedy = f"Only its own load_state_dict restores {listed(owners)}, so make that mirror its state_dict."
+    is_misplaced = any(it.path in paths for it in saved.nodes if it.turn is not None or it.position is not None)
+    return remedy if is_misplaced else f"{remedy} If it changes a value on purpose, pass ignore={paths[:_MOST_TOLD]!r}."
