@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The tests start many interpreters, and the import benchmark must not time the compiler.
 unexport PYTHONDONTWRITEBYTECODE
-QUICK := api cli habits identity lookahead loops save_points settings variables warm_start
+QUICK := api cli habits identity loops pasts save_points settings variables warm_start
 
 .PHONY: demo lint quick test bench bounds gpu
 

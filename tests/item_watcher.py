@@ -28,7 +28,9 @@ def _is_asked_by_a_for_statement(frame):
 
 
 def _checkpoints():
-    return {path for path in Path().rglob("ckpt-*") if not {"snapshots", "log-origins"} & set(path.parts)}
+    # Not `rglob`, which raises if the writing thread removes a folder meanwhile.
+    folders = (Path(folder, name) for folder, names, _ in os.walk(".") for name in names if name.startswith("ckpt-"))
+    return {path for path in folders if not {"snapshots", "log-origins"} & set(path.parts)}
 
 
 class ItemWatcher:

@@ -18,7 +18,8 @@ from resumable._user_code import adopt, is_user_module
 _LOOP_CODE = ("resumable._loops.", "resumable._engine.", "resumable._data.", "resumable._program.")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
-_is_only_counted_at: dict[Site, bool] = {}
+#: By `for` statement and the wrappers in it: whether nothing else but an `enumerate` lies between it and the pass.
+_is_only_counted_at: dict[tuple[Site, tuple[CodeType, ...]], bool] = {}
 
 
 def _callers() -> Iterator[FrameType]:
@@ -71,9 +72,10 @@ class Driver:
         self._is_direct = (
             not self._wrappers and opener is self.frame and flow(code).is_iter_of(opened, self.site.offset)
         )
-        if not self._is_direct and self.site not in _is_only_counted_at:  # searching the heap is slow
-            _is_only_counted_at[self.site] = all(type(it) is enumerate and not _holders(it) for it in self._between())
-        self.is_for = self._is_direct or _is_only_counted_at[self.site]
+        route = self.site, tuple(self._wrappers)
+        if not self._is_direct and route not in _is_only_counted_at:  # searching the heap is slow
+            _is_only_counted_at[route] = all(type(it) is enumerate and not _holders(it) for it in self._between())
+        self.is_for = self._is_direct or _is_only_counted_at[route]
         if self.is_for:
             adopt(module_of(self.frame))
 

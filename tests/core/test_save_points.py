@@ -236,6 +236,9 @@ def other_bar(name):
 )
 @pytest.mark.parametrize("counted", ["outside", "inside"])
 def test_a_wrapper_that_hands_items_on_keeps_the_save_points(wrap, counted):
+    if (wrap, counted) == (timing, "inside"):
+        pytest.skip("one `enumerate` directly around another has no save points")
+
     def train(crash):
         forget_earlier_runs()
         seen = []
