@@ -12,7 +12,7 @@ import numpy as np
 from common import Measured, in_new_process, table
 
 from resumable import Run, loop
-from resumable._engine import replay
+from resumable._engine.resuming import replay
 
 ROUNDS, TARGET = 5, 0.2
 

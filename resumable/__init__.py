@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from resumable._progress import Progress
     from resumable._protocols import Adapter, Bar, Stateful
     from resumable._run import Run, checkpointed, current
-    from resumable._storage.checkpoint import Checkpoint
-    from resumable._storage.load import load
-    from resumable._storage.store import Store
+    from resumable._storage.directory.load import load
+    from resumable._storage.directory.store import Store
+    from resumable._storage.reading.checkpoint import Checkpoint
 
 # Without `tqdm` and `trange`: `from resumable import *` must not replace the real ones in a script.
 __all__ = [
@@ -49,9 +49,9 @@ _HOMES = {
     "_progress": "Progress",
     "_protocols": "Adapter Bar Stateful",
     "_run": "Run checkpointed current",
-    "_storage.checkpoint": "Checkpoint",
-    "_storage.load": "load",
-    "_storage.store": "Store",
+    "_storage.reading.checkpoint": "Checkpoint",
+    "_storage.directory.load": "load",
+    "_storage.directory.store": "Store",
 }
 
 if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any misspelt name

@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 
 from msgspec import MsgspecError
 
+from resumable._cpython.frames import module_of, outward
+from resumable._cpython.user_code import is_user_module
 from resumable._credentials.known import hide
-from resumable._frames import module_of, outward
-from resumable._streams import leaving_nothing_behind, write_through
-from resumable._user_code import is_user_module
+from resumable._system.streams import leaving_nothing_behind, write_through
 
 #: The exceptions that Python or msgspec may raise while decoding malformed data.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, MsgspecError)

@@ -10,15 +10,14 @@ from pathlib import Path
 from types import FrameType
 
 from resumable._consent import CONSENT_VARIABLE, Ledger, keeping
-from resumable._engine.context import Context, Phase
 from resumable._engine.engine import Engine
-from resumable._engine.levels import Level
-from resumable._engine.observers import NoLoopYet, Observer, StatusFile
-from resumable._engine.ranks import Ranks, Solo
-from resumable._engine.saver import FINAL
-from resumable._engine.setbacks import Setbacks
+from resumable._engine.saving.saver import FINAL
+from resumable._engine.shared.context import Context, Phase
+from resumable._engine.shared.levels import Level
+from resumable._engine.shared.observers import NoLoopYet, Observer, StatusFile
+from resumable._engine.shared.ranks import Ranks, Solo
+from resumable._engine.shared.setbacks import Setbacks
 from resumable._engine.signals import SignalHandler
-from resumable._entry_points import load_plugin
 from resumable._errors import Abandoned, ResumeError, Stopped, notify, stopped
 from resumable._options import DRILL_VARIABLE, EXIT_FILE_VARIABLE, Options, backend, switched_on
 from resumable._plugins import adapters, ask, hearing_writers
@@ -26,14 +25,15 @@ from resumable._program import warm_start
 from resumable._program.state import ProgramState
 from resumable._progress import describe
 from resumable._records import Ending
-from resumable._retry import PAUSES, retrying
 from resumable._services import Services
-from resumable._state.graph import Scan
-from resumable._state.layouts import require_known_layouts
-from resumable._state.scopes import Reach
-from resumable._state.tracker import Tracker
-from resumable._storage.identity import establish_id
-from resumable._storage.store import Store
+from resumable._state.base.scopes import Reach
+from resumable._state.builtin.layouts import require_known_layouts
+from resumable._state.changes.tracker import Tracker
+from resumable._state.scan.graph import Scan
+from resumable._storage.directory.identity import establish_id
+from resumable._storage.directory.store import Store
+from resumable._system.entry_points import load_plugin
+from resumable._system.retry import PAUSES, retrying
 
 
 def _reach(options: Options) -> Callable[[], Reach]:

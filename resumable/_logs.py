@@ -8,7 +8,7 @@ from typing import Any
 
 from resumable._paths import local_path
 from resumable._protocols import Handler, Role
-from resumable._state import files
+from resumable._state.builtin import files
 
 
 class LogFile:

@@ -14,10 +14,10 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from resumable._entry_points import load_plugin, registered
+from resumable._cpython.user_code import is_user_module
 from resumable._errors import BadOption
 from resumable._protocols import Bar
-from resumable._user_code import is_user_module
+from resumable._system.entry_points import load_plugin, registered
 
 Backend = Callable[..., Bar]
 BarChoice = str | bool | Backend | type | ModuleType | None

@@ -10,14 +10,14 @@ from types import ModuleType
 from typing import Any
 
 from resumable._arrays import LiveArray
-from resumable._entry_points import load_plugin, registered
+from resumable._cpython.user_code import is_namesake
 from resumable._errors import ResumeError
-from resumable._imports import watching_imports
 from resumable._protocols import Adapter
-from resumable._user_code import is_namesake
+from resumable._system.entry_points import load_plugin, registered
+from resumable._system.imports import watching_imports
 
 #: These are given by name, because their modules import this one.
-_BUILT_IN = ("resumable._state.python:PythonAdapter", "resumable._state.standard:StandardAdapter")
+_BUILT_IN = ("resumable._state.builtin.python:PythonAdapter", "resumable._state.builtin.standard:StandardAdapter")
 
 
 def adapters() -> tuple[Adapter, ...]:

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from resumable._cpython.looking import is_huge
 from resumable._credentials.known import hide
-from resumable._looking import is_huge
 
 Metric = float | int | str
 UNNAMED = "loop"

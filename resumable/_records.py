@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 
 from resumable._arrays import Array
 from resumable._consent import Lost
-from resumable._files.entries import Origin
-from resumable._files.pasts import Past
+from resumable._files.journal.entries import Origin
+from resumable._files.journal.pasts import Past
 
 #: An encoded value. See `tree.py`.
 Tree = Any
@@ -129,7 +129,7 @@ class Ending(Struct):
 
 
 class CarriedFile(Struct):
-    """A file's content at the save. See `_files/logs.py`."""
+    """A file's content at the save. See `_files/journal/logs.py`."""
 
     path: str
     content: Tree = None  # None if there was no file

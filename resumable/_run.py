@@ -15,16 +15,16 @@ from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
 
 from resumable import _options
+from resumable._cpython.frames import calling_module
+from resumable._cpython.user_code import adopt
 from resumable._errors import BadOption, WrongPlace, WrongType
-from resumable._frames import calling_module
 from resumable._job import Job
 from resumable._options import DEFAULT_SIGNALS, BarChoice, Duration, Location, Options
 from resumable._paths import warn_of_unset_variable
 from resumable._plugins import blame_version
 from resumable._progress import Progress
-from resumable._storage.identity import await_id
-from resumable._storage.store import Store
-from resumable._user_code import adopt
+from resumable._storage.directory.identity import await_id
+from resumable._storage.directory.store import Store
 
 P = ParamSpec("P")
 R = TypeVar("R")

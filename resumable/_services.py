@@ -11,16 +11,16 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from resumable._cpython.user_code import is_namesake
 from resumable._credentials.known import to_hash
-from resumable._engine.context import Context, Phase
-from resumable._engine.observers import Observer
-from resumable._entry_points import load_plugin, registered
+from resumable._engine.shared.context import Context, Phase
+from resumable._engine.shared.observers import Observer
 from resumable._errors import MALFORMED, ResumeError
-from resumable._imports import watching_imports
 from resumable._protocols import Service
-from resumable._storage.identity import Notes, new_id
-from resumable._storage.tensor_files import checksum
-from resumable._user_code import is_namesake
+from resumable._storage.directory.identity import Notes, new_id
+from resumable._storage.format.tensor_files import checksum
+from resumable._system.entry_points import load_plugin, registered
+from resumable._system.imports import watching_imports
 
 
 def _program() -> str:

@@ -3,26 +3,26 @@
 from resumable._arrays import Array, Lent, LiveArray, Rows, Span, empty_bytes
 from resumable._children.helpers import tending_helpers
 from resumable._consent import allows_inexact, refuse_inexact, warn_of_loss
+from resumable._cpython.frames import calling_objects
+from resumable._cpython.user_code import is_user_module
 from resumable._errors import Mismatch, Unstorable, notify, warn
-from resumable._files.hearing import writing
-from resumable._frames import calling_objects
+from resumable._files.hearing.hearing import writing
 from resumable._loops.open_loops import is_looping, skip_items
 from resumable._loops.sources import source_for
 from resumable._plugins import live_array
-from resumable._process import files_being_written, started_at
 from resumable._protocols import Adapter, Guard, Handler, Launch, Role, Service, Skip, Source, Switch, Team
-from resumable._signals import blocked, catching, stop_signals
-from resumable._state.clock import has_launch_stamp
-from resumable._state.files import look_for_logs, put_back, read_content, set_tail_aside
-from resumable._state.generators import generators_in
-from resumable._state.python import StatefulHandler
-from resumable._state.restore import preserving_generators
-from resumable._state.stateful_sources import StatefulSource
-from resumable._state.windows import windowed
-from resumable._storage.claim import this_process
-from resumable._storage.volume import Volume
-from resumable._streams import is_terminal, write_through
-from resumable._user_code import is_user_module
+from resumable._state.base.clock import has_launch_stamp
+from resumable._state.base.windows import windowed
+from resumable._state.builtin.files import look_for_logs, put_back, read_content, set_tail_aside
+from resumable._state.builtin.python import StatefulHandler
+from resumable._state.builtin.stateful_sources import StatefulSource
+from resumable._state.snapshot.generators import generators_in
+from resumable._state.snapshot.restore import preserving_generators
+from resumable._storage.directory.claim import this_process
+from resumable._storage.directory.volume import Volume
+from resumable._system.process import files_being_written, started_at
+from resumable._system.signals import blocked, catching, stop_signals
+from resumable._system.streams import is_terminal, write_through
 
 __all__ = [
     "Adapter",

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import item_watcher
 import resumable
-from resumable._entry_points import registered
 from resumable._plugins import adapters
+from resumable._system.entry_points import registered
 
 
 def run(request):

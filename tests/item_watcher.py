@@ -13,7 +13,7 @@ from dis import opname
 from pathlib import Path
 
 import resumable
-from resumable._files.hearing import unheard
+from resumable._files.hearing.hearing import unheard
 
 #: Holds a plan: the file to `log` to, and perhaps the items to `save_after` and `kill_at`, or to `terminate_at`.
 VARIABLE = "ITEM_WATCHER"

@@ -4,7 +4,7 @@ import runpy
 import sys
 
 from resumable import _arrays
-from resumable._state import thresholds
+from resumable._state.base import thresholds
 
 THRESHOLDS = {name: value for name, value in vars(thresholds).items() if name.isupper()} | {"SAMPLES": _arrays.SAMPLES}
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from resumable._children import harm, witness
 from resumable._children.witness import Process, census, look_at
 from resumable._errors import notify
-from resumable._signals import blocked, stop_signals
+from resumable._system.signals import blocked, stop_signals
 
 #: Seconds that a scheduler may take to signal one process after another.
 _SPREAD = 0.1

@@ -12,8 +12,8 @@ import xxhash
 from resumable._arrays import Array
 from resumable._plugins import adapter_named, adapters
 from resumable._protocols import Handler
-from resumable._state.restore import load_object
-from resumable._state.tree import freeze, thaw
+from resumable._state.codec.tree import freeze, thaw
+from resumable._state.snapshot.restore import load_object
 
 #: A generator is known by its adapter and its key in that one's state; or by "" and its number among the source's own.
 Key = tuple[str, str]

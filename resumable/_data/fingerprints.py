@@ -8,15 +8,15 @@ from typing import Any
 
 import xxhash
 
+from resumable._cpython.looking import is_a
+from resumable._cpython.user_code import is_user_module
 from resumable._credentials.known import to_hash
-from resumable._looking import is_a
 from resumable._plugins import ask
 from resumable._protocols import END
-from resumable._state import slots
-from resumable._state.rewriting import is_text_array, steady_digest
-from resumable._state.thresholds import ITEM_DEPTH, ITEM_MOST_ITEMS, ITEM_MOST_PARTS, ITEM_SMALL_BYTES, LARGE_BYTES
-from resumable._state.tree import is_atom
-from resumable._user_code import is_user_module
+from resumable._state.base import slots
+from resumable._state.base.thresholds import ITEM_DEPTH, ITEM_MOST_ITEMS, ITEM_MOST_PARTS, ITEM_SMALL_BYTES, LARGE_BYTES
+from resumable._state.codec.rewriting import is_text_array, steady_digest
+from resumable._state.codec.tree import is_atom
 
 
 class _Hash:

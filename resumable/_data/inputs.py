@@ -12,18 +12,18 @@ from itertools import cycle, islice
 from types import CellType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any, NamedTuple
 
-from resumable._bytecode import all_names, loaded_variables, operands
+from resumable._cpython.bytecode import all_names, loaded_variables, operands
+from resumable._cpython.frames import read_locals
+from resumable._cpython.looking import defines, is_a
+from resumable._cpython.user_code import is_user_module
 from resumable._errors import Unstorable
-from resumable._frames import read_locals
-from resumable._looking import defines, is_a
 from resumable._plugins import adapter_named, ask
 from resumable._protocols import Handler, Role
-from resumable._state import slots
-from resumable._state.harmless import is_harmless
-from resumable._state.in_flight import is_awaited
-from resumable._state.reading import is_outside
-from resumable._state.tree import Encoder, is_atom, tree_digest
-from resumable._user_code import is_user_module
+from resumable._state.base import slots
+from resumable._state.base.in_flight import is_awaited
+from resumable._state.builtin.harmless import is_harmless
+from resumable._state.codec.tree import Encoder, is_atom, tree_digest
+from resumable._state.scan.reading import is_outside
 
 _MOST_OBJECTS, _MOST_ITEMS = 1000, 32
 #: Larger arrays and containers are only sampled.

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from resumable._bytecode import nested_code
+from resumable._cpython.bytecode import nested_code
+from resumable._cpython.user_code import is_user_module
 from resumable._data.inputs import Inputs
 from resumable._plugins import ask
-from resumable._state import randomness
-from resumable._user_code import is_user_module
+from resumable._state.builtin import randomness
 
 #: By module and name, what hands out results as they happen to finish.
 _UNORDERED = {

@@ -14,7 +14,7 @@ from resumable._data.inputs import Inputs
 from resumable._data.racing import race_in
 from resumable._progress import is_time_to_look
 from resumable._protocols import Skip, Source
-from resumable._state.tree import freeze, thaw
+from resumable._state.codec.tree import freeze, thaw
 
 MAX_DRAWS_BYTES = 128 << 20
 #: If, after this many items, recording takes over this share of the time, unused generators are no longer read.

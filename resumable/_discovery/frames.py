@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from resumable._bytecode import all_names, operands
 from resumable._consent import Line
-from resumable._frames import module_of, outward, read_locals, write_local
-from resumable._liveness import global_names, imported_modules, variables
-from resumable._state.scopes import Reach, Scope, Variable
-from resumable._user_code import is_user_module
+from resumable._cpython.bytecode import all_names, operands
+from resumable._cpython.frames import module_of, outward, read_locals, write_local
+from resumable._cpython.liveness import global_names, imported_modules, variables
+from resumable._cpython.user_code import is_user_module
+from resumable._state.base.scopes import Reach, Scope, Variable
 
 
 class Locals(Scope):

@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from resumable._engine.context import Context, Phase
-from resumable._engine.directory import Directory
-from resumable._engine.forecast import Forecast
-from resumable._engine.history import History
-from resumable._engine.levels import Level
-from resumable._engine.notices import Notices
-from resumable._engine.parts import Bookmark
-from resumable._engine.ranks import Ranks
-from resumable._engine.replay import Replay
-from resumable._engine.save_points import Facts, Obstacle, obstacle
-from resumable._engine.saver import Saver
-from resumable._engine.stepper import Stepper
+from resumable._engine.resuming.directory import Directory
+from resumable._engine.resuming.replay import Replay
+from resumable._engine.saving.forecast import Forecast
+from resumable._engine.saving.history import History
+from resumable._engine.saving.notices import Notices
+from resumable._engine.saving.saver import Saver
+from resumable._engine.saving.stepper import Stepper
+from resumable._engine.shared.context import Context, Phase
+from resumable._engine.shared.levels import Level
+from resumable._engine.shared.parts import Bookmark
+from resumable._engine.shared.ranks import Ranks
+from resumable._engine.shared.save_points import Facts, Obstacle, obstacle
 from resumable._loops.open_loops import OpenLoops, local, running
 from resumable._loops.passes import Pass
 from resumable._options import Backend

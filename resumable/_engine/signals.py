@@ -11,15 +11,15 @@ from typing import NoReturn
 
 from resumable._children import pools
 from resumable._children.watch import Watch
-from resumable._engine.context import Context, Phase
 from resumable._engine.engine import Engine
-from resumable._engine.observers import Observer
-from resumable._engine.ranks import Stop
+from resumable._engine.shared.context import Context, Phase
+from resumable._engine.shared.observers import Observer
+from resumable._engine.shared.ranks import Stop
 from resumable._errors import notify, stopped
 from resumable._loops import meter
 from resumable._loops.passes import Pass
 from resumable._plugins import adapters
-from resumable._signals import catching, is_caught
+from resumable._system.signals import catching, is_caught
 
 #: A repeat within this many seconds is not a second signal: a launcher forwards signals that its ranks also got.
 _ECHO, _ECHO_BETWEEN_RANKS = 0.25, 1.0

@@ -14,13 +14,13 @@ from resumable._loops.open_loops import skip_items
 from resumable._loops.sources import source_for
 from resumable._protocols import END, Handler, Role
 from resumable._records import SavedState, map_arrays, set_fields
-from resumable._state.capture import capture
-from resumable._state.generators import scan_data
-from resumable._state.graph import Scan
-from resumable._state.restore import Restore
-from resumable._state.tracker import Tracker
-from resumable._state.tree import Encoded, freeze, thaw
-from resumable._state.undo import Undo
+from resumable._state.changes.tracker import Tracker
+from resumable._state.codec.tree import Encoded, freeze, thaw
+from resumable._state.scan.graph import Scan
+from resumable._state.snapshot.capture import capture
+from resumable._state.snapshot.generators import scan_data
+from resumable._state.snapshot.restore import Restore
+from resumable._state.snapshot.undo import Undo
 
 T = TypeVar("T")
 

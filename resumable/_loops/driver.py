@@ -9,11 +9,11 @@ from itertools import dropwhile, pairwise, takewhile
 from types import CodeType, FrameType, GeneratorType
 from typing import Any
 
-from resumable._bytecode import Site, flow
-from resumable._frames import module_of, outward, read_locals
+from resumable._cpython.bytecode import Site, flow
+from resumable._cpython.frames import module_of, outward, read_locals
+from resumable._cpython.user_code import adopt, is_user_module
 from resumable._loops import counters
 from resumable._loops.wrappers import hands_items_on
-from resumable._user_code import adopt, is_user_module
 
 _LOOP_CODE = ("resumable._loops.", "resumable._engine.", "resumable._data.", "resumable._program.")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from resumable._errors import WrongType
 from resumable._loops.loop import Loop, make_spec
-from resumable._streams import is_terminal
+from resumable._system.streams import is_terminal
 
 T = TypeVar("T")
 

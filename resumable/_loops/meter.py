@@ -4,7 +4,7 @@ import math
 import time
 from typing import Any
 
-from resumable._looking import is_orderly
+from resumable._cpython.looking import is_orderly
 from resumable._plugins import ask
 from resumable._progress import Metric, Progress, to_metric
 from resumable._protocols import Bar

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, Protocol
 
+from resumable._cpython.looking import text_of
 from resumable._errors import ResumeError, notify
-from resumable._looking import text_of
 from resumable._loops import meter
 from resumable._loops.guarded_bar import GuardedBar
 from resumable._loops.passes import Pass, Spec, Supervisor

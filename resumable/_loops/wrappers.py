@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import count, takewhile
 from types import CodeType
 
-from resumable._bytecode import flow, variable_uses
+from resumable._cpython.bytecode import flow, variable_uses
 
 _ASKING = ("FOR_ITER", "SEND")
 

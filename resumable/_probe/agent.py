@@ -11,11 +11,11 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from resumable._engine.observers import Observer
+from resumable._engine.shared.observers import Observer
 from resumable._loops.passes import Pass
 from resumable._options import DRILL_VARIABLE
 from resumable._progress import Progress
-from resumable._storage.tensor_files import checksum
+from resumable._storage.format.tensor_files import checksum
 
 _runs: Counter[str] = Counter()  # entered in this process, by plan
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from resumable._user_code import is_user_module
+from resumable._cpython.user_code import is_user_module
 
 Parts = list[tuple[str, Any]]  # each with its step in a path, such as `.weight`
 

@@ -21,7 +21,7 @@ def install(watching_imports: Callable[..., Any]) -> None:
         services, scratch = entry_points(group="resumable.services"), json.loads(os.environ[_JOURNAL])[0]
 
         def isolate(name: str) -> None:
-            from resumable._user_code import is_namesake
+            from resumable._cpython.user_code import is_namesake
 
             if not is_namesake(name, "services"):
                 _patches.enter_context(services[name].load().isolated(tempfile.mkdtemp(dir=scratch)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import deque
 
-from resumable._files.entries import look
+from resumable._files.journal.entries import look
 from resumable._probe.writes import Ground
 
 MAX_SURVEYED = 50_000  # entries below the working directory

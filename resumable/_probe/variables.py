@@ -5,10 +5,10 @@ import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
+from resumable._cpython.user_code import is_user_module
 from resumable._plugins import adapters
 from resumable._probe.liveness import dead_names
 from resumable._probe.parts import GeneratorState
-from resumable._user_code import is_user_module
 
 
 class Variable(NamedTuple):

@@ -13,7 +13,7 @@ from resumable._errors import InexactWarning
 from resumable._probe import clock, survey, writes
 from resumable._probe.variables import variables
 from resumable._probe.walk import Walk
-from resumable._process import files_being_written, mapped_files
+from resumable._system.process import files_being_written, mapped_files
 
 STREAMS = {"stdout": 1, "stderr": 2}
 _FILE_CLOCK_TICK = 0.02  # seconds within which two writes may get the same time stamp

@@ -12,12 +12,12 @@ import shutil
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from resumable._files import taps
-from resumable._files.bounds import JOURNAL, is_within
-from resumable._files.entries import Found, look
-from resumable._files.hearing import unheard
-from resumable._files.journal import MOST_COPIED_BYTES, Journal, Line, listing
-from resumable._files.recorder import Recorder
+from resumable._files.hearing import taps
+from resumable._files.hearing.bounds import JOURNAL, is_within
+from resumable._files.hearing.hearing import unheard
+from resumable._files.hearing.recorder import Recorder
+from resumable._files.journal.entries import Found, look
+from resumable._files.journal.journal import MOST_COPIED_BYTES, Journal, Line, listing
 
 VARIABLE = "RESUMABLE_DRILL_JOURNAL"
 _SYSTEM = ("/dev", "/proc", "/sys", "/run")

@@ -8,15 +8,15 @@ from typing import Any
 
 from resumable._data.fingerprints import matches, next_item, outer_item
 from resumable._data.tape import Tape
-from resumable._engine.parts import Bookmark
+from resumable._engine.shared.parts import Bookmark
 from resumable._loops.passes import Pass
 from resumable._program.program import Program
 from resumable._protocols import Skip
 from resumable._records import LoopRecord, Opening
-from resumable._state.capture import random_state
-from resumable._state.generators import Generators, scan_data
-from resumable._state.restore import set_random_state
-from resumable._state.tree import freeze, thaw
+from resumable._state.codec.tree import freeze, thaw
+from resumable._state.snapshot.capture import random_state
+from resumable._state.snapshot.generators import Generators, scan_data
+from resumable._state.snapshot.restore import set_random_state
 
 
 class TapedBookmark(Bookmark):

@@ -6,16 +6,16 @@ import os
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from resumable._engine.context import Context
-from resumable._engine.directory import last_ending
-from resumable._files.bounds import JOURNAL
+from resumable._engine.resuming.directory import last_ending
+from resumable._engine.shared.context import Context
+from resumable._files.hearing.bounds import JOURNAL
 from resumable._program.program import Program
-from resumable._state.clock import has_launch_stamp
-from resumable._state.graph import Scan
-from resumable._state.settings import compare_settings, retrace
-from resumable._state.undo import Undo
-from resumable._state.weights import Weights
-from resumable._storage.store import LOG_ORIGINS
+from resumable._state.base.clock import has_launch_stamp
+from resumable._state.changes.settings import compare_settings, retrace
+from resumable._state.changes.weights import Weights
+from resumable._state.scan.graph import Scan
+from resumable._state.snapshot.undo import Undo
+from resumable._storage.directory.store import LOG_ORIGINS
 
 #: For each directory, how to undo what its last run in this process did. See `Undo`.
 _undos: dict[str, Undo] = {}

@@ -3,8 +3,8 @@
 import gc
 from collections.abc import Iterable, Iterator
 
-from resumable._engine.levels import Level
-from resumable._looking import is_a
+from resumable._cpython.looking import is_a
+from resumable._engine.shared.levels import Level
 from resumable._program.bookmark import TapedBookmark
 
 _WRAPPERS = 3  # how many layers of wrappers, such as `enumerate`, are searched for inner iterators

@@ -9,30 +9,30 @@ from typing import Any
 
 from resumable._arrays import Array
 from resumable._consent import Ledger
+from resumable._cpython.user_code import adopt_importers
 from resumable._credentials.known import Credentials, environment
 from resumable._errors import ResumeError, Unstorable
 from resumable._options import Options
 from resumable._plugins import adapters
 from resumable._protocols import Role
 from resumable._records import SavedState, Settings
-from resumable._state import in_flight
-from resumable._state.bystanders import Bystanders
-from resumable._state.generators import Generators
-from resumable._state.graph import Scan
-from resumable._state.ignoring import Ignored
-from resumable._state.named_texts import named_texts
-from resumable._state.nodes import Node
-from resumable._state.orders import Orders, read_orders
-from resumable._state.reading import Defers
-from resumable._state.restore import Restore
-from resumable._state.scopes import GIVEN, HELD, Reach, Scope
-from resumable._state.settings import Retrace, read_settings
-from resumable._state.surroundings import Surroundings
-from resumable._state.tracker import Tracker
-from resumable._state.transient import Replacements
-from resumable._state.tree import Encoder
-from resumable._state.weights import Health, Weights
-from resumable._user_code import adopt_importers
+from resumable._state.base import in_flight
+from resumable._state.base.ignoring import Ignored
+from resumable._state.base.nodes import Node
+from resumable._state.base.scopes import GIVEN, HELD, Reach, Scope
+from resumable._state.changes.orders import Orders, read_orders
+from resumable._state.changes.settings import Retrace, read_settings
+from resumable._state.changes.tracker import Tracker
+from resumable._state.changes.weights import Health, Weights
+from resumable._state.codec.tree import Encoder
+from resumable._state.scan.bystanders import Bystanders
+from resumable._state.scan.graph import Scan
+from resumable._state.scan.named_texts import named_texts
+from resumable._state.scan.reading import Defers
+from resumable._state.scan.surroundings import Surroundings
+from resumable._state.scan.transient import Replacements
+from resumable._state.snapshot.generators import Generators
+from resumable._state.snapshot.restore import Restore
 
 
 class Program:

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from resumable._arrays import Array
 from resumable._consent import refuse_inexact, way_back
 from resumable._credentials.known import HIDDEN
-from resumable._engine.context import Context
-from resumable._engine.levels import Level
-from resumable._engine.prospects import Prospects
-from resumable._engine.replay import SAME_DATA, refuse_change
-from resumable._engine.state import Resume
+from resumable._engine.resuming.replay import SAME_DATA, refuse_change
+from resumable._engine.shared.context import Context
+from resumable._engine.shared.levels import Level
+from resumable._engine.shared.prospects import Prospects
+from resumable._engine.shared.state import Resume
 from resumable._errors import listed, notify, warn
 from resumable._loops.passes import Pass
 from resumable._plugins import restoring
@@ -20,19 +20,19 @@ from resumable._program.files.keeper import Files
 from resumable._program.program import Program
 from resumable._protocols import Role
 from resumable._records import Ending, RankRecord, Record, SavedState, map_arrays
-from resumable._state import slots
-from resumable._state.checking import differences
-from resumable._state.fit import check_program
-from resumable._state.graph import Scan
-from resumable._state.orders import put_in_order
-from resumable._state.own_loads import accept_what_loads_left
-from resumable._state.partial_pasts import PartialRestore
-from resumable._state.references import with_credentials
-from resumable._state.restore import Restore
-from resumable._state.settings import SHAPE, VALUE, Difference, compare_settings, refuse_reuse, retrace
-from resumable._state.tracker import Tracker
-from resumable._state.windows import Windows
-from resumable._storage.checkpoint import Checkpoint
+from resumable._state.base import slots
+from resumable._state.base.windows import Windows
+from resumable._state.changes.orders import put_in_order
+from resumable._state.changes.settings import SHAPE, VALUE, Difference, compare_settings, refuse_reuse, retrace
+from resumable._state.changes.tracker import Tracker
+from resumable._state.checks.checking import differences
+from resumable._state.scan.graph import Scan
+from resumable._state.snapshot.fit import check_program
+from resumable._state.snapshot.own_loads import accept_what_loads_left
+from resumable._state.snapshot.partial_pasts import PartialRestore
+from resumable._state.snapshot.references import with_credentials
+from resumable._state.snapshot.restore import Restore
+from resumable._storage.reading.checkpoint import Checkpoint
 
 _MOST_TOLD = 20
 

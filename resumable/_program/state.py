@@ -7,11 +7,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from resumable._arrays import Array
-from resumable._engine.context import Context, Phase
-from resumable._engine.levels import Level
-from resumable._engine.parts import Bookmark, Taken
-from resumable._engine.prospects import Function
-from resumable._engine.state import Resume, State
+from resumable._engine.shared.context import Context, Phase
+from resumable._engine.shared.levels import Level
+from resumable._engine.shared.parts import Bookmark, Taken
+from resumable._engine.shared.prospects import Function
+from resumable._engine.shared.state import Resume, State
 from resumable._loops.passes import Pass
 from resumable._program import warm_start
 from resumable._program.bookmark import TapedBookmark
@@ -21,13 +21,13 @@ from resumable._program.program import Program
 from resumable._program.resuming import ProgramResume
 from resumable._program.taking import Taker
 from resumable._records import Ending, RankRecord, SavedState
-from resumable._state.generators import carries_state
-from resumable._state.graph import Scan
-from resumable._state.scopes import Reach
-from resumable._state.selections import selections
-from resumable._state.settings import refuse_reuse
-from resumable._state.tracker import Tracker, hold
-from resumable._storage.checkpoint import Checkpoint
+from resumable._state.base.scopes import Reach
+from resumable._state.changes.settings import refuse_reuse
+from resumable._state.changes.tracker import Tracker, hold
+from resumable._state.scan.graph import Scan
+from resumable._state.scan.selections import selections
+from resumable._state.snapshot.generators import carries_state
+from resumable._storage.reading.checkpoint import Checkpoint
 
 _OUT_OF_REACH = "its data keeps state from pass to pass, but is out of discovery's reach. Name it in state=."
 

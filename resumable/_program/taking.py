@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from resumable._consent import Concern, Lasts, Lost
 from resumable._credentials.known import environment, hide
-from resumable._engine.context import Context
-from resumable._engine.levels import Level
-from resumable._engine.parts import Taken
+from resumable._engine.shared.context import Context
+from resumable._engine.shared.levels import Level
+from resumable._engine.shared.parts import Taken
 from resumable._errors import listed, notify
 from resumable._plugins import adapters, ask
 from resumable._program.feeding import feeding, owned_by
@@ -20,16 +20,16 @@ from resumable._program.program import Program
 from resumable._progress import Progress
 from resumable._protocols import Guard, Role
 from resumable._records import Ending, RankRecord
-from resumable._state import report
-from resumable._state.capture import Captured, capture
-from resumable._state.graph import Scan
-from resumable._state.references import with_references
-from resumable._state.rewriting import may_be_in
-from resumable._state.selections import holds_unnamed_members
-from resumable._state.tracker import Tracker
-from resumable._state.verdicts import Account, LateModules, stale_traces
-from resumable._storage.draft import Draft
-from resumable._storage.save import Save
+from resumable._state.changes.tracker import Tracker
+from resumable._state.checks import report
+from resumable._state.checks.verdicts import Account, LateModules, stale_traces
+from resumable._state.codec.rewriting import may_be_in
+from resumable._state.scan.graph import Scan
+from resumable._state.scan.selections import holds_unnamed_members
+from resumable._state.snapshot.capture import Captured, capture
+from resumable._state.snapshot.references import with_references
+from resumable._storage.format.draft import Draft
+from resumable._storage.writing.save import Save
 
 
 @dataclass(kw_only=True)

@@ -11,18 +11,18 @@ import re
 
 import msgspec
 
-from resumable._engine.context import Context
+from resumable._engine.shared.context import Context
 from resumable._errors import Damaged, ResumeError, notify
 from resumable._plugins import ask
 from resumable._program.program import Program
-from resumable._state import slots
-from resumable._state.graph import Scan
-from resumable._state.ignoring import ends_in
-from resumable._state.nodes import Node
-from resumable._state.restore import write_place
-from resumable._storage.checkpoint import Checkpoint
-from resumable._storage.load import copy_whole
-from resumable._storage.store import ONLY, Store
+from resumable._state.base import slots
+from resumable._state.base.ignoring import ends_in
+from resumable._state.base.nodes import Node
+from resumable._state.scan.graph import Scan
+from resumable._state.snapshot.restore import write_place
+from resumable._storage.directory.load import copy_whole
+from resumable._storage.directory.store import ONLY, Store
+from resumable._storage.reading.checkpoint import Checkpoint
 
 _CHECKPOINT = re.compile(r"[/\\]ckpt-\d+$")
 _MOST_BYTES = 1 << 20

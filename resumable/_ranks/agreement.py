@@ -13,7 +13,7 @@ import threading
 import time
 from typing import Any
 
-from resumable._engine.ranks import Place, Stop
+from resumable._engine.shared.ranks import Place, Stop
 from resumable._errors import Abandoned
 from resumable._ranks.exchange import POLL, TIMEOUT, Exchange
 

@@ -7,13 +7,13 @@ import time
 from functools import partial
 from typing import Any
 
-from resumable._engine.ranks import Place, Stop, Wishes
+from resumable._engine.shared.ranks import Place, Stop, Wishes
 from resumable._errors import Abandoned
 from resumable._protocols import Team
 from resumable._ranks.agreement import Agreement
 from resumable._ranks.exchange import POLL, Exchange
 from resumable._ranks.pulse import Pulse
-from resumable._storage.save import Save
+from resumable._storage.writing.save import Save
 
 _HASTE = 2.0  # seconds
 

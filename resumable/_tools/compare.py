@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from resumable._arrays import Array
-from resumable._state.ndarrays import as_numpy
-from resumable._state.tree import tree_digest
-from resumable._storage.checkpoint import Checkpoint
+from resumable._state.builtin.ndarrays import as_numpy
+from resumable._state.codec.tree import tree_digest
+from resumable._storage.reading.checkpoint import Checkpoint
 
 GENERATORS = "global generators"
 

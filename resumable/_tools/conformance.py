@@ -13,8 +13,8 @@ from typing import Any
 import resumable
 from resumable._data.fingerprints import fingerprint
 from resumable._plugins import ask
-from resumable._state.capture import random_state
-from resumable._state.tree import freeze, tree_digest
+from resumable._state.codec.tree import freeze, tree_digest
+from resumable._state.snapshot.capture import random_state
 
 _EPOCHS = 3
 

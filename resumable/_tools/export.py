@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from resumable._arrays import Array
-from resumable._entry_points import load_plugin, registered
 from resumable._errors import ResumeError
-from resumable._state.tree import Decoder
-from resumable._state.windows import dense
-from resumable._storage.checkpoint import Checkpoint
-from resumable._storage.tensor_files import write_arrays
-from resumable._storage.volume import Disk
+from resumable._state.base.windows import dense
+from resumable._state.codec.tree import Decoder
+from resumable._storage.directory.volume import Disk
+from resumable._storage.format.tensor_files import write_arrays
+from resumable._storage.reading.checkpoint import Checkpoint
+from resumable._system.entry_points import load_plugin, registered
 from resumable._tools.compare import leaves
 
 

@@ -14,10 +14,10 @@ from resumable._arrays import Array
 from resumable._consent import HOW_TO_CONSENT, way_back
 from resumable._errors import Damaged, ResumeError, listed
 from resumable._progress import Progress, describe
-from resumable._state.report import size_text
-from resumable._storage.checkpoint import Checkpoint
-from resumable._storage.status import STATUS, read_status
-from resumable._storage.store import Store
+from resumable._state.checks.report import size_text
+from resumable._storage.directory.status import STATUS, read_status
+from resumable._storage.directory.store import Store
+from resumable._storage.reading.checkpoint import Checkpoint
 from resumable._tools import compare
 
 #: How far below a folder its runs are looked for.

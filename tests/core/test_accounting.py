@@ -21,8 +21,8 @@ import resumable
 from harness import Child, Crash, assert_exact, results
 from resumable import InexactWarning, ResumeError, Run, loop
 from resumable._program.earlier_runs import forget_earlier_runs
-from resumable._state.capture import capture
-from resumable._state.verdicts import Account
+from resumable._state.checks.verdicts import Account
+from resumable._state.snapshot.capture import capture
 
 SCRIPT = """\
 import hashlib, os, sys, threading

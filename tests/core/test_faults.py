@@ -19,7 +19,7 @@ import resumable
 from harness import TRAINERS, Child, Crash, orphans, results
 from resumable import ResumeError, Run, SaveError, Stopped, Store, loop
 from resumable._program.earlier_runs import forget_earlier_runs
-from resumable._storage import tensor_files
+from resumable._storage.format import tensor_files
 
 PLAIN = TRAINERS / "plain.py"
 

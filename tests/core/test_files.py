@@ -17,8 +17,9 @@ from file_trials import assert_goes_on_exactly, assert_refused, go, kill, tree, 
 from generated.file_deeds import trial
 from harness import wait_until
 from replaying import printed_ignore
-from resumable._files import outputs, taps, threads
-from resumable._files.journal import SMALL_BYTES
+from resumable._files.hearing import taps, threads
+from resumable._files.journal import outputs
+from resumable._files.journal.journal import SMALL_BYTES
 
 APPEND = "with open('out/log.csv', 'a') as file:\n    print(i, file=file)"
 BEST = "np.save(f'out/best-{i}.npy', i)\nif last:\n    os.remove(last)\nlast = f'out/best-{i}.npy'"
@@ -324,7 +325,7 @@ def test_files_that_the_user_has_deleted_stay_deleted():
 
 def test_a_journal_that_cannot_be_written_ends_no_job_and_is_refused():
     set_up = """
-        from resumable._files.journal import Journal
+        from resumable._files.journal.journal import Journal
         def full(*_):
             raise OSError(28, "No space left on device")
     """
@@ -372,7 +373,7 @@ def test_a_kill_just_after_the_journal_is_begun_anew_repeats_no_header():
         log = open('out/log', 'a', buffering=1)
         log.write('header\\n')
         if 'DIE_IN_RESUME' in os.environ:
-            from resumable._files.recorder import Recorder
+            from resumable._files.hearing.recorder import Recorder
             Recorder.forget_the_replay = lambda self: os.kill(os.getpid(), 9)
     """
     write("print(i, file=log)", set_up)

@@ -12,8 +12,9 @@ import pytest
 
 from file_trials import assert_goes_on_exactly, assert_refused, go, kill, tree, write
 from replaying import printed_ignore
-from resumable._files import outputs, set_aside
-from resumable._files.journal import SMALL_BYTES
+from resumable._files.journal import outputs
+from resumable._files.journal.journal import SMALL_BYTES
+from resumable._files.undoing import set_aside
 
 ROW = "print(os.environ.get('RUN', 'run'), i, file=log, flush=True)"
 SHARING = {
@@ -259,7 +260,7 @@ EPOCH_LOG = {"top": "open(f'out/{epoch}', 'w').close()", "body": "print(i, file=
 
 def test_a_replay_that_cannot_be_recorded_is_stopped_before_it_changes_a_file():
     set_up = """
-        from resumable._files.journal import Journal
+        from resumable._files.journal.journal import Journal
         def full(*_):
             raise OSError(28, "No space left on device")
         if os.environ.get("FULL"):

@@ -15,7 +15,7 @@ import resumable
 from harness import Crash
 from resumable import ResumeError, Run, Store, loop
 from resumable._program.earlier_runs import forget_earlier_runs
-from resumable._storage import format, parity
+from resumable._storage.format import format, parity
 from resumable._tools.cli import main
 
 SIZE = 50_000

@@ -12,8 +12,8 @@ import pytest
 
 from harness import Child, Crash
 from resumable import InexactWarning, Run, loop
-from resumable._entry_points import registered
 from resumable._program.earlier_runs import forget_earlier_runs
+from resumable._system.entry_points import registered
 from resumable.adapter import Service
 
 

@@ -18,9 +18,9 @@ import resumable
 from harness import Crash
 from replaying import assert_exact_at_every_step, assert_exact_through_crashes, attempt, tick
 from resumable import InexactWarning, Run, loop
-from resumable._state import batches
-from resumable._state.ndarrays import ArrayRows, NumpyArray
-from resumable._state.tree import freeze, thaw
+from resumable._state.base import batches
+from resumable._state.builtin.ndarrays import ArrayRows, NumpyArray
+from resumable._state.codec.tree import freeze, thaw
 
 Transition = namedtuple("Transition", "state action reward note")
 
@@ -362,7 +362,7 @@ def test_rows_in_a_state_dict_are_columns_and_not_text():
 
 
 def test_a_costly_input_that_changes_unseen_by_the_samples_is_still_saved(monkeypatch):
-    monkeypatch.setattr("resumable._state.tracker._COSTLY", 0)
+    monkeypatch.setattr("resumable._state.changes.tracker._COSTLY", 0)
 
     def trainer(run, loop):
         data = list(map(Sample, range(1100)))

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import resumable
 from harness import TRAINERS, Crash, assert_exact
 from resumable import InexactWarning, Progress, ResumeError, Run, loop
-from resumable._user_code import is_user_module
+from resumable._cpython.user_code import is_user_module
 
 
 def test_a_script_with_a_generator_and_a_log_is_exact_at_every_save_point(tmp_path):

@@ -26,8 +26,8 @@ import resumable
 from harness import Child, Crash, results
 from replaying import assert_exact_at_every_step, assert_exact_through_crashes, attempt, printed_ignore, tick
 from resumable import InexactWarning, ResumeError, Run
-from resumable._engine.observers import NoLoopYet
-from resumable._state import sets
+from resumable._engine.shared.observers import NoLoopYet
+from resumable._state.codec import sets
 
 
 def one_loop(make, use, steps=6):
@@ -414,7 +414,7 @@ def test_a_setting_that_looks_like_the_uptime_is_still_a_setting():
                 total += rate
         return total
 
-    job((time.monotonic() - (time.time() - resumable._process.started_at())) * 0.75)
+    job((time.monotonic() - (time.time() - resumable._system.process.started_at())) * 0.75)
     with pytest.raises(ResumeError, match="finished run with other settings"):
         job(0.5)
 

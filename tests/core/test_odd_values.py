@@ -10,7 +10,7 @@ import pytest
 
 from replaying import assert_exact_through_crashes, assert_goes_on_exactly, assert_warned_and_refused, crash, tick
 from resumable import InexactWarning, ResumeError, Run, loop
-from resumable._state import verdicts
+from resumable._state.checks import verdicts
 
 HUGE = 10**5000
 

@@ -10,7 +10,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 from replaying import assert_exact_through_crashes, assert_goes_on_exactly, attempt, crash, tick
-from resumable._storage import tensor_files
+from resumable._storage.format import tensor_files
 
 
 def test_a_text_over_64_mib_is_saved():

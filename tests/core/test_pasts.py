@@ -12,10 +12,10 @@ import resumable
 from harness import Crash
 from replaying import Steps, tick
 from resumable import Run, loop
-from resumable._engine import forecast
-from resumable._engine.save_points import Obstacle
+from resumable._engine.saving import forecast
+from resumable._engine.shared.save_points import Obstacle
 from resumable._program.earlier_runs import forget_earlier_runs
-from resumable._storage import shelf
+from resumable._storage.writing import shelf
 
 SCRIPT = """
 import contextlib, functools, resumable

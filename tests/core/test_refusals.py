@@ -20,9 +20,11 @@ import resumable.adapter
 from harness import Crash
 from replaying import Steps, assert_exact_at_every_step, attempt, printed_ignore, tick
 from resumable import InexactWarning, ResumeError, Run, loop
-from resumable._engine import waiting
+from resumable._engine.saving import waiting
 from resumable._program.earlier_runs import forget_earlier_runs
-from resumable._state import in_flight, restore, slots, standard
+from resumable._state.base import in_flight, slots
+from resumable._state.builtin import standard
+from resumable._state.snapshot import restore
 from resumable._tools.cli import main
 
 
@@ -200,7 +202,7 @@ def unless_named(name, instead):
         ("held.rng", restore, "load_object", lambda *_: None),
         ("held.items", standard.StandardAdapter, "refill", lambda *_: True),
         ("table", slots, "replace_pairs", lambda mapping, _: mapping.update(seen=np.zeros(2))),
-        ("held.array", resumable._state.ndarrays.NumpyArray, "fill", lambda *_: True),
+        ("held.array", resumable._state.builtin.ndarrays.NumpyArray, "fill", lambda *_: True),
     ],
 )
 def test_a_restore_that_goes_wrong_is_refused(monkeypatch, path, owner, name, fault):

@@ -30,7 +30,7 @@ from replaying import (
 )
 from resumable import InexactWarning, ResumeError, Run, loop
 from resumable._data import tape
-from resumable._state import files
+from resumable._state.builtin import files
 
 
 def beside_a_total(make, use):

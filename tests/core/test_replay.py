@@ -13,7 +13,7 @@ from harness import Crash
 from replaying import Steps, assert_exact_at_every_step, attempt, tick
 from resumable import InexactWarning, ResumeError, Run, loop
 from resumable._data import tape
-from resumable._storage.shelf import Shelf
+from resumable._storage.writing.shelf import Shelf
 
 LARGE = 10_000  # floats: over the size at which an array is no longer copied in any case
 

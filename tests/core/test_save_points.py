@@ -14,8 +14,9 @@ from tqdm import tqdm
 import resumable
 from harness import Crash
 from resumable import Run, Stopped, loop
-from resumable._engine import forecast, observers
-from resumable._engine.save_points import MAX_SIBLINGS, Facts, Obstacle, obstacle
+from resumable._engine.saving import forecast
+from resumable._engine.shared import observers
+from resumable._engine.shared.save_points import MAX_SIBLINGS, Facts, Obstacle, obstacle
 from resumable._loops import counters, meter
 from resumable._program.earlier_runs import forget_earlier_runs
 from resumable._program.program import Program

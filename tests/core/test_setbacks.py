@@ -24,10 +24,10 @@ from hypothesis import strategies as st
 import resumable
 from harness import TRAINERS, Child, Crash, can_isolate, on_small_disk, orphans, results, wait_until
 from resumable import InexactWarning, ResumeError, Run, SaveError, Stopped, Store, loop
-from resumable._engine import setbacks
+from resumable._engine.shared import setbacks
 from resumable._program.earlier_runs import forget_earlier_runs
-from resumable._state.ndarrays import NumpyArray
-from resumable._storage import format, tensor_files
+from resumable._state.builtin.ndarrays import NumpyArray
+from resumable._storage.format import format, tensor_files
 from resumable._tools.cli import main
 
 needs_a_disk = pytest.mark.skipif(not can_isolate(), reason="needs `unshare`, to mount a small disk")
@@ -61,7 +61,7 @@ def disk(monkeypatch):
         return Path("/dev/full").write_bytes(b"x") if disk.is_full else write(*given)
 
     monkeypatch.setattr(tensor_files, "write_arrays", write_arrays)
-    monkeypatch.setattr("resumable._storage.writer.PAUSES", (0.01, 0.01))
+    monkeypatch.setattr("resumable._storage.writing.writer.PAUSES", (0.01, 0.01))
     return disk
 
 
@@ -107,7 +107,7 @@ def test_any_one_failure_of_the_file_system_goes_unnoticed(monkeypatch, function
             raise OSError(errno.EIO, "a hiccup")
         return stock(*given, **options)
 
-    monkeypatch.setattr("resumable._storage.writer.PAUSES", (0, 0))
+    monkeypatch.setattr("resumable._storage.writing.writer.PAUSES", (0, 0))
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
     monkeypatch.setattr(os, function, failing)
     for call in range(1, 10**4, 5 if function == "listdir" else 2 if function == "fsync" else 1):

@@ -18,7 +18,8 @@ import resumable
 from harness import Crash, orphans
 from resumable import LogFile, ResumeError, Run, Store, loop
 from resumable._program.earlier_runs import forget_earlier_runs
-from resumable._storage import holdings, tensor_files
+from resumable._storage.format import tensor_files
+from resumable._storage.writing import holdings
 from resumable._tools.cli import main
 from resumable.adapter import Handler
 

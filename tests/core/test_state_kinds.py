@@ -6,7 +6,8 @@ import random
 import pytest
 
 from harness import TRAINERS, assert_exact
-from resumable._state import caches, sets
+from resumable._state.builtin import caches
+from resumable._state.codec import sets
 
 
 @pytest.mark.parametrize(

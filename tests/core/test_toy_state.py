@@ -7,12 +7,12 @@ import pytest
 from harness import Crash
 from resumable import Run, Store, loop
 from resumable._consent import Ledger
-from resumable._engine.context import Context
 from resumable._engine.engine import Engine
-from resumable._engine.parts import Taken
-from resumable._engine.ranks import Solo
-from resumable._engine.setbacks import Setbacks
-from resumable._engine.state import State
+from resumable._engine.shared.context import Context
+from resumable._engine.shared.parts import Taken
+from resumable._engine.shared.ranks import Solo
+from resumable._engine.shared.setbacks import Setbacks
+from resumable._engine.shared.state import State
 from resumable._options import backend
 from resumable._records import Record, SavedState
 

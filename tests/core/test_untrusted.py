@@ -16,7 +16,7 @@ from test_variables import awkward_values
 import resumable
 from resumable import ResumeError, Run, loop
 from resumable._program.earlier_runs import forget_earlier_runs
-from resumable._storage import tensor_files
+from resumable._storage.format import tensor_files
 
 #: Raise this for a longer search.
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 300))

@@ -16,7 +16,7 @@ import file_trials
 import resumable
 from harness import TRAINERS, Child, Crash, free_port, results
 from resumable import ResumeError, Run, Store, loop
-from resumable._storage import tensor_files
+from resumable._storage.format import tensor_files
 from resumable._tools.cli import main
 
 

@@ -24,8 +24,8 @@ from pathlib import Path
 import numpy as np
 
 import resumable
-from resumable._files import undoing
-from resumable._files.journal import SMALL_BYTES
+from resumable._files.journal.journal import SMALL_BYTES
+from resumable._files.undoing import undoing
 
 EPOCHS, STEPS = 3, 6
 REFUSED = -1

@@ -15,7 +15,7 @@ from file_trials import go, kill, write
 from harness import ROOT, TRAINERS, Child, results
 from replaying import assert_goes_on_exactly, assert_warned_and_refused, crash, tick
 from resumable import Run, loop
-from resumable._files.journal import SMALL_BYTES
+from resumable._files.journal.journal import SMALL_BYTES
 from resumable_adapters.writers import hearing
 from resumable_adapters.writers.table import WRITERS
 from trainers import c_writers

@@ -120,7 +120,7 @@ def test_data_that_is_only_read_resumes_exactly(name, is_lazy):
 @pytest.fixture
 def _with_slow_restarts(monkeypatch):
     """HDF5 gives a file a new time as it opens it. Right after a crash that would pass for the job's last write."""
-    monkeypatch.setattr("resumable._files.plan.GRACE", -(10**9))
+    monkeypatch.setattr("resumable._files.undoing.plan.GRACE", -(10**9))
 
 
 @pytest.mark.usefixtures("_with_slow_restarts")

@@ -67,7 +67,7 @@ def whole_backward_passes(run, loop):
 
 @pytest.mark.parametrize("mended", [partial(carrying, torch.detach), whole_backward_passes])
 def test_a_carried_graph_is_detached_or_stays_within_a_step(mended, monkeypatch):
-    monkeypatch.setattr("resumable._engine.waiting.MOST_TRIES", 1)
+    monkeypatch.setattr("resumable._engine.saving.waiting.MOST_TRIES", 1)
     said = "hidden: it carries an autograd graph.*Detach it, or wrap only the loop around each whole backward pass"
     assert_warned_and_refused(partial(carrying, lambda it: it), said, 4)
     assert_exact_through_crashes(mended)

@@ -191,7 +191,7 @@ def test_a_model_compiled_inside_the_loops_is_warned_of_and_one_compiled_before_
 def test_a_checkpoint_may_not_name_what_reaches_the_disk_or_a_shell(name):
     import torch.utils.collect_env
 
-    from resumable._state.catalog import Catalog
+    from resumable._state.codec.catalog import Catalog
 
     assert Catalog([torch]).find_global("torch.nn.functional", "l1_loss") is nn.functional.l1_loss
     with pytest.raises(ResumeError, match="uses no such function"):

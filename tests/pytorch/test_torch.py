@@ -17,7 +17,7 @@ import resumable
 from harness import TRAINERS, Child, Crash, results, wait_until
 from resumable import InexactWarning, ResumeError, Run, loop
 from resumable._program.earlier_runs import forget_earlier_runs
-from resumable._storage import tensor_files
+from resumable._storage.format import tensor_files
 from resumable._tools.cli import main
 from resumable.testing import AdapterConformance
 from resumable_adapters.torch import tensors

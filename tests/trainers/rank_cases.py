@@ -49,7 +49,7 @@ if "skewed" in options:
 
     meter.clock = lambda: time.monotonic() * (1 + 3 * rank) + 1000 * rank
 if rank == 1 and (faults := {"full_disk", "briefly_full_disk", "slow_disk", "stuck_in_save"} & set(options)):
-    from resumable._storage import tensor_files
+    from resumable._storage.format import tensor_files
 
     failures = iter(range(1, 4))
 

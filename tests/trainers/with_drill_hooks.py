@@ -4,8 +4,8 @@ import runpy
 import sys
 from pathlib import Path
 
-from resumable._imports import watching_imports
 from resumable._probe import clock, services, writes
+from resumable._system.imports import watching_imports
 
 writes.install()
 clock.install()

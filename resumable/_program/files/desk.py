@@ -12,23 +12,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from resumable._files import hearing, taps
-from resumable._files.bounds import JOURNAL, Bounds, is_within
-from resumable._files.journal import Head, Journal
-from resumable._files.origins import digest
-from resumable._files.recorder import Recorder
-from resumable._files.whence import Site
+from resumable._files.hearing import hearing, taps
+from resumable._files.hearing.bounds import JOURNAL, Bounds, is_within
+from resumable._files.hearing.recorder import Recorder
+from resumable._files.journal.journal import Head, Journal
+from resumable._files.journal.origins import digest
+from resumable._files.undoing.whence import Site
 from resumable._logs import LogFile
 from resumable._plugins import is_left_alone
-from resumable._process import files_being_written, is_appending, mapped_files, path_of
 from resumable._program.files import own_logs
 from resumable._protocols import Role
-from resumable._state.files import OutputFile
-from resumable._state.graph import Scan
-from resumable._storage.identity import read_id
-from resumable._storage.ownership import PREFIX
-from resumable._storage.store import SET_ASIDE, SNAPSHOTS, Store
-from resumable._storage.volume import TEMPORARY, Disk
+from resumable._state.builtin.files import OutputFile
+from resumable._state.scan.graph import Scan
+from resumable._storage.directory.identity import read_id
+from resumable._storage.directory.ownership import PREFIX
+from resumable._storage.directory.store import SET_ASIDE, SNAPSHOTS, Store
+from resumable._storage.directory.volume import TEMPORARY, Disk
+from resumable._system.process import files_being_written, is_appending, mapped_files, path_of
 
 #: What follows the run's directory in the paths of the library's own files. A script may delete those, as may anyone.
 _THE_RUNS_OWN = re.compile(rf"$|/({PREFIX}|{re.escape(TEMPORARY)}-|({SNAPSHOTS}/[^/]+/)?ckpt-\d{{8,18}}(/|$))")

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Collection, Iterable
 
 from resumable._errors import notify
-from resumable._files.entries import Change, look
-from resumable._files.journal import Line
-from resumable._files.set_aside import SetAside
+from resumable._files.journal.entries import Change, look
+from resumable._files.journal.journal import Line
+from resumable._files.undoing.set_aside import SetAside
 
 
 class Displaced:

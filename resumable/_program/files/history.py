@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from resumable._errors import MALFORMED
-from resumable._files.appends import InDoubt
-from resumable._files.entries import Append, Change, Made
-from resumable._files.journal import BROKEN, Head, Journal, Line, listing, read_head
-from resumable._files.logs import Logs
-from resumable._files.moves import stranded
-from resumable._files.plan import by_path, plan
-from resumable._files.whence import Site, Whence
+from resumable._files.journal.entries import Append, Change, Made
+from resumable._files.journal.journal import BROKEN, Head, Journal, Line, listing, read_head
+from resumable._files.journal.logs import Logs
+from resumable._files.undoing.appends import InDoubt
+from resumable._files.undoing.moves import stranded
+from resumable._files.undoing.plan import by_path, plan
+from resumable._files.undoing.whence import Site, Whence
 from resumable._program.files.desk import Desk
 
 

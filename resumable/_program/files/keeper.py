@@ -10,16 +10,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from resumable._consent import warn_of_loss
-from resumable._engine.observers import Observer
-from resumable._engine.ranks import Ranks
+from resumable._engine.shared.observers import Observer
+from resumable._engine.shared.ranks import Ranks
 from resumable._errors import ResumeError, Unstorable, caution, notify
-from resumable._files import logs
-from resumable._files.entries import look
-from resumable._files.hearing import unheard
-from resumable._files.journal import discard
-from resumable._files.unseen import RECIPE
+from resumable._files.hearing.hearing import unheard
+from resumable._files.hearing.unseen import RECIPE
+from resumable._files.journal import logs
+from resumable._files.journal.entries import look
+from resumable._files.journal.journal import discard
 from resumable._loops.passes import Pass
-from resumable._process import started_at
 from resumable._program.files import outline, own_logs
 from resumable._program.files.desk import Desk
 from resumable._program.files.maps import MappedFiles
@@ -29,11 +28,12 @@ from resumable._program.files.way_back import WayBack
 from resumable._program.program import Program
 from resumable._progress import Progress
 from resumable._records import CarriedFile, SavedFiles
-from resumable._state import files
-from resumable._state.graph import Scan
-from resumable._state.tree import Encoder
-from resumable._storage.checkpoint import Checkpoint
-from resumable._storage.store import Store
+from resumable._state.builtin import files
+from resumable._state.codec.tree import Encoder
+from resumable._state.scan.graph import Scan
+from resumable._storage.directory.store import Store
+from resumable._storage.reading.checkpoint import Checkpoint
+from resumable._system.process import started_at
 
 #: A file's time lags the clock by up to a tick of the kernel's. In nanoseconds.
 _TICK = 12_000_000

@@ -18,21 +18,21 @@ from msgspec.structs import replace
 
 from resumable._arrays import Array, LiveArray, map_guards
 from resumable._consent import Lost, refuse_inexact
-from resumable._files.appends import InDoubt
-from resumable._files.entries import Append, Change, Entry, Found, Mapped, look
-from resumable._files.hearing import unheard
-from resumable._files.journal import Line
-from resumable._files.maps import Ranges, blocks, hash_of, merged
-from resumable._files.plan import GRACE
-from resumable._files.undoing import Undoing, write_all
-from resumable._files.writers import orphans, other_writers
-from resumable._process import is_a_fork, started_at
+from resumable._files.hearing.hearing import unheard
+from resumable._files.journal.entries import Append, Change, Entry, Found, Mapped, look
+from resumable._files.journal.journal import Line
+from resumable._files.journal.maps import Ranges, blocks, hash_of, merged
+from resumable._files.journal.writers import orphans, other_writers
+from resumable._files.undoing.appends import InDoubt
+from resumable._files.undoing.plan import GRACE
+from resumable._files.undoing.undoing import Undoing, write_all
 from resumable._program.files.desk import Desk
 from resumable._program.program import Program
-from resumable._state.graph import Scan
-from resumable._state.maps import place_of
-from resumable._state.nodes import Node
-from resumable._storage.checkpoint import Checkpoint
+from resumable._state.base.maps import place_of
+from resumable._state.base.nodes import Node
+from resumable._state.scan.graph import Scan
+from resumable._storage.reading.checkpoint import Checkpoint
+from resumable._system.process import is_a_fork, started_at
 
 #: The system rounds a process's start down by up to 10 ms, and no interpreter is up in these seconds.
 _STARTING = 0.012

@@ -11,10 +11,10 @@ from itertools import islice
 
 from resumable._credentials.known import hide
 from resumable._records import Settings
-from resumable._state import slots
-from resumable._state.graph import Scan
-from resumable._state.nodes import Kind, Node
-from resumable._state.settings import VALUE
+from resumable._state.base import slots
+from resumable._state.base.nodes import Kind, Node
+from resumable._state.changes.settings import VALUE
+from resumable._state.scan.graph import Scan
 
 _MOST_CONTAINERS = 1000
 _SIZE = "the size of "

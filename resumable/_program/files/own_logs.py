@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from resumable._files.recorder import Recorder
+from resumable._files.hearing.recorder import Recorder
 from resumable._plugins import adapters
-from resumable._process import descriptors_of
+from resumable._system.process import descriptors_of
 
 #: Those that were open as the last run of this process ended. What is in them may be that run's.
 _of_earlier_runs: set[str] = set()

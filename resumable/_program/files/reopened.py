@@ -11,8 +11,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from resumable._errors import notify
-from resumable._files.entries import look
-from resumable._files.set_aside import SetAside
+from resumable._files.journal.entries import look
+from resumable._files.undoing.set_aside import SetAside
 from resumable._program.files.desk import Desk
 
 

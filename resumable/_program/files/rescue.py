@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 
 from resumable._errors import MALFORMED, Damaged, notify
-from resumable._files.carried import common_length
-from resumable._files.entries import look
-from resumable._files.hearing import unheard
+from resumable._files.hearing.hearing import unheard
+from resumable._files.journal.entries import look
+from resumable._files.undoing.carried import common_length
 from resumable._program.files.desk import Desk
 from resumable._records import CarriedFile, SavedFiles
-from resumable._state.tree import thaw
-from resumable._storage.checkpoint import Checkpoint
+from resumable._state.codec.tree import thaw
+from resumable._storage.reading.checkpoint import Checkpoint
 
 
 def content_of(carried: CarriedFile) -> bytes | None:

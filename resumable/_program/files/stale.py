@@ -7,10 +7,10 @@ from collections.abc import Collection
 
 from resumable._consent import refuse_inexact
 from resumable._errors import notify
-from resumable._files.entries import look
-from resumable._files.plan import Step
-from resumable._files.set_aside import SetAside
-from resumable._files.undoing import Undoing
+from resumable._files.journal.entries import look
+from resumable._files.undoing.plan import Step
+from resumable._files.undoing.set_aside import SetAside
+from resumable._files.undoing.undoing import Undoing
 from resumable._program.files.desk import Desk
 
 

@@ -13,20 +13,20 @@ from functools import partial
 from pathlib import Path
 
 from resumable._consent import refuse_inexact
-from resumable._engine.ranks import Ranks
+from resumable._engine.shared.ranks import Ranks
 from resumable._errors import MALFORMED, listed, notify
-from resumable._files.appends import InDoubt
-from resumable._files.carried import Carried, common_length
-from resumable._files.entries import NOTHING, Append, Change, Cut, Found, Made, Mapped, look
-from resumable._files.folders import making_again
-from resumable._files.hearing import unheard
-from resumable._files.journal import Head, Journal, Line, discard
-from resumable._files.moves import stranded
-from resumable._files.outputs import Glimpse
-from resumable._files.plan import Step, by_path, first_changes, learn, plan, what_is_at
-from resumable._files.set_aside import SetAside
-from resumable._files.undoing import Undoing
-from resumable._files.whence import Site, Whence
+from resumable._files.hearing.hearing import unheard
+from resumable._files.journal.entries import NOTHING, Append, Change, Cut, Found, Made, Mapped, look
+from resumable._files.journal.journal import Head, Journal, Line, discard
+from resumable._files.journal.outputs import Glimpse
+from resumable._files.undoing.appends import InDoubt
+from resumable._files.undoing.carried import Carried, common_length
+from resumable._files.undoing.folders import making_again
+from resumable._files.undoing.moves import stranded
+from resumable._files.undoing.plan import Step, by_path, first_changes, learn, plan, what_is_at
+from resumable._files.undoing.set_aside import SetAside
+from resumable._files.undoing.undoing import Undoing
+from resumable._files.undoing.whence import Site, Whence
 from resumable._program.files import outline
 from resumable._program.files.desk import Desk
 from resumable._program.files.displaced import Displaced
@@ -35,9 +35,10 @@ from resumable._program.files.maps import MappedFiles
 from resumable._program.files.reopened import ReopenedLogs
 from resumable._program.files.rescue import content_of, part_of, rescue
 from resumable._records import CarriedFile, SavedFiles
-from resumable._state import files, slots
-from resumable._state.ignoring import Ignored
-from resumable._storage.checkpoint import Checkpoint
+from resumable._state.base import slots
+from resumable._state.base.ignoring import Ignored
+from resumable._state.builtin import files
+from resumable._storage.reading.checkpoint import Checkpoint
 
 _MOST_TOLD = 5
 _SPOILED = (

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from resumable._probe import clock
-from resumable._signals import catching
+from resumable._system.signals import catching
 from resumable._tools.drill.launch import (
     Inconclusive,
     Launch,

@@ -8,15 +8,15 @@ import time
 from itertools import count
 from pathlib import Path
 
-from resumable._files.appends import InDoubt
-from resumable._files.entries import NOTHING, Change, Found, look
-from resumable._files.journal import BROKEN, Journal, Line
-from resumable._files.logs import Logs
-from resumable._files.moves import stranded
-from resumable._files.plan import Step, by_path, plan
-from resumable._files.recorder import Recorder
-from resumable._files.set_aside import SetAside
-from resumable._files.undoing import Undoing
+from resumable._files.hearing.recorder import Recorder
+from resumable._files.journal.entries import NOTHING, Change, Found, look
+from resumable._files.journal.journal import BROKEN, Journal, Line
+from resumable._files.journal.logs import Logs
+from resumable._files.undoing.appends import InDoubt
+from resumable._files.undoing.moves import stranded
+from resumable._files.undoing.plan import Step, by_path, plan
+from resumable._files.undoing.set_aside import SetAside
+from resumable._files.undoing.undoing import Undoing
 from resumable._probe import writes
 from resumable._probe.survey import Stamps, Survey, stamp_of
 from resumable._probe.writes import Ground

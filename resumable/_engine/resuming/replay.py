@@ -1,0 +1,195 @@
+"""The way back into the loops that were open at a save."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from resumable._consent import refuse_inexact
+from resumable._credentials.known import stands_for
+from resumable._engine.saving.saver import Saver
+from resumable._engine.shared.context import Context
+from resumable._engine.shared.levels import Level
+from resumable._errors import ResumeError, notify, warn
+from resumable._loops.passes import Pass
+from resumable._loops.sources import prepend
+from resumable._progress import describe
+from resumable._protocols import END, Skip
+from resumable._records import Ending, LoopRecord, SavedState
+from resumable._storage.reading.checkpoint import Checkpoint
+
+_SAME_SIZE = "Undo the change, or consent to a restart of the interrupted pass with the saved state."
+SAME_DATA = (
+    "Seed whatever builds or splits the data, sort what comes from a set or a folder, and do not change it between "
+    "launches."
+)
+
+
+def refuse_change(what: str, saved: Any, found: Any) -> None:
+    refuse_inexact(f"{what} was {saved} at the save, and now it is {found}", _SAME_SIZE, page="size-changed")
+
+
+class Replay:
+    """One resume from a checkpoint. `ending` is given if the saved run left its loop by `break` after it."""
+
+    def __init__(self, checkpoint: Checkpoint, context: Context, saver: Saver, ending: Ending | None) -> None:
+        self.checkpoint, self._context, self._saver = checkpoint, context, saver
+        rank, size = context.ranks.rank, context.ranks.size
+        self._is_resized = size != len(checkpoint.ranks)
+        if self._is_resized:
+            cause = f"the checkpoint's world size is {len(checkpoint.ranks)}, and now it is {size}"
+            refuse_inexact(cause, _SAME_SIZE, page="size-changed")
+        record = checkpoint.resharded(rank) if self._is_resized else checkpoint.ranks[rank]
+        self._resume = context.state.resume(checkpoint, record, ending)
+        self._innermost = len(record.loops) - 1
+        self._has_arrived = self._is_run_finished = False
+        self._is_over: bool | None = None
+
+    @property
+    def _saved_loops(self) -> list[LoopRecord]:
+        return self._resume.record.loops
+
+    def reopens(self, current: Pass) -> bool:
+        return current.depth <= self._innermost and stands_for(self._saved_loops[current.depth].key, current.key)
+
+    def left_by(self, current: Pass) -> SavedState | None:
+        """What a loop left behind, if it had finished in the iteration that is being replayed."""
+        is_inner = 0 < current.depth <= self._innermost
+        return dict(self._saved_loops[current.depth - 1].finished).get(current.key) if is_inner else None
+
+    def leads_through(self, level: Level) -> bool:
+        """False for a loop that runs as it did the first time: one without save points, or one in set-up code."""
+        current, known = level.loop, self._resume.record.history.get(level.loop.key)
+        if not current.driver.is_for or (level.parent is not None and not level.parent.can_save):
+            return False
+        if self.reopens(current) or self.left_by(current) is not None or known is None:
+            return True
+        return level.parent is not None and known.trains  # one that does not train may be a validation run on a timer
+
+    def is_last(self, current: Pass) -> bool:
+        return current.depth == self._innermost
+
+    def astray(self, instead: str) -> ResumeError:
+        return ResumeError(
+            f"the checkpoint was saved at {describe(self.checkpoint.progress)}, but on the way back {instead}. "
+            "The code above an inner loop must lead to it again: undo the change, or use a new directory.",
+            page="way-back",
+        )
+
+    def check_program(self) -> None:
+        self._resume.check_program()
+        self._context.histories = dict(self._resume.record.history)
+
+    def reopen(self, level: Level, skip: Skip) -> bool:
+        """Bring a pass to its saved item. False if it has to start over, which ends the replay there."""
+        current, source = level.loop, level.loop.source
+        saved, is_range = self._saved_loops[current.depth], isinstance(source.iterable, range)
+        if current.parent is not None:
+            self._resume.before_inner_loop(current)
+        level.bookmark = self._context.state.bookmark(current)
+        if self._has_another_shape(current) or (self._is_resized and not is_range):
+            current.base = saved.base + saved.index
+            return False
+        current.index, current.base = saved.index, saved.base
+        if is_range and current.parent is not None:
+            self._keep_stop(current, saved.opening.stop)
+        is_used_up = saved.exhausted and not is_range and current.total is not None and current.total == saved.total
+        current.iterator = level.bookmark.reopen(saved, skip, is_used_up)
+        if level.bookmark.has_other_items() and not self._is_resized:
+            self._refuse_other_data(f"the first {saved.index} items of the loop {current.spec.label!r} are not those")
+        if is_range and current.spec.total is None:
+            current.total = source.length()
+        current.meter.stand_at(self.checkpoint.progress[current.depth])
+        return True
+
+    def _has_another_shape(self, current: Pass) -> bool:
+        """As with another batch size. That is refused, unless the user has consented."""
+        then, now = self._saved_loops[current.depth].opening.shape, current.source.shape()
+        changed = [name for name, was in then.items() if now.get(name, was) != was]
+        for name in changed:
+            refuse_change(f"the {name} of the loop {current.spec.label!r}", then[name], now[name])
+        return bool(changed)
+
+    def _keep_stop(self, current: Pass, stop: int | None) -> None:
+        """Format 1 has no pasts, so replayed code may work out an inner range from a buffer that has since grown."""
+        found: Any = current.source.iterable
+        if stop is None:
+            return
+        if found.stop != stop and self._resume.has_other_settings():
+            warn(
+                f"the range of the loop {current.spec.label!r} ended at {stop} at the save, and now at {found.stop}",
+                page="size-changed",
+            )
+        elif found.stop != stop:
+            current.source.iterable = range(found.start, stop, found.step)
+
+    def rewind(self, level: Level) -> None:
+        """Give an outer loop the start of its iteration."""
+        current = level.loop
+        start = self._saved_loops[current.depth].start
+        if start is None:
+            raise ResumeError(
+                f"the checkpoint does not say how its iteration of {current.spec.label!r} began", page="damaged"
+            )
+        self._resume.rewind(start, level.chain())
+
+    def skip_finished(self, level: Level, left: SavedState) -> None:
+        """Hand back what a finished inner loop left behind."""
+        current = level.loop
+        self._resume.rewind(left, level.chain()[:-1], current.key)
+        current.skip_as_finished(self._saved_loops[current.depth - 1].counts.get(current.key, 0))
+
+    def _is_finished(self, level: Level) -> bool:
+        current = level.loop
+        if not self._saved_loops[-1].exhausted and (current.depth or not isinstance(current.source.iterable, range)):
+            return False
+        # Fetching before the restore is safe: either the save came after this fetch, or the source is a range.
+        item = current.fetch()
+        current.iterator = prepend(item, current.iterator)
+        level.was_finished = item is END and self._saved_loops[-1].exhausted
+        return item is END
+
+    def take_stock(self, level: Level) -> None:
+        """Work out where the run stands; refuse a finished one that was set up otherwise."""
+        current, is_finished = level.loop, self._is_finished(level)
+        is_over = is_finished or current.is_at_limit
+        self._resume.check_inputs(is_over)
+        self._is_over, self._is_run_finished = is_over, is_finished
+
+    def _say_where(self) -> None:
+        """After the files have gone back, since these lines may go to one of them."""
+        if self._is_over is None or self._context.ranks.rank:  # None if a pass has had to start over
+            return
+        where = describe(self.checkpoint.progress)
+        notify(f"the run is finished ({where}); restoring its end" if self._is_run_finished else f"resuming at {where}")
+        self._resume.tell_differences(self._is_over)
+
+    def arrive(self, chain: list[Level]) -> None:
+        self._resume.arrive(chain)
+        self._say_where()
+        self._context.histories = dict(self._resume.record.history)
+        self._resume.check_restored(are_weights_finite=not self._saver.writer.inspector.known)
+        self._has_arrived = True
+        weights = self._context.state.weights_stamp()  # the restore has touched them, but that was no training
+        for level in chain:
+            level.loop.meter.start()
+            level.saved_step, level.weights_stamp = level.loop.step, weights
+        for observer in self._context.observers:
+            observer.on_restore(self._resume.record.memos)
+
+    def compare_item(self, level: Level, item: Any, is_comparable: bool) -> None:
+        """Refuses an item that is not the saved run's. For the item after the save, all ranks refuse together."""
+        current, is_other = level.loop, is_comparable and self._is_other_item(level, item)
+        if any(self._context.ranks.gather(is_other)) if self._has_arrived else is_other:
+            self._refuse_other_data(f"item {current.index + 1} of the loop {current.spec.label!r} is not the one")
+
+    def _is_other_item(self, level: Level, item: Any) -> bool:
+        current = level.loop
+        if item is END and not self.is_last(current):
+            raise self.astray(f"the loop {current.spec.label!r} had no item {current.index + 1}")
+        expected = self._resume.record.next_item if self.is_last(current) else self._saved_loops[current.depth].item
+        if expected is None or self._is_resized or isinstance(current.source.iterable, range):
+            return False
+        return level.bookmark is not None and not level.bookmark.is_same(expected, item)
+
+    def _refuse_other_data(self, what: str) -> None:
+        refuse_inexact(f"{what} that the saved run had: the data differs", SAME_DATA, page="data-changed")

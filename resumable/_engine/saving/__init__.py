@@ -1,0 +1,1 @@
+"""When to save, and making a checkpoint or a past."""

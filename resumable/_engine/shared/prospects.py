@@ -1,0 +1,109 @@
+"""Whether another wrapped loop may begin in the rest of an iteration.
+
+This goes by names, and may be wrong either way. A loop that was missed goes without save points that one time, and
+a loop that never comes has cost a past. Neither changes a result.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from resumable._cpython.bytecode import all_names, flow, names_at
+from resumable._cpython.frames import read_locals
+from resumable._cpython.looking import is_a
+from resumable._cpython.user_code import is_user_module
+from resumable._engine.shared.guards import ReplayGuards
+from resumable._loops.driver import Driver
+from resumable._loops.loop import Loop, spec_of
+from resumable._loops.passes import Pass
+
+#: Code, and its globals.
+Function = tuple[CodeType, dict[str, Any]]
+_LOOP_MAKERS = frozenset({"loop", "Loop", "tqdm", "trange"})
+
+
+class Prospects:
+    def __init__(self, functions: Iterable[Function], open_loops: Iterable[Pass], guards: ReplayGuards) -> None:
+        self._guards = guards
+        #: To name a loop that is open, as for its bar, begins none.
+        self._open = {id(loop.spec) for loop in open_loops}
+        self._followed: set[CodeType] = set()
+        self._functions: defaultdict[str, list[Function]] = defaultdict(list)
+        for code, namespace in functions:
+            self._functions[code.co_name].append((code, namespace))
+
+    def is_loop_inside(self, driver: Driver) -> bool:
+        return self._is_loop_from(driver.frame, driver.head + 1, driver.head)
+
+    def is_loop_after(self, inner: Driver, outer: Driver) -> bool:
+        for frame in inner.frames_up_to(outer):
+            paths = flow(frame.f_code)
+            start = paths.exit(inner.head) if frame is inner.frame else paths.place(frame.f_lasti) + 1
+            if self._is_loop_from(frame, start, outer.head if frame is outer.frame else None):
+                return True
+        return False
+
+    def names_between_loops(self, driver: Driver) -> set[str]:
+        """What the body of this loop names outside the `for` statements in it, also through the user's functions."""
+        code, paths = driver.site.code, flow(driver.site.code)
+        body = {it for it in paths.reach([driver.head + 1], driver.head) if paths.is_in_body(it, driver.head)}
+        found, waiting = set[str](), list(names_at(code, paths.outside_fors(body)))
+        while waiting:
+            if (name := waiting.pop()) not in found:
+                found.add(name)
+                for called, _ in self._functions.get(name, ()):
+                    waiting += names_at(called, flow(called).outside_fors(set(range(len(flow(called).instructions)))))
+        return found
+
+    def _is_loop_from(self, frame: FrameType, start: int, head: int | None) -> bool:
+        """With `head`, only within the body of that `for`."""
+        paths = flow(frame.f_code)
+        places = self._guards.reach(frame.f_code, start, head)
+        if head is not None:
+            places = {place for place in places if paths.is_in_body(place, head)}
+        is_module = frame.f_code.co_name == "<module>" and frame.f_locals is frame.f_globals
+        variables = frame.f_globals if is_module else frame.f_globals | read_locals(frame)
+        return self._names_a_loop(names_at(frame.f_code, places), variables)
+
+    def _names_a_loop(self, names: Iterable[str], variables: dict[str, Any]) -> bool:
+        for name in names:
+            if name in _LOOP_MAKERS and name not in variables:  # as in `resumable.loop`
+                return True
+            if self._leads_to_a_loop(variables.get(name)):
+                return True
+            if any(self._runs_a_loop(code, namespace) for code, namespace in self._functions.get(name, ())):
+                return True
+        return False
+
+    def _leads_to_a_loop(self, value: Any) -> bool:
+        if is_a(value, Loop):
+            return id(spec_of(value)) not in self._open
+        if is_a(value, partial):
+            return self._leads_to_a_loop(value.func)
+        if is_a(value, type):
+            return issubclass(value, Loop)
+        if type(value) is not FunctionType:
+            return False
+        if not is_user_module(value.__module__):
+            return value.__name__ in _LOOP_MAKERS
+        return self._runs_a_loop(value.__code__, value.__globals__ | _enclosed(value))
+
+    def _runs_a_loop(self, code: CodeType, namespace: dict[str, Any]) -> bool:
+        if code in self._followed:
+            return False
+        self._followed.add(code)
+        return self._names_a_loop(all_names(code) | set(code.co_freevars), namespace)
+
+
+def _enclosed(function: FunctionType) -> dict[str, Any]:
+    """As a decorator's wrapper holds the function that it wraps."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with suppress(ValueError):  # it has no value yet
+            found[name] = cell.cell_contents
+    return found

@@ -1,0 +1,1 @@
+"""Hears what the program does to files, and records it."""

@@ -1,0 +1,1 @@
+"""What is written down about files, and kept of them."""

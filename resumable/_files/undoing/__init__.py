@@ -1,0 +1,1 @@
+"""Takes files back to a mark in the journal."""

@@ -1,0 +1,1 @@
+"""What has changed since the loops began, and whether two values are the same."""

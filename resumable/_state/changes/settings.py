@@ -1,0 +1,235 @@
+"""What a run was set up with, and how a rerun differs. Settings are recognized by type and value, not by name."""
+
+from __future__ import annotations
+
+import types
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import xxhash
+
+from resumable._consent import refuse_inexact
+from resumable._cpython.looking import defines, is_a, text_of
+from resumable._credentials.known import HIDDEN, hide
+from resumable._errors import ResumeError, warn
+from resumable._plugins import ask
+from resumable._protocols import Role
+from resumable._records import Settings
+from resumable._state.base import slots
+from resumable._state.base.clock import is_clock_reading, is_stamped_output
+from resumable._state.base.nodes import Kind, Node
+from resumable._state.changes.tracker import Tracker
+from resumable._state.codec.tree import is_atom
+from resumable._state.scan import reading
+from resumable._state.scan.graph import Scan
+
+#: An argument of the function that holds the run, or a value in a config.
+SETTING = "setting"
+#: The variable of a `for` around the run.
+TURN = "turn"
+#: A setting that a saved object was made with (`OBJECT`), or that a data source was (`SHAPE`).
+OBJECT, SHAPE = "object", "shape"
+#: Any other plain value that the loops read.
+VALUE = "value"
+#: The hash of an array or a long container (`DATA`), or of one that is an argument or in a config (`GIVEN_DATA`).
+DATA, GIVEN_DATA = "data", "argument data"
+_UNREAD = ""
+
+MAX_SETTINGS = 10_000
+_BEHAVIOUR = ("__iter__", "__next__", "__getitem__", "__len__", "__enter__")
+
+
+def _shown(value: Any, depth: int = 0) -> Any:
+    """The form in which a setting is stored: numbers as they are, and text only as a hash, since it may be a secret."""
+    if is_a(value, tuple | list) and depth < 8:
+        return [_shown(item, depth + 1) for item in slots.items(value)]
+    if value is None or type(value) is bool or type(value) is int:
+        return value if value is None or abs(value) < 2**63 else hex(value)
+    if is_a(value, str | bytes | PurePath):
+        text = hide(text_of(value, repr)).encode("ascii", "backslashreplace")
+        return f"text #{xxhash.xxh3_64_hexdigest(text)[:8]}" + f" with a {HIDDEN}" * (HIDDEN.encode() in text)
+    return text_of(value, str) if is_atom(value) else type(value).__name__
+
+
+def _is_config(value: Any) -> bool:
+    """Whether `value` is a config: it only holds named values, or is a proxy that answers to any key and attribute."""
+    cls = value if is_a(value, type) else type(value)
+    if is_a(value, dict):
+        return all(type(key) is str for key, _ in slots.pairs(value))
+    if issubclass(cls, Mapping | Namespace | types.SimpleNamespace) or defines(cls, "__dataclass_fields__"):
+        return True
+    own = (it for base in cls.__mro__ for name, it in vars(base).items() if name[:2] != "__" or name in _BEHAVIOUR)
+    has_methods = (callable(value) and cls is not value) or any(type(it) is types.FunctionType for it in own)
+    is_proxy = defines(cls, "__getattr__") and defines(cls, "__getitem__")
+    return not issubclass(cls, reading.CONTAINERS) and (is_proxy or not has_methods)
+
+
+class _Reader:
+    def __init__(self, scan: Scan, tracker: Tracker) -> None:
+        self._scan, self._tracker = scan, tracker
+        self._visited: set[tuple[Node, bool]] = set()
+        self.found: Settings = {}
+        self.stamped: dict[str, str] = {}
+
+    def read(self) -> Settings:
+        waiting = deque(self._variables())
+        while waiting and len(self.found) < MAX_SETTINGS:
+            waiting += self._visit(*waiting.popleft())
+        for node in self._scan.nodes:
+            self.found |= object_settings(node)
+        return self.found
+
+    def _variables(self) -> Iterator[tuple[str, Any, str]]:
+        for node in self._scan.nodes:
+            for key, value in node.slots.items() if node.kind is Kind.SCOPE and node.value.holds_settings else ():
+                scope, name = node.value, key[1]
+                is_read = not self._scan.reach.is_idle(scope, name)
+                kind = TURN if name in scope.targets else SETTING if name in scope.arguments else VALUE * is_read
+                yield slots.join(node.path, key), value, kind
+
+    def _note(self, path: str, kind: str, shown: Any) -> None:
+        if kind != _UNREAD and self.found.get(path, (VALUE,))[0] in (VALUE, DATA):
+            self.found[path] = kind, shown
+
+    def _visit(self, path: str, value: Any, kind: str) -> Iterable[tuple[str, Any, str]]:
+        node, is_given = self._scan.node(value), kind in (SETTING, TURN)
+        if node is None or (node.kind is Kind.WHOLE and not node.is_large and type(value) is list):
+            if not is_clock_reading(value):
+                self._note(path, kind, _shown(value))
+            elif kind != _UNREAD and is_stamped_output(value):
+                self.stamped.setdefault(str(value), path)
+            return ()
+        if (node, is_given) in self._visited:
+            return ()
+        self._visited.add((node, is_given))
+        known = self._tracker.known(node)
+        if node.array is not None and node.array.is_transient:  # it cannot change, so the tracker has no hash of it
+            if kind != _UNREAD:
+                self._note(node.path, GIVEN_DATA if is_given else DATA, node.array.digest())
+            return ()
+        if known is not None and known.digest and (node.array or node.is_large) and node.kind is not Kind.SEALED:
+            # Format 1 hashed a table differently. The suffix keeps this hash from being compared with one of those.
+            path = node.path + "[...]" * (node.kind is Kind.TABLE)
+            digest = f"{known.steady_digest} with a {HIDDEN}" if known.steady_digest else known.digest
+            self._note(path, GIVEN_DATA if is_given else DATA, digest)
+            return ()
+        if (config := ask("settings", value)) is not None:
+            for name, item in config.items():
+                self._note(f"{node.path}.{name}", SETTING, _shown(item))
+            return ()
+        return self._places(node, kind) if type(value) is not types.FunctionType else ()
+
+    def _places(self, node: Node, kind: str) -> Iterator[tuple[str, Any, str]]:
+        value, names = node.value, self._scan.reach.names
+        is_config = node.kind is Kind.SLOTS and _is_config(value)
+        is_data = node.handler.role is Role.DATA if node.handler else bool(ask("is_transparent", value))
+        for key, item in node.slots.items():
+            path = slots.join(node.path, key)
+            if is_config:
+                yield path, item, TURN if kind == TURN else SETTING
+            elif key[0] == "item":
+                yield path, item, kind
+            elif key[1] in names or (is_data and not is_atom(item)):
+                yield path, item, VALUE if kind != _UNREAD else kind
+
+
+def read_settings(scan: Scan, tracker: Tracker) -> tuple[Settings, list[str]]:
+    """The settings, and a warning if one of them will lead a rerun to other files."""
+    reader = _Reader(scan, tracker)
+    settings = reader.read()
+    return settings, [
+        f"{path} is {place!r}, a name with a time stamp, so a resume will read and write its files somewhere else. "
+        f"Give it a name that stays the same; or, if that does not matter, pass ignore={list(reader.stamped.values())}."
+        for place, path in list(reader.stamped.items())[:1]
+    ]
+
+
+def object_settings(node: Node) -> Settings:
+    settings = node.handler.settings() if node.handler else {}
+    kind = SHAPE if node.handler and node.handler.role is Role.DATA else OBJECT
+    return {f"{node.path}.{name}": (kind, _shown(value)) for name, value in settings.items()}
+
+
+@dataclass
+class Difference:
+    path: str
+    kind: str
+    saved: Any
+    found: Any
+    saved_wins: bool
+
+    @property
+    def is_data(self) -> bool:
+        return self.kind in (DATA, GIVEN_DATA)
+
+    def plainly(self) -> str:
+        if self.is_data:
+            return f"the data in {self.path} differs from the first run's"
+        return f"{self.path} was {self.saved} and is {self.found}"
+
+    def __str__(self) -> str:
+        winner = f"the saved {self.saved} replaces" if self.saved_wins else "the run goes on with"
+        return f"{self.path} was {self.saved}; {winner} the program's {self.found}"
+
+
+def compare_settings(saved: Settings, found: Settings, restored: set[str]) -> list[Difference]:
+    """`restored` holds the paths that the checkpoint overwrites anyway."""
+    differences = (
+        Difference(path, kind, saved[path][1], value, kind == OBJECT or path in restored)
+        for path, (kind, value) in found.items()
+        if path in saved and saved[path][1] != value
+    )
+    return [it for it in differences if not (it.is_data and it.path.removesuffix("[...]") in restored)]
+
+
+def refuse_reuse(directory: str, changes: list[Difference]) -> None:
+    """For a finished run: raises if the changes show that another job uses its directory, or that one may."""
+    remedy = (
+        "Give each job of a sweep or a k-fold its own directory, or list a setting that does not matter in ignore=."
+    )
+    if listed := _listed(change for change in changes if change.kind not in (DATA, VALUE)):
+        raise ResumeError(
+            f"{directory} holds a finished run with other settings ({listed}). {remedy}", page="finished-run"
+        )
+    if listed := _listed(change for change in changes if change.kind == VALUE):
+        refuse_inexact(
+            f"{directory} holds a finished run, whose result this job would get, but {listed}",
+            remedy,
+            page="finished-run",
+        )
+
+
+def _listed(changes: Iterable[Difference]) -> str:
+    return "; ".join([change.plainly() for change in changes][:12])
+
+
+@dataclass
+class Retrace:
+    """A run that ended by `break` is run again with other settings.
+
+    If it goes past its old end, the user has raised a limit. If not, it is another job in the same directory.
+    It saves nothing until it has gone past that end.
+    """
+
+    changes: list[Difference]
+    #: The items that each loop had done at the old end.
+    steps: dict[str, int]
+
+    def is_passed(self, steps: Mapping[str, int]) -> bool:
+        return any(step > self.steps.get(key, 0) for key, step in steps.items())
+
+
+def retrace(directory: str, changes: list[Difference], steps: dict[str, int] | None) -> Retrace | None:
+    """Refuses changes that cannot be a raised limit, and returns a `Retrace` for those that may be one.
+
+    `steps` is None for format 1, which did not record where a run ended.
+    """
+    refuse_reuse(directory, [change for change in changes if change.kind not in (SETTING, VALUE)])
+    doubtful = [change for change in changes if change.kind in (SETTING, VALUE)]
+    if doubtful and steps is None:
+        warn(f"{directory} holds a finished run, which goes on although {_listed(doubtful)}", page="finished-run")
+    return Retrace(doubtful, steps) if doubtful and steps is not None else None

@@ -1,0 +1,52 @@
+"""Finds compiled functions that keep outside values from their first call. A resume would compile in later ones."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator
+
+from resumable._cpython.bytecode import all_names, operands
+from resumable._cpython.looking import is_a
+from resumable._cpython.user_code import is_user_module
+from resumable._plugins import ask
+from resumable._state.base import slots
+from resumable._state.base.nodes import Kind, Node
+from resumable._state.changes.tracker import Tracker
+from resumable._state.scan.graph import Scan
+
+
+def stale_reads(scan: Scan, tracker: Tracker) -> Iterator[tuple[Node, str]]:
+    """Each function from set-up that has been compiled, with the path of a value that it reads and that has changed."""
+    for node in scan.nodes:
+        inner = ask("traced", node.value) if node.kind is Kind.HARMLESS and tracker.is_old(node.value) else None
+        if inner and (path := _changed_read(scan, tracker, list(scan.children([inner])))) is not None:
+            yield node, path
+
+
+def _changed_read(scan: Scan, tracker: Tracker, waiting: list[Node]) -> str | None:
+    modules = {node.value.module: node for node in scan.nodes if node.kind is Kind.SCOPE}
+    seen, names = set(waiting), set[str]()
+    for node in waiting:
+        places = []
+        if type(function := node.value) is types.FunctionType and is_user_module(function.__globals__.get("__name__")):
+            names |= all_names(function.__code__)
+            if scope := modules.get(function.__globals__["__name__"]):
+                places = [(scope, ("name", name)) for name in sorted(operands(function.__code__, "LOAD_GLOBAL"))]
+        is_own = node.handler is None and not is_a(node.value, type)
+        places += [(node, key) for key in node.slots if is_own and (key[0] != "attr" or key[1] in names)]
+        held = list(node.links.values()) if node.kind in (Kind.HARMLESS, Kind.REDUCED) else []
+        for holder, key in places:
+            is_changed = key in holder.slots and key in tracker.changed.get(tracker.name(holder, scan) or "", ())
+            if is_changed and not _is_a_librarys_function(holder.value):
+                return str(key[1]) if key[0] == "cell" else slots.join(holder.path, key)
+            held.append(holder.slots.get(key))
+        for child in scan.children(held):
+            if child not in seen and tracker.is_old(child.value):
+                seen.add(child)
+                waiting.append(child)
+    return None
+
+
+def _is_a_librarys_function(value: object) -> bool:
+    """Tracing it may change its own cells, as when one of Optax's schedules turns a count into a float."""
+    return type(value) is types.FunctionType and not is_user_module(value.__globals__.get("__name__"))

@@ -1,0 +1,1 @@
+"""What a save would lose, and whether a restore has worked."""

@@ -1,0 +1,1 @@
+"""Values to trees of JSON and arrays, and back."""

@@ -1,0 +1,1 @@
+"""The walk from the variables to all that they reach."""

@@ -1,0 +1,495 @@
+"""Writes down what a scan found, as far as it differs from the start of the loops."""
+
+from __future__ import annotations
+
+import datetime
+import threading
+import types
+from collections import defaultdict, deque
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from resumable._arrays import Array, LiveArray
+from resumable._cpython.looking import is_a, text_of
+from resumable._errors import ResumeError, Unstorable
+from resumable._plugins import adapters, ask
+from resumable._protocols import Role
+from resumable._records import SCOPE, Place, Record, SavedState, Tree
+from resumable._state.base import in_flight, slots
+from resumable._state.base.maps import place_of
+from resumable._state.base.nodes import Kind, Node
+from resumable._state.base.scopes import HELD
+from resumable._state.base.slots import Key
+from resumable._state.base.stopwatches import Stopwatches, read_clock
+from resumable._state.base.windows import as_seen, description
+from resumable._state.builtin.harmless import is_data
+from resumable._state.builtin.python import StatefulHandler
+from resumable._state.changes.exposure import Exposure
+from resumable._state.changes.losses import Loss, forgotten, made_in_the_loops
+from resumable._state.changes.self_loading import SelfLoading, position_of
+from resumable._state.changes.tracker import ORDER, Known, Tracker, hold
+from resumable._state.codec import sets
+from resumable._state.codec.tree import Encoder, freeze
+from resumable._state.scan import digests, reading
+from resumable._state.scan.graph import Scan
+from resumable._state.scan.views import find_views
+from resumable._state.snapshot.bars import read_bars
+from resumable._state.snapshot.functions import Recipes
+from resumable._state.snapshot.row_views import find_row_views
+
+WRAPPED = "<wrapped>"
+NEW = "<new>"
+
+
+@dataclass
+class Captured:
+    saved: SavedState
+    losses: list[Loss] = field(default_factory=list)
+    #: The name of each node that has a record, by the identity of its value.
+    names: dict[int, str] = field(default_factory=dict)
+    #: The identities of objects whose `state_dict` could not be stored, so that only their attributes bring them back.
+    by_attributes: set[int] = field(default_factory=set)
+
+
+def random_state() -> Any:
+    states = {adapter.name: adapter.random_state() for adapter in adapters()}
+    return freeze({name: state for name, state in states.items() if state is not None})
+
+
+def capture(tracker: Tracker, scan: Scan, skip: Collection[int] = ()) -> Captured:
+    """Records the state. Its arrays are views, which are valid until training goes on.
+
+    `skip` holds the identities of the objects that something else restores. Large values from set-up that the scan has
+    not read are taken to be unchanged.
+    """
+    return _Capture(tracker, scan, skip).run()
+
+
+class _Capture:
+    def __init__(self, tracker: Tracker, scan: Scan, skip: Collection[int]) -> None:
+        self._tracker, self._scan, self._skip = tracker, scan, skip
+        self._names: dict[Node, str] = {}
+        self._taken: set[str] = set()
+        self._referred: dict[str, Any] = {}
+        self._waiting: deque[Node] = deque()
+        self._records: dict[Node, Record] = {}
+        self._referrers: dict[Node, list[Node]] = defaultdict(list)
+        self._incomplete: list[Node] = []
+        self._losses: list[Loss] = []
+        self._by_attributes: set[int] = set()
+        self._views = find_views(scan, lambda node: tracker.is_old(node.value))
+        self._exposure = Exposure(tracker, scan)
+        self._functions = Recipes(scan, tracker.known)
+        self._node = Node("", None)  # the node whose record is being written
+
+    def run(self) -> Captured:
+        tracker, scan = self._tracker, self._scan
+        self._encoder = Encoder(self._keep, self._reference, tracker.catalog)
+        self._state_encoder = Encoder(self._keep, _refuse_conditions, tracker.catalog)
+        self._encoder.keeps_order = True
+        try:
+            random = random_state()
+            tracker.compare(scan)
+            for node in scan.nodes:
+                if tracker.name(node, scan) is not None or _is_held(node):
+                    self._add_or_lose(node)
+            while self._waiting:
+                self._add_or_lose(self._waiting.popleft())
+            tracker.has_checked_given |= scan.is_full
+            loaded_by_others = self._mark_self_loading()
+        finally:
+            del self._encoder, self._state_encoder  # they refer back here; the cycle would keep tensors alive
+        self._drop_incomplete(loaded_by_others)
+        for node in tracker.moved_in_memory(scan) if scan.is_full else ():
+            reason = f"{node.path} no longer shares its memory with the same arrays as when the loops began"
+            remedy = "Give it memory of its own, and write to it in place"
+            self._losses.append(Loss(hold(node.value), reason, remedy, page="shared-memory"))
+        records = {node: record for node, record in self._records.items() if not _is_held(node)}
+        names = {id(node.value): record.name for node, record in records.items()}
+        saved = SavedState(list(records.values()), random, bars=read_bars(scan), row_views=self._row_views())
+        return Captured(saved, self._losses, names, self._by_attributes)
+
+    def _row_views(self) -> Tree:
+        try:
+            return freeze(find_row_views(self._scan.members))
+        except Unstorable as error:
+            table = next(node for node in self._scan.nodes if node.kind is Kind.TABLE and node in self._records)
+            self._losses.append(Loss.of(table.value, error))
+            return None
+
+    def _keep(self, array: LiveArray) -> Array:
+        if self._node.handler is not None and self._node.handler.role is Role.WEIGHTS:
+            return as_seen(array)  # other tools read a model's file, and know no windows
+        return array
+
+    def _reference(self, value: Any) -> Any | None:
+        node = self._scan.node(value)
+        if node is None:
+            return None
+        if is_a(value, type) and (self._tracker.known(node) is None or self._tracker.catalog.can_look_up(value)):
+            return None  # a class is found more reliably by its qualified name than by a path
+        is_wrapper = value is node.wrapper
+        if is_wrapper and not self._tracker.knows_wrapper(value):
+            reason = f"{node.path} was wrapped in a {type(value).__name__} inside the loops"
+            self._losses.append(Loss(hold(value), reason, "Wrap it before the loops", page="made-in-loops"))
+        name = self._name(node) + WRAPPED * is_wrapper
+        self._referred[name] = value
+        return {"ref": name}
+
+    def _name(self, node: Node) -> str:
+        """A new node gets a name, and a record, when something first refers to it."""
+        if (name := self._tracker.name(node, self._scan)) is not None:
+            return name
+        if node not in self._names:
+            name = node.path + NEW
+            while name in self._taken:
+                name += "'"
+            self._names[node] = name
+            self._taken.add(name)
+            self._waiting.append(node)
+        self._referrers[node].append(self._node)
+        return self._names[node]
+
+    def _add_or_lose(self, node: Node) -> None:
+        try:
+            self._add(node)
+        except Exception as error:
+            self._fail(node, error)
+
+    def _fail(self, node: Node, error: Exception, place: Key | None = None) -> None:
+        """Whatever has gone wrong in recording a value, it is a loss, unless `state=` has named it in error."""
+        if isinstance(error, ResumeError | Warning) or self._is_misuse(node):
+            raise error
+        if not isinstance(error, Unstorable):
+            path = slots.join(node.path, place) if place else node.path
+            error = Unstorable(f"recording {path} raised {text_of(error):.200}")
+        self._lose(node, error, place)
+
+    def _is_misuse(self, node: Node) -> bool:
+        return node.forced and not self._tracker.has_checked_given
+
+    def _add(self, node: Node) -> None:
+        if id(node.value) in self._skip:
+            self._add_left_out(node)
+            return
+        self._node, known = node, self._tracker.known(node)
+        if self._is_in_flight(node, known):
+            return
+        if known is not None and in_flight.is_future(node.value):
+            return  # a rerun submits it again, and its own must be left to finish
+        is_old = known is not None and known.level == 0
+        name = self._names.get(node) or self._tracker.name(node, self._scan) or HELD
+        kind = SCOPE if node.kind is Kind.SCOPE else known.cls.__qualname__ if known and is_old else node.type_name
+        # An object keeps its first path while that leads to it, whichever function the save falls in.
+        path = name if is_old and name in node.aliases else node.path
+        record = Record(name, path, kind, is_old)
+        changed = self._tracker.changed[name] if is_old else {None}
+        is_whole = None in changed or (node.forced and node.kind not in (Kind.OBJECT, Kind.PART))
+        try:
+            self._add_content(record, node, known, is_whole)
+            if self._scan.is_full:
+                self._tracker.proofs.require(record, node, self._tracker.catalog, self._referred)
+        except Unstorable as error:
+            if self._is_misuse(node):
+                raise Unstorable(f"state[{node.path!r}] cannot be saved: {error.reason}", page=error.page) from error
+            raise
+        if changed or is_whole or self._scan.is_full:
+            self._add_slots(record, node, known, set(node.slots) if is_whole else changed)
+            self._add_places(record, node, known, is_whole, changed)
+        if not is_old and self._scan.is_full and (first := self._tracker.replaced_by(path)):
+            record.was = first.form
+        if record != Record(name, path, kind, is_old):
+            self._records[node] = record
+
+    def _add_left_out(self, node: Node) -> None:
+        """A source is restored by its own load. This records the attributes that its load does not mention."""
+        known, handler = self._tracker.known(node), node.handler
+        if known is None or type(handler) is not StatefulHandler:
+            return
+        changed = node.slots.keys() if known.level else self._tracker.changed[known.name]
+        record = Record(known.name, node.path, node.type_name, old=not known.level)
+        self._node = node
+        self._add_slots(record, node, known, {key for key in changed if key and not handler.may_load(key[1])})
+        record.slots = [(place, tree) for place, tree in record.slots if not handler.may_load(place[1])]
+        if record.slots:
+            self._records[node] = record
+
+    def _is_in_flight(self, node: Node, known: Known | None) -> bool:
+        """Notes the loss of a thing that is busy with work that a rerun would not start again."""
+        is_new_thread = node.kind is Kind.OPAQUE and known is None
+        doing = in_flight.activity(node.value) if is_new_thread or node.kind in (Kind.HARMLESS, Kind.SLOTS) else None
+        if doing is None or (known is None and in_flight.is_semaphore(node.value)):
+            return False
+        if known is not None and (doing == known.activity or in_flight.is_future(node.value)):
+            return False
+        remedy = "Let it finish within the step"
+        self._losses.append(Loss(hold(node.value), f"{node.described} {doing}", remedy, None, "in-flight", True))
+        self._incomplete.append(node)
+        return True
+
+    def _add_content(self, record: Record, node: Node, known: Known | None, is_whole: bool) -> None:
+        """Records what the node holds outside its places, and how to make it unless set-up code does."""
+        what = node.described
+        if known is not None and known.kind is Kind.OBJECT and node.kind is not Kind.OBJECT:
+            raise Unstorable(f"{what} that was closed inside the loops", "Close it after them", page="made-in-loops")
+        if node.kind is Kind.OPAQUE:
+            raise Unstorable(f"{what}, {node.reason}")
+        if node.kind is Kind.SEALED:
+            is_same = known and known.digest and (not self._scan.is_full or self._is_unchanged(node, known))
+            if not is_same:
+                raise Unstorable(f"{what}, whose state is in C and cannot be brought back")
+        elif node.kind is Kind.OBJECT:
+            self._add_state(record, node, known)
+        elif node.kind is Kind.PART and not record.old:
+            self._add_part(record, node)
+        elif node.kind in digests.HASHED and is_whole:
+            self._add_whole(record, node, known)
+        if record.old and known is not None and node.kind in (Kind.SLOTS, Kind.OBJECT):
+            if type(node.value) is not known.cls:
+                record.cls = self._encoder.content(type(node.value), f"the class of {node.path}")
+        elif not record.old and node.kind in (Kind.SLOTS, Kind.OBJECT, Kind.CODE, Kind.HARMLESS):
+            try:
+                self._add_recipe(record, node)
+            except Unstorable:
+                if self._tracker.name(node, self._scan) is None:  # otherwise the replay makes it again
+                    raise
+
+    def _is_unchanged(self, node: Node, known: Known) -> bool:
+        if known.level == 0:
+            return None not in self._tracker.changed[known.name]
+        return self._tracker.digest(node, self._scan) == known.digest
+
+    def _add_state(self, record: Record, node: Node, known: Known | None) -> None:
+        handler = node.handler
+        if handler is None or node.owner is not None:
+            return
+        try:
+            state = handler.state()
+        except Unstorable:
+            raise
+        except Exception as error:
+            if self._is_misuse(node):
+                error.add_note(f"While reading the state of {node.path}. To leave it out, pass ignore=[{node.path!r}].")
+                raise
+            raise Unstorable(f"{node.described}, and reading its state raised {text_of(error):.200}") from error
+        if state:
+            try:
+                record.state = self._state_encoder.encode(state)
+            except Unstorable as error:
+                if handler.is_complete and handler.role is Role.PLAIN:
+                    self._by_attributes.add(id(node.value))
+                    return
+                raise Unstorable(
+                    f"in the state of {node.path}, {error.reason}", error.remedy, page=error.page
+                ) from error
+        if record.old and known is not None and state and self._scan.is_full:
+            record.aliases = node.aliases
+            if known.layout != digests.layout(node):
+                record.was = known.layout or ""
+
+    def _add_part(self, record: Record, node: Node) -> None:
+        """Records a new part. An attribute array is needed before its owner's state loads; other parts come with it."""
+        assert node.owner is not None
+        owner, key = node.owner
+        if node.array is not None and id(node.value) in self._attributes:
+            self._add_array(record, node)
+        else:
+            record.part = ({"ref": self._name(owner)}, key, True)
+
+    @cached_property
+    def _attributes(self) -> set[int]:
+        holders = (node for node in self._scan.nodes if node.handler is not None and node.handler.is_complete)
+        return {id(value) for node in holders for value in node.slots.values()}
+
+    def _add_whole(self, record: Record, node: Node, known: Known | None) -> None:
+        value, encoder = node.value, self._encoder
+        if node.is_deferred and record.old:
+            return
+        if node.array is not None:
+            self._add_array(record, node)
+            if known is not None and record.old and known.kind is Kind.ARRAY and known.layout != digests.layout(node):
+                record.was = known.layout
+        elif node.kind is Kind.REDUCED:
+            record.whole = encoder.reduced(node.content, node.path)
+        elif node.kind is Kind.TABLE:
+            record.table = node.content.encode(encoder)
+            record.shell = None if record.old else encoder.shell(() if type(value) is tuple else value, node.path)
+        else:
+            # An old container is filled in place, so what it takes to make one is not needed.
+            is_filled = record.old and type(value) not in reading.CONTAINERS and not is_a(value, tuple)
+            record.whole = encoder.content(plain_copy(value) if is_filled else value, node.path)
+            if is_a(value, set):
+                record.layout = encoder.encode(sets.read_layout(value))
+
+    def _add_array(self, record: Record, node: Node) -> None:
+        array = node.array
+        assert array is not None
+        if node in self._views:
+            base, offset = self._views[node]
+            record.view = ({"ref": self._name(base)}, offset, array.strides(), description(array))
+        elif self._tracker.name(node, self._scan) is None and place_of(array) is not None:
+            raise made_in_the_loops(node)  # a copy would not write to its file
+        else:
+            record.whole = self._encoder.content(node.value, node.path)
+        if not record.old and array.subclass is not None:
+            record.cls = self._encoder.content(array.subclass, f"the class of {node.path}")
+
+    def _add_recipe(self, record: Record, node: Node) -> None:
+        """Records how to make a new value: empty, from its own data, by its name, or as a copy of an older one."""
+        value, handler, encoder = node.value, node.handler, self._encoder
+        if node.kind is Kind.CODE:
+            record.whole = encoder.content(value, node.path)
+        elif type(value) is types.FunctionType and node.kind is Kind.SLOTS:
+            record.shell = self._functions.describe(node, encoder)
+        elif node.kind is Kind.SLOTS or (handler is not None and handler.is_complete):
+            record.shell = encoder.shell(value, node.path)
+        elif node.kind is Kind.HARMLESS:
+            with suppress(Unstorable):  # a lock or a logger can be rebuilt; for others, the place is left as it is
+                record.shell = ask("reduce", value) and encoder.content(value, node.path)
+            # It is a loss after all if it leads to a function or a file, or if it is data that the loops have replaced.
+            if record.shell is None and (node.links or is_data(value)):
+                raise made_in_the_loops(node)
+        elif ask("reduce", value) is not None:
+            record.shell = self._state_encoder.content(value, node.path)
+        else:
+            record.like = self._older_twin(node)
+
+    def _older_twin(self, node: Node) -> str:
+        layout = digests.layout(node)
+        for other in self._tracker.first_level() if layout is not None else ():
+            if other.cls is type(node.value) and other.layout == layout:
+                return other.name
+        raise made_in_the_loops(node)
+
+    def _add_slots(self, record: Record, node: Node, known: Known | None, wanted: Collection[Key | None]) -> None:
+        loader = self._exposure.exposed_to(node) if self._scan.is_full and record.old else None
+        # An adapter's own load is known to keep such values in their places.
+        is_plain = type(loader) is StatefulHandler
+        for key, value in node.slots.items():
+            keeps_state = is_plain and key not in wanted and not self._exposure.holds_handle(value)
+            if key not in wanted and not (loader and self._exposure.needs_its_place(value, keeps_state)):
+                continue
+            if known is not None and known.level and self._tracker.is_handed_down(known, key, value):
+                continue
+            path = slots.join(node.path, key)
+            try:
+                tree = self._clock_reading(node, key, value) or self._encoder.encode(value, path)
+                record.slots.append((self._place(node, key), tree))
+            except Exception as error:
+                self._fail(node, error, key)
+
+    def _clock_reading(self, node: Node, key: Key, value: Any) -> Tree:
+        if type(value) not in (float, int, datetime.datetime):
+            return None
+        holder = node.place[1] if node.place else ""
+        clock = self._stopwatches.clock_of(f"{holder}[]" if key[0] == "item" else str(key[1]), value)
+        return clock and {"clock": self._encoder.encode([clock, value, read_clock(clock)])}
+
+    @cached_property
+    def _stopwatches(self) -> Stopwatches:
+        return Stopwatches(code for code, _ in self._scan.reach.code)
+
+    def _place(self, node: Node, key: Key) -> Place:
+        how, name = ("item", node.keys[key[1]]) if key[0] == "nth" else key
+        return how, self._encoder.encode(name)
+
+    def _add_places(self, record: Record, node: Node, known: Known | None, is_whole: bool, changed: set[Any]) -> None:
+        """Records the node's length, its keys, their order and the removed ones, as far as these have changed."""
+        if not (is_whole or changed):
+            return
+        before = (known.places if known is not None and record.old else None) or {}
+        has_items = node.kind is Kind.SLOTS
+        if has_items and is_a(node.value, list | deque):
+            record.length = slots.length(node.value)
+        is_rekeyed = ORDER in changed or any(key and key[0] == "nth" for key in changed)
+        has_object_keys = bool(node.keys) or any(key[0] == "nth" for key in before)
+        is_complete = has_items or (node.handler is not None and node.handler.is_complete)
+        if (is_whole and is_complete and record.length is None) or (has_items and is_rekeyed and has_object_keys):
+            record.keys = [self._place(node, key) for key in node.slots]
+        else:
+            gone = [key for key in changed if key and key != ORDER and node.has_lost(key)]
+            gone = [key for key in gone if key[0] in ("attr", "name") or (has_items and is_a(node.value, dict))]
+            record.gone = [self._place(node, key) for key in sorted(gone, key=repr)]
+            record.order = [self._place(node, key) for key in node.slots] if has_items and is_rekeyed else []
+        if not is_whole:
+            record.had = sorted(key[1] for key in changed if key in before and key[0] == "attr")
+
+    def _lose(self, node: Node, error: Unstorable, place: Key | None = None) -> None:
+        holder = node.value.name if node.kind is Kind.SCOPE else node.value  # a scope would keep its frame alive
+        self._losses.append(Loss.of(holder, error, place))
+        self._incomplete.append(node)
+
+    def _mark_self_loading(self) -> set[Node]:
+        """Marks what belongs to a `load_state_dict`, and returns it. It need not be whole, as it is only compared."""
+        loaded = {it for it, record in self._records.items() if record.state and type(it.handler) is StatefulHandler}
+        found = SelfLoading(self._scan, loaded, set(self._incomplete) - loaded, self._tracker)
+        if not found.owners:
+            return set()
+        changed = {node for node, record in self._records.items() if self._has_changed(node, record)}
+        for node in self._scan.nodes:
+            if node in found.private or node in found.owners:
+                self._add_structure(node, found)
+        for turn, owner in enumerate(found.owners):
+            self._records[owner].turn = turn
+            for key in found.forgotten_places(owner, changed) if self._tracker.is_old(owner.value) else ():
+                self._losses.append(forgotten(owner, key))
+        return found.inside
+
+    def _has_changed(self, node: Node, record: Record) -> bool:
+        is_positioned = node.handler is not None and node.handler.role > Role.PLAIN and record.state is not None
+        return is_positioned or not record.old or bool(self._tracker.changed.get(record.name))
+
+    def _add_structure(self, node: Node, found: SelfLoading) -> None:
+        """Records all places that lead to other nodes. By those a resume finds what the load has made anew."""
+        name = self._names.get(node) or self._tracker.name(node, self._scan)
+        if name is None or id(node.value) in self._skip:
+            return
+        record = self._records.get(node) or Record(name, node.path, node.type_name, self._tracker.is_old(node.value))
+        self._node, recorded = node, [place for place, _ in record.slots]
+        for key, value in node.slots.items():
+            children = list(self._scan.children([value]))
+            is_named = all(it in self._names or self._tracker.name(it, self._scan) for it in children)
+            if children and is_named and (place := self._place(node, key)) not in recorded:
+                with suppress(Unstorable):  # as a tuple may be, which is then lost with a warning or has not changed
+                    record.slots.append((place, self._encoder.encode(value)))
+        if node in found.inside:
+            record.shared = [self._place(node, key) for key in found.shared_places(node)]
+            record.position = position_of(node.value)
+        if record.slots or record.position is not None:
+            self._records[node] = record
+
+    def _drop_incomplete(self, kept: set[Node]) -> None:
+        """Drops new objects that could not be saved whole, so that a restore does not replace working ones by them."""
+        for node in [it for it in self._names if it.kind is Kind.HARMLESS and it not in self._records]:
+            holders = (it for it in self._referrers[node] if not isinstance(it.value, reading.CONTAINERS))
+            if any(it in self._names for it in holders):  # harmless or not, that object would lack an attribute
+                self._lose(node, made_in_the_loops(node))
+        dropped = set()
+        for node in self._incomplete:
+            if node in dropped or node in kept or node not in self._names:
+                continue
+            dropped.add(node)
+            if not is_a(node.value, reading.CONTAINERS) or node not in self._records:
+                record = self._records.pop(node, None)
+                if record is not None and isinstance(node.handler, StatefulHandler):
+                    self._losses.append(Loss.of(node.value, made_in_the_loops(node)))
+            self._incomplete += self._referrers[node]
+
+
+def _refuse_conditions(value: Any) -> None:
+    """Refuses a `Condition` in a `state_dict`: stored as a tree, a queue's conditions would no longer share a lock."""
+    if type(value) is threading.Condition:
+        raise Unstorable("a queue or a condition cannot be stored")
+
+
+def _is_held(node: Node) -> bool:
+    return node.kind is Kind.SCOPE and node.value.name == HELD
+
+
+def plain_copy(container: Any) -> Any:
+    if is_a(container, dict):
+        return dict(slots.pairs(container))
+    return set(slots.items(container)) if is_a(container, frozenset) else slots.items(container)

@@ -1,0 +1,1 @@
+"""From a record to files, off the training thread."""

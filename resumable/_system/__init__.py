@@ -1,0 +1,1 @@
+"""The process, its signals and streams, and what is installed."""
