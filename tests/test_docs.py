@@ -92,7 +92,7 @@ def test_the_code_map_names_every_file_of_the_core_and_nothing_that_is_gone():
     assert [it for it in re.findall(r"`(test_\w+)`", text) if f"def {it}" not in tests] == []
     core = [
         path
-        for folder in ("_engine", "_loops", "_state", "_storage")
-        for path in ROOT.glob(f"resumable/{folder}/[a-z]*.py")
+        for folder in ("_data", "_engine", "_files", "_loops", "_program", "_state", "_storage")
+        for path in (ROOT / "resumable" / folder).rglob("[a-z]*.py")
     ]
     assert [path for path in core if not re.search(rf"[`/]{path.stem}(\.py)?`", text)] == []
