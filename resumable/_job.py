@@ -24,6 +24,7 @@ from resumable._plugins import adapters, ask, hearing_writers
 from resumable._program import warm_start
 from resumable._program.state import ProgramState
 from resumable._progress import describe
+from resumable._protocols import Adapter
 from resumable._records import Ending
 from resumable._services import Services
 from resumable._state.base.scopes import Reach
@@ -65,7 +66,7 @@ class Job:
         ledger = Ledger(switched_on(CONSENT_VARIABLE) or options.allow_inexact)
         self._context = Context(options, store, ledger, observers, Setbacks(str(store)))
         self._context.state = self._state = ProgramState(self._context, _reach(options))
-        team = ask("team")
+        team = ask(Adapter.team)
         self._rank = team.rank if team else 0
         bar = backend(options.bar)
         self.engine = Engine(self._context, load_plugin("bars", "none") if self._rank else bar, self._join_ranks)
@@ -128,7 +129,7 @@ class Job:
     def _join_ranks(self) -> Ranks:
         """Connects to the other ranks. This waits for the first loop, since set-up code may be what starts them."""
         self._activate_adapters()
-        if (team := ask("team")) is None:
+        if (team := ask(Adapter.team)) is None:
             return Solo()
         from resumable._ranks.several import Several
 

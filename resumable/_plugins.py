@@ -3,11 +3,11 @@
 import pkgutil
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import ModuleType
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from resumable._arrays import LiveArray
 from resumable._cpython.user_code import is_namesake
@@ -17,6 +17,8 @@ from resumable._system.entry_points import load_plugin, registered
 from resumable._system.imports import watching_imports
 
 #: These are given by name, because their modules import this one.
+P = ParamSpec("P")
+T = TypeVar("T")
 _BUILT_IN = ("resumable._state.builtin.python:PythonAdapter", "resumable._state.builtin.standard:StandardAdapter")
 
 
@@ -47,13 +49,21 @@ def _methods(loaded: tuple[Adapter, ...], name: str) -> list[Any]:
     return [getattr(it, name) for it in loaded if getattr(type(it), name) is not getattr(Adapter, name)]
 
 
-def ask(question: str, *arguments: Any) -> Any:
-    """The first answer that an adapter has."""
-    for method in _methods(adapters(), question):
-        answer = method(*arguments)
+def ask(question: Callable[Concatenate[Adapter, P], T | None], *arguments: P.args, **named: P.kwargs) -> T | None:
+    """The first answer that an adapter has, as in `ask(Adapter.handler, value)`."""
+    for method in _methods(adapters(), question.__name__):
+        answer: T | None = method(*arguments, **named)
         if answer is not None:
             return answer
     return None
+
+
+def array_of(value: Any) -> LiveArray:
+    """For a value that is known to be a tensor."""
+    array = ask(Adapter.array, value)
+    if array is None:
+        raise TypeError(f"a {type(value).__name__} is no array")
+    return array
 
 
 def is_left_alone(path: str) -> bool:
@@ -90,7 +100,7 @@ def hearing_writers() -> Iterator[None]:
 
 def live_array(value: Any) -> LiveArray | None:
     """A view of any framework's tensor. None for anything else."""
-    return ask("array", value)  # type: ignore[no-any-return]
+    return ask(Adapter.array, value)
 
 
 def blame_version(error: AttributeError | ImportError) -> None:

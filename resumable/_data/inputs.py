@@ -18,7 +18,7 @@ from resumable._cpython.looking import defines, is_a
 from resumable._cpython.user_code import is_user_module
 from resumable._errors import Unstorable
 from resumable._plugins import adapter_named, ask
-from resumable._protocols import Handler, Role
+from resumable._protocols import Adapter, Handler, Role
 from resumable._state.base import slots
 from resumable._state.base.in_flight import is_awaited
 from resumable._state.builtin.harmless import is_harmless
@@ -103,9 +103,9 @@ class Inputs:
             self.runs_code = True
         elif (kind in _CONTAINERS or not is_user_module(kind.__module__)) and issubclass(kind, _CONTAINERS):
             self._add_container(value, label)
-        elif ask("array", value) is not None:
+        elif ask(Adapter.array, value) is not None:
             self._watch(value, "", label)
-        elif (handler := ask("handler", value)) is not None and handler.role is not Role.PLAIN:
+        elif (handler := ask(Adapter.handler, value)) is not None and handler.role is not Role.PLAIN:
             self._add_object(handler, label)
         elif handler is not None and handler.blind_attributes:
             self._knowing.append((handler, value, label))
@@ -125,7 +125,7 @@ class Inputs:
         kind = type(value)
         if not self._add_holder(value, kind.__module__):
             self.runs_code |= kind.__module__ not in _CODELESS or callable(value)
-            held = gc.get_referents(value) if ask("is_transparent", value) is not False else []
+            held = gc.get_referents(value) if ask(Adapter.is_transparent, value) is not False else []
             own: Any = getattr(value, "__dict__", None) if kind.__dictoffset__ else None  # a library's own business
             held = [
                 it for part in held[:_MOST_ITEMS] for it in (list(part.values()) if part is own is not None else [part])
@@ -216,7 +216,7 @@ def _digest_if_short(value: Any) -> Hashable:
 
 
 def _may_run(value: Any) -> bool:
-    is_data = issubclass(type(value), _CONTAINERS) or is_atom(value) or ask("array", value) is not None
+    is_data = issubclass(type(value), _CONTAINERS) or is_atom(value) or ask(Adapter.array, value) is not None
     return not is_data and (callable(value) or is_a(value, Iterable) or defines(type(value), "__getitem__"))
 
 
@@ -236,13 +236,13 @@ def _read(holder: Any, name: str) -> Any:
 
 
 def _content(holder: Any) -> Hashable:
-    if (array := ask("array", holder)) is not None:
+    if (array := ask(Adapter.array, holder)) is not None:
         is_cheap = array.nbytes <= _HASHED_BYTES
         return (array.digest() if is_cheap else ascii(array.sample())) if array.mutable else None
     if _reduced_by_adapters.get(type(holder)):
         return _digest_if_short(holder)
     if not issubclass(type(holder), _CONTAINERS):
-        return ascii(ask("weights_mark", [holder]))
+        return ascii(ask(Adapter.weights_mark, [holder]))
     items = list(islice(dict.values(holder) if is_a(holder, dict) else holder, _HASHED_ITEMS))
     return hash((len(holder), *(map(hash, items) if slots.SCALARS.issuperset(map(type, items)) else map(id, items))))
 

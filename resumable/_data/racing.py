@@ -15,6 +15,7 @@ from resumable._cpython.bytecode import nested_code
 from resumable._cpython.user_code import is_user_module
 from resumable._data.inputs import Inputs
 from resumable._plugins import ask
+from resumable._protocols import Adapter
 from resumable._state.builtin import randomness
 
 #: By module and name, what hands out results as they happen to finish.
@@ -74,4 +75,4 @@ def _draws_globally(called: Any) -> bool:
         owner = getattr(called, "__self__", None)
         if any(owner is generator for generator in randomness.GLOBAL.values()):
             return True
-    return called is not None and bool(ask("draws_globally", called))
+    return called is not None and bool(ask(Adapter.draws_globally, called))

@@ -7,7 +7,7 @@ from typing import Any
 from resumable._cpython.looking import is_orderly
 from resumable._plugins import ask
 from resumable._progress import Metric, Progress, to_metric
-from resumable._protocols import Bar
+from resumable._protocols import Adapter, Bar
 
 clock = time.monotonic
 
@@ -57,9 +57,9 @@ class Meter:
         for key, value in self.metrics.items():
             for candidate in (self._awaited.pop(key), value) if key in self._awaited else (value,):
                 may_be_tensor = is_orderly(candidate) and type(candidate) not in (int, float, str)
-                if may_be_tensor and ask("is_gone", candidate):
+                if may_be_tensor and ask(Adapter.is_gone, candidate):
                     continue
-                if not may_wait and may_be_tensor and ask("is_pending", candidate):
+                if not may_wait and may_be_tensor and ask(Adapter.is_pending, candidate):
                     self._awaited[key] = candidate
                     break
                 self._last_read[key] = to_metric(candidate)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from resumable._plugins import ask
-from resumable._protocols import END, Skip, Source
+from resumable._protocols import END, Adapter, Skip, Source
 
 
 def source_for(iterable: Iterable[Any]) -> Source:
@@ -14,7 +14,7 @@ def source_for(iterable: Iterable[Any]) -> Source:
         return _Sequence(iterable)
     if type(iterable) is enumerate:
         return _Enumerated(iterable)
-    source: Source | None = ask("source", iterable)
+    source: Source | None = ask(Adapter.source, iterable)
     return Source(iterable) if source is None else source
 
 

@@ -13,6 +13,7 @@ import xxhash
 
 from resumable._plugins import ask
 from resumable._probe.parts import Parts, generator_state, is_from_library, is_ours, parts_of, unwrapped
+from resumable._protocols import Adapter
 
 MAX_SECONDS = 30.0
 MAX_DEPTH = 32
@@ -172,7 +173,7 @@ class Walk:
             if data.dtype.hasobject:
                 return None
             form = f"{data.dtype} {data.shape}"
-        elif (array := ask("array", value)) is not None:
+        elif (array := ask(Adapter.array, value)) is not None:
             form, data = f"{array.dtype} {array.shape}", array.bytes()
             data = data.view(array.dtype) if array.dtype in ("float32", "float64") else data
         else:

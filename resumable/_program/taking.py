@@ -18,7 +18,7 @@ from resumable._program.feeding import feeding, owned_by
 from resumable._program.files.keeper import Files
 from resumable._program.program import Program
 from resumable._progress import Progress
-from resumable._protocols import Guard, Role
+from resumable._protocols import Adapter, Guard, Role
 from resumable._records import Ending, RankRecord
 from resumable._state.changes.tracker import Tracker
 from resumable._state.checks import report
@@ -85,7 +85,7 @@ class Taker:
 
     def _guards(self) -> list[Guard]:
         """Collects the handlers' guards. This precedes the scan, whose references would look like the program's."""
-        handlers = filter(None, (ask("handler", value) for value in self._program.weights.values()))
+        handlers = filter(None, (ask(Adapter.handler, value) for value in self._program.weights.values()))
         return [guard for handler in handlers if (guard := handler.guard()) is not None]
 
     def _capture(self, scan: Scan, skip: set[int]) -> Captured:

@@ -13,8 +13,9 @@ import msgspec
 
 from resumable._engine.shared.context import Context
 from resumable._errors import Damaged, ResumeError, notify
-from resumable._plugins import ask
+from resumable._plugins import array_of, ask
 from resumable._program.program import Program
+from resumable._protocols import Adapter
 from resumable._state.base import slots
 from resumable._state.base.ignoring import ends_in
 from resumable._state.base.nodes import Node
@@ -69,7 +70,7 @@ def take_objects(context: Context, program: Program, resumed: Checkpoint | None)
     program.started_with = names
     places = {name: _find(scan, name) for name in names}
     values = {name: holder.slots[key] for name, (holder, key) in places.items()}
-    objects = {name: value for name, value in values.items() if ask("handler", value) is not None}
+    objects = {name: value for name, value in values.items() if ask(Adapter.handler, value) is not None}
     rebuilt = {name: _rebuilt(checkpoint, name, value) for name, value in values.items() if name not in objects}
     checkpoint.restore(objects)
     for name, value in rebuilt.items():
@@ -88,8 +89,8 @@ def _read_names(store: Store, folder: str) -> list[str]:
 
 def _rebuilt(checkpoint: Checkpoint, name: str, like: object) -> object:
     """Returns the saved value of `name`. A mutable array is filled in place, since an optimizer may hold it."""
-    value, array = checkpoint.rebuild(name, like), ask("array", like)
-    return like if array is not None and array.mutable and array.fill(ask("array", value)) else value
+    value, array = checkpoint.rebuild(name, like), ask(Adapter.array, like)
+    return like if array is not None and array.mutable and array.fill(array_of(value)) else value
 
 
 def _find(scan: Scan, name: str) -> tuple[Node, slots.Key]:

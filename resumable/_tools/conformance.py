@@ -13,6 +13,7 @@ from typing import Any
 import resumable
 from resumable._data.fingerprints import fingerprint
 from resumable._plugins import ask
+from resumable._protocols import Adapter
 from resumable._state.codec.tree import freeze, tree_digest
 from resumable._state.snapshot.capture import random_state
 
@@ -72,7 +73,7 @@ class AdapterConformance:
                     if len(losses) == crash_at:
                         raise _Crash
         states = {
-            name: it.state()["state_dict"] if (it := ask("handler", value)) else value
+            name: it.state()["state_dict"] if (it := ask(Adapter.handler, value)) else value
             for name, value in objects.items()
         }
         return (fingerprint(losses), tree_digest(freeze(states))), steps

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from resumable._arrays import Array, Bytes, LiveArray, Span
-from resumable._plugins import adapter_named, ask
+from resumable._plugins import adapter_named, array_of
 from resumable._protocols import Adapter
 from resumable._state.base.thresholds import LARGE_BYTES
 
@@ -50,7 +50,7 @@ def dense(saved: Array) -> Array:
     adapter = (adapter_named(saved.kind) or adapter_named("numpy")) if WINDOWS in saved.meta else None
     if adapter is None:
         return saved
-    return as_seen(ask("array", make_windows(adapter, adapter.make_array(saved, True), saved)))
+    return as_seen(array_of(make_windows(adapter, adapter.make_array(saved, True), saved)))
 
 
 class Windows(LiveArray):
@@ -58,7 +58,7 @@ class Windows(LiveArray):
 
     def __init__(self, seen: LiveArray, span: Span) -> None:
         self.seen = seen
-        self._flat: LiveArray = ask("array", seen.memory(span))
+        self._flat: LiveArray = array_of(seen.memory(span))
         meta = self._flat.meta | {WINDOWS: [bytes_before(seen), seen.strides(), description(seen)]}
         super().__init__(seen.kind, self._flat.dtype, self._flat.shape, meta)
         self.identity, self.storage, self.subclass = self._flat.identity, seen.storage, seen.subclass

@@ -11,6 +11,7 @@ from typing import Any
 from resumable._cpython.looking import is_a
 from resumable._cpython.user_code import is_user_module
 from resumable._plugins import ask
+from resumable._protocols import Adapter
 from resumable._state.base import in_flight
 from resumable._state.builtin.files import is_standard_stream
 
@@ -53,7 +54,7 @@ def is_harmless(value: Any) -> bool:
     is_config = module == "argparse" and cls.__name__ == "Namespace"
     if issubclass(cls, _TYPES) or (is_listed and not is_config):
         return True
-    return in_flight.is_machinery(value) or bool(ask("is_harmless", value))
+    return in_flight.is_machinery(value) or bool(ask(Adapter.is_harmless, value))
 
 
 def is_harmless_module(name: object) -> bool:

@@ -85,7 +85,7 @@ class PythonAdapter(Adapter):
         )
 
     def source(self, iterable: Any) -> Source | None:
-        handler = ask("handler", iterable)
+        handler = ask(Adapter.handler, iterable)
         return UnprovenSource(iterable, iterable) if handler and handler.role is Role.PLAIN else None
 
     def bar_position(self, value: Any) -> tuple[float, float] | None:

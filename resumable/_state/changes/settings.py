@@ -17,7 +17,7 @@ from resumable._cpython.looking import defines, is_a, text_of
 from resumable._credentials.known import HIDDEN, hide
 from resumable._errors import ResumeError, warn
 from resumable._plugins import ask
-from resumable._protocols import Role
+from resumable._protocols import Adapter, Role
 from resumable._records import Settings
 from resumable._state.base import slots
 from resumable._state.base.clock import is_clock_reading, is_stamped_output
@@ -117,7 +117,7 @@ class _Reader:
             digest = f"{known.steady_digest} with a {HIDDEN}" if known.steady_digest else known.digest
             self._note(path, GIVEN_DATA if is_given else DATA, digest)
             return ()
-        if (config := ask("settings", value)) is not None:
+        if (config := ask(Adapter.settings, value)) is not None:
             for name, item in config.items():
                 self._note(f"{node.path}.{name}", SETTING, _shown(item))
             return ()
@@ -126,7 +126,7 @@ class _Reader:
     def _places(self, node: Node, kind: str) -> Iterator[tuple[str, Any, str]]:
         value, names = node.value, self._scan.reach.names
         is_config = node.kind is Kind.SLOTS and _is_config(value)
-        is_data = node.handler.role is Role.DATA if node.handler else bool(ask("is_transparent", value))
+        is_data = node.handler.role is Role.DATA if node.handler else bool(ask(Adapter.is_transparent, value))
         for key, item in node.slots.items():
             path = slots.join(node.path, key)
             if is_config:

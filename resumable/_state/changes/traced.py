@@ -9,6 +9,7 @@ from resumable._cpython.bytecode import all_names, operands
 from resumable._cpython.looking import is_a
 from resumable._cpython.user_code import is_user_module
 from resumable._plugins import ask
+from resumable._protocols import Adapter
 from resumable._state.base import slots
 from resumable._state.base.nodes import Kind, Node
 from resumable._state.changes.tracker import Tracker
@@ -18,7 +19,7 @@ from resumable._state.scan.graph import Scan
 def stale_reads(scan: Scan, tracker: Tracker) -> Iterator[tuple[Node, str]]:
     """Each function from set-up that has been compiled, with the path of a value that it reads and that has changed."""
     for node in scan.nodes:
-        inner = ask("traced", node.value) if node.kind is Kind.HARMLESS and tracker.is_old(node.value) else None
+        inner = ask(Adapter.traced, node.value) if node.kind is Kind.HARMLESS and tracker.is_old(node.value) else None
         if inner and (path := _changed_read(scan, tracker, list(scan.children([inner])))) is not None:
             yield node, path
 

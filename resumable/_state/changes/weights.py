@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from resumable._arrays import LiveArray
 from resumable._plugins import adapters, ask
-from resumable._protocols import Role
+from resumable._protocols import Adapter, Role
 from resumable._state.base.nodes import Kind, Node
 from resumable._state.changes.tracker import Tracker, hold
 from resumable._state.scan.graph import Scan
@@ -87,7 +87,7 @@ def _holders(scan: Scan) -> list[Node]:
 def _weight_arrays(scan: Scan) -> list[_Weight]:
     trained, holders, found = _trained(scan), set(_holders(scan)), []
     for owner, key, part in scan.parts():
-        if owner in holders and (array := ask("array", part)) is not None:
+        if owner in holders and (array := ask(Adapter.array, part)) is not None:
             found.append(_Weight(f"{owner.path}.{key}", array, id(part) in trained))
     is_any_possible = not trained and not _models(scan)
     for node in scan.nodes:
@@ -95,6 +95,11 @@ def _weight_arrays(scan: Scan) -> list[_Weight]:
             continue
         if id(node.value) in trained:
             found.append(_Weight(node.path, node.array, is_trained=True))
-        elif not trained and (is_any_possible or node.array.is_transient or ask("weights_mark", [node.value])):
+        elif not trained and (is_any_possible or node.array.is_transient or _is_marked(node.value)):
             found.append(_Weight(node.path, node.array, is_trained=True, is_guess=True))
     return found
+
+
+def _is_marked(value: Any) -> bool:
+    mark = ask(Adapter.weights_mark, [value])
+    return bool(mark)

@@ -14,7 +14,7 @@ from typing import Any
 from resumable._arrays import Array
 from resumable._cpython.looking import is_a
 from resumable._plugins import ask
-from resumable._protocols import Handler, Role
+from resumable._protocols import Adapter, Handler, Role
 from resumable._records import SCOPE, Place, Record, SavedState, Tree
 from resumable._state.base import maps, slots
 from resumable._state.base.nodes import Kind
@@ -132,7 +132,7 @@ class _Check:
     def _handler(self, value: Any) -> Handler | None:
         if (node := self._scan.node(value)) is not None:
             return node.handler
-        return None if is_a(value, Scope) or type(value) in reading.CONTAINERS else ask("handler", value)
+        return None if is_a(value, Scope) or type(value) in reading.CONTAINERS else ask(Adapter.handler, value)
 
     def _same_content(self, record: Record, value: Any, handler: Handler | None) -> bool:
         if record.position is not None:
@@ -236,7 +236,7 @@ def _places(value: Any, handler: Handler | None) -> dict[Any, Any]:
         return {("name", name): it for name, it in {**value.namespace, **value.read()}.items()}
     if handler is not None:
         return {("attr", name): it for name, it in handler.attributes().items()}
-    if (array := ask("array", value)) is not None:
+    if (array := ask(Adapter.array, value)) is not None:
         return {("attr", name): it for name, it in (array.attributes() | array.structure()).items()}
     places, keys = slots.read(value)
     return {("item", keys[key[1]]) if key[0] == "nth" else key: it for key, it in places.items()}

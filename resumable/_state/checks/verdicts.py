@@ -14,7 +14,7 @@ from resumable._consent import Concern, Lasts, Line
 from resumable._cpython.looking import is_a, text_of
 from resumable._files.hearing.unseen import RECIPE
 from resumable._plugins import ask
-from resumable._protocols import Role
+from resumable._protocols import Adapter, Role
 from resumable._state.base import slots
 from resumable._state.base.nodes import Inherited, Kind, Node, reachable
 from resumable._state.base.scopes import HELD
@@ -55,7 +55,7 @@ class Account:
         self._scan, self._now, self._readable = scan, now, _readable(scan, replayed, now)
         self._losses: dict[Node, Loss] = {}
         self._iterators = Inherited[Node](lambda node, outer: outer or (node if node.is_iterator else None))
-        self._only_logged = Inherited[bool](lambda node, outer: outer or ask("is_only_logged", node.value))
+        self._only_logged = Inherited[bool](lambda node, outer: outer or ask(Adapter.is_only_logged, node.value))
         scopes = {node.value.name: node for node in scan.nodes if node.kind is Kind.SCOPE}
         for captured, fed in [(now, replayed), *starts]:
             readable = _readable(scan, fed, captured) if captured.losses and captured is not now else self._readable

@@ -13,6 +13,7 @@ from resumable._cpython.looking import defines, is_a
 from resumable._cpython.user_code import is_user_module
 from resumable._errors import ResumeError, Unstorable
 from resumable._plugins import ask
+from resumable._protocols import Adapter
 from resumable._state.base.slots import namespace_of, plain_base
 
 #: What a checkpoint may name in the standard library: a whole module (None), or the listed names in it.
@@ -115,7 +116,7 @@ class Catalog:
             return names is None or name in names
         if is_user_module(module):
             return True
-        answer = ask("allows", module, name)
+        answer = ask(Adapter.allows, module, name)
         return package in self._packages if answer is None else bool(answer)
 
     def _allows_class(self, cls: type) -> bool:
@@ -137,7 +138,9 @@ class Catalog:
                 page="made-in-loops",
             )
         if not self.allows(module, name):
-            is_listed = module.partition(".")[0] in sys.stdlib_module_names or ask("allows", module, name) is not None
+            is_listed = (
+                module.partition(".")[0] in sys.stdlib_module_names or ask(Adapter.allows, module, name) is not None
+            )
             raise Unstorable(
                 f"{what}, which a checkpoint may not name", "" if is_listed else _import(module), page="made-in-loops"
             )

@@ -26,6 +26,7 @@ from resumable._arrays import MAX_DIMENSIONS, Array, LiveArray
 from resumable._cpython.looking import defines, text_of
 from resumable._errors import ResumeError, Unstorable
 from resumable._plugins import adapter_named, adapters, ask
+from resumable._protocols import Adapter
 from resumable._state.base import slots
 from resumable._state.base.stopwatches import moved_on
 from resumable._state.base.thresholds import MAX_DEPTH, MOST_NAMED_PAIRS, PACKED_LEAST_ROWS
@@ -147,7 +148,7 @@ class Encoder:
         if cls is defaultdict:
             factory = self.encode(value.default_factory, f"{path}.default_factory", depth)
             return {"defaultdict": [self._pairs(value, path, depth), factory]}
-        if (array := ask("array", value)) is not None:
+        if (array := ask(Adapter.array, value)) is not None:
             if len(array.shape) >= MAX_DIMENSIONS:  # one is kept free, for stacking rows and for an element's bytes
                 raise Unstorable(f"{path} has over {MAX_DIMENSIONS - 1} dimensions", "Drop those of size 1")
             kept = self.keep(array)
@@ -379,7 +380,7 @@ class Decoder:
         if defines(cls, "load_state_dict"):
             self.made[id(instance)] = instance
         # An object with hooks has a record of its own, which sets the hooks only after the object's state is loaded.
-        handler = ask("handler", instance) if attributes and self._has_records else None
+        handler = ask(Adapter.handler, instance) if attributes and self._has_records else None
         if handler is not None and any(map(handler.runs, attributes or ())):
             raise ValueError(f"a checkpoint may not give a {cls.__name__} its hooks here")
         return instance
@@ -406,12 +407,13 @@ def _member(cls: Any, value: Any) -> Any:
 
 def _instance(cls: type, content: Any, attributes: dict[str, Any] | None) -> Any:
     """Builds an instance without `__init__`. If `attributes` is None, it is a dictionary that is its own `__dict__`."""
+    instance: Any
     base = slots.plain_base(cls)
     if base in _IMMUTABLE_BASES:
         if type(content) is not base:
             raise ValueError(f"{cls.__name__} is not a {type(content).__name__}")
         instance = base.__new__(cls, content)
-    elif (instance := ask("blank", cls)) is None:
+    elif (instance := ask(Adapter.blank, cls)) is None:
         instance = slots.bare_instance(cls)
         if type(content) is deque:
             deque.__init__(instance, maxlen=content.maxlen)

@@ -14,6 +14,7 @@ from typing import Any
 from resumable._cpython.looking import is_a
 from resumable._cpython.user_code import is_user_module
 from resumable._plugins import ask
+from resumable._protocols import Adapter
 from resumable._state.base import slots
 from resumable._state.base.thresholds import (
     BULK_DEPTH,
@@ -93,9 +94,9 @@ class _Census:
         if cls in _MAPPINGS:
             return self._values(value)
         self.is_plain = False
-        if ask("handler", value) is not None or callable(value):
+        if ask(Adapter.handler, value) is not None or callable(value):
             raise _NotData
-        if (array := ask("array", value)) is not None and not (array.attributes() or array.structure()):
+        if (array := ask(Adapter.array, value)) is not None and not (array.attributes() or array.structure()):
             return []
         if cls is SimpleNamespace or (is_user_module(cls.__module__) and slots.plain_base(cls) is object):
             return self._values(slots.attributes(value))

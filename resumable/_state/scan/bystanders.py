@@ -17,7 +17,7 @@ from resumable._cpython.bytecode import accumulated, all_names
 from resumable._cpython.looking import is_orderly
 from resumable._cpython.user_code import has_adapter, is_user_module
 from resumable._plugins import adapters, ask
-from resumable._protocols import Role
+from resumable._protocols import Adapter, Role
 from resumable._state.base import slots
 from resumable._state.base.scopes import Scope
 from resumable._state.base.thresholds import LARGE_BYTES
@@ -79,7 +79,7 @@ class _Look:
             return [part for pair in slots.first_pairs(item, MOST_OBJECTS) for part in pair]
         if cls in _CONTAINERS and len(item) <= MOST_OBJECTS:
             return slots.items(item)
-        if (array := ask("array", item)) is not None:
+        if (array := ask(Adapter.array, item)) is not None:
             is_small = array.nbytes <= LARGE_BYTES
             self.results.append(array.digest() if is_small else array.sample())
             self.has_arrays, self.is_plain = True, self.is_plain and (is_small or self._is_in_reach(item))
@@ -87,7 +87,7 @@ class _Look:
         return self._inside_object(item)
 
     def _inside_object(self, item: Any) -> list[Any]:
-        cls, handler = type(item), ask("handler", item)
+        cls, handler = type(item), ask(Adapter.handler, item)
         if handler is not None and handler.role is Role.GENERATOR:
             self.results.append(tree_digest(freeze(handler.state())))
             self.has_arrays = True

@@ -15,7 +15,7 @@ from resumable._cpython.looking import is_a, is_orderly
 from resumable._cpython.user_code import is_user_module
 from resumable._credentials.known import hide, to_hash
 from resumable._plugins import ask
-from resumable._protocols import Handler
+from resumable._protocols import Adapter, Handler
 from resumable._state.base import maps, slots
 from resumable._state.base.ignoring import Ignored, ends_in
 from resumable._state.base.nodes import Kind, Node
@@ -212,7 +212,7 @@ class Scan:
             node.is_unnamed = parent.is_unnamed or (is_a(parent.value, set | frozenset) and not callable(value))
         node.is_large = id(value) in self._past.large
         try:
-            handler = None if type(value) in (*reading.CONTAINERS, *weakref.ProxyTypes) else ask("handler", value)
+            handler = None if type(value) in (*reading.CONTAINERS, *weakref.ProxyTypes) else ask(Adapter.handler, value)
             if handler is not None:
                 return self._add_object(node, handler)
             if id(value) in self._parts:
@@ -284,7 +284,7 @@ class Scan:
                 self._make_part(node)
 
     def _make_part(self, node: Node) -> None:
-        node.kind, node.owner, node.array = Kind.PART, self._parts[id(node.value)][:2], ask("array", node.value)
+        node.kind, node.owner, node.array = Kind.PART, self._parts[id(node.value)][:2], ask(Adapter.array, node.value)
         structure = {("attr", name): it for name, it in node.array.structure().items()} if node.array else {}
         node.slots = {
             key: it for key, it in structure.items() if key in node.slots or id(node.value) not in self._by_id
@@ -316,7 +316,7 @@ class Scan:
         is_shared = len(places) < node.holders or any(_overlap(node, other) for other in self.nodes)
         for holder, key in places:
             holder.slots[key] = copy
-        node.value, node.array, node.is_deferred = copy, ask("array", copy), False
+        node.value, node.array, node.is_deferred = copy, ask(Adapter.array, copy), False
         self._by_id[id(copy)] = self._by_id.pop(id(array))
         if is_shared:
             node.give_up("which the code resizes in place, though a view or a tuple holds it too")

@@ -10,6 +10,7 @@ from typing import Any
 from resumable._credentials.known import Named
 from resumable._credentials.rule import is_named_like_one
 from resumable._plugins import ask
+from resumable._protocols import Adapter
 from resumable._state.base import slots
 from resumable._state.base.nodes import Kind, Node
 from resumable._state.base.thresholds import LARGE_ITEMS
@@ -46,7 +47,7 @@ def _entries(scan: Scan) -> Iterator[_Entry]:
         if node.kind is Kind.TABLE or node.is_deferred:
             yield from _in_large_config(node)
         elif node.kind is Kind.SLOTS and type(node.value) not in reading.CONTAINERS:
-            config = ask("settings", node.value) or {}
+            config = ask(Adapter.settings, node.value) or {}
             yield from _by_path({f"{node.path}.{name}": value for name, value in config.items()})
 
 

@@ -20,6 +20,7 @@ import xxhash
 from resumable._cpython.looking import class_member, is_a
 from resumable._cpython.user_code import is_user_module
 from resumable._plugins import adapters, ask
+from resumable._protocols import Adapter
 from resumable._state.base import slots
 from resumable._state.base.nodes import Kind, Node
 from resumable._state.base.thresholds import COUNTED_DEPTH, LARGE_BYTES, LARGE_ITEMS, MAX_DEPTH
@@ -77,7 +78,7 @@ def read(node: Node, defers: Defers) -> None:
         _link(node, target=node.content[1][1])
     elif cls in CONTAINERS:
         _read_container(node, defers)
-    elif (array := ask("array", value)) is not None:
+    elif (array := ask(Adapter.array, value)) is not None:
         node.kind, node.array, node.is_large = Kind.ARRAY, array, array.nbytes > LARGE_BYTES
         node.is_deferred = node.is_large and defers(node)
         node.slots = {("attr", name): item for name, item in (array.attributes() | array.structure()).items()}
@@ -126,7 +127,7 @@ def _read_container(node: Node, defers: Defers) -> None:
     value = node.value
     is_set = is_a(value, set | frozenset)
     # A container of objects with handlers is never large by count: they are few, and each iteration's start needs them.
-    node.is_large = node.is_bulky or (count_leaves(value) > LARGE_ITEMS and ask("handler", _first(value)) is None)
+    node.is_large = node.is_bulky or (count_leaves(value) > LARGE_ITEMS and ask(Adapter.handler, _first(value)) is None)
     node.is_deferred = node.is_large and defers(node)
     node.slots = {("attr", name): item for name, item in slots.attributes(value).items()}
     if is_a(value, bytearray) or node.is_deferred:
@@ -211,9 +212,9 @@ def _link_held(node: Node, owner: Any, data: Any, depth: int) -> int:
             members = [*item, *item.values()] if cls is dict else item
             size += 64 * len(members)
             waiting += () if is_flat(members) else members
-        elif (array := ask("array", item)) is not None:
+        elif (array := ask(Adapter.array, item)) is not None:
             size += array.nbytes
-        elif ask("handler", item) is None and (inner := _reduce(item)) is not None:
+        elif ask(Adapter.handler, item) is None and (inner := _reduce(item)) is not None:
             size += _link_held(node, item, inner[1], depth + 1)
         else:
             node.links[f"{node.path}.<{len(node.links)}>"] = item
@@ -227,7 +228,7 @@ def _read_object(node: Node, defers: Defers) -> None:
         node.kind = Kind.CODE
     elif is_outside(value):
         node.reason = "which lives outside the run's own thread"
-    elif ask("is_transparent", value) is False or issubclass(cls, io.IOBase):
+    elif ask(Adapter.is_transparent, value) is False or issubclass(cls, io.IOBase):
         node.reason = "whose state cannot be read"
     elif is_plain and not is_user_module(cls.__module__) and (held := _held_outside(value)):
         node.reason = f"which holds a {held}"

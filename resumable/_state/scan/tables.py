@@ -20,7 +20,8 @@ from resumable._cpython.looking import defines, is_a
 from resumable._cpython.user_code import is_user_module
 from resumable._credentials.known import hide, hiding, to_hash
 from resumable._errors import Unstorable
-from resumable._plugins import ask
+from resumable._plugins import array_of, ask
+from resumable._protocols import Adapter
 from resumable._state.base import in_flight, slots
 from resumable._state.base.batches import (
     Integers,
@@ -204,7 +205,7 @@ class Table:
     def _add_rows(self, numbers: Integers, values: list[Any]) -> Integers:
         """Returns the numbers, with 0 for what is no row: one with a gradient, say, or a new view of another array."""
         members, kept = self._members, np.zeros_like(numbers)
-        sample = next(filter(None, (ask("array", value) for value in values)), None)
+        sample = next(filter(None, (ask(Adapter.array, value) for value in values)), None)
         for places, first in like_arrays(values, sample) if sample else ():
             if first is None:
                 continue
@@ -272,7 +273,7 @@ def _under(rows: list[Any], first: LiveArray, arrays: list[LiveArray]) -> list[i
     """The places of the rows that one of `arrays` is a view of."""
     places = rows_of(first).sharing(rows, arrays)
     spans = [span for array in arrays if (span := array.span())] if places else []
-    found = ((place, ask("array", rows[place]).span()) for place in places)
+    found = ((place, array_of(rows[place]).span()) for place in places)
     return [place for place, own in found if own and any(it.start < own.end and own.start < it.end for it in spans)]
 
 
@@ -320,9 +321,9 @@ def _form_of(sample: Any) -> str:
         return "tuple"
     if cls in _MAPPINGS + _SEQUENCES:
         return "mapping" if cls in _MAPPINGS else "sequence"
-    if ask("handler", sample) is not None:
+    if ask(Adapter.handler, sample) is not None:
         return "loose"
-    if ask("array", sample) is not None:
+    if ask(Adapter.array, sample) is not None:
         return "array"
     if slots.plain_base(cls) not in (object, SimpleNamespace) or defines(cls, "__del__") or in_flight.is_future(sample):
         return "loose"

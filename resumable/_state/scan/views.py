@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from resumable._arrays import LiveArray, Span
-from resumable._plugins import ask
+from resumable._plugins import array_of, ask
+from resumable._protocols import Adapter
 from resumable._state.base.nodes import Kind, Node
 from resumable._state.base.windows import as_seen, bytes_before
 from resumable._state.scan.graph import Scan
@@ -32,7 +33,7 @@ def find_views(scan: Scan, is_old: Callable[[Node], bool]) -> dict[Node, View]:
     if all(node.kind is Kind.PART or is_old(node) for node in arrays):
         return {}
     for owner, key, part in scan.parts():
-        if scan.node(part) is None and (array := ask("array", part)) is not None:
+        if scan.node(part) is None and (array := ask(Adapter.array, part)) is not None:
             arrays.append(Node(f"{owner.path}.{key}", part, Kind.PART, array=array, owner=(owner, key)))
     views = {}
     for cluster in _overlapping(_placed(arrays)):
@@ -93,5 +94,5 @@ def _under(group: list[_Placed]) -> _Placed:
         if it.span == span and as_seen(it.array).nbytes == span.end - span.start and is_row_major:
             return it
     memory = first.array.memory(span)
-    array = ask("array", memory)
+    array = array_of(memory)
     return _Placed(span, Node(f"{first.node.path}.<memory>", memory, Kind.ARRAY, first.node, array=array), array)

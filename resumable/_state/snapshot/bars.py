@@ -4,6 +4,7 @@ A bar is harmless, so adding or removing one never stops a resume. Its count goe
 """
 
 from resumable._plugins import ask
+from resumable._protocols import Adapter
 from resumable._state.base.nodes import Kind
 from resumable._state.scan.graph import Scan
 
@@ -13,10 +14,10 @@ Positions = dict[str, tuple[int | float, float]]
 
 def read_bars(scan: Scan) -> Positions:
     bars = (node for node in scan.nodes if node.kind is Kind.HARMLESS)
-    return {node.path: position for node in bars if (position := ask("bar_position", node.value)) is not None}
+    return {node.path: position for node in bars if (position := ask(Adapter.bar_position, node.value)) is not None}
 
 
 def move_bars(scan: Scan, positions: Positions) -> None:
     for path, (count, elapsed) in positions.items():
         if (node := scan.paths.get(path)) is not None and node.kind is Kind.HARMLESS:
-            ask("move_bar", node.value, count, elapsed)
+            ask(Adapter.move_bar, node.value, count, elapsed)

@@ -16,7 +16,7 @@ from resumable._arrays import Array, LiveArray
 from resumable._cpython.looking import is_a, text_of
 from resumable._errors import ResumeError, Unstorable
 from resumable._plugins import adapters, ask
-from resumable._protocols import Role
+from resumable._protocols import Adapter, Role
 from resumable._records import SCOPE, Place, Record, SavedState, Tree
 from resumable._state.base import in_flight, slots
 from resumable._state.base.maps import place_of
@@ -348,11 +348,11 @@ class _Capture:
             record.shell = encoder.shell(value, node.path)
         elif node.kind is Kind.HARMLESS:
             with suppress(Unstorable):  # a lock or a logger can be rebuilt; for others, the place is left as it is
-                record.shell = ask("reduce", value) and encoder.content(value, node.path)
+                record.shell = ask(Adapter.reduce, value) and encoder.content(value, node.path)
             # It is a loss after all if it leads to a function or a file, or if it is data that the loops have replaced.
             if record.shell is None and (node.links or is_data(value)):
                 raise made_in_the_loops(node)
-        elif ask("reduce", value) is not None:
+        elif ask(Adapter.reduce, value) is not None:
             record.shell = self._state_encoder.content(value, node.path)
         else:
             record.like = self._older_twin(node)

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from resumable._arrays import Array
 from resumable._cpython.looking import defines, is_a
 from resumable._errors import MALFORMED, ResumeError
-from resumable._plugins import adapter_named, ask
-from resumable._protocols import Handler, Role
+from resumable._plugins import adapter_named, array_of, ask
+from resumable._protocols import Adapter, Handler, Role
 from resumable._records import SCOPE, Place, Record, SavedState, Tree
 from resumable._state.base import slots
 from resumable._state.base.ignoring import Ignored
@@ -202,7 +202,7 @@ class Restore:
     def handler(self, name: str, value: Any) -> Handler | None:
         if name not in self._handlers:
             node = self._scan.node(value)
-            handler = node.handler if node else None if type(value) in _REFILLABLE else ask("handler", value)
+            handler = node.handler if node else None if type(value) in _REFILLABLE else ask(Adapter.handler, value)
             if handler is None:
                 return None
             self._handlers[name] = handler
@@ -283,7 +283,7 @@ class Restore:
             return self._decoder.decode(record.whole)
         if record.like is not None:
             like = self._resolve(record.like)
-            return like if ask("array", like) or ask("is_gone", like) else copy.deepcopy(like)
+            return like if ask(Adapter.array, like) or ask(Adapter.is_gone, like) else copy.deepcopy(like)
         if isinstance(record.shell, dict) and "function" in record.shell:
             return make_function(record.shell["function"], self._scan, self._tracker.catalog, self._decoder)
         value = self._decoder.decode(record.shell)
@@ -300,7 +300,7 @@ class Restore:
         """Whether `value` can stand for the record. An array or an adapter's value is filled here."""
         whole = record.whole
         if isinstance(whole, Array):
-            array = ask("array", value)
+            array = ask(Adapter.array, value)
             return array is not None and (array.fill(whole) or (record.old and not array.mutable and array.fits(whole)))
         if isinstance(whole, dict) and "foreign" in whole:
             name, data = whole["foreign"]
@@ -313,14 +313,14 @@ class Restore:
         """Gets a value that lies in another: a view of an array, or a part of an object whose state has been loaded."""
         if record.view is not None:
             base, offset, strides, (kind, dtype, shape, meta) = record.view
-            adapter, memory = adapter_named(kind), ask("array", self._decoder.decode(base)).memory()
+            adapter, memory = adapter_named(kind), array_of(self._decoder.decode(base)).memory()
             return adapter and adapter.make_view(memory, offset, strides, Array(kind, dtype, tuple(shape), meta))
         if not self._is_loaded or record.part is None:
             raise _Absent(record.name)
         owner, key, is_itself = record.part
         handler = self.handler(owner["ref"].removesuffix(WRAPPED), self._decoder.decode(owner))
         part = handler.parts().get(key) if handler else None
-        return part if is_itself or part is None else ask("array", part).view()
+        return part if is_itself or part is None else array_of(part).view()
 
     def _all_members(self) -> dict[int, Any]:
         if self._members is None:
@@ -405,7 +405,7 @@ class Restore:
             sets.fill(value, self._decode_each(items), *self._decoder.decode(record.layout))
         elif isinstance(record.whole, Array):
             if self._is_loaded:  # again, in case a `load_state_dict` wrote to it
-                ask("array", value).fill(record.whole)
+                array_of(value).fill(record.whole)
         elif record.whole is not None and is_a(value, _REFILLABLE) and not is_just_made:
             slots.replace_content(value, self._decoder.decode(record.whole))
 
@@ -440,7 +440,7 @@ class Restore:
                 handler.drop_attribute(key[1])
             else:
                 slots.drop(value, key)
-                if key[0] == "attr" and (array := ask("array", value)) is not None:
+                if key[0] == "attr" and (array := ask(Adapter.array, value)) is not None:
                     array.drop_attribute(key[1])
             self._note_change(record, key)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from resumable._arrays import Array, LiveArray
+from resumable._arrays import Array, LiveArray, Span
 from resumable._errors import Unstorable
-from resumable._plugins import adapter_named, ask
+from resumable._plugins import adapter_named, array_of
 from resumable._state.base.batches import Integers, labels, places_by_label, take
 from resumable._state.codec.rows import rows_of
 from resumable._state.scan.members import Members
@@ -34,13 +34,19 @@ def find_row_views(members: Members) -> list[Any] | None:
     return [np.concatenate(found), layouts] if any(map(len, found)) else None
 
 
+def _span(array: LiveArray) -> Span:
+    span = array.span()
+    assert span is not None  # only arrays that have one are looked at
+    return span
+
+
 def _placed(numbers: Integers, values: list[Any], first: LiveArray, layouts: list[list[int]]) -> list[Integers]:
     rows, found = rows_of(first), []
     for places in places_by_label(labels(rows.strides(values))):
         alike = take(values, places)
-        sample = ask("array", alike[0])
-        _, start, end = sample.span()
-        addresses = np.array(rows.addresses(alike) or [ask("array", it).span().start for it in alike], np.int64)
+        sample = array_of(alike[0])
+        _, start, end = _span(sample)
+        addresses = np.array(rows.addresses(alike) or [_span(array_of(it)).start for it in alike], np.int64)
         starts = addresses - addresses[0] + start
         firsts = starts - sum(min((size - 1) * step, 0) for size, step in zip(sample.shape, sample.strides()))
         columns = (numbers[places], firsts, starts, starts + (end - start), np.full_like(starts, len(layouts)))
@@ -88,7 +94,7 @@ class RowViews:
         adapter = adapter_named(like.kind)
         assert adapter is not None
         if head not in self._buffers and head > 0:
-            self._buffers[head] = ask("array", self._members[head]).memory()
+            self._buffers[head] = array_of(self._members[head]).memory()
         elif head not in self._buffers:
             meta = {key: it for key, it in like.meta.items() if key == "device"}
             empty = Array(like.kind, "uint8", (size,), meta, np.zeros(size, np.uint8))

@@ -9,6 +9,7 @@ from typing import Any
 from resumable._arrays import Array
 from resumable._cpython.looking import is_a
 from resumable._plugins import ask
+from resumable._protocols import Adapter
 from resumable._state.base import slots
 from resumable._state.base.batches import collector_paused, interleave
 from resumable._state.codec.tree import Decoder, listed
@@ -41,7 +42,7 @@ class Unpacker:
             row = Array(stack.kind, stack.dtype, stack.shape[1:], stack.meta, data)
             if views is not None and number in views:
                 self._members[number] = views.make(number, row)
-            live = ask("array", self._members[number]) if number in self._members else None
+            live = ask(Adapter.array, self._members[number]) if number in self._members else None
             if live is None or not (live.fill(row) or (not live.mutable and live.digest() == row.digest())):
                 self._members[number] = self._decoder.array(row)
 

@@ -13,6 +13,7 @@ from resumable._arrays import Array
 from resumable._errors import MALFORMED, Damaged, ResumeError, WrongType
 from resumable._plugins import ask
 from resumable._progress import Progress
+from resumable._protocols import Adapter
 from resumable._records import RankRecord, Record, SavedState
 from resumable._state.base import slots
 from resumable._state.codec.tree import Decoder
@@ -156,7 +157,7 @@ class Checkpoint:
         if any(rank.credentials for rank in self.ranks):
             source = self._for(targets, list(map(self.object_tree, targets)))
         for name, target in targets.items():
-            handler = ask("handler", target)
+            handler = ask(Adapter.handler, target)
             if handler is None:
                 kind = type(target).__name__
                 raise WrongType(
