@@ -1,0 +1,23 @@
+"""The contracts between the core and what plugs into it."""
+
+from resumable._protocols.adapter import Adapter, Switch, Team
+from resumable._protocols.handler import Guard, Handler, Role
+from resumable._protocols.service import Launch, Service
+from resumable._protocols.source import END, Skip, Source
+from resumable._protocols.users import Bar, Stateful
+
+__all__ = [
+    "END",
+    "Adapter",
+    "Bar",
+    "Guard",
+    "Handler",
+    "Launch",
+    "Role",
+    "Service",
+    "Skip",
+    "Source",
+    "Stateful",
+    "Switch",
+    "Team",
+]
