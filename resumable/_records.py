@@ -140,7 +140,7 @@ class CarriedFile(Struct):
 
 
 class SavedFiles(Struct):
-    """Where the program's files stood. See `_engine/files/`."""
+    """Where the program's files stood. See `_program/files/`."""
 
     run: str
     location: str

@@ -686,7 +686,7 @@ def test_a_thread_that_a_replay_starts_is_waited_for():
 
 
 def test_logs_that_no_checkpoint_carries_are_set_aside_before_a_step_begins_them_anew():
-    set_up = "from resumable._files import logs; logs.MOST_LOG_BYTES = 0"
+    set_up = "from resumable._files.journal import logs; logs.MOST_LOG_BYTES = 0"
     body = """
         if not 10 <= i <= 13:
             logging.basicConfig(filename='out/log', filemode='w', format='%(message)s')

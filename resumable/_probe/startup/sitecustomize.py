@@ -39,5 +39,5 @@ def _run_the_hidden_sitecustomize() -> None:
 if sys.version_info >= (3, 11):  # noqa: UP036 (the command may start other Pythons too)
     _keep_a_journal()
     _load("clock").install()
-    _load("services").install(_load("../_imports").watching_imports)
+    _load("services").install(_load("../_system/imports").watching_imports)
 _run_the_hidden_sitecustomize()

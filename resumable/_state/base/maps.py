@@ -1,4 +1,4 @@
-"""Finds the file that a writable array lies in. `_engine/files/maps.py` decides what a resume may do to it."""
+"""Finds the file that a writable array lies in. `_program/files/maps.py` decides what a resume may do to it."""
 
 from __future__ import annotations
 
