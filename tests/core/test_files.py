@@ -380,3 +380,16 @@ def test_a_kill_just_after_the_journal_is_begun_anew_repeats_no_header():
     kill(at=2)
     kill(DIE_IN_RESUME="1")
     assert_goes_on_exactly(steps=20)
+
+
+def test_a_file_that_another_thread_closes_during_a_save_does_not_end_the_job():
+    set_up = """
+        from resumable._files.hearing import taps
+        def open_taps(stock=taps.open_taps):
+            with open('/dev/null', 'wb', buffering=0) as file:
+                return [*stock(), taps.Tap(file, print, print)]
+        taps.open_taps = open_taps
+    """
+    write("Path(f'out/{i}').write_text(str(i))", set_up)
+    child = go()
+    assert (child.code, child.steps) == (0, 20), child.output

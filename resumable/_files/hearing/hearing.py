@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial, wraps
 from typing import Any, Literal, Protocol
 
@@ -293,3 +293,12 @@ _EVENTS: dict[str, Callable[..., _Deed]] = {
     "fcntl.flock": lambda descriptor, *_: ("locking", _open_file(descriptor)),
     "fcntl.lockf": lambda descriptor, *_: ("locking", _open_file(descriptor)),
 }
+
+
+def open_files() -> list[tuple[str, Tap]]:
+    """The tapped files that have a path. Another thread may be closing one."""
+    found = []
+    for tap in taps.open_taps():
+        with suppress(ValueError):
+            found.append((path_of(tap.descriptor), tap))
+    return [(path, tap) for path, tap in found if path is not None]

@@ -15,7 +15,7 @@ from typing import Concatenate, Literal, ParamSpec
 from resumable._errors import ResumeError
 from resumable._files.hearing import taps
 from resumable._files.hearing.bounds import Covering
-from resumable._files.hearing.hearing import listening, unheard
+from resumable._files.hearing.hearing import listening, open_files, unheard
 from resumable._files.hearing.taps import Tap
 from resumable._files.hearing.threads import Threads
 from resumable._files.hearing.unseen import Growth, UnseenWrites
@@ -547,7 +547,7 @@ class Recorder:
 
     def flush(self) -> None:
         """Writes out the buffers of the files that the program has open."""
-        taps.flush([tap for tap in taps.open_taps() if self.is_in_bounds(path_of(tap.descriptor) or "")])
+        taps.flush([tap for path, tap in open_files() if self.is_in_bounds(path)])
 
     def mark(self) -> int:
         with self.lock:

@@ -10,6 +10,7 @@ import gc
 import io
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -72,7 +73,11 @@ def _all() -> list[Tap]:
 
 
 def open_taps() -> list[Tap]:
-    return [tap for tap in _all() if not tap.file.closed and tap.file.writable()]
+    found = []
+    for tap in _all():
+        with suppress(ValueError):  # it is closed, perhaps by another thread just now
+            found += [tap] if tap.file.writable() else []
+    return found
 
 
 def being_opened() -> list[io.FileIO]:

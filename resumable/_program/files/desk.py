@@ -14,6 +14,7 @@ from typing import Any
 
 from resumable._files.hearing import hearing, taps
 from resumable._files.hearing.bounds import JOURNAL, Bounds, is_within
+from resumable._files.hearing.hearing import open_files
 from resumable._files.hearing.recorder import Recorder
 from resumable._files.journal.journal import Head, Journal
 from resumable._files.journal.origins import digest
@@ -81,8 +82,7 @@ class Desk:
 
     def held(self) -> dict[str, taps.Tap]:
         """By path, the files that are open as Python's objects."""
-        paths = ((path_of(tap.descriptor), tap) for tap in taps.open_taps())
-        return {path: tap for path, tap in paths if path is not None and self.recorder.is_in_bounds(path)}
+        return {path: tap for path, tap in open_files() if self.recorder.is_in_bounds(path)}
 
     def keeping_their_inodes(self) -> set[str]:
         """The files that the job holds open."""
