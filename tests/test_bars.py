@@ -129,6 +129,10 @@ def test_a_notebook_cell_is_interrupted_and_run_again(tmp_path, interrupts):
         reply = client.execute_interactive(code, output_hook=note, timeout=60)
         return reply["content"], messages
 
+    def printed(code):
+        """The kernel may send one `print` in several pieces."""
+        return "".join(it["content"]["text"] for it in execute(code)[1] if it["content"].get("name") == "stdout")
+
     def interrupt():
         for _ in range(interrupts):
             kernel.interrupt_kernel()
@@ -137,7 +141,7 @@ def test_a_notebook_cell_is_interrupted_and_run_again(tmp_path, interrupts):
     try:
         execute(SETUP.replace("30", "1" if interrupts == 1 else "30"))
         handlers = "print([signal.getsignal(number) for number in (2, 10, 15)])"
-        before = execute(handlers)[1][-2]["content"]["text"]
+        before = printed(handlers)
         reply, messages = execute(CELL, interrupt)
         assert "To exit" not in str(messages) and "To exit" in str(execute("raise SystemExit")[1])
         assert reply["ename"] == ("Interrupted" if interrupts == 1 else "KeyboardInterrupt")
@@ -145,9 +149,9 @@ def test_a_notebook_cell_is_interrupted_and_run_again(tmp_path, interrupts):
         assert reply["status"] == "ok", reply
         (bar,) = [message["content"]["data"] for message in messages if message["msg_type"] == "display_data"]
         assert "application/vnd.jupyter.widget-view+json" in bar and f"{5 - interrupts}/6" in bar["text/plain"]
-        shown = execute("print(weights.tolist(), history, best.tolist())")[1][-2]["content"]["text"]
+        shown = printed("print(weights.tolist(), history, best.tolist())")
         assert shown == "[15.0, 15.0] [0, 1, 2, 3, 4, 5] [6.0, 6.0]\n"
-        assert execute(handlers)[1][-2]["content"]["text"] == before
+        assert printed(handlers) == before
     finally:
         client.stop_channels()
         kernel.shutdown_kernel(now=True)
