@@ -140,6 +140,7 @@ class ProgramResume(Resume):
         restore = self._restore_of(self._fitting(past), self._take_scan(), loop)
         restore.feeding = feeding(chain)
         if isinstance(restore, PartialRestore) and not (loop.depth or key or past.is_first):
+            restore.restructure()  # the weights fit only the objects as the loops have made them
             pasts = [past for it in self.record.loops for past in (it.start, *dict(it.finished).values()) if past]
             restore.borrow_large_values({name for past in pasts for name in past.read})
         # Settling a model may involve the other ranks, and settling a log cannot be undone. So those wait.
