@@ -16,9 +16,9 @@ from resumable._protocols import Adapter
 from resumable._system.entry_points import load_plugin, registered
 from resumable._system.imports import watching_imports
 
-#: These are given by name, because their modules import this one.
 P = ParamSpec("P")
 T = TypeVar("T")
+#: These are given by name, because their modules import this one.
 _BUILT_IN = ("resumable._state.builtin.python:PythonAdapter", "resumable._state.builtin.standard:StandardAdapter")
 
 

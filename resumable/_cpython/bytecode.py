@@ -3,7 +3,7 @@
 import dis
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType
@@ -70,23 +70,15 @@ class Flow:
         """The successors if nothing is raised."""
         return self.successors[place][: -1 if place in self._handlers else None]
 
-    def except_clauses(self, place: int) -> list[int]:
-        """Where a `try` statement goes on if this instruction raises. A `with` is taken to let the error through."""
-        while (handler := self._handlers.get(place)) is not None:
-            names = [step.opname for step in self.instructions[handler : handler + 2]]
-            if names[0] == "PUSH_EXC_INFO" and names[1] != "WITH_EXCEPT_START":
-                return [handler]
-            place = next(it for it in range(handler, len(self._offsets)) if self.instructions[it].opname == "RERAISE")
-        return []
-
-    def reach(self, starts: Iterable[int], wall: int) -> set[int]:
-        found, waiting = {wall}, list(starts)
+    def reach(self, starts: Iterable[int], wall: int | None, decided: Mapping[int, int] = {}) -> set[int]:
+        """`decided` says where some jumps are known to go."""
+        found, waiting = set[int](), list(starts)
         while waiting:
             place = waiting.pop()
-            if place not in found:
+            if place not in found and place != wall:
                 found.add(place)
-                waiting += self.successors[place]
-        return found - {wall}
+                waiting += [decided[place]] if place in decided else self.successors[place]
+        return found
 
     def exit(self, loop: int) -> int:
         return self.place(self.instructions[loop].argval)
@@ -223,14 +215,8 @@ def names_at(code: CodeType, places: Iterable[int]) -> set[str]:
 @lru_cache(maxsize=512)
 def reach_if_true(code: CodeType, sources: frozenset[int], start: int, wall: int | None) -> Set[int]:
     """The places that can be reached from `start`, without passing `wall`, if the `sources` give true values."""
-    paths, decided = flow(code), _decided_jumps(flow(code), sources)
-    found, waiting = set(), [start]
-    while waiting:
-        place = waiting.pop()
-        if place not in found and place != wall:
-            found.add(place)
-            waiting += [decided[place]] if place in decided else paths.successors[place]
-    return found
+    paths = flow(code)
+    return paths.reach([start], wall, _decided_jumps(paths, sources))
 
 
 def _decided_jumps(paths: Flow, sources: frozenset[int]) -> dict[int, int]:

@@ -81,10 +81,13 @@ class Forecast:
 
     def _is_short(self, loop: Pass, seconds: float) -> bool:
         """One that outlasts the time between saves never is, since the user has asked for a save in it."""
-        costs = self._costs[loop.driver.site]
-        if _has_few_steps(loop) and costs.all_pauses < FREE_SECONDS:
+        if self._is_free(loop):
             return False
-        return seconds < min(costs.shortest_worthwhile(), self._every)
+        return seconds < min(self._costs[loop.driver.site].shortest_worthwhile(), self._every)
+
+    def _is_free(self, loop: Pass) -> bool:
+        has_few_steps = loop.total is not None and loop.base + loop.total <= FEW_STEPS
+        return has_few_steps and self._costs[loop.driver.site].all_pauses < FREE_SECONDS
 
     def next_start(self, loop: Pass, step: int) -> float:
         """The first step from this one whose start is to be recorded."""
@@ -95,7 +98,7 @@ class Forecast:
             return step
         if site not in self._short and self._history.trains_inside(loop):
             return step
-        if _has_few_steps(loop) and self._costs[site].all_pauses < FREE_SECONDS:
+        if self._is_free(loop):
             return step
         return min((it for it in _expected(self._history.of(loop).nested_at) if it >= step), default=math.inf)
 
@@ -107,10 +110,6 @@ class Forecast:
         self._wanted.discard(site)
         level.inner_obstacle = Obstacle.SHORT if site in self._short else Obstacle.UNRECORDED
         return is_due
-
-
-def _has_few_steps(loop: Pass) -> bool:
-    return loop.total is not None and loop.base + loop.total <= FEW_STEPS
 
 
 def _expected(nested_at: list[int]) -> list[int]:

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from resumable import _errors
+
 
 @dataclass
 class Report:
@@ -24,5 +26,4 @@ class Report:
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:
-    unique = list(dict.fromkeys(names))
-    return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if len(unique) > most else "")
+    return _errors.listed(list(dict.fromkeys(names)), most)
