@@ -11,7 +11,8 @@ from __future__ import annotations
 import math
 import threading
 import time
-from typing import Any
+
+import msgspec
 
 from resumable._engine.shared.ranks import Place, Stop
 from resumable._errors import Abandoned
@@ -21,14 +22,35 @@ _HOLD = 2.0  # seconds
 _REMINDER = 0.1  # seconds between the rounds that look for a pass which all ranks are in
 
 
+class _Wish(msgspec.Struct):
+    stop: Stop | None
+    #: The save must be at a save point of the top-level loop.
+    at_top: bool
+
+
+class _Report(msgspec.Struct):
+    """What a rank says in a round."""
+
+    place: Place
+    may_save_here: bool
+    wish: _Wish | None
+    claimed: Place | None
+    has_target: bool
+
+    def may_yet_claim(self, place: Place) -> bool:
+        return self.place < place or (self.place == place and self.may_save_here)
+
+
 class Agreement:
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._nudge = threading.Event()
-        self._place: Place = []  # no save point up to here is still to come
-        self._wish: dict[str, Any] | None = None
+        self._place: Place = []  # the last that this rank has come to
+        self._may_save_here = False
+        self._has_used_target_here = False
+        self._wish: _Wish | None = None
         self._target: Place | None = None
         self._at_top = False  # the target must be a save point of the top-level loop
         self._common: Place | None = None  # the pass that all ranks were in, when the target was set
@@ -48,9 +70,10 @@ class Agreement:
     def is_idle(self) -> bool:
         return self._wish is None and self._target is None
 
-    def ask(self, stop: Stop | None = None, at_top: bool = False) -> None:
+    def ask(self, stop: Stop | None = None) -> None:
         with self._changed:
-            self._wish = {"stop": stop or self.stop or (self._wish or {}).get("stop"), "at_top": at_top}
+            earlier = self._wish.stop if self._wish else None
+            self._wish = _Wish(stop or self.stop or earlier, at_top=False)
         self._nudge.set()
 
     def arrive(self, place: Place, is_run_by_all: bool, is_save_point: bool = True) -> tuple[bool, Stop | None]:
@@ -59,32 +82,47 @@ class Agreement:
             # Wait only briefly for a round to end, as a rank may be dead. At worst, the save is then made again.
             self._changed.wait_for(lambda: not self._is_holding, _HOLD)
             self._is_holding = False
-            self._place = place
+            self._place, self._may_save_here = place, is_save_point
             if self._awaited is not None and place > self._awaited:
                 self._awaited = None
                 self._nudge.set()
-            is_due = self._target is not None and place > self._target and (len(place) == 1 or not self._at_top)
-            if is_due and is_save_point and not is_run_by_all and place[:-1] != self._common:
-                is_due = False
-                if (now := time.monotonic()) > self._reminded + _REMINDER:
-                    self._reminded = now
-                    self._nudge.set()
-            if not (is_due and is_save_point):
+            if not is_save_point or not self._is_past_target(place):
                 return False, None
-            self._target = None
+            if not is_run_by_all and place[:-1] != self._common:
+                self._look_for_a_common_pass()
+                return False, None
+            self._target, self._has_used_target_here = None, True
             return True, self.stop
+
+    def _is_past_target(self, place: Place) -> bool:
+        if self._target is None or place <= self._target:
+            return False
+        return len(place) == 1 or not self._at_top
+
+    def _look_for_a_common_pass(self) -> None:
+        now = time.monotonic()
+        if now > self._reminded + _REMINDER:
+            self._reminded = now
+            self._nudge.set()
+
+    def leave(self) -> None:
+        """This rank goes on into the step, where it may wait in a collective. So nobody must wait for its claim."""
+        with self._changed:
+            if self._has_used_target_here or self._awaited == self._place:
+                self._nudge.set()
+            self._may_save_here = self._has_used_target_here = False
 
     def pass_by(self, place: Place) -> bool:
         """The quick form of `arrive`. False, with nothing noted, if anything is under way."""
         with self._lock:
             if self._is_holding or self._target is not None or self._awaited is not None or self.broken:
                 return False
-            self._place = place
+            self._place, self._may_save_here = place, False
             return True
 
     def claim(self, place: Place) -> None:
         with self._changed:
-            self._claimed = place
+            self._claimed, self._has_used_target_here = place, False
         self._nudge.set()
 
     def verdict(self) -> bool:
@@ -129,37 +167,49 @@ class Agreement:
         self._exchange.gather("ready", True)  # so that training is held only for the gather below
         with self._changed:
             self._is_holding = True
-            mine = {"place": self._place, "wish": self._wish, "claimed": self._claimed, "target": self._target}
-        ranks = self._exchange.gather("place", mine)
+            mine = _Report(self._place, self._may_save_here, self._wish, self._claimed, self._target is not None)
+        answers = self._exchange.gather("place", msgspec.to_builtins(mine))
         with self._changed:
-            if None in ranks:
-                self.broken = f"rank {ranks.index(None)} has left the run"
+            if None in answers:
+                self.broken = f"rank {answers.index(None)} has left the run"
             else:
-                if self._wish is mine["wish"]:
-                    self._wish = None
-                self._decide(ranks, mine["claimed"])
+                self._decide(msgspec.convert(answers, list[_Report]), mine)
             self._is_holding = False
             self._changed.notify_all()
 
-    def _decide(self, ranks: list[dict[str, Any]], claimed: Any) -> None:
+    def _decide(self, ranks: list[_Report], mine: _Report) -> None:
         """Settles the claimed saves and sets the next target. All ranks have the same input, and so the same result."""
-        wishes = [rank["wish"] for rank in ranks if rank["wish"]]
-        claims = [rank["claimed"] for rank in ranks if rank["claimed"]]
-        self._awaited = None
-        for place in sorted(claims):
-            absent = [rank for rank in ranks if rank["claimed"] != place]
-            if absent and all(rank["place"] <= place for rank in absent):
-                self._awaited = self._awaited or (place if claimed != place else None)
-                continue
-            if claimed == place:
-                self._claimed, self._verdict = None, not absent
-            if absent:  # passes of unequal length: the ranks meet again between two passes
-                wishes.append({"stop": None, "at_top": True})
+        is_dropped = self._settle_claims(ranks, mine)
+        targets = [rank.has_target for rank in ranks]
+        if any(targets) and not all(targets) and not is_dropped:
+            return  # some have begun the save, and the others must come to the same place. Wishes wait for that
+        if self._wish is mine.wish:
+            self._wish = None
+        wishes = [rank.wish for rank in ranks if rank.wish]
+        if is_dropped:  # as with passes of unequal length: the ranks meet again between two passes
+            wishes.append(_Wish(None, at_top=True))
         # While all still look for a save point, the target may move to a pass that they have all come to.
-        if wishes or all(rank["target"] is not None for rank in ranks):
-            self._target = max(rank["place"] for rank in ranks)
-            is_common = all(rank["place"][:-1] == self._target[:-1] for rank in ranks)
+        if wishes or all(targets):
+            self._target = max(rank.place for rank in ranks)
+            is_common = all(rank.place[:-1] == self._target[:-1] for rank in ranks)
             self._common = self._target[:-1] if is_common else None
         if wishes:
-            self._at_top = any(wish["at_top"] for wish in wishes)
-            self.stop = self.stop or next((Stop(*wish["stop"]) for wish in wishes if wish["stop"]), None)
+            self._at_top = any(wish.at_top for wish in wishes)
+            self.stop = self.stop or next((wish.stop for wish in wishes if wish.stop), None)
+
+    def _settle_claims(self, ranks: list[_Report], mine: _Report) -> bool:
+        """Gives this rank's claim its verdict, if all can tell by now. Returns whether any claim was dropped."""
+        self._awaited, is_dropped = None, False
+        for place in sorted(rank.claimed for rank in ranks if rank.claimed):
+            absent = [rank for rank in ranks if rank.claimed != place]
+            if absent and all(rank.may_yet_claim(place) for rank in absent):
+                if mine.claimed != place and self._awaited is None:
+                    self._awaited = place
+                continue
+            if mine.claimed == place:
+                self._claimed, self._verdict = None, not absent
+            is_dropped |= bool(absent)
+        has_moved_on = (self._place, self._may_save_here) != (mine.place, mine.may_save_here)
+        if self._awaited is not None and has_moved_on:  # in the course of this round, so the others have not heard
+            self._nudge.set()
+        return is_dropped

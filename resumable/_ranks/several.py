@@ -58,6 +58,9 @@ class Several:
             agreement.ask()
         return is_due, stop
 
+    def leave_save_point(self) -> None:
+        self._agreement.leave()
+
     def go_past(self, place: Place) -> None:
         self._agreement.arrive(place, is_run_by_all=True, is_save_point=False)
 

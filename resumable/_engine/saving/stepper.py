@@ -145,6 +145,7 @@ class Stepper:
 
     def _fetch(self, level: Level, save: Save | None, stop: Stop | None) -> Any:
         current = level.loop
+        self._context.ranks.leave_save_point()
         if current.must_leave():
             return END
         is_forced = self._is_exacting or self._context.phase is Phase.REPLAYING

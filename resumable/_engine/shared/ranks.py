@@ -44,6 +44,9 @@ class Ranks(Protocol):
     def decide(self, place: Place, is_run_by_all: bool, wishes: Wishes) -> tuple[bool, Stop | None]:
         """Whether all save here, and why they then stop. `is_run_by_all` is false for a loop that others may skip."""
 
+    def leave_save_point(self) -> None:
+        """After `decide`: this rank has shared its checkpoint by now, or makes none here."""
+
     def go_past(self, place: Place) -> None:
         """Tells the other ranks that this one will not save at `place` or before it."""
 
@@ -72,6 +75,8 @@ class Solo:
 
     def decide(self, place: Place, is_run_by_all: bool, wishes: Wishes) -> tuple[bool, Stop | None]:
         return any(wishes), wishes.stop
+
+    def leave_save_point(self) -> None: ...
 
     def go_past(self, place: Place) -> None: ...
 
