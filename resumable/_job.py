@@ -155,6 +155,15 @@ class Job:
             name, partial(self._state.taker.for_snapshot, scan, chain, ending, tracker), is_sharded
         )
 
+    def _explain(self, error: BaseException | None) -> None:
+        if isinstance(error, Stopped) and self._signals.interrupted_in is not None:
+            self._stop_on_the_spot(self._signals.interrupted_in)
+        elif isinstance(error, Exception) and self.engine.replay and not isinstance(error, ResumeError):
+            error.add_note(
+                "This happened on the way back to the checkpoint, in code that had run before. If it must not "
+                "run twice, put it under `if not run.replaying:`."
+            )
+
     def _leave(self, error: BaseException | None) -> None:
         engine, was_replaying = self.engine, self._context.is_replaying
         if os.getpid() != engine.loops.process:  # a forked child is no part of the run
@@ -173,13 +182,7 @@ class Job:
                 self._finish(was_replaying)
                 outcome = "finished"
             self._wait_for_the_last_save()
-            if isinstance(error, Stopped) and self._signals.interrupted_in is not None:
-                self._stop_on_the_spot(self._signals.interrupted_in)
-            elif isinstance(error, Exception) and engine.replay and not isinstance(error, ResumeError):
-                error.add_note(
-                    "This happened on the way back to the checkpoint, in code that had run before. If it must not "
-                    "run twice, put it under `if not run.replaying:`."
-                )
+            self._explain(error)
         except Exception as late:
             outcome = "failed"
             self._context.ranks.hurry()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import NODEFAULT, Meta, Struct
+from msgspec.structs import fields, replace
 
 from resumable._arrays import Array
 from resumable._consent import Lost
@@ -20,13 +22,12 @@ Count = Annotated[int, Meta(ge=0)]
 #: By path, the kind of a setting and its value. See `settings.py`.
 Settings = dict[str, tuple[str, Any]]
 
-SCOPE = "scope"
 _MAX_DEPTH = 300
 _BRANCHES = (dict, list, tuple, Struct, Array)
 
 
-class Record(Struct):
-    """One object, container, array or scope. Only what is needed to bring it back is set."""
+class Record(Struct, tag_field="kind", tag="plain"):
+    """A container or an instance, by the places that have changed in it. Each other kind has such places too."""
 
     name: str
     path: str
@@ -34,11 +35,6 @@ class Record(Struct):
     #: Set-up code makes it. If not, replayed code may; failing that, it is made from this record.
     old: bool
 
-    # What it holds.
-    state: Tree = None  # from its handler
-    whole: Tree = None
-    table: Tree = None  # the content of a large container, by column
-    layout: Tree = None  # of a set's hash table
     slots: list[tuple[Place, Tree]] = []
     cls: Tree = None  # its class, if the loops gave it another
 
@@ -51,37 +47,76 @@ class Record(Struct):
     # How to make it.
     shell: Tree = None  # an empty container, a bare instance or a function
     like: str | None = None  # the name of an object to copy
-    part: tuple[Tree, str, bool] | None = None  # its owner, its key there, and whether it is that very object
-    view: tuple[Tree, Count, list[int], Tree] | None = None  # the array under it, offset, strides and description
 
     # What the program must have had when the loops began.
     was: str | None = None  # its layout then, if the loops changed it; or the form of the value it replaces
     had: list[str] = []  # attributes
+
+    # If only an object's `load_state_dict` can bring it back. See `self_loading.py`.
+    shared: list[Place] | None = None  # only these places are written, and the rest are checked
+    position: str | None = None  # of a generator, which must stand here unless the load makes another
+
+
+class ScopeRecord(Record, tag="scope"):
+    """The variables of a frame or a module."""
+
+
+class ObjectRecord(Record, tag="object", kw_only=True):
+    """An object whose handler gives its state, such as a model."""
+
+    state: Tree
     aliases: list[str] = []
+    turn: Count | None = None  # if only its load can bring it back: such objects are loaded in this order
 
-    # Only in formats 1 and 2. See `partial_pasts.py`.
-    from_save: str | None = None  # the name of the save's own record that holds it
-    early: bool = False  # it is large, so a past has it only if the replayed code reads it
 
-    # See `self_loading.py`.
-    turn: Count | None = None  # it belongs to its load. Such objects are loaded in this order
-    shared: list[Place] | None = None  # it is one, or inside one: only these places are written, and the rest checked
-    position: str | None = None  # it is a generator inside one, which must stand here unless the load makes another
+class WholeRecord(Record, tag="whole", kw_only=True):
+    """An array, or another value that is stored in one piece."""
+
+    whole: Tree
+    layout: Tree = None  # of a set's hash table
+
+
+class TableRecord(Record, tag="table", kw_only=True):
+    """A large container of objects, by column."""
+
+    table: Tree
+
+
+class ViewRecord(Record, tag="view", kw_only=True):
+    """An array over the memory of another."""
+
+    view: tuple[Tree, Count, list[int], Tree]  # the array under it, offset, strides and description
+
+
+class PartRecord(Record, tag="part", kw_only=True):
+    """An array that comes back with its owner's state, such as a moment of an optimizer."""
+
+    part: tuple[Tree, str, bool]  # its owner, its key there, and whether it is that very object
+
+
+class PartialPast(Struct):
+    """What formats 1 and 2 say in place of a whole past. See `_migration/pasts.py`."""
+
+    #: In a past: the large values that it holds, since the replayed code reads them.
+    read: list[str] = []
+    #: In a past: by name, the save's own record that holds a value.
+    from_save: dict[str, str] = {}
+    #: In a save: the large values, which a past has only if it reads them.
+    early: list[str] = []
 
 
 class SavedState(Struct):
     """The state at one point: a record for each thing that needs one, and the global generators."""
 
-    nodes: list[Record]
+    nodes: list[Record | ScopeRecord | ObjectRecord | WholeRecord | TableRecord | ViewRecord | PartRecord]
     random: Tree = None
-    #: In a past of format 1 or 2: the names of the large values that it holds, since the replayed code reads them.
-    read: list[str] = []
     #: The loops have done nothing yet, so set-up code makes this state again.
     is_first: bool = False
     #: For each bar that the script updates by hand, by path: its count and its elapsed seconds.
     bars: dict[str, tuple[int | float, float]] = {}
     #: The arrays in tables that share memory. See `row_views.py`.
     row_views: Tree = None
+    partial: PartialPast | None = None
 
 
 class Opening(Struct):
@@ -181,15 +216,41 @@ class RankRecord(Struct):
 
 
 def set_fields(record: Struct) -> dict[str, Any]:
-    """For `json`: the fields that differ from their defaults."""
-    names = record.__struct_fields__
-    required = len(names) - len(record.__struct_defaults__)
+    """The fields that differ from their defaults."""
     found = {}
-    for place, name in enumerate(names):
+    for name, default in _defaults(type(record)):
         value = getattr(record, name)
-        if place < required or not _is_default(value, record.__struct_defaults__[place - required]):
+        if not _is_default(value, default):
             found[name] = value
     return found
+
+
+def as_written(record: Struct) -> dict[str, Any]:
+    """For `json`."""
+    kind = record.__struct_config__.tag
+    return set_fields(record) if kind is None else {"kind": kind} | set_fields(record)
+
+
+def content_of(record: Record) -> Tree:
+    """What a record holds besides its places, if anything."""
+    if isinstance(record, ObjectRecord):
+        return record.state
+    if isinstance(record, TableRecord):
+        return record.table
+    return whole_of(record)
+
+
+def whole_of(record: Record) -> Tree:
+    return record.whole if isinstance(record, WholeRecord) else None
+
+
+def with_content(record: Record, change: Callable[[Tree], Tree]) -> Record:
+    """A copy in which an object's state or a whole value is changed."""
+    if isinstance(record, ObjectRecord):
+        return replace(record, state=change(record.state))
+    if isinstance(record, WholeRecord):
+        return replace(record, whole=change(record.whole))
+    return record
 
 
 def map_arrays(tree: Any, change: Callable[[Any], Array], depth: int = 0) -> Any:
@@ -210,5 +271,11 @@ def map_arrays(tree: Any, change: Callable[[Any], Array], depth: int = 0) -> Any
     return tree
 
 
+@cache
+def _defaults(kind: type[Struct]) -> list[tuple[str, Any]]:
+    """Each field's name and default. That of a list or a dictionary is given as its class."""
+    return [(it.name, it.default if it.default_factory is NODEFAULT else it.default_factory) for it in fields(kind)]
+
+
 def _is_default(value: Any, default: Any) -> bool:
-    return value is default or (hasattr(default, "factory") and not value)
+    return value is default or (default in (list, dict) and not value)

@@ -98,7 +98,8 @@ def test_the_fixtures_of_format_2_fill_every_field_of_its_records():
 
     def visit(value):
         if isinstance(value, msgspec.Struct):
-            filled.update((type(value).__name__, name) for name in records.set_fields(value))
+            kinds = type(value).__mro__
+            filled.update((kind.__name__, name) for kind in kinds for name in records.set_fields(value))
         for item in msgspec.structs.astuple(value) if isinstance(value, msgspec.Struct) else value:
             if isinstance(item, msgspec.Struct | list | tuple | dict):
                 visit(list(item.values()) if isinstance(item, dict) else item)
@@ -107,7 +108,7 @@ def test_the_fixtures_of_format_2_fill_every_field_of_its_records():
         visit(resumable.load(path.parent).ranks)
     kinds = [it for it in vars(records).values() if isinstance(it, type) and it.__module__ == records.__name__]
     kinds = [it for it in kinds if it not in (records.SavedFiles, records.CarriedFile)]  # new in format 3
-    unfilled = {(kind.__name__, name) for kind in kinds for name in kind.__struct_fields__} - filled
+    unfilled = {(kind.__name__, name) for kind in kinds for name in kind.__annotations__} - filled
     assert {f"{kind}.{name}" for kind, name in unfilled} == {
         "RankRecord.is_itemized",  # of a run that began in format 1
         "RankRecord.orders",  # these five are new in format 3

@@ -103,7 +103,11 @@ class Inputs:
             self.runs_code = True
         elif (kind in _CONTAINERS or not is_user_module(kind.__module__)) and issubclass(kind, _CONTAINERS):
             self._add_container(value, label)
-        elif ask(Adapter.array, value) is not None:
+        else:
+            self._add_instance(value, label)
+
+    def _add_instance(self, value: Any, label: str) -> None:
+        if ask(Adapter.array, value) is not None:
             self._watch(value, "", label)
         elif (handler := ask(Adapter.handler, value)) is not None and handler.role is not Role.PLAIN:
             self._add_object(handler, label)

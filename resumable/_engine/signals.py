@@ -45,29 +45,40 @@ class SignalHandler(Observer):
             yield
 
     def on_signal(self, number: signal.Signals) -> None:
-        context, stepper, phase = self._context, self._engine.stepper, self._context.phase
-        is_first, is_repeated = not self._first_heard, self._is_repeated(number)
-        if is_repeated and number == signal.SIGINT:
-            self._engine.saver.writer.cancel()
-            raise KeyboardInterrupt
-        is_spoiled = self._harmful_signal(may_be_on_its_way=not is_repeated) is not None
-        if (phase is Phase.CLOSED or stepper.is_stopping) and not is_repeated:  # the last save is under way
+        is_first = not self._first_heard
+        if self._is_repeated(number):
+            self._on_second_signal(number)
+        is_spoiled = self._harmful_signal(may_be_on_its_way=True) is not None
+        if self._is_last_save_under_way():
             self.unanswered = 128 + number
             return
-        has_work_to_save = phase is Phase.TRAINING and context.top is not None and not context.top.loop.is_leaving
-        if is_repeated or not has_work_to_save:
-            if is_repeated and (phase is Phase.CLOSED or stepper.is_stopping):
-                self._engine.saver.writer.cancel()
+        if not self._has_work_to_save():
             self._stop_at_once(number)
         if is_spoiled and self.interrupted_in is None:  # an echo must not interrupt the program's own clean-up
             self._stop_unsaved(number)
-        stepper.schedule.request_stop(Stop(128 + number, number.name))
-        if is_first and (chain := context.saving_levels()):
+        self._engine.stepper.schedule.request_stop(Stop(128 + number, number.name))
+        if is_first and (chain := self._context.saving_levels()):
             loop = chain[-1].loop
             _say(
                 f"{number.name}: waiting to save before the next item of {loop.spec.label} ({loop.driver.where}). "
                 "Send it again to stop at once, without saving."
             )
+
+    def _on_second_signal(self, number: signal.Signals) -> NoReturn:
+        if number == signal.SIGINT:
+            self._engine.saver.writer.cancel()
+            raise KeyboardInterrupt
+        self._harmful_signal()  # which lets go of a broken pool, or leaving it would hang
+        if self._is_last_save_under_way():
+            self._engine.saver.writer.cancel()
+        self._stop_at_once(number)
+
+    def _is_last_save_under_way(self) -> bool:
+        return self._context.phase is Phase.CLOSED or self._engine.stepper.is_stopping
+
+    def _has_work_to_save(self) -> bool:
+        top = self._context.top
+        return self._context.phase is Phase.TRAINING and top is not None and not top.loop.is_leaving
 
     def on_tick(self, loops: Sequence[Pass], now: float) -> float:
         if now >= self._next_look:

@@ -12,8 +12,9 @@ from resumable._data.tape import Tape
 from resumable._errors import BadOption, Mismatch, WrongType
 from resumable._loops.open_loops import skip_items
 from resumable._loops.sources import source_for
+from resumable._migration.manifests import migrate_state
 from resumable._protocols import END, Handler, Role
-from resumable._records import SavedState, map_arrays, set_fields
+from resumable._records import SavedState, as_written, map_arrays
 from resumable._state.changes.tracker import Tracker
 from resumable._state.codec.tree import Encoded, freeze, thaw
 from resumable._state.scan.graph import Scan
@@ -65,7 +66,7 @@ class Cycle(Iterator[T]):
         first_kept = Role.GENERATOR if skip_data else Role.PLAIN
         skip = {id(node.value) for node, handler in scan.objects() if not first_kept <= handler.role < Role.LOG}
         saved = map_arrays(capture(self._tracker, scan, skip).saved, lambda array: array.copy())
-        return {"nodes": list(map(set_fields, saved.nodes)), "random": saved.random}
+        return {"nodes": list(map(as_written, saved.nodes)), "random": saved.random}
 
     def _apply(self, saved: SavedState | dict[str, Any]) -> None:
         Restore(self._tracker, self._scan(), msgspec.convert(saved, SavedState)).apply()
@@ -96,12 +97,12 @@ class Cycle(Iterator[T]):
             skip_items(begun, self._index - done)
         else:
             self._apply(self._undo.first_state(self._tracker, self._scan()))
-            self._apply(self._opening)
+            self._apply(migrate_state(self._opening))
             self._source = source_for(self._iterable)
             position = thaw(state["position"].tree)
             self._tape = Tape(self._source, state["tape"].tree if "tape" in state else None)
             self._iterator = self._tape.reopen(self._index, position, skip_items)
-        self._apply(state["now"].tree | {"random": random})
+        self._apply(migrate_state(state["now"].tree) | {"random": random})
 
     def _resumable_handler(self) -> Handler:
         return _CycleHandler(self)
@@ -131,10 +132,6 @@ class _CycleHandler(Handler):
     def concerns(self) -> list[str]:
         problem = self.target._tape.problem() if self.target._iterator is not None else None
         return [*self.target._source.concerns(), *([f"{problem}."] if problem else [])]
-
-
-def data_of(endless: Cycle[T]) -> Iterable[T]:
-    return endless._iterable
 
 
 def cycle(iterable: Iterable[T]) -> Iterator[T]:

@@ -30,26 +30,30 @@ def hands_items_on(code: CodeType, offset: int) -> bool:
 
 
 def _yields_its_variable(code: CodeType, head: int, body: set[int]) -> bool:
+    """As in `for item in source: ...; yield item`, where nothing else assigns `item`."""
+    steps = flow(code).instructions
+    yields = [place for place in body if steps[place].opname == "YIELD_VALUE"]
+    if len(yields) != 1 or "LOAD_FAST" not in steps[yields[0] - 1].opname:
+        return False
+    _, variable = variable_uses(steps[yields[0] - 1])[-1]
+    stores = [place for place in body if ("STORE", variable) in variable_uses(steps[place])]
+    target = list(takewhile(lambda place: steps[place].opname.startswith(("UNPACK", "STORE_FAST")), count(head + 1)))
+    return len(stores) == 1 and stores[0] in target and _yields_once_per_item(code, head, body, yields[0])
+
+
+def _yields_once_per_item(code: CodeType, head: int, body: set[int], the_yield: int) -> bool:
+    """No way from one item to the next goes around the `yield`, and only an error leaves the loop early."""
     paths = flow(code)
     steps = paths.instructions
-    yields = [it for it in body if steps[it].opname == "YIELD_VALUE"]
-    target = list(takewhile(lambda it: steps[it].opname.startswith(("UNPACK", "STORE_FAST")), count(head + 1)))
-    loaded = steps[yields[0] - 1] if len(yields) == 1 else None
-    if loaded is None or "LOAD_FAST" not in loaded.opname:
-        return False
-    stores = [it for it in body if ("STORE", variable_uses(loaded)[-1][1]) in variable_uses(steps[it])]
-    if len(stores) != 1 or stores[0] not in target:
-        return False
-    body = body | set(takewhile(lambda it: steps[it].opname == "EXTENDED_ARG", count(head - 1, -1)))
-    # No way from one item to the next goes around the `yield`; and only an error leaves the loop early.
+    body = body | set(takewhile(lambda place: steps[place].opname == "EXTENDED_ARG", count(head - 1, -1)))
     waiting, seen = [(head + 1, False)], set[tuple[int, bool]]()
     for place, has_yielded in waiting:
         if (place == head and has_yielded) or (place, has_yielded) in seen:
             continue
         if place == head or place not in body or steps[place].opname.startswith("RETURN"):
             return False
-        if has_yielded and place == yields[0]:
+        if has_yielded and place == the_yield:
             return False
         seen.add((place, has_yielded))
-        waiting += [(it, has_yielded or place == yields[0]) for it in paths.without_errors(place)]
+        waiting += [(after, has_yielded or place == the_yield) for after in paths.without_errors(place)]
     return True

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Hashable
 from typing import NamedTuple
 
 from resumable._engine.resuming.directory import last_ending
 from resumable._engine.shared.context import Context
-from resumable._files.hearing.bounds import JOURNAL
+from resumable._migration.resuming import restore_log_origins
 from resumable._program.program import Program
 from resumable._state.base.clock import has_launch_stamp
 from resumable._state.changes.settings import compare_settings, retrace
 from resumable._state.changes.weights import Weights
 from resumable._state.scan.graph import Scan
 from resumable._state.snapshot.undo import Undo
-from resumable._storage.directory.store import LOG_ORIGINS
 
 #: For each directory, how to undo what its last run in this process did. See `Undo`.
 _undos: dict[str, Undo] = {}
@@ -73,15 +71,7 @@ class EarlierRuns:
             changes = compare_settings(ending.settings, program.settings, set())
             program.retrace = retrace(self._context.options.directory, changes, ending.steps)
         if is_new:
-            self._restore_log_origins()
-
-    def _restore_log_origins(self) -> None:
-        """A launch of format 1 or 2 that was killed before its first checkpoint has left this in place of a journal."""
-        series = f"{LOG_ORIGINS}/{self._context.ranks.rank}"
-        origin, _ = self._store.newest(series)
-        if origin is None or os.path.isdir(os.path.join(str(self._store), JOURNAL)):
-            return
-        self._context.state.restore(origin.ranks[0].now, [])
+            restore_log_origins(self._context)
 
     def _warn_if_half_trained(self) -> None:
         """Warns if the run starts afresh on weights that an earlier run trained, as when a notebook's cell is rerun."""
@@ -99,7 +89,6 @@ class EarlierRuns:
             program = self._program
             self._undo.keep(program.tracker, last_scan, program.settings)
             _undos[str(self._store)] = self._undo
-            if not is_finished and not (stamp := _Trained.of(Weights(last_scan), program)).includes(
-                self._first_weights
-            ):
+            stamp = None if is_finished else _Trained.of(Weights(last_scan), program)
+            if stamp is not None and not stamp.includes(self._first_weights):
                 _half_trained[str(self._store)] = stamp

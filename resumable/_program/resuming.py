@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from resumable._arrays import Array
 from resumable._consent import refuse_inexact, way_back
-from resumable._credentials.known import HIDDEN
 from resumable._engine.resuming.replay import SAME_DATA, refuse_change
 from resumable._engine.shared.context import Context
 from resumable._engine.shared.levels import Level
@@ -19,17 +18,15 @@ from resumable._program.feeding import feeding
 from resumable._program.files.keeper import Files
 from resumable._program.program import Program
 from resumable._protocols import Role
-from resumable._records import Ending, RankRecord, Record, SavedState, map_arrays
+from resumable._records import Ending, RankRecord, Record, SavedState, TableRecord, WholeRecord, map_arrays
 from resumable._state.base import slots
-from resumable._state.base.windows import Windows
 from resumable._state.changes.orders import put_in_order
 from resumable._state.changes.settings import SHAPE, VALUE, Difference, compare_settings, refuse_reuse, retrace
 from resumable._state.changes.tracker import Tracker
 from resumable._state.checks.checking import differences
 from resumable._state.scan.graph import Scan
 from resumable._state.snapshot.fit import check_program
-from resumable._state.snapshot.own_loads import accept_what_loads_left
-from resumable._state.snapshot.partial_pasts import PartialRestore
+from resumable._state.snapshot.own_loads import accept_what_loads_left, owners
 from resumable._state.snapshot.references import with_credentials
 from resumable._state.snapshot.restore import Restore
 from resumable._storage.reading.checkpoint import Checkpoint
@@ -38,6 +35,9 @@ _MOST_TOLD = 20
 
 
 class ProgramResume(Resume):
+    #: The checkpoint is of format 1 or 2. See `_migration/resuming.py`.
+    is_older = False
+
     def __init__(
         self,
         context: Context,
@@ -51,11 +51,9 @@ class ProgramResume(Resume):
         self._context, self._program, self._files = context, program, files
         self._checkpoint, self._ending = checkpoint, ending
         self._is_resized = context.ranks.size != len(checkpoint.ranks)
-        self._is_older = record.format is not None
         #: Of the program as the loop that is being reopened was entered.
         self.scan: Scan | None = None
         self._set_up: Scan | None = None  # keeps alive what the save refers to and the replay drops
-        self._save: Restore | None = None
         self._differences: list[Difference] = []
         program.is_itemized, files.checkpoint = record.is_itemized, checkpoint
 
@@ -97,15 +95,17 @@ class ProgramResume(Resume):
         exact = [name for name in store.names() if store.summary(name).is_exact]
         refuse_inexact(cause, way_back(str(store), exact), page="not-restored")
 
+    def _changed_settings(self, scan: Scan) -> list[Difference]:
+        records = self.record.now.nodes
+        restored = {record.path for record in records if isinstance(record, WholeRecord | TableRecord)}
+        restored |= {slots.join(record.path, place) for record in records for place, _ in record.slots}
+        return compare_settings(self.record.settings, self._program.settings, restored)
+
     def _compare_settings(self, scan: Scan) -> None:
-        program, now, saved = self._program, self.record.now, self.record.settings
-        restored = {it.path for it in now.nodes if it.whole is not None or it.table is not None}
-        restored |= {slots.join(it.path, place) for it in now.nodes for place, _ in it.slots}
-        found = compare_settings(saved, program.settings, restored)
-        if self._is_older:  # it hashed credentials, and each element of a window, so these differ
-            windows = {node.path for node in scan.nodes if isinstance(node.array, Windows)}
-            found = [it for it in found if HIDDEN not in str(it.found) and not (it.is_data and it.path in windows)]
-        self._differences = [change for change in found if not program.ignore.matches(change.path)]
+        program, saved = self._program, self.record.settings
+        self._differences = [
+            change for change in self._changed_settings(scan) if not program.ignore.matches(change.path)
+        ]
         fed = tuple(f"{loop.data}." for loop in self.record.history.values() if loop.data is not None)
         for change in self._differences:
             if change.kind == SHAPE and change.path.startswith(fed):
@@ -137,25 +137,17 @@ class ProgramResume(Resume):
     @restoring()
     def rewind(self, past: SavedState, chain: list[Level], key: str = "") -> None:
         loop = chain[-1].loop
-        restore = self._restore_of(self._fitting(past), self._take_scan(), loop)
+        restore = self._restore_of(self._fitting(past), self._take_scan(), loop, key)
         restore.feeding = feeding(chain)
-        if isinstance(restore, PartialRestore) and not (loop.depth or key or past.is_first):
-            restore.restructure()  # the weights fit only the objects as the loops have made them
-            pasts = [past for it in self.record.loops for past in (it.start, *dict(it.finished).values()) if past]
-            restore.borrow_large_values({name for past in pasts for name in past.read})
         # Settling a model may involve the other ranks, and settling a log cannot be undone. So those wait.
         for handler in restore.apply():
             if handler.role is Role.OPTIMIZER:
                 handler.settle()
         self._files.rewind(loop.depth, key)
 
-    def _restore_of(self, past: SavedState, scan: Scan, loop: Pass) -> Restore:
-        program = self._program
-        if self._is_older:
-            self._save = self._save or program.restore(scan, self.record.now)
-            return PartialRestore(program.tracker, scan, past, program.ignore, self._save)
-        named = Prospects(program.code, (), self._context.guards).names_between_loops(loop.driver)
-        return program.restore(scan, past, named)
+    def _restore_of(self, past: SavedState, scan: Scan, loop: Pass, key: str) -> Restore:
+        named = Prospects(self._program.code, (), self._context.guards).names_between_loops(loop.driver)
+        return self._program.restore(scan, past, named)
 
     def _fitting(self, past: SavedState) -> SavedState:
         """If the world size has changed, a rank's shards no longer fit. The save's whole tensors stand in for them."""
@@ -170,14 +162,14 @@ class ProgramResume(Resume):
     def arrive(self, chain: list[Level]) -> None:
         scan = self._take_scan()
         restore = self._program.restore(scan, self.record.now)
-        restore.feeding, restore.calls_every_load = feeding(chain), self._is_older
+        restore.feeding, restore.calls_every_load = feeding(chain), self.is_older
         with self._files.arriving(scan), restoring():
             handlers = restore.apply()
             self._context.ranks.gather(True)
             for handler in handlers:
                 handler.settle()
         self._program.tracker.made.clear()
-        self._save = self._set_up = None
+        self._set_up = None
 
     def tell_differences(self, is_over: bool) -> None:
         told = [change for change in self._differences if not (change.is_data or (is_over and change.kind == VALUE))]
@@ -196,7 +188,7 @@ class ProgramResume(Resume):
             self._program.health.note_healthy(scan)
 
     def _refuse_differences(self, scan: Scan) -> None:
-        own = differences(self._program.tracker, scan, self.record.now, self._is_older)
+        own = differences(self._program.tracker, scan, self.record.now, self.is_older)
         paths = list(dict.fromkeys(path for found in self._context.ranks.gather(own) for path in found or ()))
         if paths:
             cause = f"after the restore, {listed(paths)} is not as {self._checkpoint.name} has it"
@@ -211,9 +203,10 @@ def _has_shards(record: Record) -> bool:
 
 def _mirroring(saved: SavedState, paths: list[str]) -> str:
     """The remedy for these differences, if they may be the doing of the program's own `load_state_dict`."""
-    owners = [it.path for it in saved.nodes if it.turn is not None]
-    if not owners:
+    loaded = [record.path for record in owners(saved.nodes)]
+    if not loaded:
         return ""
-    remedy = f"Only its own load_state_dict restores {listed(owners)}, so make that mirror its state_dict."
-    is_misplaced = any(it.path in paths for it in saved.nodes if it.turn is not None or it.position is not None)
+    remedy = f"Only its own load_state_dict restores {listed(loaded)}, so make that mirror its state_dict."
+    generators = [record.path for record in saved.nodes if record.position is not None]
+    is_misplaced = any(path in paths for path in loaded + generators)
     return remedy if is_misplaced else f"{remedy} If it changes a value on purpose, pass ignore={paths[:_MOST_TOLD]!r}."

@@ -13,6 +13,7 @@ from resumable._engine.shared.parts import Bookmark, Taken
 from resumable._engine.shared.prospects import Function
 from resumable._engine.shared.state import Resume, State
 from resumable._loops.passes import Pass
+from resumable._migration.resuming import OlderResume
 from resumable._program import warm_start
 from resumable._program.bookmark import TapedBookmark
 from resumable._program.earlier_runs import EarlierRuns
@@ -64,7 +65,8 @@ class ProgramState(State):
             handler.settle()
 
     def resume(self, checkpoint: Checkpoint, record: RankRecord, ending: Ending | None) -> Resume:
-        resume = ProgramResume(self._context, self.program, self.files, checkpoint, record, ending)
+        kind = ProgramResume if record.format is None else OlderResume
+        resume = kind(self._context, self.program, self.files, checkpoint, record, ending)
         self._resume, self.taker.has_earlier_losses = weakref.ref(resume), bool(resume.losses())
         return resume
 

@@ -19,7 +19,7 @@ from resumable._program.files.keeper import Files
 from resumable._program.program import Program
 from resumable._progress import Progress
 from resumable._protocols import Adapter, Guard, Role
-from resumable._records import Ending, RankRecord
+from resumable._records import Ending, ObjectRecord, RankRecord
 from resumable._state.changes.tracker import Tracker
 from resumable._state.checks import report
 from resumable._state.checks.verdicts import Account, LateModules, stale_traces
@@ -156,7 +156,7 @@ class Taker:
             return draft
         # The content of the user's files must come back byte for byte.
         logs = {path for node, handler in scan.objects() if handler.role is Role.LOG for path in node.aliases}
-        contents = [it.state for it in record.now.nodes if it.path in logs]
+        contents = [node.state for node in record.now.nodes if isinstance(node, ObjectRecord) and node.path in logs]
         return Draft(replace(with_references(replace(record, files=None), credentials, contents), files=record.files))
 
 

@@ -190,12 +190,15 @@ class Agreement:
             wishes.append(_Wish(None, at_top=True))
         # While all still look for a save point, the target may move to a pass that they have all come to.
         if wishes or all(targets):
-            self._target = max(rank.place for rank in ranks)
-            is_common = all(rank.place[:-1] == self._target[:-1] for rank in ranks)
-            self._common = self._target[:-1] if is_common else None
+            self._aim_past([rank.place for rank in ranks])
         if wishes:
             self._at_top = any(wish.at_top for wish in wishes)
             self.stop = self.stop or next((wish.stop for wish in wishes if wish.stop), None)
+
+    def _aim_past(self, places: list[Place]) -> None:
+        self._target = max(places)
+        is_common = all(place[:-1] == self._target[:-1] for place in places)
+        self._common = self._target[:-1] if is_common else None
 
     def _settle_claims(self, ranks: list[_Report], mine: _Report) -> bool:
         """Gives this rank's claim its verdict, if all can tell by now. Returns whether any claim was dropped."""

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from resumable._errors import MALFORMED, Damaged, ResumeError
+from resumable._migration.bookkeeping import take_over_bookkeeping
 from resumable._storage.directory.identity import NOTES
 from resumable._storage.directory.load import copy_whole, load, locate
 from resumable._storage.directory.retention import last_good
 from resumable._storage.directory.status import STATUS
 from resumable._storage.directory.store import Store
-from resumable._storage.directory.upgrade import take_over_bookkeeping
 from resumable._tools import compare, overview
 from resumable._tools.drill import drill
 from resumable._tools.export import endings, export

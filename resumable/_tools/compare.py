@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from resumable._arrays import Array
+from resumable._records import ObjectRecord
 from resumable._state.builtin.ndarrays import as_numpy
 from resumable._state.codec.tree import tree_digest
 from resumable._storage.reading.checkpoint import Checkpoint
@@ -39,7 +40,7 @@ def contents(checkpoint: Checkpoint) -> dict[Leaf, Any]:
     for rank, part in enumerate(checkpoint.ranks):
         suffix = f" (rank {rank})" if rank else ""
         for record in part.now.nodes:
-            for key, tree in leaves(record.state) if record.state is not None else ():
+            for key, tree in leaves(record.state) if isinstance(record, ObjectRecord) else ():
                 found[Leaf(record.path + suffix, key.removeprefix("state_dict."), "object")] = tree
         found |= {Leaf(path + suffix, "", "variable"): tree for path, tree in checkpoint.variable_trees(rank)}
         found |= {Leaf(GENERATORS + suffix, key, "generator"): tree for key, tree in leaves(part.now.random)}

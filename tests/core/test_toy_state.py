@@ -14,14 +14,14 @@ from resumable._engine.shared.ranks import Solo
 from resumable._engine.shared.setbacks import Setbacks
 from resumable._engine.shared.state import State
 from resumable._options import backend
-from resumable._records import Record, SavedState
+from resumable._records import SavedState, WholeRecord
 
 
 class Number(State):
     value = 1
 
     def take(self, chain):
-        return Taken(SavedState([Record("value", "value", "int", old=True, whole=self.value)]))
+        return Taken(SavedState([WholeRecord("value", "value", "int", old=True, whole=self.value)]))
 
     def restore(self, saved, chain):
         self.value = saved.nodes[0].whole

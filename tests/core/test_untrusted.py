@@ -176,9 +176,8 @@ def test_load_makes_nothing_that_can_be_called(folder):
 
 def set_record(folder, **fields):
     manifest = manifest_of(folder)
-    manifest["ranks"][0]["record"]["now"]["nodes"].append(
-        {"name": "x", "path": "x", "type": "x", "old": False} | fields
-    )
+    node = {"kind": "object" if "state" in fields else "plain", "name": "x", "path": "x", "type": "x", "old": False}
+    manifest["ranks"][0]["record"]["now"]["nodes"].append(node | fields)
     reseal(folder, manifest)
     set_variable(folder, {"ref": "x"})
 

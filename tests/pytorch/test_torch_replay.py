@@ -180,7 +180,7 @@ def test_a_model_keeps_its_name_in_a_save_that_falls_in_a_function_with_an_alias
         for _ in loop(range(1)):
             validate(nets["ema"])
     store = resumable.Store("run")
-    paths = [[it.path for it in store.read(name).ranks[0].now.nodes if it.state] for name in store.names()]
+    paths = [[it.path for it in store.read(name).ranks[0].now.nodes if hasattr(it, "state")] for name in store.names()]
     assert paths == [["nets['ema']"]] * 3
 
 

@@ -107,7 +107,13 @@ def expect(owner: Owner, waiting: dict[str, Waiting], replace: bool) -> None:
     _held_back[:] = [held for held in _held_back if id(held[0]) not in inside]
     _restored[id(owner.target)] = _Restored(owner, waiting if replace else waiting_in(owner.target) | waiting)
     _counts["created"] = max([_counts["created"], *(it.order for it in waiting.values())])
-    holders = owner.structure().holders if waiting else {}
+    if waiting:
+        _guard_waiting_metrics(owner, waiting)
+
+
+def _guard_waiting_metrics(owner: Owner, waiting: dict[str, Waiting]) -> None:
+    """A metric that is not built yet may be reset, or read, before its saved values have a place."""
+    holders = owner.structure().holders
     for path, holder in holders.items():
         if keras_is(holder, "Metric", "CompileLoss") and any(is_below(it, path) for it in waiting):
             model = holders[path.rpartition(".")[0]] if keras_is(holder, "CompileLoss") else None

@@ -86,16 +86,22 @@ def _is_impure(step: dis.Instruction, code: CodeType) -> bool:
     return is_nonlocal or is_named or step.opname in _STORES
 
 
+def _inside_users_object(value: Any) -> list[Any]:
+    """Its methods and its attributes. Its `__init__` has run already."""
+    is_class = isinstance(value, type)
+    classes = [cls for cls in (value if is_class else type(value)).__mro__ if cls is not object]
+    members = (member for cls in classes for name, member in vars(cls).items() if name != "__init__")
+    methods = [member for member in members if type(member) in (FunctionType, property, staticmethod, classmethod)]
+    return methods if is_class else [*methods, *vars(value).values()]
+
+
 def _inside_object(value: Any) -> list[Any] | None:
     if isinstance(value, ModuleType):
         return [] if _is_pure_module(value.__name__) or value.__name__ == "autograph" else None
     owner = getattr(value, "__self__", None)  # as of `np.random.rand`
     module = str(getattr(value, "__module__", None) or type(value).__module__)
     if is_user_module(module):
-        classes = (value if isinstance(value, type) else type(value)).__mro__
-        members = (it for cls in classes for name, it in vars(cls).items() if name != "__init__" and cls is not object)
-        methods = [it for it in members if type(it) in (FunctionType, property, staticmethod, classmethod)]
-        return [*methods, *(() if isinstance(value, type) else vars(value).values())]
+        return _inside_users_object(value)
     if not _is_pure_module(module):
         return None
     if type(value) in (property, staticmethod, classmethod):

@@ -154,12 +154,7 @@ class OptimizerHandler(StatefulHandler):
             for parameter in group["params"]:
                 old = held.pop(parameter, {})
                 if place in saved and id(parameter) in mine:
-                    fresh = {
-                        key: _placed(value, parameter, old.get(key), is_on_device or key not in ("step", "mu_product"))
-                        for key, value in saved[place].items()
-                    }
-                    old.clear()
-                    old.update(fresh)
+                    _refill(old, saved[place], parameter, bool(is_on_device))
                     held[parameter] = old
                 place += 1
         for key in (key for key in saved if type(key) is not int):
@@ -254,6 +249,16 @@ def blank(cls: Any) -> Optimizer:
     Optimizer.__setstate__(optimizer, {"defaults": {}, "state": defaultdict(dict), "param_groups": []})
     _rebuilt.add(optimizer)
     return optimizer
+
+
+def _refill(state: dict[str, Any], saved: dict[str, Any], parameter: torch.Tensor, is_on_device: bool) -> None:
+    """PyTorch keeps its counters on the host, unless the optimizer `is_on_device`."""
+    fresh = {
+        key: _placed(value, parameter, state.get(key), is_on_device or key not in ("step", "mu_product"))
+        for key, value in saved.items()
+    }
+    state.clear()
+    state.update(fresh)
 
 
 def _placed(value: Any, parameter: torch.Tensor, existing: Any, follows: bool = True) -> Any:

@@ -72,18 +72,25 @@ def look(roots: dict[str, Any], closed: Container[str] = ()) -> dict[str, Sight]
 def _places_in(holder: Any) -> list[tuple[str, Place]]:
     cls = type(holder)
     if cls in _CONTAINERS:
-        if len(holder) > _MOST_CHILDREN or cls is set:
-            return []
-        keys = [key for key in holder if type(key) in _SCALARS] if isinstance(holder, dict) else range(len(holder))
-        return [(f"[{key!r}]", Place(holder, holder, key)) for key in keys]
+        return _items_in(holder)
     if cls is FunctionType:
         cells = zip(holder.__code__.co_freevars, holder.__closure__ or ())
         return [(f".{name}", Place(cell, None, "cell_contents")) for name, cell in cells if not _is_empty(cell)]
     if cls in (MethodType, partial):
         names = ("__self__",) if cls is MethodType else ("func", "args", "keywords")
         return [(f".{name}", Place(holder, None, name)) for name in names]
-    if _is_foreign(cls):
+    return [] if _is_foreign(cls) else _attributes_of(holder)
+
+
+def _items_in(holder: Any) -> list[tuple[str, Place]]:
+    if len(holder) > _MOST_CHILDREN or type(holder) is set:
         return []
+    keys = [key for key in holder if type(key) in _SCALARS] if isinstance(holder, dict) else range(len(holder))
+    return [(f"[{key!r}]", Place(holder, holder, key)) for key in keys]
+
+
+def _attributes_of(holder: Any) -> list[tuple[str, Place]]:
+    cls = type(holder)
     own = object.__getattribute__(holder, "__dict__") if cls.__dictoffset__ else {}
     found = [(f".{name}", Place(holder, own, name)) for name in list(own) if not _is_bookkeeping(holder, name)]
     slots = (name for base in cls.__mro__ if "__slots__" in vars(base) for name in vars(base))

@@ -94,15 +94,7 @@ class Workers(_MultiProcessingDataLoaderIter):
         vars(twin)["worker_init_fn"] = _Start(loader, self._states, outdated)
         is_later_pass = saved is not None and (saved["passes"] > 1 or not mid_pass)
         if saved is not None and is_later_pass:
-            # Persistent workers were started in an earlier pass: so starting them now must draw nothing.
-            vars(twin).update(
-                generator=torch.Generator(),
-                sampler=[],
-                batch_sampler=None if loader.batch_sampler is None else [],
-            )
-            if not mid_pass:  # an abandoned pass still runs what it had been sent
-                vars(twin)["sampler" if loader.batch_sampler is None else "batch_sampler"] = saved["in_flight"]
-                self._rotation = saved["done"]
+            self._start_without_drawing(twin, saved, mid_pass)
         elif saved is not None:
             self._plan(saved)
         with shield.starting((loader.multiprocessing_context or torch.multiprocessing).get_start_method()):
@@ -122,6 +114,14 @@ class Workers(_MultiProcessingDataLoaderIter):
             return
         with tending_helpers():
             stock()
+
+    def _start_without_drawing(self, twin: DataLoader[Any], saved: dict[str, Any], mid_pass: bool) -> None:
+        """Persistent workers were started in an earlier pass, so starting them now must draw nothing."""
+        is_batched = twin.batch_sampler is not None
+        vars(twin).update(generator=torch.Generator(), sampler=[], batch_sampler=[] if is_batched else None)
+        if not mid_pass:  # an abandoned pass still runs what it had been sent
+            vars(twin)["batch_sampler" if is_batched else "sampler"] = saved["in_flight"]
+            self._rotation = saved["done"]
 
     def _plan(self, saved: dict[str, Any]) -> None:
         self._skip = self._rotation = saved["done"]

@@ -9,12 +9,12 @@ from resumable._engine.resuming.replay import Replay
 from resumable._engine.saving.saver import FINAL, Saver
 from resumable._engine.shared.context import Context
 from resumable._errors import Damaged, ResumeError, caution, notify
+from resumable._migration.bookkeeping import take_over_bookkeeping
 from resumable._records import Ending
 from resumable._storage.directory import retention
 from resumable._storage.directory.afresh import set_run_aside
 from resumable._storage.directory.load import load_with
 from resumable._storage.directory.store import Store, snapshot_series
-from resumable._storage.directory.upgrade import take_over_bookkeeping
 from resumable._storage.format.format import MANIFEST
 from resumable._storage.reading.checkpoint import Checkpoint
 from resumable._system.retry import retrying

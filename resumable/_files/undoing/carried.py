@@ -48,14 +48,14 @@ class Carried:
         common = common_length(path, saved)
         if found != NOTHING and common == len(saved):
             return self.drop_repeated(path, len(saved), origin)
+        is_shared = path in self._logs.shared
         is_this_scripts = ((self._as_launched.get(path) or found).time or 0) >= self._logs.script_began
-        if found == NOTHING or (
-            common >= 0 and (is_from_set_up or (is_this_scripts and path not in self._logs.shared))
-        ):
+        may_complete = is_from_set_up or (is_this_scripts and not is_shared)
+        if found == NOTHING or (common >= 0 and may_complete):
             self.write(path, saved, max(common, 0))
-        elif is_anew and (is_emptied or path not in self._logs.shared):
+        elif is_anew and (is_emptied or not is_shared):
             self.write(path, saved, 0)
-        elif is_from_set_up and origin is not None and path not in self._logs.shared:
+        elif is_from_set_up and origin is not None and not is_shared:
             raise InDoubt(path, "has been written as the script started, and is neither as saved nor as it first was")
         return 0
 

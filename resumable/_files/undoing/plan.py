@@ -121,10 +121,8 @@ def plan(path: str, lines: list[Line], logs: Logs, wiped: Step | None = None, la
         return None
     if step.target.kind == "file" and not step.source:
         raise InDoubt("was written over or removed, and what it held could not be kept")
-    # What a replay has written over goes back in any case, or the output from before the checkpoint would be lost.
-    is_replayed = any(isinstance(it.entry, Change) and it.entry.is_replayed for it in lines[first : first + 1])
-    is_forced = is_replayed and lines[first].launch == lines[-1].launch == launch and path not in logs.shared
-    if first < len(lines) and not is_forced and not _is_ours(path, present, lines[first:], logs):
+    changes = lines[first:]
+    if changes and not _is_replays(path, changes, logs, launch) and not _is_ours(path, present, changes, logs):
         raise InDoubt("has been changed by something else since the loops wrote it")
     return step
 
@@ -219,6 +217,13 @@ def _has_another_header(path: str, present: Found, known: Found, logs: Logs) -> 
     if origin is None or path in logs.shared or not logs.is_from_set_up(present) or not 0 < added <= HASHED_BYTES:
         return False
     return is_repeated(origin, read_range(path, known.size, added))
+
+
+def _is_replays(path: str, lines: list[Line], logs: Logs, launch: str) -> bool:
+    """What this launch's replay has written over goes back in any case, or earlier output would be lost."""
+    first, last = lines[0], lines[-1]
+    is_replayed = isinstance(first.entry, Change) and first.entry.is_replayed
+    return is_replayed and first.launch == last.launch == launch and path not in logs.shared
 
 
 def _is_ours(path: str, present: Found, lines: list[Line], logs: Logs) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -74,25 +74,43 @@ def _read(
         history.gap = f"{folder} does not reach back that far"
         return
     whence = Whence(Site(head.run, head.location, head.home), desk.site, rank in history.natives, is_in_use)
-    lines = list(journal.read(mark))
+    own = _place_all(history, desk, list(journal.read(mark)), whence, rank)
+    _take_lines(history, own, _results(own, head.results) if head.results else set())
+
+
+def _place_all(history: History, desk: Desk, lines: list[Line], whence: Whence, rank: int) -> list[Line]:
+    """The lines of the paths that can go back, named as they are here. The other paths are noted in `history`."""
     places = {path: whence.here(path) for path in {line.entry.path for line in lines}}
     spared = {path for path, here in places.items() if desk.bounds.is_spared(here or path)}
     unplaced = {path for path, here in places.items() if here is None}
     left = stranded(by_path(lines), spared | unplaced)
-    moves = ((it.entry, it.folder) for it in lines if isinstance(it.entry, Change) and it.entry.image.isdecimal())
-    images = {move.moved_to: os.path.join(segment, move.image) for move, segment in moves}
-    history.stranded |= {here: images.get(path, "") for path in left - spared if (here := places.get(path)) is not None}
-    deeds = {line.entry.path for line in lines if isinstance(line.entry, Change | Append | Made)}
-    history.unplaced |= (unplaced - spared) & deeds
+    images = _images_of_moves(lines)
+    for path in left - spared:
+        if (here := places.get(path)) is not None:
+            history.stranded[here] = images.get(path, "")
+    written = {line.entry.path for line in lines if isinstance(line.entry, Change | Append | Made)}
+    history.unplaced |= (unplaced - spared) & written
+    return [_placed(line, places, rank) for line in _not_left(lines, left, unplaced)]
+
+
+def _images_of_moves(lines: list[Line]) -> dict[str, str]:
+    """By the target of a move, the image that it has left of its source."""
+    changes = ((line.entry, line.folder) for line in lines if isinstance(line.entry, Change))
+    return {move.moved_to: os.path.join(folder, move.image) for move, folder in changes if move.image.isdecimal()}
+
+
+def _not_left(lines: list[Line], left: Collection[str], unplaced: set[str]) -> Iterator[Line]:
     replayed: set[str] = set()  # a replay that was killed has not put back what it wrote over, even if that is ignored
-    own = []
     for line in lines:
         path = line.entry.path
-        if isinstance(line.entry, Change) and line.entry.is_replayed and places[path] is not None:
+        if isinstance(line.entry, Change) and line.entry.is_replayed and path not in unplaced:
             replayed.add(path)
         if path not in left or path in replayed:
-            own.append(_placed(line, places, rank))
-    results = _results(own, head.results) if head.results else set()
+            yield line
+
+
+def _take_lines(history: History, own: list[Line], results: set[str]) -> None:
+    """`results` were written after the loops of a finished run, so they stay."""
     for path, deeds_there in by_path(line for line in own if line.entry.path in results).items():
         with suppress(InDoubt):  # then it is not
             plan(path, deeds_there, Logs())

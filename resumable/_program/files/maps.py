@@ -109,15 +109,10 @@ class MappedFiles:
         self._maps.orphans = orphans({process for found in writers.values() for process in found}, groups)
         doubts = {}
         for path, history in histories.items():
-            is_shared = any(entry.is_shared for entry, _ in history) or writers.get(path, set()) - self._maps.orphans
-            is_written = any(entry.is_written for entry, _ in history)
-            entry = replace(history[0][0], is_shared=bool(is_shared), is_written=is_written)
-            # The undoing of other entries may have given it a new time.
-            last_written = min(as_launched[path].time or 0, look(path).time or 0)
-            last, death = [pair for pair in history if pair[0].hash == entry.hash][-1]
+            entry = _summed_up(history, has_other_writers=bool(writers.get(path, set()) - self._maps.orphans))
             try:
                 with unheard():
-                    was_alive = entry.time <= last_written <= (last.last_time or death + GRACE)
+                    was_alive = _was_written_in_life(history, as_launched[path])
                     self._take_back(entry, was_alive, undoing, is_resume)
             except (InDoubt, OSError) as doubt:
                 doubts[path] = str(doubt) if isinstance(doubt, InDoubt) else f"cannot be put back: {doubt}"
@@ -290,3 +285,16 @@ def _has_changed(entry: Mapped) -> bool:
     if found.kind != "file" or entry.is_sampled:
         return found.kind == "file" and found.time != entry.time
     return hash_of(entry.path, entry.ranges, is_sampled=False) != entry.hash
+
+
+def _summed_up(history: list[tuple[Mapped, int]], has_other_writers: bool) -> Mapped:
+    is_shared = has_other_writers or any(entry.is_shared for entry, _ in history)
+    return replace(history[0][0], is_shared=is_shared, is_written=any(entry.is_written for entry, _ in history))
+
+
+def _was_written_in_life(history: list[tuple[Mapped, int]], as_launched: Found) -> bool:
+    """Whether the file was last written while a launch had it mapped. Each entry comes with its launch's death."""
+    first = history[0][0]
+    last, death = [(entry, death) for entry, death in history if entry.hash == first.hash][-1]
+    last_written = min(as_launched.time or 0, look(first.path).time or 0)  # the undoing may have given it a new time
+    return first.time <= last_written <= (last.last_time or death + GRACE)

@@ -12,9 +12,8 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from resumable._consent import refuse_inexact
 from resumable._engine.shared.ranks import Ranks
-from resumable._errors import MALFORMED, listed, notify
+from resumable._errors import listed, notify
 from resumable._files.hearing.hearing import unheard
 from resumable._files.journal.entries import NOTHING, Append, Change, Cut, Found, Made, Mapped, look
 from resumable._files.journal.journal import Head, Journal, Line, discard
@@ -23,24 +22,25 @@ from resumable._files.undoing.appends import InDoubt
 from resumable._files.undoing.carried import Carried, common_length
 from resumable._files.undoing.folders import making_again
 from resumable._files.undoing.moves import stranded
-from resumable._files.undoing.plan import Step, by_path, first_changes, learn, plan, what_is_at
+from resumable._files.undoing.plan import Step, by_path, learn, plan, what_is_at
 from resumable._files.undoing.set_aside import SetAside
 from resumable._files.undoing.undoing import Undoing
 from resumable._files.undoing.whence import Site, Whence
 from resumable._program.files import outline
 from resumable._program.files.desk import Desk
 from resumable._program.files.displaced import Displaced
+from resumable._program.files.doubts import Doubts
 from resumable._program.files.history import History, read_history
 from resumable._program.files.maps import MappedFiles
 from resumable._program.files.reopened import ReopenedLogs
 from resumable._program.files.rescue import content_of, part_of, rescue
+from resumable._program.files.wiped import load_outputs, wiped_outputs
 from resumable._records import CarriedFile, SavedFiles
 from resumable._state.base import slots
 from resumable._state.base.ignoring import Ignored
 from resumable._state.builtin import files
 from resumable._storage.reading.checkpoint import Checkpoint
 
-_MOST_TOLD = 5
 _SPOILED = (
     "has been changed from C or by another process, as the code above the inner loop ran again. "
     "Put that code under `if not run.replaying:`"
@@ -68,14 +68,12 @@ class WayBack:
         self._as_launched: dict[str, Found] = {}
         #: The marks at which the undoing, the replay, the arrival and the restore began.
         self._marks: list[int] = []
-        self._doubts: dict[str, str] = {}
+        self._doubts = Doubts(desk, ranks)
         self._brought_back: set[str] = set()
         self.own_results: set[str] = set()
         self._before_the_replay: dict[str, Glimpse] = {}
         #: The mark that the files go back to.
         self._since = 0
-        #: A variable that differs, as if set-up code had read the loops' output.
-        self._unrelated = ""
         #: The folders that the replay may make again.
         self._in_the_replay: set[str] = set()
         #: What changed unheard during the replay, and has been put back. It may have been the user's doing.
@@ -186,7 +184,7 @@ class WayBack:
             return
         reason = f"would go back to the save, but {name} differs from the first run's, as if set-up code had read it"
         self._doubts |= dict.fromkeys(paths, reason)
-        self._history.lines, self._unrelated = [], outline.path_in(name)
+        self._history.lines, self._doubts.unrelated = [], outline.path_in(name)
 
     def _plan(self, lines: list[Line], doubts: dict[str, str], wiped: Iterable[Step] = ()) -> list[Step]:
         """A path is for the lowest rank that has touched it, of those that are left."""
@@ -217,41 +215,19 @@ class WayBack:
         self._as_launched = {path: what_is_at(path) for path in paths}
         steps = self._plan(history.lines, self._doubts, self._wiped_outputs())
         self._doubts |= dict.fromkeys(history.unplaced, "is named by a journal that was written somewhere else")
-        self._refuse(history.gap)
+        self._doubts.refuse(history.gap)
         self._marks = [recorder.mark()]
         with self._desk.staying_at_the_end():
-            self._carry_out(self._undoing, steps)
-            self._refuse()
+            self._doubts.carry_out(self._undoing, steps)
+            self._doubts.refuse()
             then(Carried(self._undoing, recorder.logs, self._as_launched))
-            self._refuse()
+            self._doubts.refuse()
             is_resume = self._checkpoint is not None
             self._doubts |= self._maps.go_back(history.lines, self._undoing, self._as_launched, is_resume)
-            self._refuse()
+            self._doubts.refuse()
         self._maps.watch()
         self._marks.append(recorder.mark())
         recorder.threads.note_checkpoint()
-
-    def _carry_out(self, undoing: Undoing, steps: list[Step]) -> None:
-        for doubt in undoing.try_to_carry_out(steps):
-            self._doubts[doubt.args[0]] = doubt.args[1]
-
-    def _refuse(self, gap: str | None = None) -> None:
-        """All ranks refuse together. With consent, a file in doubt stays as it is."""
-        own = {path: self._doubts[path] for path in sorted(self._doubts)[: 4 * _MOST_TOLD]}
-        found, self._doubts = self._ranks.gather([gap, own, self._unrelated]), {}
-        if gap := next((it[0] for it in found if it and it[0]), None):
-            refuse_inexact(f"what the loops did to files after the checkpoint cannot be undone: {gap}", page="files")
-        doubts = {path: reason for it in found if it for path, reason in it[1].items()}
-        if not doubts:
-            return
-        (first, reason), desk = next(iter(doubts.items())), self._desk
-        others = [desk.shown(path) for path in doubts if path != first]
-        cause = f"{desk.shown(first)} {reason}" + (f"; {listed(others)} cannot go back either" if others else "")
-        names = [desk.as_ignored(path) for path in doubts]
-        remedy = f"To leave {'them as they are' if others else 'it as it is'}, pass ignore={names!r}."
-        if unrelated := next((it[2] for it in found if it and it[2]), ""):
-            remedy += f" If the difference has another cause, pass ignore={[unrelated]!r} instead."
-        refuse_inexact(cause, remedy, page="files")
 
     def _clear_strangers(self) -> None:
         """Another run's journal moves nothing. It may hold the only copy of a file, so it is set aside."""
@@ -261,49 +237,20 @@ class WayBack:
                 aside.move(folder)
 
     def _wiped_outputs(self) -> list[Step]:
-        """Brings back the loops' earlier files that set-up code has removed."""
-        outputs, steps = self._recorder.outputs, []
         if self._saved is None or self._ranks.rank not in self._history.journals:
             return []
-        try:
-            outputs.load(self._here)
-        except MALFORMED as error:
-            notify(f"{self._journal.folder} has a damaged list of outputs, which is begun anew: {error}")
-        for path, output in outputs.unplaced.items():  # their links are about to go
-            if look(image := outputs.image_of(output) or os.curdir).kind == "file" and look(image).names == 1:
-                self.displaced.owe(path, image)
-        changes = first_changes(self._history.lines)
-        # An earlier launch was bringing these back when it was killed.
-        begun = {path for path, it in changes.items() if it.is_proved and it.found == NOTHING and path in outputs.files}
-        elsewhere = {*(self._here(it.path) for it in self._saved.carried), *(changes.keys() - begun)}
-        for path, is_all in (dict.fromkeys(begun, False) | outputs.wiped(self._recorder.logs.script_began)).items():
-            output = outputs.files[path]
-            if path in elsewhere or self._desk.bounds.is_spared(path):
-                continue
-            is_kept = bool(image := outputs.image_of(output)) or output.found.kind != "file"
-            if is_kept:
-                steps.append(Step(path, NOTHING, output.found, image))
-            if is_all and not (is_kept and outputs.is_whole):
-                self._doubts[os.path.dirname(path)] = (
-                    "has been emptied as the script started, and too much of what the loops had written there is gone. "
-                    "If set-up code empties it, have it do so only when the run's directory does not exist"
-                )
-        return steps
+        load_outputs(self._desk, self._here, self.displaced)
+        return wiped_outputs(self._desk, self._history.lines, self._carried(), self._doubts)
+
+    def _carried(self) -> dict[str | None, CarriedFile]:
+        return {self._here(file.path): file for file in self._saved.carried} if self._saved else {}
 
     def _drop_repeated_headers(self, carried: Carried) -> None:
         for path, origin in self._recorder.logs.origins.items() if self._ranks.rank == 0 else ():
-            self._try(partial(carried.drop_repeated, path, origin.size, origin))
-
-    def _try(self, deed: Callable[[], int | None]) -> int:
-        try:
-            with unheard():
-                return deed() or 0
-        except InDoubt as doubt:
-            self._doubts[doubt.args[0]] = doubt.args[1]
-            return 0
+            self._doubts.attempt(partial(carried.drop_repeated, path, origin.size, origin))
 
     def _bring_back_carried(self, carried: Carried) -> None:
-        places = {self._here(it.path): it for it in self._saved.carried} if self._saved else {}
+        places = self._carried()
         lower = self._ranks.gather(list(filter(None, places)))[: self._ranks.rank]
         self._brought_back = set(filter(None, places))
         has_no_journal = self._saved is not None and self._saved.has_journal and not self._history.journals
@@ -313,15 +260,18 @@ class WayBack:
                 continue
             content = content_of(saved)
             if saved.is_unseen:
-                if look(path).size != len(content or b"") or common_length(path, content or b"") < 0:
-                    self._doubts[path] = "was being written from C, and has been begun anew as the script started"
-                    rescue(self._desk, self._checkpoint)
+                self._check_unseen(path, content or b"")
                 continue
-            rest = self._try(partial(carried.bring_back, path, content, saved.origin, path in emptied))
+            rest = self._doubts.attempt(partial(carried.bring_back, path, content, saved.origin, path in emptied))
             if rest and has_no_journal and not saved.is_shared:
                 self._doubts[path] = "has grown since the checkpoint, and no journal here says who wrote that"
         if has_no_journal and self._ranks.rank == 0:
             notify(f"the journal of files is not in {self._desk.folder}, so only logs are put back", page="files")
+
+    def _check_unseen(self, path: str, saved: bytes) -> None:
+        if look(path).size != len(saved) or common_length(path, saved) < 0:
+            self._doubts[path] = "was being written from C, and has been begun anew as the script started"
+            rescue(self._desk, self._checkpoint)
 
     # The replay
 
@@ -348,16 +298,16 @@ class WayBack:
             lines = [line for rank, marks in enumerate(replayed) if marks for line in self._lines(rank, *marks)]
         self._ranks.gather(True)
         with self._desk.staying_at_the_end():
-            self._carry_out(Undoing(self._recorder, self._held_now()), self._plan(lines, self._doubts))
+            self._doubts.carry_out(Undoing(self._recorder, self._held_now()), self._plan(lines, self._doubts))
             self.displaced.note(self._lines(self._ranks.rank, *self._marks[1:3]), self._doubts.keys(), is_any=True)
             self._mend_unheard({line.entry.path for line in lines if isinstance(line.entry, Change)})
-            self._refuse()
+            self._doubts.refuse()
         self._marks.append(self._recorder.mark())
 
     def _mend_unheard(self, heard: set[str]) -> None:
         """A child process of the replay may have removed or written over earlier output, or changed a database."""
         outputs, logs, steps = self._recorder.outputs, self._recorder.logs, []
-        contents = {self._here(it.path): it for it in self._saved.carried} if self._saved else {}
+        contents = self._carried()
         undoing = Undoing(self._recorder, self._held_now())
         for path, glimpse in self._before_the_replay.items():
             now, before = what_is_at(path), glimpse.found
@@ -366,13 +316,14 @@ class WayBack:
             if is_intact or path in heard or path in logs.shared:
                 continue
             if path in contents:
-                self._try(partial(Carried(undoing, logs, {}).write, path, content_of(contents[path]) or b"", 0))
+                saved = content_of(contents[path]) or b""
+                self._doubts.attempt(partial(Carried(undoing, logs, {}).write, path, saved, 0))
             elif (image := outputs.image_of(outputs.files[path])) or before.kind != "file":
                 steps.append(Step(path, now, before, image))
             else:
                 self._doubts[path] = _SPOILED
         self._doubts |= dict.fromkeys(self._recorder.unseen.changed, _SPOILED)
-        self._carry_out(undoing, steps)
+        self._doubts.carry_out(undoing, steps)
         self._mended = {*undoing.refilled, *(step.path for step in steps)}
 
     def bring_back_what_loads_removed(self) -> None:
@@ -382,8 +333,8 @@ class WayBack:
                 lines = self._lines(self._ranks.rank, self._marks[3])
             removed = (step for step in self._plan(lines, {}) if step.present == NOTHING)
             steps = [step for step in removed if step.path in self._before_the_replay]
-            self._carry_out(Undoing(self._recorder, self._held_now()), steps)
-        self._refuse()
+            self._doubts.carry_out(Undoing(self._recorder, self._held_now()), steps)
+        self._doubts.refuse()
 
     def _held_now(self) -> set[str]:
         return {*self._undoing.held, *self._desk.keeping_their_inodes()}
@@ -404,7 +355,8 @@ class WayBack:
             part = part_of(self._checkpoint, self._ranks.rank)
             origins = (it.origin for it in part.carried if it.origin and content_of(it) == saved) if part else iter(())
             carried = Carried(self._undoing, self._recorder.logs, self._as_launched)
-            self._try(partial(carried.bring_back, real, saved, next(origins, None), real in self._desk.emptied()))
+            is_emptied = real in self._desk.emptied()
+            self._doubts.attempt(partial(carried.bring_back, real, saved, next(origins, None), is_emptied))
             self._doubts.clear()  # it is another file than the one that was saved, so it may stay as it is
 
     # The end
@@ -471,19 +423,17 @@ class WayBack:
             recorder.before_emptying = ReopenedLogs(desk, self._saved_logs()).before_emptying
         if self._undoing.standing:
             self._stack.enter_context(making_again(self._undoing.standing))
-        changed = [step.path for step in self._undoing.done if "file" in (step.present.kind, step.target.kind)]
-        names = [
-            desk.shown(path) for path in dict.fromkeys([*changed, *self._undoing.refilled, *self.displaced.aside.paths])
-        ]
-        if names:
-            where = (
-                f"; what that displaced is in {desk.shown(self.displaced.aside.folder)}"
-                if self.displaced.aside.folder
-                else ""
-            )
-            notify(f"back to {'the save' if self._checkpoint else 'the start'}: {listed(names)}{where}")
+        self._tell()
         self._checkpoint = self._saved = None  # which keep its files mapped
         self._history = History()
+
+    def _tell(self) -> None:
+        aside, shown = self.displaced.aside, self._desk.shown
+        changed = [step.path for step in self._undoing.done if "file" in (step.present.kind, step.target.kind)]
+        names = [shown(path) for path in dict.fromkeys([*changed, *self._undoing.refilled, *aside.paths])]
+        where = f"; what that displaced is in {shown(aside.folder)}" if aside.folder else ""
+        if names:
+            notify(f"back to {'the save' if self._checkpoint else 'the start'}: {listed(names)}{where}")
 
     def _saved_logs(self) -> list[str]:
         if self._saved is None:

@@ -285,3 +285,9 @@ def proxied(proxy: Any) -> Any:
         return proxy.__repr__.__self__  # a proxy hands on every attribute
     except ReferenceError:
         return None
+
+
+def read_by_key(value: Any) -> dict[Key, Any]:
+    """As `read`, but an item whose key is an object stands under that object, not under its number."""
+    places, keys = read(value)
+    return {("item", keys[key[1]]) if key[0] == "nth" else key: item for key, item in places.items()}

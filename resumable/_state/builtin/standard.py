@@ -121,11 +121,8 @@ class StandardAdapter(Adapter):
         if cls is types.MethodType:
             return ["bound", value.__func__, value.__self__]
         if cls in _METHODS:
-            return (
-                ["method", value.__self__, value.__name__]
-                if _has_plain_method(value.__self__, value.__name__)
-                else None
-            )
+            is_plain = _has_plain_method(value.__self__, value.__name__)
+            return ["method", value.__self__, value.__name__] if is_plain else None
         if cls is types.GeneratorType:
             return ["spent"] if value.gi_frame is None else None
         if cls in _FRESH_TYPES:
@@ -168,9 +165,8 @@ class StandardAdapter(Adapter):
             return ["logger", value.name]
         if caches.is_users(value):
             return ["cache", value.__wrapped__, *value.cache_parameters().values(), caches.read(value)]
-        is_iterator = cls.__module__ in ("builtins", "itertools", "collections", "array") and isinstance(
-            value, Iterator
-        )
+        is_built_in = cls.__module__ in ("builtins", "itertools", "collections", "array")
+        is_iterator = is_built_in and isinstance(value, Iterator)
         return _by_pickle_protocol(value) if is_iterator or cls in _CONSTRUCTORS.values() else None
 
     def rebuild(self, data: Any) -> Any:

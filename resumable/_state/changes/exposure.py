@@ -49,23 +49,26 @@ class Exposure:
         return reachable(handles, holders.__getitem__)
 
     def needs_its_place(self, value: Any, keeps_state: bool, depth: int = 0) -> bool:
-        """Whether this value, or a thing inside it, has a second holder; or, if it `keeps_state`, any saved state."""
-        for node in self._scan.children([value]):
-            is_code = is_a(node.value, type | types.FunctionType)
-            if node.kind is Kind.TABLE or (
-                node.kind is Kind.PART and (depth or keeps_state)
-            ):  # their holders are not counted
-                return True
-            if is_code or node.kind not in (Kind.OBJECT, Kind.SLOTS, *digests.HASHED):
-                continue
-            if node.holders > 1 or (node.kind is Kind.ARRAY and node in self._sharing_memory):
-                return True
-            if keeps_state and (node.handler or self._tracker.changed.get(self._tracker.name(node, self._scan) or "")):
-                return True
-            inside = node.slots.values() if depth < _SHARING_DEPTH else ()
-            if any(self.needs_its_place(it, keeps_state, depth + 1) for it in inside):
-                return True
-        return False
+        """Whether this value, or a thing inside it, has a second holder; or, if it `keeps_state`, any saved state.
+
+        `self.best = copy.deepcopy(state["best"])` in a load would part such a value from its other holder.
+        """
+        return any(self._needs_its_place(node, keeps_state, depth) for node in self._scan.children([value]))
+
+    def _needs_its_place(self, node: Node, keeps_state: bool, depth: int) -> bool:
+        # The holders of a table's members and of an object's parts are not counted.
+        if node.kind is Kind.TABLE:
+            return True
+        if node.kind is Kind.PART and (depth or keeps_state):
+            return True
+        if is_a(node.value, type | types.FunctionType) or node.kind not in (Kind.OBJECT, Kind.SLOTS, *digests.HASHED):
+            return False
+        if node.holders > 1 or (node.kind is Kind.ARRAY and node in self._sharing_memory):
+            return True
+        if keeps_state and (node.handler or self._tracker.changed.get(self._tracker.name(node, self._scan) or "")):
+            return True
+        inside = node.slots.values() if depth < _SHARING_DEPTH else ()
+        return any(self.needs_its_place(value, keeps_state, depth + 1) for value in inside)
 
     @cached_property
     def _sharing_memory(self) -> set[Node]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from resumable._errors import ResumeError, Unstorable
-from resumable._records import Record, Tree
+from resumable._records import Record, TableRecord, Tree, whole_of
 from resumable._state.base.nodes import Node
 from resumable._state.changes.matching import Matcher
 from resumable._state.codec.catalog import Catalog
@@ -30,12 +30,13 @@ class Proofs:
 
 def _recipes(record: Record, node: Node) -> list[tuple[Tree, type | None]]:
     """The trees from which a resume makes something, each with the class that it must have, if that is known."""
-    if record.table is not None:
+    if isinstance(record, TableRecord):
         return [(group[2], None) for group in record.table[1] if _has_tag(group[2], "instance")]
     if _has_tag(record.shell, "instance"):
         return [(record.shell, type(node.value))]
     # A second copy of a large one might not fit in memory.
-    return [(record.whole, type(node.value))] if _has_tag(record.whole, "foreign") and not node.is_large else []
+    whole = whole_of(record)
+    return [(whole, type(node.value))] if _has_tag(whole, "foreign") and not node.is_large else []
 
 
 def _has_tag(tree: Tree, tag: str) -> bool:

@@ -96,32 +96,42 @@ class _Reader:
             self.found[path] = kind, shown
 
     def _visit(self, path: str, value: Any, kind: str) -> Iterable[tuple[str, Any, str]]:
+        """Notes a value, or returns what is inside it."""
         node, is_given = self._scan.node(value), kind in (SETTING, TURN)
         if node is None or (node.kind is Kind.WHOLE and not node.is_large and type(value) is list):
-            if not is_clock_reading(value):
-                self._note(path, kind, _shown(value))
-            elif kind != _UNREAD and is_stamped_output(value):
-                self.stamped.setdefault(str(value), path)
+            self._note_plain(path, value, kind)
             return ()
         if (node, is_given) in self._visited:
             return ()
         self._visited.add((node, is_given))
-        known = self._tracker.known(node)
-        if node.array is not None and node.array.is_transient:  # it cannot change, so the tracker has no hash of it
-            if kind != _UNREAD:
-                self._note(node.path, GIVEN_DATA if is_given else DATA, node.array.digest())
-            return ()
-        if known is not None and known.digest and (node.array or node.is_large) and node.kind is not Kind.SEALED:
-            # Format 1 hashed a table differently. The suffix keeps this hash from being compared with one of those.
-            path = node.path + "[...]" * (node.kind is Kind.TABLE)
-            digest = f"{known.steady_digest} with a {HIDDEN}" if known.steady_digest else known.digest
-            self._note(path, GIVEN_DATA if is_given else DATA, digest)
+        if self._note_if_data(node, kind):
             return ()
         if (config := ask(Adapter.settings, value)) is not None:
             for name, item in config.items():
                 self._note(f"{node.path}.{name}", SETTING, _shown(item))
             return ()
         return self._places(node, kind) if type(value) is not types.FunctionType else ()
+
+    def _note_plain(self, path: str, value: Any, kind: str) -> None:
+        if not is_clock_reading(value):
+            self._note(path, kind, _shown(value))
+        elif kind != _UNREAD and is_stamped_output(value):  # out = f"runs/{datetime.now():%H%M}"
+            self.stamped.setdefault(str(value), path)
+
+    def _note_if_data(self, node: Node, kind: str) -> bool:
+        """An array or a large container is noted by its hash."""
+        data_kind = GIVEN_DATA if kind in (SETTING, TURN) else DATA
+        if node.array is not None and node.array.is_transient:  # it cannot change, so the tracker has no hash of it
+            if kind != _UNREAD:
+                self._note(node.path, data_kind, node.array.digest())
+            return True
+        known = self._tracker.known(node)
+        if known is None or not known.digest or not (node.array or node.is_large) or node.kind is Kind.SEALED:
+            return False
+        # Format 1 hashed a table differently. The suffix keeps this hash from being compared with one of those.
+        path = node.path + "[...]" * (node.kind is Kind.TABLE)
+        self._note(path, data_kind, f"{known.steady_digest} with a {HIDDEN}" if known.steady_digest else known.digest)
+        return True
 
     def _places(self, node: Node, kind: str) -> Iterator[tuple[str, Any, str]]:
         value, names = node.value, self._scan.reach.names

@@ -25,18 +25,12 @@ def stale_reads(scan: Scan, tracker: Tracker) -> Iterator[tuple[Node, str]]:
 
 
 def _changed_read(scan: Scan, tracker: Tracker, waiting: list[Node]) -> str | None:
+    """The path of a changed value that these functions may read, if there is one."""
     modules = {node.value.module: node for node in scan.nodes if node.kind is Kind.SCOPE}
     seen, names = set(waiting), set[str]()
     for node in waiting:
-        places = []
-        if type(function := node.value) is types.FunctionType and is_user_module(function.__globals__.get("__name__")):
-            names |= all_names(function.__code__)
-            if scope := modules.get(function.__globals__["__name__"]):
-                places = [(scope, ("name", name)) for name in sorted(operands(function.__code__, "LOAD_GLOBAL"))]
-        is_own = node.handler is None and not is_a(node.value, type)
-        places += [(node, key) for key in node.slots if is_own and (key[0] != "attr" or key[1] in names)]
         held = list(node.links.values()) if node.kind in (Kind.HARMLESS, Kind.REDUCED) else []
-        for holder, key in places:
+        for holder, key in _places_read(node, modules, names):
             is_changed = key in holder.slots and key in tracker.changed.get(tracker.name(holder, scan) or "", ())
             if is_changed and not _is_a_librarys_function(holder.value):
                 return str(key[1]) if key[0] == "cell" else slots.join(holder.path, key)
@@ -46,6 +40,17 @@ def _changed_read(scan: Scan, tracker: Tracker, waiting: list[Node]) -> str | No
                 seen.add(child)
                 waiting.append(child)
     return None
+
+
+def _places_read(node: Node, modules: dict[str, Node], names: set[str]) -> Iterator[tuple[Node, slots.Key]]:
+    """A function's globals and cells; an object's attributes that code has named. It adds to those `names`."""
+    function = node.value
+    if type(function) is types.FunctionType and is_user_module(function.__globals__.get("__name__")):
+        names |= all_names(function.__code__)
+        if scope := modules.get(function.__globals__["__name__"]):
+            yield from ((scope, ("name", name)) for name in sorted(operands(function.__code__, "LOAD_GLOBAL")))
+    if node.handler is None and not is_a(node.value, type):
+        yield from ((node, key) for key in node.slots if key[0] != "attr" or key[1] in names)
 
 
 def _is_a_librarys_function(value: object) -> bool:

@@ -165,15 +165,8 @@ class Tracker(Past):
         self.compare(scan)
         self._levels[level] = [], [], {path: node.path for path, node in scan.paths.items() if path != node.path}
         if level == 0:
-            self.members = scan.members.now
-            self.catalog = _catalog(scan)
-            self.catalog.replayed = self.named
-            self._clusters = {id(node.value): place for place, it in enumerate(clusters(scan.nodes)) for node in it}
-        fresh = [
-            (node, self._add(node, level))
-            for node in scan.nodes
-            if self.name(node, scan) is None and _can_be_named(node) and not (level and _is_module(node))
-        ]
+            self._begin(scan)
+        fresh = [(node, self._add(node, level)) for node in scan.nodes if self._needs_a_name(node, scan, level)]
         for node in scan.nodes:
             if node.wrapper is not None and not self.knows_wrapper(node.wrapper):
                 self._index(node.wrapper, self._add(node, level, is_only_wrapper=True), level)
@@ -274,28 +267,39 @@ class Tracker(Past):
         is_rewrapped = value is node.wrapper and not self.is_old(value)
         return object() if name is None or node in replaced or is_rewrapped else Named(name)
 
+    def _begin(self, scan: Scan) -> None:
+        self.members = scan.members.now
+        self.catalog = _catalog(scan)
+        self.catalog.replayed = self.named
+        self._clusters = {id(node.value): place for place, nodes in enumerate(clusters(scan.nodes)) for node in nodes}
+
+    def _needs_a_name(self, node: Node, scan: Scan, level: int) -> bool:
+        return self.name(node, scan) is None and _can_be_named(node) and not (level and _is_module(node))
+
     def compare(self, scan: Scan) -> None:
         """Add to `changed` what now differs from level 0."""
         old = [(node, known) for node in scan.nodes if (known := self.known(node)) is not None and not known.level]
-        replaced = set()
-        for node, known in old:
-            changed = self.changed.setdefault(known.name, set())
-            if None not in changed and self._has_other_content(node, known, scan):
-                changed.add(None)
-            if node.kind is Kind.REDUCED and node.is_large:
-                self.large.add(id(node.value))
-            # What may not be restored in place has to be put back wherever it is held.
-            is_reshaped = node.kind is Kind.ARRAY and known.layout != digests.layout(node)
-            if None in changed and (node.kind is Kind.REDUCED or is_reshaped):
-                replaced.add(node)
+        replaced = {node for node, known in old if self._compare_content(node, known, scan)}
         for node, known in old:
             if known.places or node.slots:
-                before, places = known.places or {}, self._places(node, scan, replaced)
-                changed = self.changed[known.name]
-                changed.update(key for key in places if not same(before.get(key, self), places[key]))
-                changed.update(key for key in before.keys() - places.keys() if node.has_lost(key))
-                if is_a(node.value, dict) and list(before) != list(places):
-                    changed.add(ORDER)
+                self._compare_places(node, known, self._places(node, scan, replaced))
+
+    def _compare_content(self, node: Node, known: Known, scan: Scan) -> bool:
+        """Returns whether a restore may have to replace the value. Then it must be put back wherever it is held."""
+        changed = self.changed.setdefault(known.name, set())
+        if None not in changed and self._has_other_content(node, known, scan):
+            changed.add(None)
+        if node.kind is Kind.REDUCED and node.is_large:
+            self.large.add(id(node.value))
+        is_reshaped = node.kind is Kind.ARRAY and known.layout != digests.layout(node)
+        return None in changed and (node.kind is Kind.REDUCED or is_reshaped)
+
+    def _compare_places(self, node: Node, known: Known, places: dict[Key, Any]) -> None:
+        before, changed = known.places or {}, self.changed[known.name]
+        changed.update(key for key in places if not same(before.get(key, self), places[key]))
+        changed.update(key for key in before.keys() - places.keys() if node.has_lost(key))
+        if is_a(node.value, dict) and list(before) != list(places):
+            changed.add(ORDER)
 
     def _has_other_content(self, node: Node, known: Known, scan: Scan) -> bool:
         if node.is_deferred:

@@ -15,9 +15,19 @@ from resumable._arrays import Array
 from resumable._cpython.looking import is_a
 from resumable._plugins import ask
 from resumable._protocols import Adapter, Handler, Role
-from resumable._records import SCOPE, Place, Record, SavedState, Tree
+from resumable._records import (
+    ObjectRecord,
+    Place,
+    Record,
+    SavedState,
+    ScopeRecord,
+    TableRecord,
+    Tree,
+    ViewRecord,
+    WholeRecord,
+    whole_of,
+)
 from resumable._state.base import maps, slots
-from resumable._state.base.nodes import Kind
 from resumable._state.base.scopes import Scope
 from resumable._state.builtin import files
 from resumable._state.changes.matching import Matcher
@@ -56,8 +66,8 @@ class _Check:
     def run(self, is_older: bool) -> Iterator[str]:
         self._matcher = Matcher(self._tracker.catalog, self._refers, is_older)
         try:
-            old = [record for record in self._records.values() if record.old and record.type != SCOPE]
-            yield from self._walk_from([it for it in self._records.values() if it.turn is not None])
+            old = [record for record in self._records.values() if record.old and not isinstance(record, ScopeRecord)]
+            yield from self._walk_from([record for record in self._records.values() if _belongs_to_its_load(record)])
             yield from self._walk_scopes()
             # A restore may replace an array or an adapter's value. So these come last, if no holder has led to them.
             yield from self._walk_from([it for it in old if not _may_be_replaced(it)])
@@ -67,9 +77,9 @@ class _Check:
             del self._matcher  # it refers back here, and the cycle would keep tensors alive
 
     def _walk_scopes(self) -> Iterator[str]:
-        scopes = {node.value.name: node.value for node in self._scan.nodes if node.kind is Kind.SCOPE}
+        scopes = self._scan.scopes()
         for name, record in self._records.items():
-            if record.type == SCOPE and name in scopes:
+            if isinstance(record, ScopeRecord) and name in scopes:
                 self._waiting.append((record, scopes[name], False))
         yield from self._drain()
 
@@ -94,28 +104,38 @@ class _Check:
 
     def _refers(self, name: str, value: Any) -> bool:
         """Whether `value` can be the thing of that name. From now on it is."""
-        name, record = name.removesuffix(WRAPPED), self._records.get(name.removesuffix(WRAPPED))
+        name = name.removesuffix(WRAPPED)
+        record = self._records.get(name)
         if self._matcher.is_in_a_library_value:
-            return record is None or not isinstance(record.whole, Array) or self._matcher.same(record.whole, value)
+            whole = record and whole_of(record)
+            return not isinstance(whole, Array) or self._matcher.same(whole, value)
         if (node := self._scan.node(value)) is not None:
             value = node.value  # without its wrapper
         if name in self._values:
             return self._values[name] is value
         if (number := member_number(name)) is not None and self._members.setdefault(number, value) is not value:
             return False
-        known = self._tracker.find(name)
-        if record is None and (known is None or known.value() is None or known.level):
-            return True  # the save lost it, or it is harmless
-        is_in_place = known is not None and not known.level and not (record and _may_be_replaced(record))
-        if is_in_place and known is not None and known.value() is not value and not self._is_inside:
-            return _is_gone(known.value()) and is_a(value, io.IOBase)  # a load has reopened it
+        if self._displaces_set_ups(name, value):
+            return self._is_reopened(name, value)
         if record is None:
-            return True
+            return True  # it has not changed, the save lost it, or it is harmless
         if type(value) in (list, dict, set, deque) and self._names.setdefault(id(value), name) != name:
             return False
         self._values[name] = value
         self._waiting.append((record, value, self._is_inside))
         return True
+
+    def _displaces_set_ups(self, name: str, value: Any) -> bool:
+        """Whether another object stands where the one that set-up code made should have been filled in place."""
+        known, record = self._tracker.find(name), self._records.get(name)
+        if known is None or known.level or self._is_inside or known.value() is value:
+            return False
+        return known.value() is not None if record is None else not _may_be_replaced(record)
+
+    def _is_reopened(self, name: str, value: Any) -> bool:
+        """As by `self.log = open(self.path, "a")` in a `load_state_dict`."""
+        known = self._tracker.find(name)
+        return known is not None and _is_gone(known.value()) and is_a(value, io.IOBase)
 
     def _compare(self, record: Record, value: Any) -> Iterator[str]:
         handler = self._handler(value)
@@ -139,16 +159,16 @@ class _Check:
             known = self._tracker.find(record.name)
             is_remade = known is None or known.value() is not value
             return is_remade or position_of(value) == record.position
-        if record.table is not None:
+        if isinstance(record, TableRecord):
             is_container = is_a(value, reading.CONTAINERS)
             return is_container and TableMatcher(self._matcher, self._members).same(record.table, value)
-        if record.whole is not None:
+        if isinstance(record, WholeRecord):
             is_subclass = is_a(value, dict | list | deque | set) and type(value) not in reading.CONTAINERS
             is_plain = record.old and is_subclass and not isinstance(record.whole, Array)
             return self._matcher.same(record.whole, plain_copy(value) if is_plain else value)
-        return record.state is None or (handler is not None and self._same_state(record, handler))
+        return not isinstance(record, ObjectRecord) or (handler is not None and self._same_state(record, handler))
 
-    def _same_state(self, record: Record, handler: Handler) -> bool:
+    def _same_state(self, record: ObjectRecord, handler: Handler) -> bool:
         if handler.is_complete and handler.role is Role.PLAIN and record.turn is None:
             return True  # its attributes are the truth about it, and they are compared
         state = handler.state()
@@ -227,8 +247,13 @@ def _without(state: Tree, unchecked: frozenset[str]) -> Tree:
 
 
 def _may_be_replaced(record: Record) -> bool:
-    is_foreign = isinstance(record.whole, dict) and "foreign" in record.whole
-    return is_foreign or isinstance(record.whole, Array) or record.view is not None or record.position is not None
+    whole = whole_of(record)
+    is_foreign = isinstance(whole, dict) and "foreign" in whole
+    return is_foreign or isinstance(whole, Array) or isinstance(record, ViewRecord) or record.position is not None
+
+
+def _belongs_to_its_load(record: Record) -> bool:
+    return isinstance(record, ObjectRecord) and record.turn is not None
 
 
 def _places(value: Any, handler: Handler | None) -> dict[Any, Any]:
@@ -238,5 +263,4 @@ def _places(value: Any, handler: Handler | None) -> dict[Any, Any]:
         return {("attr", name): it for name, it in handler.attributes().items()}
     if (array := ask(Adapter.array, value)) is not None:
         return {("attr", name): it for name, it in (array.attributes() | array.structure()).items()}
-    places, keys = slots.read(value)
-    return {("item", keys[key[1]]) if key[0] == "nth" else key: it for key, it in places.items()}
+    return slots.read_by_key(value)

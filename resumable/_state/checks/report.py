@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from resumable._arrays import Array
 from resumable._errors import listed
-from resumable._records import SCOPE, Tree
+from resumable._records import ObjectRecord, Record, ScopeRecord, Tree, content_of
 from resumable._state.base import slots
 from resumable._state.base.nodes import Kind, Node
 from resumable._state.scan.graph import Scan
@@ -39,19 +39,27 @@ def contents(scan: Scan, captured: Captured) -> tuple[int, str]:
         return len(text) + sum(fresh.values())
 
     nodes = {captured.names[id(node.value)]: node for node in scan.nodes if id(node.value) in captured.names}
-    for record in sorted(captured.saved.nodes, key=lambda record: record.state is None):
+    # Objects come first, so that an array which they share with a variable counts as theirs.
+    for record in sorted(captured.saved.nodes, key=lambda record: not isinstance(record, ObjectRecord)):
         node = nodes.get(record.name)
-        is_variables = node is not None and node.kind is Kind.SLOTS and len(node.head) == 2
-        if record.type == SCOPE or (is_variables and all(how == "attr" for (how, _), _ in record.slots) and record.old):
+        if _holds_variables(record, node):
             for place, tree in record.slots:
                 if not (isinstance(tree, dict) and "ref" in tree):
                     sizes[slots.join(record.path, place)] += size(tree)
-        elif record.name in nodes:
-            sizes[_known_as(nodes[record.name])] += size([record.state, record.whole, record.table, record.slots])
+        elif node is not None:
+            sizes[_known_as(node)] += size([content_of(record), record.slots])
         else:
-            sizes[record.path.partition(".<")[0]] += size(record.whole)
+            sizes[record.path.partition(".<")[0]] += size(content_of(record))
     names = [name + f" ({size_text(count)})" * (count >= _WORTH_A_SIZE) for name, count in sizes.most_common()]
     return sizes.total(), listed(names) or "only the position"
+
+
+def _holds_variables(record: Record, node: Node | None) -> bool:
+    """A scope does, and so does an object from set-up such as `self` or `args`."""
+    if isinstance(record, ScopeRecord):
+        return True
+    is_variable = node is not None and node.kind is Kind.SLOTS and len(node.head) == 2
+    return is_variable and record.old and all(how == "attr" for (how, _), _ in record.slots)
 
 
 def _known_as(node: Node) -> str:

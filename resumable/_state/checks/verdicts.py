@@ -56,18 +56,20 @@ class Account:
         self._losses: dict[Node, Loss] = {}
         self._iterators = Inherited[Node](lambda node, outer: outer or (node if node.is_iterator else None))
         self._only_logged = Inherited[bool](lambda node, outer: outer or ask(Adapter.is_only_logged, node.value))
-        scopes = {node.value.name: node for node in scan.nodes if node.kind is Kind.SCOPE}
         for captured, fed in [(now, replayed), *starts]:
-            readable = _readable(scan, fed, captured) if captured.losses and captured is not now else self._readable
-            for loss in captured.losses:
-                value = loss.value()
-                node = scopes.get(value) if type(value) is str else scan.node(value)
-                if (
-                    node is not None
-                    and node in readable
-                    and not (loss.place and _is_quiet(scan, node, loss.place, captured))
-                ):
-                    self._losses.setdefault(node, loss)
+            if captured.losses:
+                self._add_losses(captured, self._readable if captured is now else _readable(scan, fed, captured))
+
+    def _add_losses(self, captured: Captured, readable: Collection[Node]) -> None:
+        """Only what the program may still read is a loss."""
+        scopes = {node.value.name: node for node in self._scan.nodes if node.kind is Kind.SCOPE}
+        for loss in captured.losses:
+            value = loss.value()
+            node = scopes.get(value) if type(value) is str else self._scan.node(value)
+            if node is None or node not in readable:
+                continue
+            if not (loss.place and _is_quiet(self._scan, node, loss.place, captured)):
+                self._losses.setdefault(node, loss)
 
     def verdict(self, node: Node) -> Verdict:
         if node in self._losses:

@@ -57,10 +57,7 @@ def _alike(values: list[Any], encode: Encode, keep: Callable[[LiveArray], Array]
         except OverflowError:
             return None
     if is_a(first, Path) or cls in (str, bytes):
-        texts: list[Any] = values if cls in (str, bytes) else list(map(str, values))
-        ends = np.fromiter(chain([0], map(len, texts)), np.int64, len(texts) + 1).cumsum()
-        joined = b"".join(texts) if cls is bytes else "".join(texts).encode("utf-8", "surrogatepass")
-        return [{str: "strings", bytes: "bytes"}.get(cls, "paths"), encode(joined), encode(ends)]
+        return _texts(values, encode)
     if cls is dict and first:
         return ["records", list(first), [encode(list(map(itemgetter(key), values))) for key in first]]
     if cls in (tuple, list) or (is_a(first, tuple) and defines(cls, "_fields") and not slots.attributes(first)):
@@ -72,6 +69,23 @@ def _alike(values: list[Any], encode: Encode, keep: Callable[[LiveArray], Array]
         return None
     (_, row), *others = like_arrays(values, array)
     return None if others or row is None else ["arrays", keep(Stack(values, row))]
+
+
+def _texts(values: list[Any], encode: Encode) -> list[Any]:
+    cls: Any = type(values[0])
+    how = {str: "strings", bytes: "bytes"}.get(cls, "paths")
+    texts: list[Any] = list(map(str, values)) if how == "paths" else values
+    ends = np.fromiter(chain([0], map(len, texts)), np.int64, len(texts) + 1).cumsum()
+    joined = b"".join(texts) if how == "bytes" else "".join(texts).encode("utf-8", "surrogatepass")
+    return [how, encode(joined), encode(ends)]
+
+
+def _split_texts(how: str, joined: Any, cuts: list[int]) -> list[Any]:
+    whole = joined if how == "bytes" else joined.decode("utf-8", "surrogatepass")
+    if cuts != sorted(cuts) or cuts[0] != 0 or type(whole) not in (str, bytes):
+        raise ValueError("strings overlap")
+    pieces = [whole[start:end] for start, end in pairwise(cuts)]
+    return list(map(Path, pieces)) if how == "paths" else pieces
 
 
 def unpack(packed: Any, decode: Callable[[Any], Any], make_array: Callable[[Array], Any]) -> list[Any]:
@@ -89,12 +103,7 @@ def unpack(packed: Any, decode: Callable[[Any], Any], make_array: Callable[[Arra
         case ["numbers", Array(shape=[_]) as numbers]:
             return list(decode(numbers).tolist())
         case ["strings" | "paths" | "bytes" as how, text, Array(shape=[_]) as ends]:
-            whole = decode(text) if how == "bytes" else decode(text).decode("utf-8", "surrogatepass")
-            cuts = decode(ends).tolist()
-            if cuts != sorted(cuts) or cuts[0] != 0 or type(whole) not in (str, bytes):
-                raise ValueError("strings overlap")
-            pieces = [whole[start:end] for start, end in pairwise(cuts)]
-            return list(map(Path, pieces)) if how == "paths" else pieces
+            return _split_texts(how, decode(text), decode(ends).tolist())
         case ["rows", first, list(fields)]:
             cls: Any = type(decode(first))
             if not {list, tuple} & set(cls.__mro__):

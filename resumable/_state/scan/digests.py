@@ -47,6 +47,11 @@ def content(node: Node, scan: Scan, name: Callable[[Node], str | None], catalog:
         return Digest(reading.seal(node.value))
     if node.kind is Kind.WHOLE and not node.links and (data := _flat(node)) is not None:
         return Digest(xxhash.xxh3_64_hexdigest(data), _steady_flat(node, data) if steady else None)
+    tree = _tree_of(node, scan, name, catalog)
+    return Digest(tree_digest(tree), steady_digest(tree) if steady else None)
+
+
+def _tree_of(node: Node, scan: Scan, name: Callable[[Node], str | None], catalog: Catalog) -> Any:
     inside = {node}
 
     def reference(value: Any) -> Any:
@@ -65,10 +70,8 @@ def content(node: Node, scan: Scan, name: Callable[[Node], str | None], catalog:
     encoder = Encoder(reference=reference, catalog=catalog)
     try:
         if node.kind is Kind.TABLE:
-            tree = node.content.encode(encoder, with_shells=False)
-        else:
-            tree = encoder.reduced(node.content, "") if node.content else encoder.content(_as_list(node.value))
-        return Digest(tree_digest(tree), steady_digest(tree) if steady else None)
+            return node.content.encode(encoder, with_shells=False)
+        return encoder.reduced(node.content, "") if node.content else encoder.content(_as_list(node.value))
     finally:
         del encoder.reference  # which refers to the encoder, and the cycle would keep the scan alive
 

@@ -111,6 +111,9 @@ class Scan:
     def node(self, value: Any) -> Node | None:
         return self._by_id.get(id(value))
 
+    def scopes(self) -> dict[str, Scope]:
+        return {node.value.name: node.value for node in self.nodes if node.kind is Kind.SCOPE}
+
     def objects(self) -> Iterator[tuple[Node, Handler]]:
         """The nodes that have a handler, except those that another object's state covers."""
         return ((node, node.handler) for node in self.nodes if node.handler is not None and node.owner is None)
@@ -253,6 +256,15 @@ class Scan:
         except Exception as error:
             node.give_up_after(error)
 
+    def _follow_code(self, node: Node) -> None:
+        """One of the user's functions or modules brings the globals that it names into reach."""
+        value = node.value
+        if type(value) is types.FunctionType and node.kind is Kind.SLOTS:
+            if is_user_module(value.__globals__.get("__name__")):
+                self._take(self.reach.follow(value.__code__, value.__globals__))
+        elif node.kind is Kind.CODE and is_a(value, types.ModuleType) and is_user_module(value.__name__):
+            self._take(self.reach.open(value))
+
     def _follow(self, node: Node) -> None:
         value, found, node.slots = node.value, node.slots, {}
         for key, item in found.items():
@@ -263,11 +275,7 @@ class Scan:
         queue.extend((path, item, node, None) for path, item in node.links.items())
         if node.kind is Kind.TABLE:
             self._tables.append(node)
-        elif type(value) is types.FunctionType and node.kind is Kind.SLOTS:
-            if is_user_module(value.__globals__.get("__name__")):
-                self._take(self.reach.follow(value.__code__, value.__globals__))
-        elif node.kind is Kind.CODE and is_a(value, types.ModuleType) and is_user_module(value.__name__):
-            self._take(self.reach.open(value))
+        self._follow_code(node)
         if type(value) not in reading.CONTAINERS:
             for cls in value.__bases__ if is_a(value, type) and node.kind is Kind.SLOTS else [type(value)]:
                 self._link_class(node, cls)

@@ -35,19 +35,26 @@ def find_views(scan: Scan, is_old: Callable[[Node], bool]) -> dict[Node, View]:
     for owner, key, part in scan.parts():
         if scan.node(part) is None and (array := ask(Adapter.array, part)) is not None:
             arrays.append(Node(f"{owner.path}.{key}", part, Kind.PART, array=array, owner=(owner, key)))
-    views = {}
+    views: dict[Node, View] = {}
     for cluster in _overlapping(_placed(arrays)):
-        fixed = [it for it in cluster if it.node.kind is Kind.PART or is_old(it.node)]
-        fixed.sort(key=lambda it: not is_old(it.node))
-        rest = []
-        for view in (it for it in cluster if it.node.kind is not Kind.PART and not is_old(it.node)):
-            if base := next((it for it in fixed if _covers(it.span, view.span)), None):
-                views[view.node] = _view(view, base)
-            else:
-                rest.append(view)
-        for group in _overlapping(rest):
-            base = _under(group)
-            views |= {view.node: _view(view, base) for view in group if view.node is not base.node}
+        views |= _views_in(cluster, is_old)
+    return views
+
+
+def _views_in(cluster: list[_Placed], is_old: Callable[[Node], bool]) -> dict[Node, View]:
+    """For `row = weights[0]` the base is an array that stays. For `a, b = np.split(new, 2)` it is their memory."""
+    old = [array for array in cluster if is_old(array.node)]
+    new = [array for array in cluster if not is_old(array.node)]
+    fixed = old + [array for array in new if array.node.kind is Kind.PART]
+    views, rest = {}, []
+    for view in (array for array in new if array.node.kind is not Kind.PART):
+        if base := next((array for array in fixed if _covers(array.span, view.span)), None):
+            views[view.node] = _view(view, base)
+        else:
+            rest.append(view)
+    for group in _overlapping(rest):
+        base = _under(group)
+        views |= {view.node: _view(view, base) for view in group if view.node is not base.node}
     return views
 
 

@@ -7,17 +7,27 @@ import threading
 import types
 from collections import defaultdict, deque
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from resumable._arrays import Array, LiveArray
 from resumable._cpython.looking import is_a, text_of
 from resumable._errors import ResumeError, Unstorable
 from resumable._plugins import adapters, ask
-from resumable._protocols import Adapter, Role
-from resumable._records import SCOPE, Place, Record, SavedState, Tree
+from resumable._protocols import Adapter, Handler, Role
+from resumable._records import (
+    ObjectRecord,
+    PartRecord,
+    Record,
+    SavedState,
+    ScopeRecord,
+    TableRecord,
+    Tree,
+    ViewRecord,
+    WholeRecord,
+)
 from resumable._state.base import in_flight, slots
 from resumable._state.base.maps import place_of
 from resumable._state.base.nodes import Kind, Node
@@ -30,7 +40,7 @@ from resumable._state.builtin.python import StatefulHandler
 from resumable._state.changes.exposure import Exposure
 from resumable._state.changes.losses import Loss, forgotten, made_in_the_loops
 from resumable._state.changes.self_loading import SelfLoading, position_of
-from resumable._state.changes.tracker import ORDER, Known, Tracker, hold
+from resumable._state.changes.tracker import Known, Tracker, hold
 from resumable._state.codec import sets
 from resumable._state.codec.tree import Encoder, freeze
 from resumable._state.scan import digests, reading
@@ -38,6 +48,7 @@ from resumable._state.scan.graph import Scan
 from resumable._state.scan.views import find_views
 from resumable._state.snapshot.bars import read_bars
 from resumable._state.snapshot.functions import Recipes
+from resumable._state.snapshot.places import encode_place, note_places
 from resumable._state.snapshot.row_views import find_row_views
 
 WRAPPED = "<wrapped>"
@@ -52,6 +63,15 @@ class Captured:
     names: dict[int, str] = field(default_factory=dict)
     #: The identities of objects whose `state_dict` could not be stored, so that only their attributes bring them back.
     by_attributes: set[int] = field(default_factory=set)
+
+
+class _Head(NamedTuple):
+    """The fields that every record begins with."""
+
+    name: str
+    path: str
+    type: str
+    old: bool
 
 
 def random_state() -> Any:
@@ -102,6 +122,7 @@ class _Capture:
             loaded_by_others = self._mark_self_loading()
         finally:
             del self._encoder, self._state_encoder  # they refer back here; the cycle would keep tensors alive
+        self._lose_harmless_attributes()
         self._drop_incomplete(loaded_by_others)
         for node in tracker.moved_in_memory(scan) if scan.is_full else ():
             reason = f"{node.path} no longer shares its memory with the same arrays as when the loops began"
@@ -180,29 +201,44 @@ class _Capture:
             return
         if known is not None and in_flight.is_future(node.value):
             return  # a rerun submits it again, and its own must be left to finish
-        is_old = known is not None and known.level == 0
+        self._add_record(self._head(node, known), node, known)
+
+    def _add_record(self, head: _Head, node: Node, known: Known | None) -> None:
+        changed = self._tracker.changed[head.name] if head.old else {None}
+        is_named_whole = node.forced and node.kind not in (Kind.OBJECT, Kind.PART)
+        is_whole = None in changed or is_named_whole
+        record = self._provable_record(head, node, known, is_whole)
+        if changed or is_whole or self._scan.is_full:
+            self._add_slots(record, node, known, set(node.slots) if is_whole else changed)
+        if changed or is_whole:
+            before = known.places if known is not None and head.old else None
+            note_places(record, node, before or {}, changed, is_whole, self._encoder)
+        if not head.old and self._scan.is_full and (first := self._tracker.replaced_by(head.path)):
+            record.was = first.form
+        if record != _blank(head, node):
+            self._records[node] = record
+
+    def _head(self, node: Node, known: Known | None) -> _Head:
         name = self._names.get(node) or self._tracker.name(node, self._scan) or HELD
-        kind = SCOPE if node.kind is Kind.SCOPE else known.cls.__qualname__ if known and is_old else node.type_name
+        if known is None or known.level:
+            return _Head(name, node.path, node.type_name, old=False)
         # An object keeps its first path while that leads to it, whichever function the save falls in.
-        path = name if is_old and name in node.aliases else node.path
-        record = Record(name, path, kind, is_old)
-        changed = self._tracker.changed[name] if is_old else {None}
-        is_whole = None in changed or (node.forced and node.kind not in (Kind.OBJECT, Kind.PART))
+        path = name if name in node.aliases else node.path
+        return _Head(name, path, known.cls.__qualname__, old=True)
+
+    def _provable_record(self, head: _Head, node: Node, known: Known | None, is_whole: bool) -> Record:
+        """The record without its places. Raises `Unstorable` if a resume could not bring the value back from it."""
         try:
-            self._add_content(record, node, known, is_whole)
+            self._require_storable(node, known)
+            record = self._record(head, node, known, is_whole)
+            self._add_making(record, node, known)
             if self._scan.is_full:
                 self._tracker.proofs.require(record, node, self._tracker.catalog, self._referred)
         except Unstorable as error:
             if self._is_misuse(node):
                 raise Unstorable(f"state[{node.path!r}] cannot be saved: {error.reason}", page=error.page) from error
             raise
-        if changed or is_whole or self._scan.is_full:
-            self._add_slots(record, node, known, set(node.slots) if is_whole else changed)
-            self._add_places(record, node, known, is_whole, changed)
-        if not is_old and self._scan.is_full and (first := self._tracker.replaced_by(path)):
-            record.was = first.form
-        if record != Record(name, path, kind, is_old):
-            self._records[node] = record
+        return record
 
     def _add_left_out(self, node: Node) -> None:
         """A source is restored by its own load. This records the attributes that its load does not mention."""
@@ -230,44 +266,84 @@ class _Capture:
         self._incomplete.append(node)
         return True
 
-    def _add_content(self, record: Record, node: Node, known: Known | None, is_whole: bool) -> None:
-        """Records what the node holds outside its places, and how to make it unless set-up code does."""
-        what = node.described
+    def _require_storable(self, node: Node, known: Known | None) -> None:
         if known is not None and known.kind is Kind.OBJECT and node.kind is not Kind.OBJECT:
-            raise Unstorable(f"{what} that was closed inside the loops", "Close it after them", page="made-in-loops")
+            reason = f"{node.described} that was closed inside the loops"
+            raise Unstorable(reason, "Close it after them", page="made-in-loops")
         if node.kind is Kind.OPAQUE:
-            raise Unstorable(f"{what}, {node.reason}")
-        if node.kind is Kind.SEALED:
-            is_same = known and known.digest and (not self._scan.is_full or self._is_unchanged(node, known))
-            if not is_same:
-                raise Unstorable(f"{what}, whose state is in C and cannot be brought back")
-        elif node.kind is Kind.OBJECT:
-            self._add_state(record, node, known)
-        elif node.kind is Kind.PART and not record.old:
-            self._add_part(record, node)
-        elif node.kind in digests.HASHED and is_whole:
-            self._add_whole(record, node, known)
-        if record.old and known is not None and node.kind in (Kind.SLOTS, Kind.OBJECT):
-            if type(node.value) is not known.cls:
-                record.cls = self._encoder.content(type(node.value), f"the class of {node.path}")
-        elif not record.old and node.kind in (Kind.SLOTS, Kind.OBJECT, Kind.CODE, Kind.HARMLESS):
-            try:
-                self._add_recipe(record, node)
-            except Unstorable:
-                if self._tracker.name(node, self._scan) is None:  # otherwise the replay makes it again
-                    raise
+            raise Unstorable(f"{node.described}, {node.reason}")
+        if node.kind is Kind.SEALED and not self._is_unchanged(node, known):
+            raise Unstorable(f"{node.described}, whose state is in C and cannot be brought back")
 
-    def _is_unchanged(self, node: Node, known: Known) -> bool:
+    def _record(self, head: _Head, node: Node, known: Known | None, is_whole: bool) -> Record:
+        """A record of the right kind, with what the node holds outside its places."""
+        if node.kind is Kind.OBJECT:
+            return self._object_record(head, node, known)
+        if node.kind is Kind.PART and not head.old:
+            return self._part_record(head, node)
+        if node.kind is Kind.CODE and not head.old:
+            return self._code_record(head, node)
+        is_unread = node.is_deferred and head.old
+        if node.kind is not Kind.SEALED and node.kind in digests.HASHED and is_whole and not is_unread:
+            return self._whole_record(head, node, known)
+        return _blank(head, node)
+
+    def _add_making(self, record: Record, node: Node, known: Known | None) -> None:
+        """Records how to make a new value, or the class that the loops have given an old one."""
+        is_instance = node.kind in (Kind.SLOTS, Kind.OBJECT)
+        if not record.old and (is_instance or node.kind is Kind.HARMLESS):
+            with self._unless_made_again(node):
+                self._add_recipe(record, node)
+        elif is_instance and known is not None and type(node.value) is not known.cls:
+            record.cls = self._encoder.content(type(node.value), f"the class of {node.path}")
+
+    def _code_record(self, head: _Head, node: Node) -> Record:
+        with self._unless_made_again(node):
+            return WholeRecord(*head, whole=self._encoder.content(node.value, node.path))
+        return Record(*head)
+
+    def _unless_made_again(self, node: Node) -> AbstractContextManager[None]:
+        """A value from above an open inner loop need not be storable, since the replay makes it again."""
+        is_replayed = self._tracker.name(node, self._scan) is not None
+        return suppress(Unstorable) if is_replayed else nullcontext()
+
+    def _is_unchanged(self, node: Node, known: Known | None) -> bool:
+        if known is None or not known.digest:
+            return False
+        if not self._scan.is_full:
+            return True
         if known.level == 0:
             return None not in self._tracker.changed[known.name]
         return self._tracker.digest(node, self._scan) == known.digest
 
-    def _add_state(self, record: Record, node: Node, known: Known | None) -> None:
+    def _object_record(self, head: _Head, node: Node, known: Known | None) -> Record:
+        state = self._state_of(node)
+        if state is None:
+            return Record(*head)
+        record = ObjectRecord(*head, state=state)
+        if head.old and known is not None and self._scan.is_full:
+            record.aliases = node.aliases
+            if known.layout != digests.layout(node):
+                record.was = known.layout or ""
+        return record
+
+    def _state_of(self, node: Node) -> Tree:
+        """What its handler gives. None if that is nothing, or if its attributes can stand in for it."""
         handler = node.handler
         if handler is None or node.owner is not None:
-            return
+            return None
+        state = self._ask_state(node, handler)
         try:
-            state = handler.state()
+            return self._state_encoder.encode(state) if state else None
+        except Unstorable as error:
+            if handler.is_complete and handler.role is Role.PLAIN:
+                self._by_attributes.add(id(node.value))
+                return None
+            raise Unstorable(f"in the state of {node.path}, {error.reason}", error.remedy, page=error.page) from error
+
+    def _ask_state(self, node: Node, handler: Handler) -> dict[str, Any]:
+        try:
+            return handler.state()
         except Unstorable:
             raise
         except Exception as error:
@@ -275,74 +351,63 @@ class _Capture:
                 error.add_note(f"While reading the state of {node.path}. To leave it out, pass ignore=[{node.path!r}].")
                 raise
             raise Unstorable(f"{node.described}, and reading its state raised {text_of(error):.200}") from error
-        if state:
-            try:
-                record.state = self._state_encoder.encode(state)
-            except Unstorable as error:
-                if handler.is_complete and handler.role is Role.PLAIN:
-                    self._by_attributes.add(id(node.value))
-                    return
-                raise Unstorable(
-                    f"in the state of {node.path}, {error.reason}", error.remedy, page=error.page
-                ) from error
-        if record.old and known is not None and state and self._scan.is_full:
-            record.aliases = node.aliases
-            if known.layout != digests.layout(node):
-                record.was = known.layout or ""
 
-    def _add_part(self, record: Record, node: Node) -> None:
-        """Records a new part. An attribute array is needed before its owner's state loads; other parts come with it."""
+    def _part_record(self, head: _Head, node: Node) -> Record:
+        """An attribute array is needed before its owner's state loads. Other parts come with that."""
         assert node.owner is not None
         owner, key = node.owner
         if node.array is not None and id(node.value) in self._attributes:
-            self._add_array(record, node)
-        else:
-            record.part = ({"ref": self._name(owner)}, key, True)
+            return self._array_record(head, node)
+        return PartRecord(*head, part=({"ref": self._name(owner)}, key, True))
 
     @cached_property
     def _attributes(self) -> set[int]:
         holders = (node for node in self._scan.nodes if node.handler is not None and node.handler.is_complete)
         return {id(value) for node in holders for value in node.slots.values()}
 
-    def _add_whole(self, record: Record, node: Node, known: Known | None) -> None:
+    def _whole_record(self, head: _Head, node: Node, known: Known | None) -> Record:
         value, encoder = node.value, self._encoder
-        if node.is_deferred and record.old:
-            return
         if node.array is not None:
-            self._add_array(record, node)
-            if known is not None and record.old and known.kind is Kind.ARRAY and known.layout != digests.layout(node):
+            record = self._array_record(head, node)
+            if known is not None and head.old and known.kind is Kind.ARRAY and known.layout != digests.layout(node):
                 record.was = known.layout
-        elif node.kind is Kind.REDUCED:
-            record.whole = encoder.reduced(node.content, node.path)
-        elif node.kind is Kind.TABLE:
-            record.table = node.content.encode(encoder)
-            record.shell = None if record.old else encoder.shell(() if type(value) is tuple else value, node.path)
-        else:
-            # An old container is filled in place, so what it takes to make one is not needed.
-            is_filled = record.old and type(value) not in reading.CONTAINERS and not is_a(value, tuple)
-            record.whole = encoder.content(plain_copy(value) if is_filled else value, node.path)
-            if is_a(value, set):
-                record.layout = encoder.encode(sets.read_layout(value))
+            return record
+        if node.kind is Kind.REDUCED:
+            return WholeRecord(*head, whole=encoder.reduced(node.content, node.path))
+        if node.kind is Kind.TABLE:
+            return self._table_record(head, node)
+        # An old container is filled in place, so what it takes to make one is not needed.
+        is_filled = head.old and type(value) not in reading.CONTAINERS and not is_a(value, tuple)
+        whole = encoder.content(plain_copy(value) if is_filled else value, node.path)
+        layout = encoder.encode(sets.read_layout(value)) if is_a(value, set) else None
+        return WholeRecord(*head, whole=whole, layout=layout)
 
-    def _add_array(self, record: Record, node: Node) -> None:
+    def _table_record(self, head: _Head, node: Node) -> Record:
+        record = TableRecord(*head, table=node.content.encode(self._encoder))
+        if not head.old:
+            empty = () if type(node.value) is tuple else node.value
+            record.shell = self._encoder.shell(empty, node.path)
+        return record
+
+    def _array_record(self, head: _Head, node: Node) -> Record:
         array = node.array
         assert array is not None
+        record: Record
         if node in self._views:
             base, offset = self._views[node]
-            record.view = ({"ref": self._name(base)}, offset, array.strides(), description(array))
+            record = ViewRecord(*head, view=({"ref": self._name(base)}, offset, array.strides(), description(array)))
         elif self._tracker.name(node, self._scan) is None and place_of(array) is not None:
             raise made_in_the_loops(node)  # a copy would not write to its file
         else:
-            record.whole = self._encoder.content(node.value, node.path)
-        if not record.old and array.subclass is not None:
+            record = WholeRecord(*head, whole=self._encoder.content(node.value, node.path))
+        if not head.old and array.subclass is not None:
             record.cls = self._encoder.content(array.subclass, f"the class of {node.path}")
+        return record
 
     def _add_recipe(self, record: Record, node: Node) -> None:
-        """Records how to make a new value: empty, from its own data, by its name, or as a copy of an older one."""
+        """Records how to make a new value: empty, from its own data, or as a copy of an older one."""
         value, handler, encoder = node.value, node.handler, self._encoder
-        if node.kind is Kind.CODE:
-            record.whole = encoder.content(value, node.path)
-        elif type(value) is types.FunctionType and node.kind is Kind.SLOTS:
+        if type(value) is types.FunctionType and node.kind is Kind.SLOTS:
             record.shell = self._functions.describe(node, encoder)
         elif node.kind is Kind.SLOTS or (handler is not None and handler.is_complete):
             record.shell = encoder.shell(value, node.path)
@@ -377,7 +442,7 @@ class _Capture:
             path = slots.join(node.path, key)
             try:
                 tree = self._clock_reading(node, key, value) or self._encoder.encode(value, path)
-                record.slots.append((self._place(node, key), tree))
+                record.slots.append((encode_place(node, key, self._encoder), tree))
             except Exception as error:
                 self._fail(node, error, key)
 
@@ -392,31 +457,6 @@ class _Capture:
     def _stopwatches(self) -> Stopwatches:
         return Stopwatches(code for code, _ in self._scan.reach.code)
 
-    def _place(self, node: Node, key: Key) -> Place:
-        how, name = ("item", node.keys[key[1]]) if key[0] == "nth" else key
-        return how, self._encoder.encode(name)
-
-    def _add_places(self, record: Record, node: Node, known: Known | None, is_whole: bool, changed: set[Any]) -> None:
-        """Records the node's length, its keys, their order and the removed ones, as far as these have changed."""
-        if not (is_whole or changed):
-            return
-        before = (known.places if known is not None and record.old else None) or {}
-        has_items = node.kind is Kind.SLOTS
-        if has_items and is_a(node.value, list | deque):
-            record.length = slots.length(node.value)
-        is_rekeyed = ORDER in changed or any(key and key[0] == "nth" for key in changed)
-        has_object_keys = bool(node.keys) or any(key[0] == "nth" for key in before)
-        is_complete = has_items or (node.handler is not None and node.handler.is_complete)
-        if (is_whole and is_complete and record.length is None) or (has_items and is_rekeyed and has_object_keys):
-            record.keys = [self._place(node, key) for key in node.slots]
-        else:
-            gone = [key for key in changed if key and key != ORDER and node.has_lost(key)]
-            gone = [key for key in gone if key[0] in ("attr", "name") or (has_items and is_a(node.value, dict))]
-            record.gone = [self._place(node, key) for key in sorted(gone, key=repr)]
-            record.order = [self._place(node, key) for key in node.slots] if has_items and is_rekeyed else []
-        if not is_whole:
-            record.had = sorted(key[1] for key in changed if key in before and key[0] == "attr")
-
     def _lose(self, node: Node, error: Unstorable, place: Key | None = None) -> None:
         holder = node.value.name if node.kind is Kind.SCOPE else node.value  # a scope would keep its frame alive
         self._losses.append(Loss.of(holder, error, place))
@@ -424,8 +464,12 @@ class _Capture:
 
     def _mark_self_loading(self) -> set[Node]:
         """Marks what belongs to a `load_state_dict`, and returns it. It need not be whole, as it is only compared."""
-        loaded = {it for it, record in self._records.items() if record.state and type(it.handler) is StatefulHandler}
-        found = SelfLoading(self._scan, loaded, set(self._incomplete) - loaded, self._tracker)
+        loaded = {
+            node: record
+            for node, record in self._records.items()
+            if isinstance(record, ObjectRecord) and type(node.handler) is StatefulHandler
+        }
+        found = SelfLoading(self._scan, set(loaded), set(self._incomplete) - loaded.keys(), self._tracker)
         if not found.owners:
             return set()
         changed = {node for node, record in self._records.items() if self._has_changed(node, record)}
@@ -433,13 +477,13 @@ class _Capture:
             if node in found.private or node in found.owners:
                 self._add_structure(node, found)
         for turn, owner in enumerate(found.owners):
-            self._records[owner].turn = turn
+            loaded[owner].turn = turn
             for key in found.forgotten_places(owner, changed) if self._tracker.is_old(owner.value) else ():
                 self._losses.append(forgotten(owner, key))
         return found.inside
 
     def _has_changed(self, node: Node, record: Record) -> bool:
-        is_positioned = node.handler is not None and node.handler.role > Role.PLAIN and record.state is not None
+        is_positioned = node.handler is not None and node.handler.role > Role.PLAIN and isinstance(record, ObjectRecord)
         return is_positioned or not record.old or bool(self._tracker.changed.get(record.name))
 
     def _add_structure(self, node: Node, found: SelfLoading) -> None:
@@ -448,25 +492,32 @@ class _Capture:
         if name is None or id(node.value) in self._skip:
             return
         record = self._records.get(node) or Record(name, node.path, node.type_name, self._tracker.is_old(node.value))
-        self._node, recorded = node, [place for place, _ in record.slots]
+        self._node = node
+        recorded = [place for place, _ in record.slots]
         for key, value in node.slots.items():
-            children = list(self._scan.children([value]))
-            is_named = all(it in self._names or self._tracker.name(it, self._scan) for it in children)
-            if children and is_named and (place := self._place(node, key)) not in recorded:
+            if self._leads_to_named(value) and (place := encode_place(node, key, self._encoder)) not in recorded:
                 with suppress(Unstorable):  # as a tuple may be, which is then lost with a warning or has not changed
                     record.slots.append((place, self._encoder.encode(value)))
         if node in found.inside:
-            record.shared = [self._place(node, key) for key in found.shared_places(node)]
+            record.shared = [encode_place(node, key, self._encoder) for key in found.shared_places(node)]
             record.position = position_of(node.value)
         if record.slots or record.position is not None:
             self._records[node] = record
 
+    def _leads_to_named(self, value: Any) -> bool:
+        children = list(self._scan.children([value]))
+        return bool(children) and all(node in self._names or self._tracker.name(node, self._scan) for node in children)
+
+    def _lose_harmless_attributes(self) -> None:
+        """Harmless or not, a value that cannot be made again is missed by a new object that has it as an attribute."""
+        unrecorded = [node for node in self._names if node.kind is Kind.HARMLESS and node not in self._records]
+        for node in unrecorded:
+            holders = (holder for holder in self._referrers[node] if not isinstance(holder.value, reading.CONTAINERS))
+            if any(holder in self._names for holder in holders):
+                self._lose(node, made_in_the_loops(node))
+
     def _drop_incomplete(self, kept: set[Node]) -> None:
         """Drops new objects that could not be saved whole, so that a restore does not replace working ones by them."""
-        for node in [it for it in self._names if it.kind is Kind.HARMLESS and it not in self._records]:
-            holders = (it for it in self._referrers[node] if not isinstance(it.value, reading.CONTAINERS))
-            if any(it in self._names for it in holders):  # harmless or not, that object would lack an attribute
-                self._lose(node, made_in_the_loops(node))
         dropped = set()
         for node in self._incomplete:
             if node in dropped or node in kept or node not in self._names:
@@ -477,6 +528,10 @@ class _Capture:
                 if record is not None and isinstance(node.handler, StatefulHandler):
                     self._losses.append(Loss.of(node.value, made_in_the_loops(node)))
             self._incomplete += self._referrers[node]
+
+
+def _blank(head: _Head, node: Node) -> Record:
+    return ScopeRecord(*head) if node.kind is Kind.SCOPE else Record(*head)
 
 
 def _refuse_conditions(value: Any) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 from resumable._arrays import Array
 from resumable._errors import Mismatch, ResumeError
 from resumable._protocols import Handler, Role
-from resumable._records import SCOPE, RankRecord, Record, Tree
+from resumable._records import ObjectRecord, RankRecord, Record, ScopeRecord, Tree, whole_of
 from resumable._state.base import slots
 from resumable._state.base.ignoring import Ignored
-from resumable._state.base.nodes import Kind, Node
+from resumable._state.base.nodes import Node
 from resumable._state.base.scopes import Scope
 from resumable._state.changes.tracker import Tracker
 from resumable._state.codec.catalog import Catalog
@@ -23,7 +23,7 @@ from resumable._state.scan.graph import Scan
 def counterpart(tracker: Tracker, record: Record) -> Any:
     """The live value that corresponds to a record, found by its name or by an alias. None if there is none."""
     known = tracker.find(record.name)
-    if known is None and record.aliases:
+    if known is None and isinstance(record, ObjectRecord):
         others = (other for other, aliases in tracker.aliases.items() if set(record.aliases) & set(aliases))
         known = tracker.find(next(others, record.name))
     return known.value() if known else None
@@ -55,14 +55,18 @@ def check_scope(scope: Scope | None, record: Record, ignore: Ignored) -> None:
 
 def check_program(saved: RankRecord, tracker: Tracker, scan: Scan, ignore: Ignored) -> None:
     """Raises `ResumeError` unless the program fits the checkpoint. `scan` is from the start of the top-level loop."""
-    scopes = {node.value.name: node.value for node in scan.nodes if node.kind is Kind.SCOPE}
+    scopes = scan.scopes()
     for record in saved.now.nodes:
-        if record.old and record.type == SCOPE:
+        if record.old and isinstance(record, ScopeRecord):
             check_scope(scopes.get(record.name), record, ignore)
         elif record.old and not ignore.covers(record.path):
             _check_node(record, tracker, scan, ignore)
         elif record.was and not ignore.covers(record.path):
             _check_replaced(record, tracker)
+    _refuse_new_objects(saved, scan)
+
+
+def _refuse_new_objects(saved: RankRecord, scan: Scan) -> None:
     first_objects = set(saved.objects)
     for node, handler in scan.objects():
         # Format 1 was written without looking into libraries' objects.
@@ -100,9 +104,9 @@ def _check_node(record: Record, tracker: Tracker, scan: Scan, ignore: Ignored) -
 
 
 def _check_state(record: Record, node: Node, catalog: Catalog) -> None:
-    if record.state is not None and node.handler is not None:
+    if isinstance(record, ObjectRecord) and node.handler is not None:
         check_object(record.path, node.handler, record.state, catalog)
-    saved = record.whole
+    saved = whole_of(record)
     if isinstance(saved, Array) and node.array and not node.array.fits(saved):
         raise _refusal(record.path, f"the checkpoint has {saved}, the program has {node.array}", record.path)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from resumable._cpython.looking import defines
 from resumable._protocols import Handler, Role
-from resumable._records import Record, SavedState
+from resumable._records import ObjectRecord, Record, SavedState
 from resumable._state.base import slots
 from resumable._state.builtin import files, randomness
 from resumable._state.builtin.python import StatefulHandler
@@ -25,9 +26,9 @@ class Restoring(Protocol):
 
     def handler(self, name: str, value: Any) -> Handler | None: ...
 
-    def objects(self) -> list[tuple[Record, Handler]]: ...
+    def objects(self) -> list[tuple[ObjectRecord, Handler]]: ...
 
-    def load(self, record: Record, handler: Handler) -> None: ...
+    def load(self, record: ObjectRecord, handler: Handler) -> None: ...
 
     def rename(self, name: str, value: Any) -> None: ...
 
@@ -40,6 +41,12 @@ def comes_back_by_attributes(handler: Handler) -> bool:
     return isinstance(handler, StatefulHandler) and handler.role is Role.PLAIN
 
 
+def owners(records: Iterable[Record]) -> list[ObjectRecord]:
+    """The objects that belong to their `load_state_dict`, in the order in which they are loaded."""
+    found = [record for record in records if isinstance(record, ObjectRecord) and record.turn is not None]
+    return sorted(found, key=lambda record: record.turn or 0)
+
+
 class OwnLoads:
     def __init__(self, restore: Restoring, tracker: Tracker) -> None:
         self._restore, self._records, self._tracker = restore, restore.records, tracker
@@ -47,8 +54,7 @@ class OwnLoads:
     def call_those_of_owners(self) -> bool:
         """Loads the objects that belong to their `load_state_dict`. Returns whether any was."""
         has_loaded = False
-        owners = (it for it in self._records.values() if it.turn is not None and it.state is not None)
-        for record in sorted(owners, key=lambda it: it.turn or 0):
+        for record in owners(self._records.values()):
             value = self._restore.find(record.name)
             handler = None if value is None else self._restore.handler(record.name, value)
             # A load that skips forward through a generator works only once, and the arrival needs it.
@@ -70,7 +76,7 @@ class OwnLoads:
                 has_loaded = True
         return has_loaded
 
-    def _is_needed(self, record: Record, handler: Handler) -> bool:
+    def _is_needed(self, record: ObjectRecord, handler: Handler) -> bool:
         if self._restore.is_load_asked_for(handler):
             return True
         try:
@@ -117,7 +123,7 @@ class OwnLoads:
 
 def _give_seeds(record: Record, value: Any) -> None:
     """A load sets a NumPy generator's state. That leaves out the seed sequence, from which it spawns others."""
-    if record.state is not None and (handler := randomness.handler(value)) is not None:
+    if isinstance(record, ObjectRecord) and (handler := randomness.handler(value)) is not None:
         handler.load(randomness.with_seeds_of(handler.state(), Decoder().decode(record.state)))
 
 

@@ -17,10 +17,22 @@ from resumable._cpython.looking import defines, is_a
 from resumable._errors import MALFORMED, ResumeError
 from resumable._plugins import adapter_named, array_of, ask
 from resumable._protocols import Adapter, Handler, Role
-from resumable._records import SCOPE, Place, Record, SavedState, Tree
+from resumable._records import (
+    ObjectRecord,
+    PartRecord,
+    Place,
+    Record,
+    SavedState,
+    ScopeRecord,
+    TableRecord,
+    Tree,
+    ViewRecord,
+    WholeRecord,
+    whole_of,
+)
 from resumable._state.base import slots
 from resumable._state.base.ignoring import Ignored
-from resumable._state.base.nodes import Kind
+from resumable._state.base.nodes import Kind, Node
 from resumable._state.base.scopes import Scope
 from resumable._state.changes.tracker import Tracker
 from resumable._state.codec import sets
@@ -84,7 +96,8 @@ class Restore:
         self._tracker, self._scan, self._ignore, self._named = tracker, scan, ignore, named
         self.records = {record.name: record for record in saved.nodes if not ignore.matches(record.path)}
         self._random, self._bars, self._row_views = saved.random, saved.bars, saved.row_views
-        self._scopes = {node.value.name: node.value for node in scan.nodes if node.kind is Kind.SCOPE}
+        self._scope_nodes = {node.value.name: node for node in scan.nodes if node.kind is Kind.SCOPE}
+        self._scopes = scan.scopes()
         # Weakly: a cycle would keep the replaced tensors alive.
         resolve = weakref.WeakMethod(self._resolve)
         self._decoder = Decoder(tracker.catalog, resolve=lambda name: resolve()(name))  # type: ignore[misc]
@@ -141,7 +154,7 @@ class Restore:
         """A `load_state_dict` may have done anything: cleared gradients, drawn numbers, or put copies in place."""
         self._filled = set()
         for record in self.records.values():
-            if record.part is not None:  # it may be another object now
+            if isinstance(record, PartRecord):  # it may be another object now
                 self._values.pop(record.name, None)
         self.restructure()
         self._write()
@@ -181,32 +194,34 @@ class Restore:
         return self._named is None and node is not None and node.forced
 
     def _is_bulky(self, name: str) -> bool:
-        record = self.records[name]
-        return record.whole is not None or record.table is not None
+        return isinstance(self.records[name], WholeRecord | TableRecord)
 
-    def load(self, record: Record, handler: Handler) -> None:
+    def load(self, record: ObjectRecord, handler: Handler) -> None:
         handler.is_loaded_alone = self._is_named(handler)
         if not record.old and not handler.is_complete:
             check_object(record.path, handler, record.state, self._tracker.catalog)
         load_object(handler, record.state, self._tracker.catalog)
 
-    def objects(self, only_old: bool = False) -> list[tuple[Record, Handler]]:
+    def objects(self) -> list[tuple[ObjectRecord, Handler]]:
         found = []
         for name, record in self.records.items():
-            if record.state is not None and record.shared is None and (record.old or not only_old):
-                value = counterpart(self._tracker, record) if only_old else self.find(name)
+            if isinstance(record, ObjectRecord) and record.shared is None:
+                value = self.find(name)
                 if value is not None and (handler := self.handler(name, value)) is not None:
                     found.append((record, handler))
         return sorted(found, key=lambda entry: entry[1].role)
 
     def handler(self, name: str, value: Any) -> Handler | None:
         if name not in self._handlers:
-            node = self._scan.node(value)
-            handler = node.handler if node else None if type(value) in _REFILLABLE else ask(Adapter.handler, value)
-            if handler is None:
+            if (handler := self._find_handler(value)) is None:
                 return None
             self._handlers[name] = handler
         return self._handlers[name]
+
+    def _find_handler(self, value: Any) -> Handler | None:
+        if (node := self._scan.node(value)) is not None:
+            return node.handler
+        return None if type(value) in _REFILLABLE else ask(Adapter.handler, value)
 
     # Getting hold of things
 
@@ -218,7 +233,7 @@ class Restore:
 
     def _visit(self, name: str) -> None:
         record = self.records.get(name)
-        if record is not None and (record.type == SCOPE or self.find(name) is not None):
+        if record is not None and (isinstance(record, ScopeRecord) or self.find(name) is not None):
             self._unfilled.append(name)
         while self._unfilled:
             self._fill(self._unfilled.popleft())
@@ -236,15 +251,7 @@ class Restore:
             if known is not None and known.wrapper() is not None:
                 return known.wrapper()
         if name not in self._values:
-            record = self.records.get(name) or Record(name, name, "", old=True)
-            self._values[name] = None  # so that a record that needs itself to be made counts as absent
-            try:
-                self._values[name] = self._obtain(record)
-            except _Absent:
-                del self._values[name]  # what it is made from may come later
-                raise
-            if name in self.records and self._values[name] is not None and not record.old:
-                (self._fill if self._depth < _EAGER_DEPTH else self._unfilled.append)(name)
+            self._get_hold_of(name)
         # What an adapter makes a value from must be whole by then, or an iterator's index is cut to its list's length.
         if self._decoder.is_in_foreign and name in self.records and is_a(self._values[name], _REFILLABLE):
             self._fill(name)
@@ -252,8 +259,22 @@ class Restore:
             raise _Absent(name)
         return self._values[name]
 
-    def _obtain(self, record: Record) -> Any:
-        """The program's own counterpart if it can take the record, and else a new one."""
+    def _get_hold_of(self, name: str) -> None:
+        record = self.records.get(name) or Record(name, name, "", old=True)
+        self._values[name] = None  # so that a record that needs itself to be made counts as absent
+        try:
+            self._values[name] = self._obtain(record)
+        except _Absent:
+            del self._values[name]  # what it is made from may come later
+            raise
+        if record.old or self._values[name] is None:
+            return
+        if self._depth < _EAGER_DEPTH:
+            self._fill(name)
+        else:
+            self._unfilled.append(name)
+
+    def _counterpart(self, record: Record) -> Any:
         number = member_number(record.name)
         value = counterpart(self._tracker, record) if number is None else self._all_members().get(number)
         if value is None and not record.type and self._is_missing(record.name):
@@ -262,12 +283,17 @@ class Restore:
                 "Undo the change to the program or its data, or use a new directory.",
                 page="program-changed",
             )
-        if not record.old and type(value).__qualname__ != record.type:
-            value = None
+        return value if record.old or type(value).__qualname__ == record.type else None
+
+    def _obtain(self, record: Record) -> Any:
+        """The program's own counterpart if it can take the record, and else a new one."""
+        value = self._counterpart(record)
         if record.shared is not None:  # only its owner's load may fill it or make it
             return value
-        if record.part is not None or record.view is not None:
-            return self._derive(record)
+        if isinstance(record, ViewRecord):
+            return self._view(record)
+        if isinstance(record, PartRecord):
+            return self._part(record)
         if value is not None and self._takes(value, record):
             return value
         self._made.add(record.name)
@@ -277,17 +303,15 @@ class Restore:
         return made
 
     def _make(self, record: Record) -> Any:
-        if record.whole is not None:
-            if not isinstance(record.whole, Array) and _set_items(record) is not None:
-                return set()
-            return self._decoder.decode(record.whole)
+        if isinstance(record, WholeRecord):
+            return self._decoder.decode(record.whole) if _set_items(record) is None else set()
         if record.like is not None:
             like = self._resolve(record.like)
             return like if ask(Adapter.array, like) or ask(Adapter.is_gone, like) else copy.deepcopy(like)
         if isinstance(record.shell, dict) and "function" in record.shell:
             return make_function(record.shell["function"], self._scan, self._tracker.catalog, self._decoder)
         value = self._decoder.decode(record.shell)
-        if is_a(value, tuple) and record.table is not None:
+        if is_a(value, tuple) and isinstance(record, TableRecord):
             return tuple.__new__(type(value), self._unpacker().fill(record.table))
         return value
 
@@ -298,7 +322,7 @@ class Restore:
 
     def _takes(self, value: Any, record: Record) -> bool:
         """Whether `value` can stand for the record. An array or an adapter's value is filled here."""
-        whole = record.whole
+        whole = whole_of(record)
         if isinstance(whole, Array):
             array = ask(Adapter.array, value)
             return array is not None and (array.fill(whole) or (record.old and not array.mutable and array.fits(whole)))
@@ -307,15 +331,15 @@ class Restore:
             adapter = adapter_named(name)
             is_filled = adapter is not None and adapter.refill(value, self._decoder.foreign_data(data))
             return is_filled or id(value) in self.feeding  # the check finds out if a replay has not brought it here
-        return record.old or is_a(value, _REFILLABLE) or (whole is None and record.table is None)
+        return record.old or is_a(value, _REFILLABLE) or not isinstance(record, WholeRecord | TableRecord)
 
-    def _derive(self, record: Record) -> Any:
-        """Gets a value that lies in another: a view of an array, or a part of an object whose state has been loaded."""
-        if record.view is not None:
-            base, offset, strides, (kind, dtype, shape, meta) = record.view
-            adapter, memory = adapter_named(kind), array_of(self._decoder.decode(base)).memory()
-            return adapter and adapter.make_view(memory, offset, strides, Array(kind, dtype, tuple(shape), meta))
-        if not self._is_loaded or record.part is None:
+    def _view(self, record: ViewRecord) -> Any:
+        base, offset, strides, (kind, dtype, shape, meta) = record.view
+        adapter, memory = adapter_named(kind), array_of(self._decoder.decode(base)).memory()
+        return adapter and adapter.make_view(memory, offset, strides, Array(kind, dtype, tuple(shape), meta))
+
+    def _part(self, record: PartRecord) -> Any:
+        if not self._is_loaded:
             raise _Absent(record.name)
         owner, key, is_itself = record.part
         handler = self.handler(owner["ref"].removesuffix(WRAPPED), self._decoder.decode(owner))
@@ -327,7 +351,7 @@ class Restore:
             self._members = self._tracker.old_members()
             views = RowViews(Decoder().decode(self._row_views), self._members)
             for record in self.records.values():
-                if record.table is not None:
+                if isinstance(record, TableRecord):
                     self._unpacker().make_members(record.table, views)
         return self._members
 
@@ -356,7 +380,7 @@ class Restore:
         record = self.records[name]
         self._depth += 1
         try:
-            if record.type != SCOPE:
+            if not isinstance(record, ScopeRecord):
                 self._fill_value(self._values[name], record)
             elif self._is_loaded:
                 check_scope(self._scopes.get(name), record, self._ignore)
@@ -384,7 +408,7 @@ class Restore:
         self._fill_slots(value, record, handler)
         if is_a(value, dict) and (order := record.order or record.keys):
             slots.reorder(value, [key for how, key in self._keys(order) if how == "item"])
-        if record.old and (record.whole is not None or record.table is not None or record.keys is not None):
+        if record.old and (self._is_bulky(record.name) or record.keys is not None):
             self._note_change(record, None)
 
     def _set_class(self, value: Any, tree: Tree) -> None:
@@ -394,19 +418,26 @@ class Restore:
         vars(object)["__class__"].__set__(value, cls)
 
     def _fill_content(self, value: Any, record: Record) -> None:
+        if isinstance(record, TableRecord):
+            self._fill_table(value, record)
+        elif isinstance(record, WholeRecord):
+            self._fill_whole(value, record)
+
+    def _fill_table(self, value: Any, record: TableRecord) -> None:
+        content = self._unpacker().fill(record.table)
+        if is_a(value, dict):
+            slots.replace_pairs(value, content)
+        elif not is_a(value, tuple):
+            slots.replace_content(value, content)
+
+    def _fill_whole(self, value: Any, record: WholeRecord) -> None:
         is_just_made = record.name in self._made and not self._is_loaded
-        if record.table is not None:
-            content = self._unpacker().fill(record.table)
-            if is_a(value, dict):
-                slots.replace_pairs(value, content)
-            elif not is_a(value, tuple):
-                slots.replace_content(value, content)
-        elif is_a(value, set) and (items := _set_items(record)) is not None:
+        if is_a(value, set) and (items := _set_items(record)) is not None:
             sets.fill(value, self._decode_each(items), *self._decoder.decode(record.layout))
         elif isinstance(record.whole, Array):
             if self._is_loaded:  # again, in case a `load_state_dict` wrote to it
                 array_of(value).fill(record.whole)
-        elif record.whole is not None and is_a(value, _REFILLABLE) and not is_just_made:
+        elif is_a(value, _REFILLABLE) and not is_just_made:
             slots.replace_content(value, self._decoder.decode(record.whole))
 
     def _keys(self, places: list[Place]) -> Iterator[slots.Key]:
@@ -431,17 +462,9 @@ class Restore:
         gone = list(self._keys(record.gone))
         if record.keys is not None:
             kept = set(self._keys(record.keys))
-            places, keys = ({}, {}) if handler else slots.read(value)
-            found = [("item", keys[key[1]]) if key[0] == "nth" else key for key in places]
-            found += [("attr", name) for name in handler.attributes()] if handler else []
-            gone += [key for key in found if key not in kept and not self._is_ignored(record, key)]
+            gone += [key for key in _keys_of(value, handler) if key not in kept and not self._is_ignored(record, key)]
         for key in gone:
-            if handler is not None:
-                handler.drop_attribute(key[1])
-            else:
-                slots.drop(value, key)
-                if key[0] == "attr" and (array := ask(Adapter.array, value)) is not None:
-                    array.drop_attribute(key[1])
+            _drop_place(value, handler, key)
             self._note_change(record, key)
 
     def _is_ignored(self, record: Record, key: slots.Key) -> bool:
@@ -455,7 +478,7 @@ class Restore:
             self._tracker.changed.setdefault(known.name, set()).add(key)
 
     def _fill_slots(self, value: Any, record: Record, handler: Handler | None) -> None:
-        node = self._scan.node(value) if record.type != SCOPE else next(n for n in self._scan.nodes if n.value is value)
+        node = self._scope_nodes[record.name] if isinstance(record, ScopeRecord) else self._scan.node(value)
         # Plain values first: what refers back to this object may need them, to hash it.
         ordered = record.slots if handler or is_a(value, dict) else sorted(record.slots, key=_is_composite)
         for (how, encoded), tree in ordered:
@@ -470,10 +493,30 @@ class Restore:
                 self._incomplete.add(record.name)
                 continue
             self._note_change(record, key)
-            held = self._scan.node(node.slots.get(key)) if node and type(key[1]) in slots.SCALARS else None
-            if held is not None and held.wrapper is not None and held is self._scan.node(item):
-                continue  # the same object, perhaps wrapped otherwise than at the save
-            write_place(value, handler, key, item)
+            if not self._holds_already(node, key, item):
+                write_place(value, handler, key, item)
+
+    def _holds_already(self, holder: Node | None, key: slots.Key, item: Any) -> bool:
+        """Whether the place has that object, perhaps in a wrapper that it lacked at the save: `model = DDP(model)`."""
+        if holder is None or type(key[1]) not in slots.SCALARS:
+            return False
+        held = self._scan.node(holder.slots.get(key))
+        return held is not None and held.wrapper is not None and held is self._scan.node(item)
+
+
+def _keys_of(value: Any, handler: Handler | None) -> list[slots.Key]:
+    if handler is not None:
+        return [("attr", name) for name in handler.attributes()]
+    return list(slots.read_by_key(value))
+
+
+def _drop_place(holder: Any, handler: Handler | None, key: slots.Key) -> None:
+    if handler is not None:
+        handler.drop_attribute(key[1])
+        return
+    slots.drop(holder, key)
+    if key[0] == "attr" and (array := ask(Adapter.array, holder)) is not None:
+        array.drop_attribute(key[1])
 
 
 def write_place(holder: Any, handler: Handler | None, key: slots.Key, item: Any) -> None:
@@ -490,6 +533,6 @@ def _is_composite(slot: tuple[Place, Tree]) -> bool:
     return isinstance(slot[1], dict | list)
 
 
-def _set_items(record: Record) -> Tree:
+def _set_items(record: WholeRecord) -> Tree:
     """The items of a set whose layout was saved too, in their order."""
     return record.whole.get("set") if record.layout is not None and isinstance(record.whole, dict) else None

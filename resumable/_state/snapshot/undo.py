@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from resumable._cpython.looking import is_a
-from resumable._records import SCOPE, Record, SavedState, Settings
+from resumable._records import Record, SavedState, ScopeRecord, Settings, WholeRecord
 from resumable._state.base import slots
 from resumable._state.base.nodes import Kind, Node
 from resumable._state.changes.settings import object_settings
@@ -44,10 +44,8 @@ class Undo:
         return SavedState([self._first(node, it, tracker) for node, it in known if it and tracker.changed.get(it.name)])
 
     def _first(self, node: Node, known: Known, tracker: Tracker) -> Record:
-        record = Record(known.name, node.path, SCOPE if node.kind is Kind.SCOPE else node.type_name, old=True)
         changed, before = tracker.changed[known.name], known.places or {}
-        if None in changed and known.name in self._contents:
-            record.whole = self._contents[known.name]
+        record = self._blank(node, known.name, is_whole=None in changed)
         places = [key for key in changed if key and key != ORDER and key[0] != "nth"]
         kept = [key for key in places if _can_be_put_back(before.get(key, self))]
         record.slots = [((key[0], freeze(key[1])), _tree(before[key])) for key in kept]
@@ -56,6 +54,13 @@ class Undo:
         elif places and is_a(node.value, list) and known.kind is Kind.SLOTS:
             record.length = len(before)
         return record
+
+    def _blank(self, node: Node, name: str, is_whole: bool) -> Record:
+        if node.kind is Kind.SCOPE:
+            return ScopeRecord(name, node.path, node.type_name, old=True)
+        if is_whole and name in self._contents:
+            return WholeRecord(name, node.path, node.type_name, old=True, whole=self._contents[name])
+        return Record(name, node.path, node.type_name, old=True)
 
     def keep(self, tracker: Tracker, scan: Scan, settings: Settings) -> None:
         """When the loops are left: remember what the next run in this process would have to undo."""
@@ -71,7 +76,7 @@ class Undo:
 
     def apply(self, tracker: Tracker, scan: Scan, settings: Settings) -> None:
         """Undoes the last run's changes. An object that was not set up anew gets its first settings back."""
-        scopes = {node.value.name: node.value for node in scan.nodes if node.kind is Kind.SCOPE}
+        scopes = scan.scopes()
         for record in self._records:
             if record.name in scopes:
                 record.slots = [slot for slot in record.slots if scopes[record.name].has(slot[0][1])]

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from resumable._arrays import Array
 from resumable._errors import Abandoned
-from resumable._records import RankRecord, set_fields
+from resumable._records import ObjectRecord, RankRecord, WholeRecord, as_written
 from resumable._storage.format.format import escape
 
 #: Holds every array that is in no object's `state_dict`. No escaped object name has an `@`.
@@ -58,9 +58,10 @@ class Draft:
         self._array_of: dict[Hashable, int] = {}
         self._keys: set[tuple[str, str]] = set()
         for node in record.now.nodes:
-            if node.state is not None:
+            if isinstance(node, ObjectRecord):
                 self._claim(node.path, node.state)
-        self._paths = {_memory(it.whole): it.path for it in record.now.nodes if isinstance(it.whole, Array)}
+        wholes = (node for node in record.now.nodes if isinstance(node, WholeRecord))
+        self._paths = {_memory(node.whole): node.path for node in wholes if isinstance(node.whole, Array)}
         self.is_exact = not record.lost
         self.text = json.dumps(record, default=self._refer, separators=(",", ":"))
 
@@ -88,7 +89,7 @@ class Draft:
 
     def _refer(self, value: Array | Struct) -> Any:
         if isinstance(value, Struct):
-            return set_fields(value)
+            return as_written(value)
         memory = _memory(value)
         if memory not in self._entry_of:
             path = self._paths.get(memory, "")

@@ -15,9 +15,9 @@ from msgspec import Struct
 
 from resumable._arrays import Array, Bytes
 from resumable._errors import MALFORMED, Abandoned, Damaged, ResumeError
+from resumable._migration.manifests import migrate
 from resumable._progress import Progress
 from resumable._records import Count, RankRecord
-from resumable._storage.format.migration import migrate
 from resumable._storage.format.parity import parity_of, suspects
 from resumable._storage.format.tensor_files import Seal, checksum
 

@@ -14,7 +14,16 @@ from resumable._errors import MALFORMED, Damaged, ResumeError, WrongType
 from resumable._plugins import ask
 from resumable._progress import Progress
 from resumable._protocols import Adapter
-from resumable._records import RankRecord, Record, SavedState
+from resumable._records import (
+    ObjectRecord,
+    RankRecord,
+    Record,
+    SavedState,
+    TableRecord,
+    WholeRecord,
+    content_of,
+    with_content,
+)
 from resumable._state.base import slots
 from resumable._state.codec.tree import Decoder
 from resumable._state.snapshot.fit import check_object
@@ -54,10 +63,14 @@ class Checkpoint:
     def resharded(self, rank: int) -> RankRecord:
         """The record for `rank` in a job of another size: that rank's own or else rank 0's, with whole tensors."""
         own, whole = self.ranks[rank if rank < len(self.ranks) else 0], self._records()
-        nodes = [
-            replace(it, state=whole[it.name].state, whole=whole[it.name].whole) if it.name in whole else it
-            for it in own.now.nodes
-        ]
+
+        def made_whole(record: Record) -> Record:
+            merged = whole.get(record.name)
+            if merged is None or type(merged) is not type(record):
+                return record
+            return with_content(record, lambda _: content_of(merged))
+
+        nodes = list(map(made_whole, own.now.nodes))
         # A new rank keeps its own random numbers, or it would repeat rank 0's.
         return replace(
             own, now=SavedState(nodes, own.now.random if rank < len(self.ranks) else None, bars=own.now.bars)
@@ -68,7 +81,7 @@ class Checkpoint:
         return Checkpoint(self.progress, for_objects(self.ranks, objects, trees), self.name, self.created)
 
     def _objects(self) -> dict[str, Any]:
-        return {record.path: record.state for record in self._records().values() if record.state is not None}
+        return {record.path: record.state for record in self._records().values() if isinstance(record, ObjectRecord)}
 
     @property
     def state(self) -> dict[str, Any]:
@@ -87,10 +100,8 @@ class Checkpoint:
 
     def _tables(self) -> dict[str, Any]:
         """The large containers of objects, by path. Each object comes as a dictionary of its attributes."""
-        decoder, records = (
-            Decoder(on_host=True),
-            [record for record in self._records(0).values() if record.table is not None],
-        )
+        decoder = Decoder(on_host=True)
+        records = [record for record in self._records(0).values() if isinstance(record, TableRecord)]
         unpacker = Unpacker(decoder, {}, decoder.decode)
         for record in records:
             unpacker.make_members(record.table)
@@ -98,8 +109,10 @@ class Checkpoint:
 
     def variable_trees(self, rank: int = 0) -> Iterator[tuple[str, Any]]:
         for record in self._records(rank).values():
-            if record.whole is not None or record.table is not None:
-                yield record.path, record.whole if record.table is None else {"table": record.table}
+            if isinstance(record, WholeRecord):
+                yield record.path, record.whole
+            elif isinstance(record, TableRecord):
+                yield record.path, {"table": record.table}
             for (how, key), tree in record.slots:
                 # A handler's own note, not a real attribute.
                 is_bookkeeping = how == "attr" and str(key).startswith("<")

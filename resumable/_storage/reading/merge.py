@@ -5,11 +5,10 @@ import math
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
 from resumable._arrays import Array
 from resumable._errors import Damaged
-from resumable._records import Record
+from resumable._records import Record, content_of, with_content
 
 
 def merge_ranks(parts: list[dict[str, Record]]) -> dict[str, Record]:
@@ -17,13 +16,12 @@ def merge_ranks(parts: list[dict[str, Record]]) -> dict[str, Record]:
     if len(parts) == 1:
         return parts[0]
 
-    def merged(name: str, field: str) -> Any:
-        trees = [getattr(part[name], field) for part in parts if name in part]
-        return None if trees[0] is None else _merge([tree for tree in trees if tree is not None])
+    def merged(name: str) -> Record:
+        first = parts[0][name]
+        trees = [content_of(part[name]) for part in parts if type(part.get(name)) is type(first)]
+        return with_content(first, lambda _: _merge(trees))
 
-    return {
-        name: replace(it, state=merged(name, "state"), whole=merged(name, "whole")) for name, it in parts[0].items()
-    }
+    return {name: merged(name) for name in parts[0]}
 
 
 def _merge(trees: list[Any]) -> Any:
@@ -34,13 +32,17 @@ def _merge(trees: list[Any]) -> Any:
         return [_merge(list(items)) for items in zip(*trees)]
     tag = next(iter(first)) if isinstance(first, dict) else None
     if tag in ("dict", "OrderedDict") and all(isinstance(tree, dict) and tag in tree for tree in trees):
-        # A rank may hold only some of the keys, as with an optimizer split by parameter.
-        entries: dict[str, tuple[Any, list[Any]]] = {}
-        for keys, values in (tree[tag] for tree in trees):
-            for key, value in zip(keys, values):
-                entries.setdefault(json.dumps(key, default=Array.digest), (key, []))[1].append(value)
-        return {tag: [[key for key, _ in entries.values()], [_merge(found) for _, found in entries.values()]]}
+        return {tag: _merge_pairs([tree[tag] for tree in trees])}
     return first
+
+
+def _merge_pairs(mappings: list[Any]) -> list[list[Any]]:
+    """A rank may hold only some of the keys, as with an optimizer split by parameter."""
+    entries: dict[str, tuple[Any, list[Any]]] = {}
+    for keys, values in mappings:
+        for key, value in zip(keys, values):
+            entries.setdefault(json.dumps(key, default=Array.digest), (key, []))[1].append(value)
+    return [[key for key, _ in entries.values()], [_merge(found) for _, found in entries.values()]]
 
 
 class _Whole(Array):

@@ -10,7 +10,7 @@ from resumable._arrays import Array, LiveArray
 from resumable._errors import ResumeError
 from resumable._plugins import ask
 from resumable._protocols import Adapter
-from resumable._records import Record
+from resumable._records import Record, TableRecord, WholeRecord
 from resumable._state.base import slots
 from resumable._state.base.thresholds import MAX_DEPTH
 from resumable._state.base.windows import as_seen, dense
@@ -41,21 +41,21 @@ class Variables:
         self._reader = _Reader(resolve=self._resolve, on_host=True)
         self._unpacker = Unpacker(Decoder(resolve=self._resolve, on_host=True), {}, self._reader.decode)
         for record in records.values():
-            if record.table is not None:
+            if isinstance(record, TableRecord):
                 self._unpacker.make_members(record.table)
         old = [record for record in records.values() if record.old]
         #: By path, the trees of the places that the loops have changed.
         self._changed = {
             slots.join(it.path, (how, Decoder().decode(key))): tree for it in old for (how, key), tree in it.slots
         }
-        self._changed |= {it.path: {"ref": it.name} for it in old if it.whole is not None or it.table is not None}
+        self._changed |= {it.path: {"ref": it.name} for it in old if isinstance(it, WholeRecord | TableRecord)}
 
     def _resolve(self, name: str) -> Any:
         if name not in self._values:
             record, self._values[name] = self._records.get(name), _FromSetUp(name)
-            if record is not None and record.table is not None:
+            if isinstance(record, TableRecord):
                 self._values[name] = self._unpacker.plain(record.table)
-            elif record is not None and record.whole is not None:
+            elif isinstance(record, WholeRecord):
                 self._values[name] = self._reader.decode(record.whole)
             elif record is not None and not record.old:
                 places: dict[Any, Any] = {}
@@ -106,18 +106,21 @@ class Variables:
         if slots.plain_base(type(like)) is None or is_atom(saved) or depth > MAX_DEPTH:  # such as a function
             return like
         if id(like) not in copies:
-            copies[id(like)] = like if isinstance(like, tuple) else shallow_copy(like)
-            before = slots.read_any(like)
-            inside = self._inside(saved, before, path)
-            after = {it: self._graft(before[it], inside[it], slots.join(path, it), copies, depth + 1) for it in inside}
-            if all(after[key] is before[key] for key in after):
-                copies[id(like)] = like
-            elif isinstance(like, tuple):
-                copies[id(like)] = tuple.__new__(type(like), after.values())
-            else:
-                for key, item in after.items():
-                    slots.write(copies[id(like)], key, item)
+            self._graft_inside(like, saved, path, copies, depth)
         return copies[id(like)]
+
+    def _graft_inside(self, like: Any, saved: Any, path: str, copies: dict[int, Any], depth: int) -> None:
+        copies[id(like)] = like if isinstance(like, tuple) else shallow_copy(like)  # first, as it may hold itself
+        before = slots.read_any(like)
+        inside = self._inside(saved, before, path)
+        after = {key: self._graft(before[key], inside[key], slots.join(path, key), copies, depth + 1) for key in inside}
+        if all(after[key] is before[key] for key in after):
+            copies[id(like)] = like
+        elif isinstance(like, tuple):
+            copies[id(like)] = tuple.__new__(type(like), after.values())
+        else:
+            for key, item in after.items():
+                slots.write(copies[id(like)], key, item)
 
     def _inside(self, saved: Any, live: dict[slots.Key, Any], path: str) -> dict[slots.Key, Any]:
         """What is saved for each of the `live` places."""

@@ -77,6 +77,13 @@ class Part:
         reused = holdings.confirm({entry: reusable[entry] for entry in own if entry in reusable}, save.is_urgent)
         return Placement(own, reused, holdings.unchanged(own), save.rank)
 
+    def _write_file(self, name: str, file: str, entries: dict[str, Entry]) -> None:
+        if file in self._seals or self._save.is_cancelled:  # an earlier attempt may have written it
+            return
+        hashes = {key: entry.hash for key, entry in entries.items()} if self._save.is_copied else None
+        arrays = {key: entry.as_saved() for key, entry in entries.items()}
+        self._seals[file] = self._store.write(name, file, arrays, hashes)
+
     def write(self, name: str, shared: dict[str, list[str]]) -> dict[str, Any]:
         save, entries = self._save, self._save.draft.entries
         places = {it: shared[it.hash] for it in entries if save.rank and _may_be_shared(it) and it.hash in shared}
@@ -86,10 +93,7 @@ class Part:
             self._elsewhere = self._store.borrow(name, {file: it.path for file, it in placement.borrowed.items()})
             self._seals |= {file: stored.seal for file, stored in placement.borrowed.items()}
         for file, fresh in placement.fresh.items():
-            if file not in self._seals and not save.is_cancelled:
-                hashes = {key: entry.hash for key, entry in fresh.items()} if save.is_copied else None
-                arrays = {key: entry.as_saved() for key, entry in fresh.items()}
-                self._seals[file] = self._store.write(name, file, arrays, hashes)
+            self._write_file(name, file, fresh)
         if save.is_cancelled:
             raise Abandoned("the save was cancelled")
         save.written.set()

@@ -75,20 +75,16 @@ class Expected:
     def difference(self, rows: list[Row], *, is_ordered: bool = True, allows_others: bool = False) -> str | None:
         """Describes the first difference, if any. `allows_others` lets lines of a new form pass, such as warnings."""
         forms = _by_form(rows)
-        new = (
-            [] if allows_others or self._unsteady else [found[0] for f, found in forms.items() if f not in self._forms]
-        )
         for form, ours in self._forms.items():
             theirs = forms.get(form, [])
             first, second = ([self._steady(row, index) for index, row in enumerate(side)] for side in (ours, theirs))
             if form in self._unsteady or first == second or (not is_ordered and sorted(first) == sorted(second)):
                 continue
             index = next((i for i, pair in enumerate(zip(first, second)) if pair[0] != pair[1]), None)
-            if not theirs:
-                return f"{_quoted(ours[0])} is missing"
-            if index is None or len(ours) != len(theirs):
-                return f"{len(theirs)} lines like {_quoted(ours[0])} instead of {len(ours)}"
-            return f"{_quoted(theirs[index])} instead of {_quoted(ours[index])}"
+            return _described(ours, theirs, index)
+        if allows_others or self._unsteady:
+            return None
+        new = [found[0] for form, found in forms.items() if form not in self._forms]
         return f"{_quoted(new[0])} is extra" if new else None
 
     def difference_of_pieces(self, rows: list[Row]) -> str | None:
@@ -101,3 +97,11 @@ class Expected:
 
 def _quoted(row: Row) -> str:
     return repr(row.text if len(row.text) <= 100 else f"{row.text[:97]}...")
+
+
+def _described(ours: list[Row], theirs: list[Row], index: int | None) -> str:
+    if not theirs:
+        return f"{_quoted(ours[0])} is missing"
+    if index is None or len(ours) != len(theirs):
+        return f"{len(theirs)} lines like {_quoted(ours[0])} instead of {len(ours)}"
+    return f"{_quoted(theirs[index])} instead of {_quoted(ours[index])}"

@@ -77,6 +77,10 @@ class Values:
         leaf = self._end[place]
         return _follows_clock(leaf, self._racing.get(place)) or _is_clock_reading(leaf, self._straight.seconds)
 
+    def _has_steady_result(self) -> bool:
+        numbers = (place for place, leaf in self._end.items() if leaf.kind in ("array", "float"))
+        return any(place not in self._noise and self._has_changed(place) for place in numbers)
+
     def _require_same_results(self, unrepeated: list[Place]) -> None:
         changing = [place for place in unrepeated if self._has_changed(place) and not self._is_timing(place)]
         kinds = {place: self._end[place].kind for place in changing if not self._end[place].is_bookkeeping}
@@ -85,12 +89,8 @@ class Values:
         unseeded = [p for p, kind in kinds.items() if kind == "generator" and p in self._straight.start.leaves]
         # A library's clock does not race, so its timings can be told only by their size.
         sure = [place for place in results if kinds[place] in ("array", "float") and not self._may_be_timing(place)]
-        has_steady_result = any(
-            leaf.kind in ("array", "float") and place not in self._noise and self._has_changed(place)
-            for place, leaf in self._end.items()
-        )
         has_numbers = any(not math.isnan(self._end[place].high) for place in results)
-        if sure or (results and unseeded) or (has_numbers and not has_steady_result):
+        if sure or (results and unseeded) or (has_numbers and not self._has_steady_result()):
             remedy = f"Seed {listed(map(str, unseeded), 3)}" if unseeded else "Seed every generator"
             raise Inconclusive(
                 f"the command does not repeat itself: {names_of(sure + results)} differed between two runs without any "

@@ -1,0 +1,1 @@
+"""Reads what earlier releases stored. See "Earlier formats" in docs/format.md."""
