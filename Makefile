@@ -17,7 +17,7 @@ lint: .venv/dev.installed
 
 # For every edit: the tests that need no framework and start few processes.
 quick: lint
-	$(BIN)/pytest -q -n 2 $(QUICK:%=tests/core/test_%.py) -k "not (any_tree or any_nesting)"
+	$(BIN)/pytest -q -n 2 $(wildcard $(QUICK:%=tests/core/test_%.py) $(QUICK:%=tests/core/*/test_%.py)) -k "not (any_tree or any_nesting)"
 
 test: lint
 	@# One more than the cores of a small machine, since many tests wait for a disk or a child.

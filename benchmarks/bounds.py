@@ -20,7 +20,9 @@ ALL_TOOLS = f"{CORE_TOOLS} scikit-learn moto[s3] flask flask-cors tensorboard te
 JAX_TOOLS = f"{CORE_TOOLS} flax optax equinox grain"
 JAX_TESTS = ["apart/test_jax.py", "apart/test_keras.py"]
 CORE_TESTS = [
-    *(f"core/test_{it}.py" for it in "api cli faults large_scopes setbacks sharing state_kinds untrusted".split()),
+    *("core/test_api.py", "core/test_cli.py", "core/engine/test_setbacks.py"),
+    *(f"core/state/test_{name}.py" for name in ("large_scopes", "state_kinds")),
+    *(f"core/storage/test_{name}.py" for name in ("faults", "sharing", "untrusted")),
     "test_bars.py",
 ]
 FRAMEWORK_TESTS = [

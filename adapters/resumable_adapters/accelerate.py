@@ -11,8 +11,8 @@ from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import DistributedType, slice_tensors
 
 from resumable.adapter import Adapter, Handler, Role, Skip, Source
+from resumable_adapters.torch.data.wrapped_loaders import WrappedLoader
 from resumable_adapters.torch.optimizers import OptimizerHandler, SchedulerHandler
-from resumable_adapters.torch.wrapped_loaders import WrappedLoader
 
 #: What an `Accelerator` does without a look at the models that it holds.
 _READS_NO_WEIGHTS = frozenset(

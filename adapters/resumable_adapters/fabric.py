@@ -10,9 +10,9 @@ from typing import Any
 import resumable
 from resumable.adapter import Adapter, Handler, Role, Source, look_for_logs, put_back
 from resumable_adapters.tensorboard import SummaryWriterLog
+from resumable_adapters.torch.data.wrapped_loaders import WrappedLoader
 from resumable_adapters.torch.modules import ModuleHandler
 from resumable_adapters.torch.optimizers import OptimizerHandler
-from resumable_adapters.torch.wrapped_loaders import WrappedLoader
 
 #: Fabric is published under both of these names.
 _PACKAGES = ("lightning.fabric", "lightning_fabric")

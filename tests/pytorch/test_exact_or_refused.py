@@ -9,7 +9,7 @@ from torch import nn
 
 import resumable
 from harness import IMPORTS, TRAINERS, Child, assert_exact, results
-from resumable_adapters.torch import compiler
+from resumable_adapters.torch.compiling import compiler
 
 CASES = TRAINERS / "never_wrong_cases.py"
 IMPORTS["never wrong"] = [

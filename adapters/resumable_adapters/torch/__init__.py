@@ -10,19 +10,18 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from resumable.adapter import Adapter, Array, Handler, LiveArray, Rows, Source, Switch, Team, windowed
 from resumable_adapters.torch import (
-    compiler,
     devices,
     distributed,
     generators,
-    loaders,
     modules,
     optimizers,
     parametrized,
     rows,
     switches,
     tensors,
-    workers,
 )
+from resumable_adapters.torch.compiling import compiler
+from resumable_adapters.torch.data import loaders, workers
 
 #: Compilers, profilers, streams and process groups: no result depends on their state.
 _MACHINERY = tuple(

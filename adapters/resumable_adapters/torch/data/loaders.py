@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from resumable.adapter import Handler, Role, Skip, Source, StatefulSource, source_for
-from resumable_adapters.torch import workers
+from resumable_adapters.torch.data import workers
 
 
 def _batch_size(loader: DataLoader[Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from resumable.adapter import Skip, Source, source_for
 from resumable_adapters.patch import replaced
-from resumable_adapters.torch import loaders
+from resumable_adapters.torch.data import loaders
 
 
 class _Detour:

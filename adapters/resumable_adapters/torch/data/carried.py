@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from resumable_adapters.torch import places
-from resumable_adapters.torch.accumulators import accumulators
-from resumable_adapters.torch.places import Place, Sight
+from resumable_adapters.torch.data import places
+from resumable_adapters.torch.data.accumulators import accumulators
+from resumable_adapters.torch.data.places import Place, Sight
 
 #: By path: a small value, and whether to write it into the object that the place has. Empty for none at all.
 Values = dict[str, list[Any]]

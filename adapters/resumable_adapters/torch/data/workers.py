@@ -21,8 +21,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind, _Mult
 
 from resumable.adapter import Skip, tending_helpers, warn_of_loss
 from resumable_adapters.patch import replaced
-from resumable_adapters.torch import carried, shield
-from resumable_adapters.torch.worker_state import WorkerState
+from resumable_adapters.torch.data import carried, shield
+from resumable_adapters.torch.data.worker_state import WorkerState
 
 _stock_get_iterator = DataLoader._get_iterator
 _stock_create_fetcher: Any = _DatasetKind.create_fetcher

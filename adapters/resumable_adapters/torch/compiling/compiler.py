@@ -18,8 +18,8 @@ import xxhash
 import resumable
 from resumable.adapter import Switch, warn_of_loss
 from resumable_adapters.patch import around, replaced
-from resumable_adapters.torch import conditions, graphs
-from resumable_adapters.torch.graphs import Graph, Shapes
+from resumable_adapters.torch.compiling import conditions, graphs
+from resumable_adapters.torch.compiling.graphs import Graph, Shapes
 
 _PACKAGES = ("resumable.", "resumable_adapters.")
 _UNSEEN = (

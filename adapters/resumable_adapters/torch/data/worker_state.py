@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from resumable.adapter import Handler, generators_in
-from resumable_adapters.torch.carried import Changes, put_back
+from resumable_adapters.torch.data.carried import Changes, put_back
 
 
 class WorkerState:
