@@ -152,7 +152,7 @@ class LoopHistory(Struct):
     trains: bool = False
     data: str | None = None  # the name of its iterable
     nested_at: list[Count] = []  # the last two steps in which an inner loop began
-    is_opaque: bool = False  # its body has begun a loop by a way that could not be foreseen
+    has_hidden_loop: bool = False  # its body has begun a loop by a way that could not be foreseen
 
 
 class Ending(Struct):

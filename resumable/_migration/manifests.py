@@ -20,6 +20,8 @@ def migrate(record: dict[str, Any], version: int) -> dict[str, Any]:
     if version < 3:
         for state in _states(record):
             state.update(migrate_state(state))
+        for history in record.get("history", {}).values():
+            history["has_hidden_loop"] = history.get("is_opaque", False)
         record = record | {"format": version, "lost": [_lost(message) for message in record.get("lost", ())]}
     return record
 

@@ -27,7 +27,7 @@ def _label(loops: Sequence[Pass]) -> str:
 class Probe(Observer):
     """The plan gives `folder`. It may give the points `save_at` and `end_at` as `[run, label]`, `steps` and `watch`."""
 
-    is_exacting = True
+    sees_every_item = True
 
     def __init__(self, directory: str) -> None:
         plan: dict[str, Any] = json.loads(os.environ[DRILL_VARIABLE])

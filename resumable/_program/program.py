@@ -147,14 +147,16 @@ class Program:
     def name_from_set_up(self, scan: Scan, value: Any) -> str | None:
         node = scan.node(value)
         known = self.tracker.known(node) if node else None
-        return known.name if known is not None and known.level == 0 else None
+        return known.name if known is not None and known.depth == 0 else None
 
     def restore(self, scan: Scan, saved: SavedState, named: Collection[str] | None = None) -> Restore:
         return Restore(self.tracker, scan, saved, self.ignore, named)
 
     def own_arrays(self) -> list[Array]:
         scan = self.scan(as_at_set_up=True)
-        arrays: list[Array] = [node.array for node in scan.nodes if node.array and (node.array.mutable or node.forced)]
+        arrays: list[Array] = [
+            node.array for node in scan.nodes if node.array and (node.array.mutable or node.is_given)
+        ]
 
         def keep(array: Array) -> Array:
             arrays.append(array)

@@ -55,14 +55,14 @@ class Pasts:
     def note_inner_loop(self, parent: Level) -> None:
         """A loop has begun. If that was not foreseen, the parent's pasts are recorded from now on in any case."""
         if self._forecast.is_leaf(parent.loop) or parent.inner_obstacle is Obstacle.UNFORESEEN:
-            self._history.note(parent.loop, is_opaque=True)
+            self._history.note(parent.loop, has_hidden_loop=True)
 
     def _may_hold_a_loop(self, level: Level) -> bool:
         history = self._history.of(level.loop)
-        return history.is_opaque or bool(history.nested_at) or self._prospects().is_loop_inside(level.loop.driver)
+        return history.has_hidden_loop or bool(history.nested_at) or self._prospects().is_loop_inside(level.loop.driver)
 
     def _may_be_followed(self, level: Level, parent: Level) -> bool:
-        if self._history.of(parent.loop).is_opaque:
+        if self._history.of(parent.loop).has_hidden_loop:
             return True
         return self._prospects().is_loop_after(level.loop.driver, parent.loop.driver)
 

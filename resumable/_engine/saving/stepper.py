@@ -28,7 +28,7 @@ class Stepper:
     def __init__(self, context: Context, saver: Saver, history: History, forecast: Forecast, notices: Notices) -> None:
         self._context, self._saver, self._history = context, saver, history
         self._forecast, self._notices = forecast, notices
-        self._is_exacting = any(observer.is_exacting for observer in context.observers)
+        self._sees_every_item = any(observer.sees_every_item for observer in context.observers)
         self._rehearsed: set[Site] = set()
         self.schedule = Schedule(context, lambda: saver.writer.is_busy)
         self.pasts = Pasts(context, history, forecast, saver, self.schedule)
@@ -118,14 +118,14 @@ class Stepper:
             is_due |= every is not None and current.step % every == 0 and current.step != level.saved_step
             loops = [it.loop for it in level.chain()]
             answers = [observer.on_save_point(loops) for observer in context.observers]
-            is_due = any(answers) or (is_due and (stop is not None or not self._is_exacting))
+            is_due = any(answers) or (is_due and (stop is not None or not self._sees_every_item))
             is_due |= current.is_at_limit
         return is_due and not context.is_retracing(), stop
 
     def _save_and_fetch(self, level: Level, stop: Stop | None) -> Any:
         level.saved_step, self.is_stopping = level.loop.step, stop is not None
         in_background = self._context.options.background and not stop
-        is_awaited = not in_background or self._is_exacting
+        is_awaited = not in_background or self._sees_every_item
         is_required = is_awaited or self.schedule.is_owed or level.loop.is_at_limit
         manner = Manner(in_background, is_awaited, is_required, is_urgent=stop is not None)
         try:
@@ -148,7 +148,7 @@ class Stepper:
         self._context.ranks.leave_save_point()
         if current.must_leave():
             return END
-        is_forced = self._is_exacting or self._context.phase is Phase.REPLAYING
+        is_forced = self._sees_every_item or self._context.phase is Phase.REPLAYING
         if self._forecast.begin_iteration(level, is_forced) and not stop:
             self.pasts.record_start(level, is_being_saved=save is not None)
         self._plan(level)
@@ -174,7 +174,7 @@ class Stepper:
         times = [current.ask_at_time] + [it.on_tick(list(context.levels), now) for it in context.observers]
         can_save = level.can_save
         times += [self.schedule.wake] if can_save else []
-        current.ask_at_index, current.ask_at_time = min(indices), now if self._is_exacting else min(times)
+        current.ask_at_index, current.ask_at_time = min(indices), now if self._sees_every_item else min(times)
         if context.ranks.needs_every_place and level.has_place:
             level.quiet_until = current.ask_at_time if can_save else -math.inf
             current.ask_next_time()

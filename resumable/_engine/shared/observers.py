@@ -19,7 +19,7 @@ class Observer:
 
     #: The drill's slow mode: every item asks the engine, every iteration is recorded, each save is durable before
     #: training goes on, and only `on_save_point`, a stop or `stop_at` leads to a save.
-    is_exacting = False
+    sees_every_item = False
 
     def on_start(self, loops: Sequence[Pass], rank: int) -> None:
         """Called before the first new item. `loops` are the passes that were resumed; in a new run it is empty."""

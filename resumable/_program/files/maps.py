@@ -155,7 +155,7 @@ class MappedFiles:
         self._maps.entries = {}
         for path, file in self._files.items():
             earlier = self._judged.get(path)
-            is_named = any(node.forced for node in file.nodes)
+            is_named = any(node.is_given for node in file.nodes)
             is_ours = is_named or path in self._fresh or (earlier is not None and earlier.is_ours)
             self._watch(path, is_ours, is_shared=earlier is not None and earlier.is_shared)
             self.vouched_for.update(node.path for node in file.nodes if earlier is not None)

@@ -44,7 +44,7 @@ class Node:
     place: Key | None = None
     holders: int = 1
     #: `state=` names it, so it is saved even if unchanged, and an error if it cannot be.
-    forced: bool = False
+    is_given: bool = False
     #: Only a set leads to it, so it has no path that holds in another process.
     is_unnamed: bool = False
     #: None of the loops' code leads to it. See `bystanders.py`.

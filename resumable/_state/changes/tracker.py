@@ -39,10 +39,10 @@ class Named:
 
 @dataclass(eq=False, slots=True)
 class Known:
-    """A node as it was when a loop began. Level 0 is the top-level loop."""
+    """A node as it was when a loop began. Depth 0 is the top-level loop."""
 
     name: str
-    level: int
+    depth: int
     value: Callable[[], Any]
     wrapper: Callable[[], Any]
     kind: Kind
@@ -87,7 +87,7 @@ def same(old: Any, new: Any) -> bool:
 
 
 class Tracker(Past):
-    """Each open loop adds a level of names: what was in reach when it began and had none yet.
+    """Each open loop adds names: what was in reach when it began and had none yet.
 
     A replay reaches the same points with the same things at the same paths, so a name finds the
     counterpart to restore in place. A thing without a name was made since, and is rebuilt.
@@ -97,15 +97,15 @@ class Tracker(Past):
         super().__init__()
         self.catalog, self.proofs = Catalog(), Proofs()
         self._names: dict[str, Known] = {}
-        #: For each level: the identities and names that it added, and the name at the end of each path.
-        self._levels: dict[int, tuple[list[int], list[str], dict[str, str]]] = {}
-        self._clusters: dict[int, int] = {}  # by identity, the group of overlapping arrays that each was in at level 0
+        #: For each depth: the identities and names that it added, and the name at the end of each path.
+        self._by_depth: dict[int, tuple[list[int], list[str], dict[str, str]]] = {}
+        self._clusters: dict[int, int] = {}  # by identity, the group of overlapping arrays that each was in at depth 0
         self._has_forms = False
         #: A save or its rehearsal has read all that `state=` names. From then on, a failure there is only a loss.
         self.has_checked_given = False
         self._settings: set[tuple[Any, Any]] = set()
         self._texts: set[str] = set(os.environ.values())
-        #: Other paths of level-0 objects, for a rerun that reaches one by another way first.
+        #: Other paths of objects from set-up, for a rerun that reaches one by another way first.
         self.aliases: dict[str, list[str]] = {}
         #: Level-0 places that have ever differed, `None` being the whole content. One that has changed back
         #: stays here, since replayed code may change it again.
@@ -121,7 +121,7 @@ class Tracker(Past):
 
     def is_old(self, value: Any) -> bool:
         known = self.named.get(id(value))
-        return known is not None and known.level == 0 and (known.value() is value or known.wrapper() is value)
+        return known is not None and known.depth == 0 and (known.value() is value or known.wrapper() is value)
 
     def knows_wrapper(self, wrapper: Any) -> bool:
         return id(wrapper) in self.named and self.named[id(wrapper)].wrapper() is wrapper
@@ -137,8 +137,8 @@ class Tracker(Past):
         """Looks up a known value by its name, or by any path that led to it when it was named."""
         if name in self._names:
             return self._names[name]
-        for level, (_, _, paths) in self._levels.items():
-            suffix = f"<{level}>" if level else ""
+        for depth, (_, _, paths) in self._by_depth.items():
+            suffix = f"<{depth}>" if depth else ""
             if name.endswith(suffix) and name[: len(name) - len(suffix)]:
                 path = ""
                 for step in _STEP.split(name[: len(name) - len(suffix)]):
@@ -152,52 +152,52 @@ class Tracker(Past):
         known = self.find(path) if self._has_forms else None
         return known if known is not None and known.form is not None else None
 
-    def first_level(self) -> list[Known]:
-        return [known for known in self._names.values() if known.level == 0]
+    def from_set_up(self) -> list[Known]:
+        return [known for known in self._names.values() if known.depth == 0]
 
     def old_members(self) -> dict[int, Any]:
         """The table members from before the loops, by number."""
         return self.members.by_number() if self.members else {}
 
-    def enter(self, scan: Scan, level: int) -> None:
-        """Name what a loop at `level` begins with."""
-        self.leave(level)
+    def enter(self, scan: Scan, depth: int) -> None:
+        """Name what a loop at `depth` begins with."""
+        self.leave(depth)
         self.compare(scan)
-        self._levels[level] = [], [], {path: node.path for path, node in scan.paths.items() if path != node.path}
-        if level == 0:
+        self._by_depth[depth] = [], [], {path: node.path for path, node in scan.paths.items() if path != node.path}
+        if depth == 0:
             self._begin(scan)
-        fresh = [(node, self._add(node, level)) for node in scan.nodes if self._needs_a_name(node, scan, level)]
+        fresh = [(node, self._add(node, depth)) for node in scan.nodes if self._needs_a_name(node, scan, depth)]
         for node in scan.nodes:
             if node.wrapper is not None and not self.knows_wrapper(node.wrapper):
-                self._index(node.wrapper, self._add(node, level, is_only_wrapper=True), level)
-        found = forms(scan) if level == 0 else {}
+                self._index(node.wrapper, self._add(node, depth, is_only_wrapper=True), depth)
+        found = forms(scan) if depth == 0 else {}
         self._has_forms |= bool(found)
         for node, known in fresh:
             known.form = found.get(node)
             known.activity = in_flight.activity(node.value) if node.kind is Kind.HARMLESS else None
             known.places = self._places(node, scan, set())
-            if node.kind is Kind.SEALED or level == 0:
+            if node.kind is Kind.SEALED or depth == 0:
                 self._remember(node, known, scan)
 
-    def leave(self, level: int) -> None:
-        for left in [it for it in self._levels if it >= level]:
-            identities, names, _ = self._levels.pop(left)
+    def leave(self, depth: int) -> None:
+        for left in [it for it in self._by_depth if it >= depth]:
+            identities, names, _ = self._by_depth.pop(left)
             for identity in identities:
-                if identity in self.named and self.named[identity].level == left:
+                if identity in self.named and self.named[identity].depth == left:
                     del self.named[identity]
             for name in names:
                 del self._names[name]
 
-    def _add(self, node: Node, level: int, is_only_wrapper: bool = False) -> Known:
-        name = node.value.name if node.kind is Kind.SCOPE else node.path + (f"<{level}>" if level else "")
+    def _add(self, node: Node, depth: int, is_only_wrapper: bool = False) -> Known:
+        name = node.value.name if node.kind is Kind.SCOPE else node.path + (f"<{depth}>" if depth else "")
         value = None if node.kind is Kind.SCOPE else node.value  # a scope would keep its frame alive
         while name in self._names and not is_only_wrapper:
             name += "'"
-        known = Known(name, level, hold(value), hold(node.wrapper), node.kind, type(node.value), is_large=node.is_large)
+        known = Known(name, depth, hold(value), hold(node.wrapper), node.kind, type(node.value), is_large=node.is_large)
         if not is_only_wrapper:
             self._names[name] = known
-            self._levels[level][1].append(name)
-            self._index(value, known, level)
+            self._by_depth[depth][1].append(name)
+            self._index(value, known, depth)
         return known
 
     def hand_name_on(self, old: Any, new: Any) -> None:
@@ -205,13 +205,13 @@ class Tracker(Past):
         known = self.named.pop(id(old), None)
         if known is not None:
             known.value = hold(new)
-            self._index(new, known, known.level)
+            self._index(new, known, known.depth)
             self.changed.setdefault(known.name, set()).add(None)
 
-    def _index(self, value: Any, known: Known, level: int) -> None:
+    def _index(self, value: Any, known: Known, depth: int) -> None:
         if value is not None:
             self.named[id(value)] = known
-            self._levels[level][0].append(id(value))
+            self._by_depth[depth][0].append(id(value))
 
     def remember_again(self, node: Node, scan: Scan) -> str | None:
         """An array from set-up has been given other content before the loops began. Returns its new hash."""
@@ -273,12 +273,12 @@ class Tracker(Past):
         self.catalog.replayed = self.named
         self._clusters = {id(node.value): place for place, nodes in enumerate(clusters(scan.nodes)) for node in nodes}
 
-    def _needs_a_name(self, node: Node, scan: Scan, level: int) -> bool:
-        return self.name(node, scan) is None and _can_be_named(node) and not (level and _is_module(node))
+    def _needs_a_name(self, node: Node, scan: Scan, depth: int) -> bool:
+        return self.name(node, scan) is None and _can_be_named(node) and not (depth and _is_module(node))
 
     def compare(self, scan: Scan) -> None:
-        """Add to `changed` what now differs from level 0."""
-        old = [(node, known) for node in scan.nodes if (known := self.known(node)) is not None and not known.level]
+        """Add to `changed` what now differs from depth 0."""
+        old = [(node, known) for node in scan.nodes if (known := self.known(node)) is not None and not known.depth]
         replaced = {node for node, known in old if self._compare_content(node, known, scan)}
         for node, known in old:
             if known.places or node.slots:
@@ -342,7 +342,7 @@ class Tracker(Past):
     def may_have_changed(self, node: Node) -> bool:
         """Whether a node is new, is known to have changed, or looks otherwise in a sample. It is not hashed."""
         known = self.known(node)
-        if known is None or known.level or None in self.changed.get(known.name, ()):
+        if known is None or known.depth or None in self.changed.get(known.name, ()):
             return True
         if node.is_large and not known.is_large:
             return True
@@ -352,7 +352,7 @@ class Tracker(Past):
         """Whether a large value looks unchanged, leads to nothing else, and would take a while to prove so."""
         known = self.known(node)
         is_costly = known is not None and known.is_inert and known.cost > _COSTLY
-        return is_costly and not (node.forced or self.may_have_changed(node))
+        return is_costly and not (node.is_given or self.may_have_changed(node))
 
 
 #: In `Tracker.changed`: the keys of a dictionary are not those it had, in that order.
@@ -364,7 +364,7 @@ def _can_be_named(node: Node) -> bool:
 
 
 def _is_module(node: Node) -> bool:
-    """Whether the node is a module's globals. These are named only at level 0: later, their first state is unknown."""
+    """Whether the node is a module's globals. These are named only at depth 0: later, their first state is unknown."""
     return node.kind is Kind.SCOPE and node.value.module is not None
 
 

@@ -128,7 +128,7 @@ class _Check:
     def _displaces_set_ups(self, name: str, value: Any) -> bool:
         """Whether another object stands where the one that set-up code made should have been filled in place."""
         known, record = self._tracker.find(name), self._records.get(name)
-        if known is None or known.level or self._is_inside or known.value() is value:
+        if known is None or known.depth or self._is_inside or known.value() is value:
             return False
         return known.value() is not None if record is None else not _may_be_replaced(record)
 
@@ -218,7 +218,7 @@ class _Check:
             return True
         name = tree.get("ref") if type(tree) is dict else None
         known = self._tracker.find(name) if name else None
-        return name is not None and name not in self._records and (known is None or bool(known.level))
+        return name is not None and name not in self._records and (known is None or bool(known.depth))
 
     def _is_left_for_later(self, record: Record, key: slots.Key, tree: Tree) -> bool:
         """A load may change a value that is as set-up made it. So it leaves work for the next step, such as a skip."""
@@ -229,7 +229,7 @@ class _Check:
 
     def _named(self, name: str) -> Any:
         known = self._tracker.find(name)
-        found = self._values.get(name, known.value() if known and not known.level else None)
+        found = self._values.get(name, known.value() if known and not known.depth else None)
         if found is None:
             raise _Unknown
         return found

@@ -132,7 +132,7 @@ class Scan:
 
     def _scope(self, scope: Scope) -> Node:
         if scope not in self._scopes:
-            node = self._scopes[scope] = Node(scope.label, scope, Kind.SCOPE, forced=scope.name == GIVEN)
+            node = self._scopes[scope] = Node(scope.label, scope, Kind.SCOPE, is_given=scope.name == GIVEN)
             self.nodes.append(node)
             self._take(Variable(scope, name, value) for name, value in scope.read().items())
         return self._scopes[scope]
@@ -211,7 +211,7 @@ class Scan:
     def _add(self, node: Node) -> Node:
         value, parent = node.value, node.parent
         if parent is not None:
-            node.forced = parent.forced and parent.kind is not Kind.OBJECT and node.place is not None
+            node.is_given = parent.is_given and parent.kind is not Kind.OBJECT and node.place is not None
             node.is_unnamed = parent.is_unnamed or (is_a(parent.value, set | frozenset) and not callable(value))
         node.is_large = id(value) in self._past.large
         try:

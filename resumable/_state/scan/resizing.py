@@ -23,7 +23,7 @@ def resized_arrays(nodes: Iterable[Node], code: Iterable[CodeType]) -> list[Node
 
 def _can_be_resized(node: Node) -> bool:
     is_array = node.kind is Kind.ARRAY and type(node.value) is np.ndarray
-    return is_array and node.value.flags.owndata and not node.forced
+    return is_array and node.value.flags.owndata and not node.is_given
 
 
 def _is_called(node: Node, names: Collection[str]) -> bool:

@@ -59,7 +59,7 @@ class _Shell(NamedTuple):
 
 class Table:
     def __init__(self, node: Node, members: Members) -> None:
-        self._path, self._is_forced, self._members = node.path, node.forced, members
+        self._path, self._is_given, self._members = node.path, node.is_given, members
         self._next_number = ((xxhash.xxh32_intdigest(to_hash(node.path)) >> 1) << 32) + 1
         self._forms: dict[type, str] = {}
         self._waiting: deque[tuple[Integers, list[Any]]] = deque()
@@ -217,7 +217,7 @@ class Table:
             members.now.hold(numbers[places], take(values, places))
             if first.mutable and len(places) and "scalar" not in first.meta:
                 members.arrays.append((numbers[places], take(values, places), first))
-            if not (first.mutable or self._is_forced):
+            if not (first.mutable or self._is_given):
                 places = places[~self._add_constants(numbers[places])]
             if len(places):
                 self._groups.append(["array", numbers[places], stack := Stack(take(values, places), first)])
@@ -262,7 +262,7 @@ def _new_arrays(members: Members) -> list[LiveArray]:
         return []
     arrays = {key: node for key, node in members.nodes.items() if node.array is not None}
     old = [
-        node for key, node in arrays.items() if node.owner or (key in members.named and not members.named[key].level)
+        node for key, node in arrays.items() if node.owner or (key in members.named and not members.named[key].depth)
     ]
     taken = {node.array.storage for node in old if node.array}
     new = (node for node in arrays.values() if members.old.get(node.value) is None)

@@ -190,7 +190,7 @@ class _Capture:
         self._lose(node, error, place)
 
     def _is_misuse(self, node: Node) -> bool:
-        return node.forced and not self._tracker.has_checked_given
+        return node.is_given and not self._tracker.has_checked_given
 
     def _add(self, node: Node) -> None:
         if id(node.value) in self._skip:
@@ -205,7 +205,7 @@ class _Capture:
 
     def _add_record(self, head: _Head, node: Node, known: Known | None) -> None:
         changed = self._tracker.changed[head.name] if head.old else {None}
-        is_named_whole = node.forced and node.kind not in (Kind.OBJECT, Kind.PART)
+        is_named_whole = node.is_given and node.kind not in (Kind.OBJECT, Kind.PART)
         is_whole = None in changed or is_named_whole
         record = self._provable_record(head, node, known, is_whole)
         if changed or is_whole or self._scan.is_full:
@@ -220,7 +220,7 @@ class _Capture:
 
     def _head(self, node: Node, known: Known | None) -> _Head:
         name = self._names.get(node) or self._tracker.name(node, self._scan) or HELD
-        if known is None or known.level:
+        if known is None or known.depth:
             return _Head(name, node.path, node.type_name, old=False)
         # An object keeps its first path while that leads to it, whichever function the save falls in.
         path = name if name in node.aliases else node.path
@@ -245,8 +245,8 @@ class _Capture:
         known, handler = self._tracker.known(node), node.handler
         if known is None or type(handler) is not StatefulHandler:
             return
-        changed = node.slots.keys() if known.level else self._tracker.changed[known.name]
-        record = Record(known.name, node.path, node.type_name, old=not known.level)
+        changed = node.slots.keys() if known.depth else self._tracker.changed[known.name]
+        record = Record(known.name, node.path, node.type_name, old=not known.depth)
         self._node = node
         self._add_slots(record, node, known, {key for key in changed if key and not handler.may_load(key[1])})
         record.slots = [(place, tree) for place, tree in record.slots if not handler.may_load(place[1])]
@@ -312,7 +312,7 @@ class _Capture:
             return False
         if not self._scan.is_full:
             return True
-        if known.level == 0:
+        if known.depth == 0:
             return None not in self._tracker.changed[known.name]
         return self._tracker.digest(node, self._scan) == known.digest
 
@@ -424,7 +424,7 @@ class _Capture:
 
     def _older_twin(self, node: Node) -> str:
         layout = digests.layout(node)
-        for other in self._tracker.first_level() if layout is not None else ():
+        for other in self._tracker.from_set_up() if layout is not None else ():
             if other.cls is type(node.value) and other.layout == layout:
                 return other.name
         raise made_in_the_loops(node)
@@ -437,7 +437,7 @@ class _Capture:
             keeps_state = is_plain and key not in wanted and not self._exposure.holds_handle(value)
             if key not in wanted and not (loader and self._exposure.needs_its_place(value, keeps_state)):
                 continue
-            if known is not None and known.level and self._tracker.is_handed_down(known, key, value):
+            if known is not None and known.depth and self._tracker.is_handed_down(known, key, value):
                 continue
             path = slots.join(node.path, key)
             try:

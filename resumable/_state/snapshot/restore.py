@@ -191,7 +191,7 @@ class Restore:
     def _is_named(self, handler: Handler) -> bool:
         """Whether `state=` names the object, which asks for its load as a resume arrives."""
         node = self._scan.node(handler.target)
-        return self._named is None and node is not None and node.forced
+        return self._named is None and node is not None and node.is_given
 
     def _is_bulky(self, name: str) -> bool:
         return isinstance(self.records[name], WholeRecord | TableRecord)
