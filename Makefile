@@ -4,7 +4,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 QUICK := api cli habits identity loops pasts save_points settings variables warm_start
 
-.PHONY: demo lint quick test bench bounds gpu
+.PHONY: demo lint quick fast test thorough bench bounds gpu
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,12 @@ quick: lint
 test: lint
 	@# One more than the cores of a small machine, since many tests wait for a disk or a child.
 	$(BIN)/pytest -n 3 --dist worksteal
+
+fast: lint
+	$(BIN)/pytest -q -n 3 --dist worksteal -m "not slow"
+
+thorough: lint
+	EVERY_KILL_POINT=1 $(BIN)/pytest -n 3 --dist worksteal --timeout 1800
 
 bench: .venv/bench.installed
 	for name in saving pasts scopes checks overhead file_costs tf_costs jax_costs ranks faults peers; do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -225,6 +225,7 @@ class Job:
         engine.saver.writer.wait()
         if self._context.top is None or self._state.last_scan is None or self._context.top.loop.is_exhausted:
             return False
+        # A `stop_at` has saved where it left, so no checkpoint lies before that end.
         after = "" if self._context.top.loop.is_leaving else "".join(self._context.store.names()[-1:])
         ending = Ending(after, program.settings, self._context.steps())
         self._snapshot(FINAL, self._state.last_scan, [self._context.top], ending)

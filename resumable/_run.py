@@ -137,7 +137,10 @@ class Run:
 
     @property
     def id(self) -> str:
-        """Sixteen letters and digits that are the same in every launch and on every rank, as for a tracker's run."""
+        """Sixteen letters and digits that are the same in every launch and on every rank, as for a tracker's run.
+
+        On another rank than 0, it waits until rank 0 has entered the run.
+        """
         if self._location is None:
             raise WrongPlace("run.id is known only once the run's `with` block has been entered")
         self._id = self._id or await_id(Store(self._location))

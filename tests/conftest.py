@@ -1,4 +1,5 @@
 import gc
+import os
 
 import pytest
 from hypothesis import Phase, settings
@@ -21,6 +22,14 @@ def _as_in_a_new_process(tmp_path, monkeypatch):
     monkeypatch.delenv("RESUMABLE_BAR", raising=False)
     monkeypatch.delenv("RESUMABLE_ALLOW_INEXACT", raising=False)
     forget_earlier_runs()
+
+
+@pytest.fixture(autouse=True)
+def _without_waiting_for_the_disk(request, monkeypatch):
+    """Only a power cut needs `fsync`, and a kill does not. The tests of storage keep it, in their children too."""
+    if request.path.parent.name != "storage":
+        monkeypatch.setattr(os, "fsync", os.fstat)
+        monkeypatch.setenv("SPARE_FSYNC", "1")
 
 
 # Shrinking is slow where each example writes a checkpoint.

@@ -29,6 +29,8 @@ def run(request):
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv, sys.path[0] = request["argv"], str(Path(request["argv"][0]).parent)
+    if request["spares_fsync"]:
+        os.fsync = os.fstat
     if request["strict"]:
         warnings.simplefilter("error", resumable.InexactWarning)
     if request["unwrapped"]:
@@ -49,6 +51,10 @@ def serve():
     for module in [
         *sys.argv[1:],
         "resumable._run",
+        "resumable._discovery.frames",
+        "resumable._probe.agent",
+        "resumable_adapters.bars.log",
+        "resumable_adapters.bars.tqdm",
         "filelock",
         "pytimeparse2",
         "numpy.random",

@@ -138,6 +138,7 @@ class Child:
         self._imports, self._output = imports, Path(cwd, f"output-{next(_outputs)}.txt")
         self._output.touch()
         options = {"env": dict(env or {}), "unwrapped": unwrapped, "strict": strict}
+        options["spares_fsync"] = "SPARE_FSYNC" in os.environ
         self.pid = _ask(imports, argv=list(map(str, argv)), cwd=str(cwd), output=str(self._output), **options)
 
     @property
@@ -336,6 +337,11 @@ def assert_exact_without_the_probe(launch, cwd, items, points, expected):
     assert outcome(output, cwd) == expected, f"killed at {killed}, then stopped before {items[stopped]}"
 
 
+def kill_stride(stride):
+    """Where a launch is costly, a test kills at every so many save points. `make thorough` kills at all."""
+    return 1 if "EVERY_KILL_POINT" in os.environ else stride
+
+
 def assert_exact(folder, *argv, imports="python", stride=1, launcher=launcher, **options):
     """Kill the trainer at every save point, resume it in a new process, and compare with the unwrapped one.
 
@@ -353,6 +359,7 @@ def assert_exact(folder, *argv, imports="python", stride=1, launcher=launcher, *
     assert outcome(straight.output, folder / "straight") == expected, "wrapping alone changed the result"
     assert len(straight.points) > 2
     # All in a row, which takes one launch for each. A first launch must make a late save too: below, or here for ranks.
+    stride = kill_stride(stride)
     points = straight.points[stride // 2 :: stride]
     trials = [points] if is_one_process or len(points) == 1 else [points, [points[len(points) * 2 // 3]]]
     for number, kills in enumerate(trials):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import Crash
+from harness import Crash, kill_stride
 from resumable import InexactWarning, ResumeError, Run, loop
 from resumable._program.earlier_runs import forget_earlier_runs
 
@@ -61,7 +61,7 @@ def attempt(trainer, directory, crash_at=None, ignore=()):
 def assert_exact_at_every_step(trainer, is_coarse=False, stride=1, ignore=()):
     """No finished step is done again, unless the loop `is_coarse`: then some are."""
     expected, total, redone = attempt(trainer, None), Steps.ticks, 0
-    for step in range(1, total, stride):
+    for step in range(1, total, kill_stride(stride)):
         with pytest.raises(Crash):
             attempt(trainer, f"run-{step}", step, ignore)
         assert attempt(trainer, f"run-{step}", ignore=ignore) == expected, step

@@ -8,6 +8,8 @@ import pytest
 
 from harness import ENVIRONMENT, EXAMPLES, ISOLATED, ROOT, assert_exact, can_isolate, python_without
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 
 from harness import EXAMPLES, ROOT, TRAINERS, python_without, results
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 def fresh(python, folder, *requirements):

@@ -185,18 +185,24 @@ def loaded_variables(code: CodeType) -> frozenset[str]:
     return frozenset(name for it in steps for action, name in variable_uses(it) if action == "LOAD")
 
 
+#: What lies between `(a * b) % c` and its store in `table[self.row] = last = (a * b) % c`.
+_BEFORE_A_STORE = ("SWAP", "COPY", "EXTENDED_ARG", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
+
+
 def accumulated(code: CodeType) -> set[str]:
-    """The globals that `code` stores a sum or a difference in. `"."` stands for any attribute or item."""
+    """The globals that `code` stores the result of arithmetic in. `"."` stands for any attribute or item."""
     found = set()
     for inner in nested_code(code):
-        steps = [step for step in dis.get_instructions(inner) if step.opname not in ("SWAP", "EXTENDED_ARG")]
-        for step, store in pairwise(steps):
-            if step.opname != "BINARY_OP" or step.argrepr.rstrip("=") not in ("+", "-"):
-                continue
-            if store.opname == "STORE_GLOBAL":
-                found.add(store.argval)
-            elif store.opname in ("STORE_ATTR", "STORE_SUBSCR"):
+        is_computed = False
+        for step in dis.get_instructions(inner):
+            if is_computed and step.opname == "STORE_GLOBAL":
+                found.add(step.argval)
+            elif is_computed and step.opname in ("STORE_ATTR", "STORE_SUBSCR"):
                 found.add(".")
+            if step.opname == "BINARY_OP" and step.argrepr != "[]":
+                is_computed = True
+            elif not step.opname.startswith(_BEFORE_A_STORE):
+                is_computed = False
     return found
 
 

@@ -108,7 +108,10 @@ class _Values:
         return None
 
     def is_transparent(self, value: Any) -> bool | None:
-        """False for an object that its attributes cannot restore. True for one whose attributes are input data."""
+        """Whether an object's attributes are all there is to it.
+
+        False makes it a loss, which is warned of and keeps a resume from going on. True has them compared as input.
+        """
         return None
 
     def is_harmless(self, value: Any) -> bool | None:

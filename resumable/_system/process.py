@@ -123,7 +123,7 @@ def try_lease(descriptor: int) -> bool:
 
 
 def written_by_others(paths: Collection[str], job: Collection[int]) -> dict[str, bool]:
-    """Those that a process on this machine has open for writing, other than the `job`'s and their descendants.
+    """The paths that a process on this machine has open for writing, other than the `job`'s and their descendants.
 
     True for each whose holders all run the same command as this process.
     """

@@ -18,6 +18,7 @@ from resumable_adapters.torch.distributed import TorchTeam
 
 CASES = TRAINERS / "rank_cases.py"
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.timeout(150),
     pytest.mark.skipif(not can_isolate(), reason="needs `unshare` and `ip`, to keep torch's store on loopback"),
 ]

@@ -6,6 +6,8 @@ import pytest
 
 from harness import ISOLATED, can_isolate
 
+pytestmark = pytest.mark.slow
+
 
 def test_multi_worker_mirrored_strategy_resumes_exactly():
     if not can_isolate():

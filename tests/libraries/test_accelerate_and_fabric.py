@@ -15,6 +15,8 @@ from replaying import assert_exact_through_crashes, attempt
 from resumable._program.earlier_runs import forget_earlier_runs
 from trainers.stack_cases import LOADS, SAMPLES, trainer
 
+pytestmark = pytest.mark.slow
+
 ACCELERATE = """validated seedable+bf16+collated scaled workers persistent drawing dispatched+validated
 dispatched+workers stream stream+sharded stateful-stream stateful stateful+workers stateful+stateful-stream
 cycle""".split()

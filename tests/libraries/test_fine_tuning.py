@@ -7,6 +7,8 @@ import pytest
 from harness import EXAMPLES, Child, assert_skipped, items_in, launcher, results, watched
 from replaying import assert_exact_through_crashes, tick
 
+pytestmark = pytest.mark.slow
+
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 LOAD = """
 import sys, torch, peft, safetensors.torch, transformers, resumable

@@ -18,6 +18,8 @@ from drilling import forked_drill
 from harness import EXAMPLES, TRAINERS, Child, free_port, results, wait_until
 from resumable._tools.cli import main
 
+pytestmark = pytest.mark.slow
+
 TRACKED = TRAINERS / "tracked.py"
 #: Before the first checkpoint; after one; while a row is open; and once more before the next checkpoint.
 STOPS = ["SIGKILL train 2", "SIGKILL train 5", "SIGTERM validate 3", "SIGKILL train 11", "SIGKILL train 10", ""]

@@ -7,6 +7,8 @@ import pytest
 from drilling import forked_drill
 from harness import EXAMPLES, TRAINERS
 
+pytestmark = pytest.mark.slow
+
 
 def drilled(folder, setup, body, after="", options="", imports="torch+"):
     (folder / "train.py").write_text(

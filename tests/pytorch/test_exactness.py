@@ -4,6 +4,8 @@ import pytest
 
 from harness import TRAINERS, assert_exact
 
+pytestmark = pytest.mark.slow
+
 CASES = TRAINERS / "torch_cases.py"
 
 
@@ -60,7 +62,7 @@ CPU_ONLY = [
 
 @pytest.mark.parametrize("case", STATE + CPU_ONLY)
 def test_state(tmp_path, case):
-    assert_exact(tmp_path, CASES, case, imports="torch", stride=1 if case in ("end_of_epoch", "accumulation") else 2)
+    assert_exact(tmp_path, CASES, case, imports="torch")
 
 
 @pytest.mark.parametrize("case", ["accumulation", "awkward_module"])

@@ -7,6 +7,8 @@ import resumable
 from harness import EXAMPLES, Child, assert_exact, results
 from original_bars import ORIGINAL_BARS, with_original_bars
 
+pytestmark = pytest.mark.slow
+
 SMALL = {
     "quickstart.py": ["--epochs", 3, "--batch-size", 700],
     "pickled_trainer.py": ["--batches", 4, "--limit", 10],

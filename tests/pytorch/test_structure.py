@@ -14,6 +14,8 @@ from harness import TRAINERS, Crash, assert_exact
 from resumable import InexactWarning, ResumeError, Run, loop
 from resumable._program.earlier_runs import forget_earlier_runs
 
+pytestmark = pytest.mark.slow
+
 CASES = TRAINERS / "structure_cases.py"
 
 

@@ -98,7 +98,7 @@ def shrink(data):
 
 
 def test_a_body_that_changes_the_batch_size(caplog):
-    assert_exact_at_every_step(fit(each_step=shrink), is_coarse=True, stride=2)
+    assert_exact_at_every_step(fit(each_step=shrink), is_coarse=True)
     assert "the loop's body changes the batch size" in caplog.text
 
     def at_the_top_level(run, loop):

@@ -2,6 +2,8 @@ import pytest
 
 from harness import TRAINERS, assert_exact
 
+pytestmark = pytest.mark.slow
+
 CASES = TRAINERS / "tf_cases.py"
 
 

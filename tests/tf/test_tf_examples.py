@@ -3,6 +3,8 @@ import pytest
 from harness import EXAMPLES, assert_exact
 from original_bars import with_original_bars
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("has_own_bar", "stride"), [(False, 2), (True, 5)])
 def test_the_eager_trainer_is_exact(tmp_path, has_own_bar, stride):

@@ -17,6 +17,7 @@ TIME_IS_UP = 124  # as for timeout(1)
 
 class Schedule:
     def __init__(self, context: Context, is_busy: Callable[[], bool]) -> None:
+        """`is_busy` tells whether the last save is still being written."""
         self._context, self._is_busy = context, is_busy
         self._deadline = meter.clock() + context.options.max_time
         self._next_save = meter.clock() + context.options.every
@@ -27,6 +28,7 @@ class Schedule:
         self.stop: Stop | None = None
 
     def request_save(self, is_owed: bool = True) -> None:
+        """Saves at the next save point, even if that must wait for the writer. If it `is_owed`, a failure raises."""
         self._is_requested, self.is_owed = True, self.is_owed or is_owed
         self._context.wake_up()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import threading
 from collections import Counter
@@ -93,12 +94,13 @@ class Changes:
         self._changing: dict[str, _Until] = {}
         self._last_made = ""
         self._beating: threading.Thread | None = None
-        self._has_ended = threading.Event()
+        self._has_begun_beating, self._has_ended = threading.Event(), threading.Event()
 
     def give_up_space(self, needed: int = 0) -> bool:
         """The disk is full, and the space of the files that the program has removed must become free.
 
-        Returns whether any has. Nothing is given up if fewer than the `needed` bytes would be free even so.
+        Returns whether any has. Nothing is given up if fewer than the `needed` bytes would be free even so. Without
+        `needed` the journal has failed, so all its images go.
         """
         if not self.journal.has_a_budget:
             return False
@@ -196,7 +198,21 @@ class Changes:
     def _beat(self) -> None:
         if self._beating is None and not self._has_ended.is_set():
             self._beating = threading.Thread(target=self._keep_beating, name="resumable-journal", daemon=True)
-            self._beating.start()
+            # `start` waits for the new thread. In that, the collector may close a file, which needs the lock held here.
+            _thread.start_new_thread(self._start_beating, (self._beating,))
+
+    def _start_beating(self, thread: threading.Thread) -> None:
+        try:
+            thread.start()
+        finally:
+            self._has_begun_beating.set()
+
+    def _stop_beating(self) -> None:
+        self._has_ended.set()
+        if self._beating is not None and os.getpid() == self.process:
+            self._has_begun_beating.wait()
+            if self._beating.is_alive():
+                self._beating.join()
 
     def _keep_beating(self) -> None:
         while not self._has_ended.wait(BEAT):

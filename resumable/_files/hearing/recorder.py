@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,9 +31,7 @@ class Recorder(ChangesByPath, ChangesByDescriptor):
             with listening(self):
                 yield
         finally:
-            self._has_ended.set()
-            if self._beating is not None and os.getpid() == self.process:
-                self._beating.join()
+            self._stop_beating()
             self.settle(is_thorough=True)
             self._leave_maps()
             self.maps.forget()

@@ -20,7 +20,7 @@ from resumable._state.changes.proving import Proofs
 from resumable._state.codec.catalog import Catalog
 from resumable._state.codec.tree import IMMUTABLE, is_atom
 from resumable._state.scan import digests
-from resumable._state.scan.graph import Past, Scan
+from resumable._state.scan.graph import EarlierScans, Scan
 from resumable._state.scan.members import member_name
 from resumable._state.scan.reading import is_inline
 from resumable._state.scan.transient import forms
@@ -86,7 +86,7 @@ def same(old: Any, new: Any) -> bool:
     return is_equal and (type(old) is not float or math.copysign(1, old) == math.copysign(1, new))
 
 
-class Tracker(Past):
+class Tracker(EarlierScans):
     """Each open loop adds names: what was in reach when it began and had none yet.
 
     A replay reaches the same points with the same things at the same paths, so a name finds the
@@ -107,7 +107,7 @@ class Tracker(Past):
         self._texts: set[str] = set(os.environ.values())
         #: Other paths of objects from set-up, for a rerun that reaches one by another way first.
         self.aliases: dict[str, list[str]] = {}
-        #: Level-0 places that have ever differed, `None` being the whole content. One that has changed back
+        #: Places from set-up that have ever differed, `None` being the whole content. One that has changed back
         #: stays here, since replayed code may change it again.
         self.changed: dict[str, set[Key | None]] = {}
         #: By identity, objects whose class a checkpoint has chosen. Kept until the resume has arrived.
@@ -134,7 +134,10 @@ class Tracker(Past):
         return None if number is None else member_name(number)
 
     def find(self, name: str) -> Known | None:
-        """Looks up a known value by its name, or by any path that led to it when it was named."""
+        """Looks up a known value by its name, or by any path that led to it when it was named.
+
+        `model.head` is from set-up. `rows[0]<1>` was in reach as a loop at depth 1 began, and had no name before.
+        """
         if name in self._names:
             return self._names[name]
         for depth, (_, _, paths) in self._by_depth.items():
@@ -369,6 +372,7 @@ def _is_module(node: Node) -> bool:
 
 
 def _catalog(scan: Scan) -> Catalog:
+    """The classes and modules that a checkpoint may name: those that the program has imported or holds."""
     scopes = (node.value for node in scan.nodes if _is_module(node))
     imported = [value for scope in scopes for value in list(scope.namespace.values())]
     classes = {

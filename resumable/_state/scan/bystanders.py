@@ -213,7 +213,7 @@ def _has_changed(watched: _Watched, value: Any, now: _Look) -> bool:
 
 
 def _is_counted(watched: _Watched, value: Any) -> bool:
-    """Whether the library's code adds to the value, or to something in it."""
+    """Whether the library's code computes the value, or something in it, as it would a count or a seed."""
     members = [it for cls in type(value).__mro__ for it in vars(cls).values()]
     if any(type(it) is FunctionType and "." in accumulated(it.__code__) for it in members):
         return True

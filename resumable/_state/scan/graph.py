@@ -34,7 +34,7 @@ from resumable._state.scan.tables import Table
 _Visit = tuple[str, Any, Node | None, Key | None]
 
 
-class Past:
+class EarlierScans:
     """What earlier scans have learnt. This base class knows nothing, which suits the first scan."""
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class Scan:
         given: list[Scope],
         reach: Reach | None = None,
         ignore: Ignored | None = None,
-        past: Past | None = None,
+        earlier: EarlierScans | None = None,
         defers: Defers = lambda node: True,
         full: bool = False,
         itemized: bool = False,
@@ -77,7 +77,7 @@ class Scan:
         self.paths: dict[str, Node] = {}
         self.ignored: dict[str, Any] = {}
         self.dead: list[str] = []
-        self.ignore, self._past, self._defers = ignore or Ignored(), past or Past(), defers
+        self.ignore, self._earlier, self._defers = ignore or Ignored(), earlier or EarlierScans(), defers
         self._by_id: dict[int, Node] = {}
         self._scopes: dict[Scope, Node] = {}
         self._parts: dict[int, tuple[Node, str, Any]] = {}
@@ -86,7 +86,7 @@ class Scan:
         self._tables: list[Node] = []
         self._stand_ins: dict[int, reading.ValueWithAnOddMetaclass] = {}
         self._asked: set[Node] = set()
-        self.members = Members(self._past.members, self._by_id, self._past.named)
+        self.members = Members(self._earlier.members, self._by_id, self._earlier.named)
         self._ignored_variables = self.ignore.pin([*given, *self.reach.scopes])
         for scope in given:
             self._scope(scope)
@@ -138,10 +138,12 @@ class Scan:
         return self._scopes[scope]
 
     def _take(self, variables: Iterable[Variable]) -> None:
+        """Adds variables to their scopes, but for new ones that the code cannot read again."""
         for scope, name, value in variables:
             value = self._or_stand_in(value)
             node, key = self._scope(scope), ("name", name)
-            if name in scope.dead and not self._past.is_old(value):
+            if name in scope.dead and not self._earlier.is_old(value):
+                # A script's last `loss` is dead, but the user expects to find it in the checkpoint.
                 is_result = scope.module is not None and type(value) in (int, float, bool)
                 # Another object, such as a CSV writer, may still use it.
                 is_open_file = _is_open_file(value)
@@ -213,7 +215,7 @@ class Scan:
         if parent is not None:
             node.is_given = parent.is_given and parent.kind is not Kind.OBJECT and node.place is not None
             node.is_unnamed = parent.is_unnamed or (is_a(parent.value, set | frozenset) and not callable(value))
-        node.is_large = id(value) in self._past.large
+        node.is_large = id(value) in self._earlier.large
         try:
             handler = None if type(value) in (*reading.CONTAINERS, *weakref.ProxyTypes) else ask(Adapter.handler, value)
             if handler is not None:
@@ -309,7 +311,7 @@ class Scan:
                     self._waiting.append((f"{node.path}.params[{place}]", tensor, node, None))
             if not self._waiting and self._tables:
                 # An old container first: a new one that holds the same objects then only refers to them.
-                self._read_table(next((it for it in self._tables if self._past.is_old(it.value)), self._tables[0]))
+                self._read_table(next((it for it in self._tables if self._earlier.is_old(it.value)), self._tables[0]))
             elif not self._waiting:
                 self._waiting, self._in_sets = deque(self._in_sets), []
                 if not self._waiting:

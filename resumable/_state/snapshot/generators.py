@@ -7,14 +7,14 @@ from resumable._protocols import Handler, Role
 from resumable._records import Tree
 from resumable._state.base.scopes import Scope
 from resumable._state.codec.tree import freeze
-from resumable._state.scan.graph import Past, Scan
+from resumable._state.scan.graph import EarlierScans, Scan
 from resumable._state.scan.reading import Defers
 from resumable._state.snapshot.restore import load_object
 
 
-def scan_data(iterable: Any, past: Past | None = None, defers: Defers = lambda node: True) -> Scan:
+def scan_data(iterable: Any, earlier: EarlierScans | None = None, defers: Defers = lambda node: True) -> Scan:
     """What a data source holds, whether or not the program's variables lead to it."""
-    return Scan([Scope("<data>", "", {"data": iterable})], past=past, defers=defers)
+    return Scan([Scope("<data>", "", {"data": iterable})], earlier=earlier, defers=defers)
 
 
 def _generators(scan: Scan) -> dict[str, Handler]:

@@ -393,3 +393,24 @@ def test_a_file_that_another_thread_closes_during_a_save_does_not_end_the_job():
     write("Path(f'out/{i}').write_text(str(i))", set_up)
     child = go()
     assert (child.code, child.steps) == (0, 20), child.output
+
+
+def test_a_file_may_be_closed_in_the_journals_own_thread_as_that_starts(monkeypatch):
+    """The collector may run a finalizer there, before `Thread.start` has returned."""
+    start, closed = threading.Thread.start, threading.Event()
+
+    def write_and_close():
+        Path("other").write_text("text")
+        closed.set()
+
+    def start_after_a_finalizer(thread):
+        if thread.name == "resumable-journal":
+            start(threading.Thread(target=write_and_close))
+            assert closed.wait(10)
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_after_a_finalizer)
+    with resumable.Run("run", discover=False):
+        for _ in resumable.loop(range(2)):
+            Path("output").write_text("text")
+    assert closed.is_set()

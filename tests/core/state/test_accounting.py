@@ -153,7 +153,7 @@ def test_a_warning_comes_once_in_the_first_steps_and_its_remedy_works(tmp_path, 
     assert re.search(message, output.partition("step 1")[0]), output
     assert "lost: nothing" not in output or case in ("a log that is opened at each step", "a folder with a time stamp")
     assert output.count("InexactWarning") == 1 and results(output), output
-    assert_exact(tmp_path, write_script(tmp_path / "after", mended_set_up, mended_step or step), stride=7)
+    assert_exact(tmp_path, write_script(tmp_path / "after", mended_set_up, mended_step or step))
 
 
 def verdicts_now():
@@ -225,7 +225,7 @@ def test_it_does_not_matter_who_wrote_a_class_or_whether_it_is_callable(tmp_path
         "    def __call__(self): self.waited += 1; return self.waited"
     )
     set_up = f"sys.path.insert(0, {str(tmp_path / folder)!r}); import {module}; patience = {module}.Patience()"
-    assert_exact(tmp_path, write_script(tmp_path / "script", set_up, "readings.append(patience())"), stride=7)
+    assert_exact(tmp_path, write_script(tmp_path / "script", set_up, "readings.append(patience())"))
 
 
 @pytest.mark.parametrize(

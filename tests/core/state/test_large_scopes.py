@@ -94,7 +94,7 @@ def test_records_that_are_changed_shuffled_added_and_aliased_come_back(make, cou
                 totals.append(first)
         return totals, list(map(seen, data)), list(map(seen, picked))
 
-    assert_exact_at_every_step(trainer, stride=2)
+    assert_exact_at_every_step(trainer)
 
 
 def test_short_lists_of_records_and_a_growing_history_are_read_by_the_code_above_the_batches():

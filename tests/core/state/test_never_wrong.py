@@ -400,7 +400,7 @@ def test_a_source_that_depends_on_a_race_is_told_of_and_refused_and_the_remedy_w
         attempt(trainer(racing), "racing", crash_at=3)
     with pytest.raises(ResumeError, match=f"lacks something.*{remedy}"):
         attempt(trainer(racing), "racing")
-    assert_exact_at_every_step(trainer(mended), stride=2)
+    assert_exact_at_every_step(trainer(mended))
 
 
 # Clocks
@@ -473,6 +473,12 @@ def parameter(name):
         _readers["plain"], _is_set_up = float, 1
     _calls += 1
     return _store.values.setdefault(name, np.zeros(2)), _readers["plain"](_calls)
+
+_seeds = [7]
+
+def draw(handle):
+    _seeds[handle] = last = (_seeds[handle] * 48271 + 1) % 2**31
+    return last
 """
 TRAINER = """
 class Trainer:
@@ -511,7 +517,7 @@ SCRIPTS = {
         import library
         with resumable.Run("run", background=False):
             for step in resumable.loop(range(6), save_every=2):
-                library.parameter("mean")[0][:] += step
+                library.parameter("mean")[0][:] += step + library.draw(0)
                 step_done(step)
         print("result:", library.parameter("mean"))
         """,

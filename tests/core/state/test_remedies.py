@@ -269,7 +269,7 @@ def test_a_log_over_the_limit_becomes_a_file_for_each_epoch(monkeypatch):
 
     assert_warned_and_refused(with_one_file, "over the limit.*Give each epoch a file of its own", 5)
     os.unlink("all.txt")
-    assert_exact_at_every_step(with_a_file_for_each_epoch, stride=2)
+    assert_exact_at_every_step(with_a_file_for_each_epoch)
 
 
 # Sources and loops

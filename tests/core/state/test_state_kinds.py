@@ -18,7 +18,7 @@ from resumable._state.codec import sets
     context_and_thread_variables global_picked_by_name exception_that_is_replaced""".split(),
 )
 def test_comes_back(tmp_path, case):
-    assert_exact(tmp_path, TRAINERS / "state_cases.py", case, stride=9 if "many" in case or "long_chain" in case else 4)
+    assert_exact(tmp_path, TRAINERS / "state_cases.py", case, stride=9 if "many" in case or "long_chain" in case else 1)
 
 
 def churn(items, generator, steps):
