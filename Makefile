@@ -21,7 +21,9 @@ quick: lint
 
 test: lint
 	@# One more than the cores of a small machine, since many tests wait for a disk or a child.
-	$(BIN)/pytest -n 3 --dist worksteal
+	@# The core's tests come first and alone, since they are much quicker in processes without a framework.
+	$(BIN)/pytest -n 3 --dist worksteal tests/core
+	$(BIN)/pytest -n 3 --dist worksteal --ignore tests/core
 
 fast: lint
 	$(BIN)/pytest -q -n 3 --dist worksteal -m "not slow"

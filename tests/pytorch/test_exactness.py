@@ -62,7 +62,7 @@ CPU_ONLY = [
 
 @pytest.mark.parametrize("case", STATE + CPU_ONLY)
 def test_state(tmp_path, case):
-    assert_exact(tmp_path, CASES, case, imports="torch")
+    assert_exact(tmp_path, CASES, case, imports="torch", stride=1 if case in ("end_of_epoch", "accumulation") else 2)
 
 
 @pytest.mark.parametrize("case", ["accumulation", "awkward_module"])

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,6 +32,9 @@ def waiting_in_step_3(kind, **env):
     Path("hold").touch()
     trainer = Child([TRAINERS / "with_children.py", kind], Path.cwd(), env=env)
     trainer.wait_for("waiting")
+    # CPython misses a signal that comes in the instant before it blocks on a lock, until that wait ends.
+    wait_until(lambda: psutil.Process(trainer.pid).status() == psutil.STATUS_SLEEPING)
+    time.sleep(0.1)
     return trainer
 
 
