@@ -145,6 +145,7 @@ class LoopRecord(Struct):
     finished: list[tuple[str, SavedState]] = []
     counts: dict[str, Count] = {}  # the number of items of each finished inner loop
     tape: Tree = None  # see `_data/tape.py`
+    is_stored: bool = False  # its iterator is in the state, so its source is not read again
 
 
 class LoopHistory(Struct):

@@ -43,6 +43,11 @@ class Tape(Iterator[Any]):
         #: Whether a replay has met other items than the saved run did.
         self.has_other_items = False
 
+    @property
+    def runs_code(self) -> bool:
+        """Known once the source is open."""
+        return self._draws is not None
+
     def open(self) -> Iterator[Any]:
         """Opens the source. Returns this tape if the source must be recorded, and otherwise its own iterator."""
         self._attach(self._source.open())

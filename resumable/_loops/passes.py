@@ -166,6 +166,7 @@ class Pass:
                         self.is_exhausted = True
                 else:
                     item = supervisor.before_item(self)
+                    iterator = self.iterator  # a restore may have replaced it
             supervisor.ran_out(self)
         finally:
             supervisor.closed(self)

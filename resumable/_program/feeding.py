@@ -17,6 +17,7 @@ def owned_by(chain: Iterable[Level]) -> set[int]:
 
 def feeding(chain: list[Level]) -> set[int]:
     """The iterators that feed these loops, and that a replay brings to their places."""
+    chain = [level for level in chain if not (isinstance(level.bookmark, TapedBookmark) and level.bookmark.is_stored)]
     found = [it for level in chain for it in (level.loop.iterator, level.loop.spec.iterable) if is_a(it, Iterator)]
     bookmarks = (level.bookmark for level in chain if isinstance(level.bookmark, TapedBookmark))
     found += [bookmark.tape.iterator for bookmark in bookmarks if bookmark.tape]

@@ -19,7 +19,7 @@ from resumable._records import SavedState, Settings
 from resumable._state.base import in_flight
 from resumable._state.base.ignoring import Ignored
 from resumable._state.base.nodes import Node
-from resumable._state.base.scopes import GIVEN, HELD, Reach, Scope
+from resumable._state.base.scopes import GIVEN, HELD, LoopIterators, Reach, Scope
 from resumable._state.changes.orders import Orders, read_orders
 from resumable._state.changes.settings import Retrace, read_settings
 from resumable._state.changes.tracker import Tracker
@@ -36,7 +36,10 @@ from resumable._state.snapshot.restore import Restore
 
 
 class Program:
-    def __init__(self, options: Options, reach: Callable[[], Reach], ledger: Ledger) -> None:
+    def __init__(
+        self, options: Options, reach: Callable[[], Reach], ledger: Ledger, loops: Callable[[], LoopIterators]
+    ) -> None:
+        self._loops = loops
         self.ledger, self.ignore = ledger, Ignored(options.ignore)
         self._options, self._reach = options, reach
         self.tracker = Tracker()
@@ -48,6 +51,8 @@ class Program:
         self.in_reach: set[int] = set()
         self.code: list[tuple[CodeType, dict[str, Any]]] = []
         self.retrace: Retrace | None = None
+        #: The keys of the loops whose iterators have turned out not to be savable.
+        self.read_again: set[str] = set()
 
         #: In a resume, the paths of the generators that their owners' loads bring back.
         self.left_to_loads: set[str] = set()
@@ -76,10 +81,16 @@ class Program:
             given.append(self.surroundings)
         past = None if as_at_set_up else self.tracker
         last = self._bystanders.choose if as_at_set_up and full else self._bystanders.changed
-        scan = Scan(given, reach, self.ignore, past, defers or (lambda node: not full), full, self.is_itemized, last)
+        defers = defers or (lambda node: not full)
+        loops = self._loops() if self._options.discover else None
+        scan = Scan(given, reach, self.ignore, past, defers, full, self.is_itemized, last, loops)
         self.weights, self.generators = Weights(scan), Generators(scan)
         self.in_reach, self.code = {id(node.value) for node in scan.nodes}, reach.code
         return scan
+
+    @property
+    def sees_iterators(self) -> bool:
+        return self._options.discover
 
     def scan_whole(self, defers: Defers | None = None) -> Scan:
         """A full scan, once the work that the loops have handed to others is done. A rerun submits the rest again."""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from types import GeneratorType
+
 from msgspec.structs import replace
 
 from resumable._arrays import Array
 from resumable._consent import refuse_inexact, way_back
+from resumable._cpython.suspended import set_silent
 from resumable._engine.resuming.replay import SAME_DATA, refuse_change
 from resumable._engine.shared.context import Context
 from resumable._engine.shared.levels import Level
@@ -20,6 +23,7 @@ from resumable._program.program import Program
 from resumable._protocols import Role
 from resumable._records import Ending, RankRecord, Record, SavedState, TableRecord, WholeRecord, map_arrays
 from resumable._state.base import slots
+from resumable._state.base.nodes import Kind
 from resumable._state.changes.orders import put_in_order
 from resumable._state.changes.settings import SHAPE, VALUE, Difference, compare_settings, refuse_reuse, retrace
 from resumable._state.changes.tracker import Tracker
@@ -67,7 +71,9 @@ class ProgramResume(Resume):
 
     def _take_scan(self) -> Scan:
         scan, self.scan = self.scan, None
-        return self._program.scan() if scan is None else scan
+        scan = self._program.scan() if scan is None else scan
+        _set_silent(scan, True)
+        return scan
 
     # Before anything is changed
 
@@ -183,6 +189,7 @@ class ProgramResume(Resume):
         scan = self._program.scan()
         if not self._is_resized:  # else the shards are others now, and the user has consented to that
             self._refuse_differences(scan)
+        _set_silent(scan, False)
         accept_what_loads_left(self._program.tracker, scan, self.record.now)
         if are_weights_finite:
             self._program.health.note_healthy(scan)
@@ -193,6 +200,13 @@ class ProgramResume(Resume):
         if paths:
             cause = f"after the restore, {listed(paths)} is not as {self._checkpoint.name} has it"
             refuse_inexact(cause, _mirroring(self.record.now, paths), page="failed-check")
+
+
+def _set_silent(scan: Scan, is_silent: bool) -> None:
+    """A generator that a restore replaces is one that never ended in the saved run. So it must not clean up."""
+    for node in scan.nodes:
+        if type(node.value) is GeneratorType and node.kind is Kind.REDUCED:
+            set_silent(node.value, is_silent)
 
 
 def _has_shards(record: Record) -> bool:

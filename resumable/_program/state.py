@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from resumable._arrays import Array
+from resumable._cpython.looking import is_a
 from resumable._engine.shared.context import Context, Phase
 from resumable._engine.shared.levels import Level
 from resumable._engine.shared.parts import Bookmark, Taken
@@ -15,9 +16,10 @@ from resumable._engine.shared.state import Resume, State
 from resumable._loops.passes import Pass
 from resumable._migration.resuming import OlderResume
 from resumable._program import warm_start
-from resumable._program.bookmark import TapedBookmark
+from resumable._program.bookmark import TapedBookmark, may_be_stored
 from resumable._program.earlier_runs import EarlierRuns
 from resumable._program.files.keeper import Files
+from resumable._program.passes import TOP_SOURCE, PassIterators
 from resumable._program.program import Program
 from resumable._program.resuming import ProgramResume
 from resumable._program.taking import Taker
@@ -36,7 +38,8 @@ _OUT_OF_REACH = "its data keeps state from pass to pass, but is out of discovery
 class ProgramState(State):
     def __init__(self, context: Context, reach: Callable[[], Reach]) -> None:
         self._context = context
-        self.program = Program(context.options, reach, context.ledger)
+        self._top_source: dict[str, Any] = {}
+        self.program = Program(context.options, reach, context.ledger, self._iterators)
         self.files = Files(context.store, self.program, context.options.keep, context.wake_up)
         self.taker = Taker(context, self.program, self.files)
         self.earlier_runs = EarlierRuns(context, self.program)
@@ -46,6 +49,9 @@ class ProgramState(State):
         self._baselines: weakref.WeakKeyDictionary[Pass, tuple[Tracker, Scan]] = weakref.WeakKeyDictionary()
         self._selections: weakref.WeakKeyDictionary[Pass, list[Any]] = weakref.WeakKeyDictionary()
         self._sources: dict[str, Callable[[], Any]] = {}
+
+    def _iterators(self) -> PassIterators:
+        return PassIterators(list(self._context.levels.values()), self._top_source)
 
     def take(self, chain: list[Level]) -> Taken:
         return self.taker.for_checkpoint(chain)
@@ -98,7 +104,11 @@ class ProgramState(State):
     def before_iter(self, loop: Pass) -> None:
         if loop.parent is not None:
             self._selections[loop] = selections(loop.spec.iterable)
-        elif self._resuming() is None:
+            return
+        self._top_source.clear()
+        if may_be_stored(loop) and is_a(loop.spec.iterable, Iterator):
+            self._top_source[TOP_SOURCE] = loop.spec.iterable
+        if self._resuming() is None:
             self._baselines[loop] = self.program.baseline()
 
     def bookmark(self, loop: Pass) -> Bookmark:
@@ -143,6 +153,7 @@ class ProgramState(State):
             self.program.tracker.leave(loop.depth)
             return
         self.program.weights_stamp()  # a last look at the weights, while the loop's function is still running
+        self._top_source.clear()
         self.last_scan = self.program.scan(full=not loop.is_exhausted)
 
     def begin_past(self, depth: int, key: str = "") -> None:

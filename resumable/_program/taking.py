@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -16,15 +16,18 @@ from resumable._errors import listed, notify
 from resumable._plugins import adapters, ask
 from resumable._program.feeding import feeding, owned_by
 from resumable._program.files.keeper import Files
+from resumable._program.passes import PassIterators
 from resumable._program.program import Program
 from resumable._progress import Progress
 from resumable._protocols import Adapter, Guard, Role
 from resumable._records import Ending, ObjectRecord, RankRecord
+from resumable._state.base.scopes import PASSES
 from resumable._state.changes.tracker import Tracker
 from resumable._state.checks import report
 from resumable._state.checks.verdicts import Account, LateModules, stale_traces
 from resumable._state.codec.rewriting import may_be_in
 from resumable._state.scan.graph import Scan
+from resumable._state.scan.reading import Defers
 from resumable._state.scan.selections import holds_unnamed_members
 from resumable._state.snapshot.capture import Captured, capture
 from resumable._state.snapshot.references import with_references
@@ -63,16 +66,16 @@ class Taker:
     def for_checkpoint(self, chain: list[Level]) -> Taken:
         self._files.prepare()
         guards = self._guards() if self._context.options.background else []
-        return self._now(self._program.scan_whole(), chain, guards)
+        return self._now(*self._scan_and_capture(lambda scan: owned_by(chain)), chain, guards)
 
     def for_rehearsal(self, chain: list[Level]) -> Taken:
         chain[-1].loop.source.position()  # this call makes the source update its `owned`
-        return self._now(self._program.scan_whole(defers=self._program.tracker.is_costly_input), chain, [])
+        defers = self._program.tracker.is_costly_input
+        return self._now(*self._scan_and_capture(lambda scan: owned_by(chain), defers), chain, [])
 
     def for_past(self, chain: list[Level], is_start: bool) -> Taken:
-        scan = self._program.scan_whole()
-        skip = _logs(scan) | (owned_by(chain) if is_start else set())  # the journal takes the logs back
-        captured = self._capture(scan, skip)
+        owned = owned_by(chain) if is_start else set()
+        _, captured = self._scan_and_capture(lambda scan: _logs(scan) | owned)  # the journal takes the logs back
         return _Past(captured.saved, captured=captured)
 
     def for_snapshot(self, scan: Scan, chain: list[Level], ending: Ending | None, tracker: Tracker | None) -> Save:
@@ -92,8 +95,21 @@ class Taker:
         self._program.replacements.watch(scan, only_containers=True)  # the first step may have put arrays in them
         return capture(self._program.tracker, scan, skip)
 
-    def _now(self, scan: Scan, chain: list[Level], guards: list[Guard]) -> Taken:
-        captured = self._capture(scan, owned_by(chain))
+    def _scan_and_capture(
+        self, skip: Callable[[Scan], set[int]], defers: Defers | None = None
+    ) -> tuple[Scan, Captured]:
+        """A loop whose iterator cannot be saved will be read again, and the state is then taken without it."""
+        scan = self._program.scan_whole(defers)
+        captured = self._capture(scan, skip(scan))
+        loops = scan.scopes().get(PASSES)
+        if not isinstance(loops, PassIterators):
+            return scan, captured
+        unstorable = loops.unstorable(scan, captured, self._program.tracker.catalog)
+        for bookmark in unstorable:
+            bookmark.read_again_instead()
+        return self._scan_and_capture(skip, defers) if unstorable else (scan, captured)
+
+    def _now(self, scan: Scan, captured: Captured, chain: list[Level], guards: list[Guard]) -> Taken:
         for level in chain[1:]:
             if holds_unnamed_members(level.loop.spec.iterable, scan):
                 return Taken(captured.saved, unfindable=level.loop.depth)

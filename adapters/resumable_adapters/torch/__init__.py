@@ -21,7 +21,7 @@ from resumable_adapters.torch import (
     tensors,
 )
 from resumable_adapters.torch.compiling import compiler
-from resumable_adapters.torch.data import loaders, workers
+from resumable_adapters.torch.data import iterators, loaders, workers
 
 #: Compilers, profilers, streams and process groups: no result depends on their state.
 _MACHINERY = tuple(
@@ -61,10 +61,10 @@ class TorchAdapter(Adapter):
             return generators.GeneratorHandler(value)
         if issubclass(cls, DataLoader):
             return loaders.LoaderHandler(value)
-        return tensors.SparseHandler(value) if tensors.is_sparse(value) else None
+        return tensors.SparseHandler(value) if tensors.is_sparse(value) else iterators.handler(value)
 
     def is_transparent(self, value: Any) -> bool | None:
-        return False if workers.is_iterator(value) else issubclass(type(value), Dataset | Sampler) or None
+        return False if workers.is_unreadable_iterator(value) else issubclass(type(value), Dataset | Sampler) or None
 
     def is_harmless(self, value: Any) -> bool | None:
         module = value.__globals__.get("__name__") if type(value) is FunctionType else type(value).__module__
@@ -100,6 +100,8 @@ class TorchAdapter(Adapter):
     def reduce(self, value: Any) -> Any | None:
         if value is torch.default_generator:
             return ["global"]
+        if type(value) is workers.Workers:
+            return ["workers"]
         if type(value) is torch.Generator:
             return ["generator", devices.saved_name(value.device), value.get_state().numpy()]
         return tensors.reduce(value) or parametrized.reduce(value)
@@ -107,6 +109,8 @@ class TorchAdapter(Adapter):
     def rebuild(self, data: Any) -> Any:
         if data[0] == "global":
             return torch.default_generator
+        if data[0] == "workers":
+            return workers.blank()
         if data[0] == "generator":
             return torch.Generator(devices.named(data[1])).set_state(torch.from_numpy(data[2].copy()))
         return parametrized.rebuild(*data[1:]) if data[0] == "parametrized" else tensors.rebuild(data)

@@ -34,7 +34,7 @@ class Pasts:
         elif not self._forecast.is_leaf(loop):
             self._forecast.begin_costs(loop)
             past = self._take(level, is_start=True, is_being_saved=is_being_saved)
-        if past is not None:
+        if past is not None and (level.parent is None or level.source_problem() is None):
             level.start, level.inner_obstacle = Start(level.record(), past), None
             self._state.begin_past(loop.depth)
 

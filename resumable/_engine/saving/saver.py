@@ -134,8 +134,11 @@ class Saver:
 
     def _draft(self, chain: list[Level]) -> Save:
         self._check_pasts(chain)
-        last = replace(chain[-1].record(), exhausted=chain[-1].loop.is_exhausted)
+        problem, last = chain[-1].source_problem(), chain[-1].record()
         now = self._state.take(chain)
+        if problem is None and chain[-1].source_problem() is not None and not chain[-1].loop.is_exhausted:
+            raise PutOff  # it has only now turned out that its source must be read again. The next item deals with that
+        last = replace(chain[-1].record() if last.is_stored else last, exhausted=chain[-1].loop.is_exhausted)
         self._put_off_if_that_helps(now, chain)
         record = RankRecord(now.saved, [*map(_outer_loop, chain[:-1]), last], self._context.histories, lost=now.tell())
         return now.to_save(record, [level.loop.progress() for level in chain])

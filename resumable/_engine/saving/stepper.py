@@ -73,7 +73,7 @@ class Stepper:
 
     def _check_source(self, level: Level) -> None:
         """If the source could not be replayed, an inner loop loses its save points, and the top-level loop warns."""
-        if level.bookmark is None or (problem := level.bookmark.problem()) is None:
+        if (problem := level.source_problem()) is None:
             return
         if level.parent is not None:
             level.lose_save_points(Obstacle.SOURCE)
@@ -99,6 +99,9 @@ class Stepper:
     def _rehearse(self, level: Level) -> None:
         try:
             self._saver.rehearse(level.chain())
+            self._check_source(level)  # which may have turned out not to be savable
+            if not level.can_save:
+                raise PutOff
         except PutOff:
             if not level.can_save:
                 raise

@@ -116,6 +116,9 @@ class Level:
         """Whether every rank can be trusted to run this loop."""
         return self.parent is None or (self.parent.is_run_by_all and (self.trains or self.weights_stamp is None))
 
+    def source_problem(self) -> str | None:
+        return None if self.bookmark is None else self.bookmark.problem()
+
     def record(self) -> LoopRecord:
         """Where the pass stands, before its next fetch."""
         assert self.bookmark is not None

@@ -12,6 +12,8 @@ from resumable._consent import Line
 GIVEN = "<state>"
 #: The scope of values that a save must hold for a replay, though no variable may have them any more.
 HELD = "<held>"
+#: The scope of the open loops' own iterators, by their keys.
+PASSES = "<passes>"
 
 
 class Scope:
@@ -52,6 +54,14 @@ class Scope:
     def cell(self, name: str) -> CellType | None:
         """The cell through which a closure would share the variable."""
         return None
+
+
+class LoopIterators(Scope):
+    """The iterators that the open loops draw from, as far as a checkpoint is to hold them."""
+
+    def is_read_again(self, iterator: Any) -> bool:
+        """Whether a resume brings it to its place by reading it from the start."""
+        return False
 
 
 class Variable(NamedTuple):

@@ -29,6 +29,7 @@ from resumable._state.base import in_flight, slots
 from resumable._state.base.slots import DEAD_PROXY
 from resumable._state.builtin import caches, files
 from resumable._state.codec.tree import is_atom, listed
+from resumable._state.iterators import live
 
 #: What the pickle protocol may name. None of these calls a function that it is given, as `map` would.
 _CONSTRUCTORS: dict[str, Any] = {
@@ -74,6 +75,8 @@ def _is_inert(maker: Any, arguments: tuple[Any, ...]) -> bool:
     """Whether the call, and iterating what it makes, runs no other code than the `__next__` of an iterator."""
     if maker in (functools.partial, operator.itemgetter, itertools.repeat):
         return True
+    if maker in (itertools.product, itertools.combinations, itertools.permutations):  # these read their sources at once
+        return all(type(argument) in (tuple, int) for argument in arguments)
     is_iterable = [
         (defines(type(it), "__iter__") or defines(type(it), "__getitem__")) and not is_a(it, Iterator)
         for it in arguments
@@ -85,7 +88,7 @@ def _is_inert(maker: Any, arguments: tuple[Any, ...]) -> bool:
 def _is_over(name: str, arguments: tuple[Any, ...], state: Any) -> bool:
     """Whether this is how an iterator that has run out describes itself."""
     if name == "islice":
-        return arguments[1:] == (0,)
+        return arguments[1:] == (0,) and not state
     return name in ("iter", "reversed", "chain") and state is None and not any(map(operator.length_hint, arguments))
 
 
@@ -170,6 +173,8 @@ class StandardAdapter(Adapter):
         return _by_pickle_protocol(value) if is_iterator or cls in _CONSTRUCTORS.values() else None
 
     def rebuild(self, data: Any) -> Any:
+        if live.is_data(data):
+            return live.rebuild(data)
         match data:
             case ["call", name, tuple(arguments), state] if _is_inert(_CONSTRUCTORS[name], arguments):
                 made = _CONSTRUCTORS[name](*arguments)
@@ -235,6 +240,8 @@ class StandardAdapter(Adapter):
         raise ValueError("unknown or malformed Python value")
 
     def refill(self, value: Any, data: Any) -> bool:
+        if live.is_data(data):
+            return live.refill(value, data)
         match data:
             case ["cache", _, _, _, entries] if caches.is_users(value):
                 caches.fill(value, listed(entries))
@@ -251,7 +258,7 @@ class StandardAdapter(Adapter):
                 vars(value).clear()
                 vars(value).update(attributes)
             case ["spent"] if type(value) is types.GeneratorType:
-                value.close()
+                return value.gi_frame is None  # to close it would run its `finally` blocks again
             case _:
                 # A value that is already in the saved state must not be replaced, since a running loop may hold it.
                 found = self.reduce(value)

@@ -10,12 +10,16 @@ import numpy as np
 
 from resumable._arrays import Array, LiveArray
 from resumable._errors import Unstorable
+from resumable._plugins import ask
+from resumable._protocols import Adapter
 from resumable._records import Tree
 from resumable._state.base.windows import WINDOWS, as_seen
 from resumable._state.builtin.ndarrays import as_numpy
 from resumable._state.codec import columns
 from resumable._state.codec.catalog import Catalog
 from resumable._state.codec.tree import Decoder, Encoder, atom_parts
+from resumable._state.iterators import live as iterators
+from resumable._state.iterators.reentry import NoWayIn
 
 _MAPPINGS = ("dict", "OrderedDict", "Counter")
 
@@ -33,6 +37,14 @@ class _LiveItems(NamedTuple):
 class _OneLevel(Encoder):
     def __init__(self, catalog: Catalog) -> None:
         super().__init__(reference=_Live, catalog=catalog)
+
+    def content(self, value: Any, path: str = "", depth: int = 0) -> Any:
+        if not iterators.is_live(value) or ask(Adapter.reduce, value) is not None:
+            return super().content(value, path, depth)
+        try:
+            return self.reduced(("python", iterators.as_data(value)), path, depth)
+        except NoWayIn as reason:
+            raise Unstorable(str(reason)) from None
 
     def _frozen(self, value: frozenset[Any], path: str, depth: int) -> Any:
         return {"frozenset": self._items(value, path, depth)}

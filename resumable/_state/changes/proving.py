@@ -7,10 +7,11 @@ from typing import Any
 
 from resumable._errors import ResumeError, Unstorable
 from resumable._records import Record, TableRecord, Tree, whole_of
-from resumable._state.base.nodes import Node
+from resumable._state.base.nodes import Kind, Node
 from resumable._state.changes.matching import Matcher
 from resumable._state.codec.catalog import Catalog
 from resumable._state.codec.tree import Decoder
+from resumable._state.iterators import live
 
 _REMEDY = "Keep it as plain data, such as a dictionary"
 
@@ -34,6 +35,8 @@ def _recipes(record: Record, node: Node) -> list[tuple[Tree, type | None]]:
         return [(group[2], None) for group in record.table[1] if _has_tag(group[2], "instance")]
     if _has_tag(record.shell, "instance"):
         return [(record.shell, type(node.value))]
+    if node.kind is Kind.REDUCED and node.content and live.is_data(node.content[1]):  # reading it has proved that
+        return []
     # A second copy of a large one might not fit in memory.
     whole = whole_of(record)
     return [(whole, type(node.value))] if _has_tag(whole, "foreign") and not node.is_large else []

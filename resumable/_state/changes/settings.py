@@ -24,6 +24,7 @@ from resumable._state.base.clock import is_clock_reading, is_stamped_output
 from resumable._state.base.nodes import Kind, Node
 from resumable._state.changes.tracker import Tracker
 from resumable._state.codec.tree import is_atom
+from resumable._state.iterators import live
 from resumable._state.scan import reading
 from resumable._state.scan.graph import Scan
 
@@ -106,11 +107,22 @@ class _Reader:
         self._visited.add((node, is_given))
         if self._note_if_data(node, kind):
             return ()
+        if node.kind is Kind.REDUCED and node.content and live.is_data(node.content[1]):
+            return self._held_by_iterator(node, kind)
         if (config := ask(Adapter.settings, value)) is not None:
             for name, item in config.items():
                 self._note(f"{node.path}.{name}", SETTING, _shown(item))
             return ()
         return self._places(node, kind) if type(value) is not types.FunctionType else ()
+
+    def _held_by_iterator(self, node: Node, kind: str) -> Iterator[tuple[str, Any, str]]:
+        """A resume gives a generator its saved arguments. So with `batches(data, size=64)` for 32, the data differs."""
+        if kind == _UNREAD:
+            return
+        for name, value in live.arguments(node.content[1]).items():
+            if is_atom(value) and not is_clock_reading(value):
+                self._note(f"{node.path}.{name}", DATA, _shown(value))
+        yield from ((path, item, VALUE) for path, item in node.links.items() if not callable(item))
 
     def _note_plain(self, path: str, value: Any, kind: str) -> None:
         if not is_clock_reading(value):

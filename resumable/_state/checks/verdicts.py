@@ -6,6 +6,7 @@ import enum
 import re
 from collections.abc import Collection, Iterator
 from itertools import takewhile
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from resumable._state.scan.graph import Scan
 from resumable._state.snapshot.capture import Captured
 
 _WRAP = "Hold it in an object whose state_dict and load_state_dict look after it"
+_FROM_A_CLASS = "Use resumable.cycle(data) in its place"
 _INDICES = re.compile(r"\[\d+\]|<\d+>|\{\d+\}")
 
 
@@ -98,9 +100,10 @@ class Account:
         reason, remedy, page, culprit = loss.reason, loss.remedy or _WRAP, loss.page, node
         iterator = self._iterators.of(node)
         if iterator is not None and node.kind in (Kind.OPAQUE, Kind.SEALED):
-            culprit, reason = iterator, f"{iterator.path} is a live iterator, whose position cannot be saved"
-            page = "live-iterator"
-            remedy = "Use resumable.cycle(data) in its place"
+            culprit, page, remedy = iterator, "live-iterator", _FROM_A_CLASS
+            reason = f"{iterator.path} is a live iterator, whose position cannot be saved"
+            if node is not iterator or type(node.value) is GeneratorType:
+                reason += f": {loss.reason}"
         if files.is_open_for_writing(culprit.value) and node.kind in (Kind.OPAQUE, Kind.SEALED):
             reason, remedy, page = f"{culprit.path} is a file that is held open for writing", RECIPE, "files"
         path = _ignorable(node, loss.place) if loss.place else _ignorable(culprit)

@@ -33,6 +33,7 @@ from resumable._state.base.thresholds import MAX_DEPTH, MOST_NAMED_PAIRS, PACKED
 from resumable._state.base.windows import WINDOWS, make_windows
 from resumable._state.codec import columns, sets
 from resumable._state.codec.catalog import Catalog, address
+from resumable._state.iterators import live
 
 MAX_PIECES_BYTES = 4 << 30
 
@@ -341,6 +342,8 @@ class Decoder:
     def _foreign(self, payload: Any, depth: int) -> Any:
         (name, tree), before = payload, self._stand_ins
         adapter, data = adapter_named(name), self.foreign_data(tree, depth)
+        if name == "python" and live.is_data(data) and self.catalog is not None and not self._has_records:
+            raise ValueError("an object's state may not hold an iterator that runs code")
         # Python's own values include callables, which nothing may get from a file that is only being read.
         is_plain = self._stand_ins == before and (self.catalog is not None or name != "python")
         return adapter.rebuild(listed(data) if name == "python" else data) if adapter and is_plain else data

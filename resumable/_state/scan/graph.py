@@ -19,10 +19,11 @@ from resumable._protocols import Adapter, Handler
 from resumable._state.base import maps, slots
 from resumable._state.base.ignoring import Ignored, ends_in
 from resumable._state.base.nodes import Kind, Node
-from resumable._state.base.scopes import GIVEN, Reach, Scope, Variable
+from resumable._state.base.scopes import GIVEN, LoopIterators, Reach, Scope, Variable
 from resumable._state.base.slots import Key
 from resumable._state.base.thresholds import LONGEST_PATH, MAX_DEPTH
 from resumable._state.codec.tree import IMMUTABLE, is_atom
+from resumable._state.iterators import live
 from resumable._state.scan import reading
 from resumable._state.scan.bulk import is_bulky
 from resumable._state.scan.members import Members, Numbering
@@ -55,7 +56,8 @@ class Scan:
     A variable that cannot be read again is left out, unless its value is from before the loops: that may be
     held elsewhere too. A large value is left unread if `defers` says so. A `full` scan is one for a save.
     An `itemized` scan counts only long containers as large, and not bulky ones, as format 1 did. `last` gives one
-    more scope once all else has been found, so that nothing which the others reach is named after it.
+    more scope once all else has been found, so that nothing which the others reach is named after it. The same
+    holds for the iterators of the `loops`.
     """
 
     def __init__(
@@ -68,6 +70,7 @@ class Scan:
         full: bool = False,
         itemized: bool = False,
         last: Callable[[Scan], Scope] | None = None,
+        loops: LoopIterators | None = None,
     ) -> None:
         maps.look_anew()
         self.is_full, self._is_itemized = full, itemized
@@ -86,6 +89,7 @@ class Scan:
         self._tables: list[Node] = []
         self._stand_ins: dict[int, reading.ValueWithAnOddMetaclass] = {}
         self._asked: set[Node] = set()
+        self._loops = loops
         self.members = Members(self._earlier.members, self._by_id, self._earlier.named)
         self._ignored_variables = self.ignore.pin([*given, *self.reach.scopes])
         for scope in given:
@@ -97,6 +101,9 @@ class Scan:
             self._take(self.reach.follow(code, namespace))
         self._drain()
         self._finish()
+        if loops is not None:
+            self._scope(loops)
+            self._finish()
         if last is not None and self.reach.running:
             count = len(self.nodes)
             self._scope(last(self))
@@ -222,6 +229,8 @@ class Scan:
                 return self._add_object(node, handler)
             if id(value) in self._parts:
                 self._make_part(node)
+            elif self._is_read_again(value):
+                node.reason = "which a resume reads again"
             else:
                 node.is_bulky = self._is_bulky(node)
                 reading.read(node, self._defers)
@@ -229,6 +238,11 @@ class Scan:
             node.give_up_after(error)
         self._enter(node)
         return node
+
+    def _is_read_again(self, value: Any) -> bool:
+        if self._loops is None or not live.is_live(value) or not self._loops.is_read_again(value):
+            return False
+        return ask(Adapter.reduce, value) is None
 
     def _is_bulky(self, node: Node) -> bool:
         if self._is_itemized or not is_bulky(node.value, self.ignore.names):

@@ -27,6 +27,8 @@ from resumable._state.base.thresholds import COUNTED_DEPTH, LARGE_BYTES, LARGE_I
 from resumable._state.builtin.harmless import is_harmless
 from resumable._state.codec.catalog import address
 from resumable._state.codec.tree import is_atom, is_atom_type
+from resumable._state.iterators import live
+from resumable._state.iterators.reentry import NoWayIn
 
 CONTAINERS = (dict, list, deque, set, frozenset, tuple, bytearray)
 #: What lives outside the process, or runs beside it. No attribute can bring such a thing back.
@@ -94,8 +96,24 @@ def read(node: Node, defers: Defers) -> None:
         _link(node, **{name: getattr(value, name, None) for name in ("fget", "fset", "__func__", "func")})
     elif node.is_large and defers(node):  # an earlier scan reduced it and found it large
         node.kind, node.is_deferred = Kind.REDUCED, True
-    elif not _read_reduced(node):
+    elif _read_reduced(node):
+        return
+    elif live.is_live(value):
+        _read_iterator(node)
+    else:
         _read_object(node, defers)
+
+
+def _read_iterator(node: Node) -> None:
+    try:
+        data = live.as_data(node.value)
+    except NoWayIn as reason:
+        # One that has not begun need not be saved, as long as it stays so.
+        node.kind = Kind.OPAQUE if node.value.gi_suspended or node.value.gi_running else Kind.SEALED
+        node.reason = f"which {reason}"
+        return
+    node.kind, node.content = Kind.REDUCED, ("python", data)
+    node.links |= {path: item for path, item in live.held_by(data, node.path).items() if not is_atom(item)}
 
 
 def _link(node: Node, **linked: Any) -> None:

@@ -43,6 +43,7 @@ from resumable._state.changes.self_loading import SelfLoading, position_of
 from resumable._state.changes.tracker import Known, Tracker, hold
 from resumable._state.codec import sets
 from resumable._state.codec.tree import Encoder, freeze
+from resumable._state.iterators import live
 from resumable._state.scan import digests, reading
 from resumable._state.scan.graph import Scan
 from resumable._state.scan.views import find_views
@@ -273,7 +274,8 @@ class _Capture:
         if node.kind is Kind.OPAQUE:
             raise Unstorable(f"{node.described}, {node.reason}")
         if node.kind is Kind.SEALED and not self._is_unchanged(node, known):
-            raise Unstorable(f"{node.described}, whose state is in C and cannot be brought back")
+            reason = node.reason or "whose state is in C and cannot be brought back"
+            raise Unstorable(f"{node.described}, {reason}")
 
     def _record(self, head: _Head, node: Node, known: Known | None, is_whole: bool) -> Record:
         """A record of the right kind, with what the node holds outside its places."""
@@ -513,7 +515,7 @@ class _Capture:
         unrecorded = [node for node in self._names if node.kind is Kind.HARMLESS and node not in self._records]
         for node in unrecorded:
             holders = (holder for holder in self._referrers[node] if not isinstance(holder.value, reading.CONTAINERS))
-            if any(holder in self._names for holder in holders):
+            if any(holder in self._names or live.is_live(holder.value) for holder in holders):
                 self._lose(node, made_in_the_loops(node))
 
     def _drop_incomplete(self, kept: set[Node]) -> None:

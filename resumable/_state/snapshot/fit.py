@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from resumable._arrays import Array
+from resumable._cpython.looking import defines
 from resumable._errors import Mismatch, ResumeError
 from resumable._protocols import Handler, Role
 from resumable._records import ObjectRecord, RankRecord, Record, ScopeRecord, Tree, whole_of
@@ -71,8 +72,16 @@ def _refuse_new_objects(saved: RankRecord, scan: Scan) -> None:
     for node, handler in scan.objects():
         # Format 1 was written without looking into libraries' objects.
         was_in_reach = not node.is_bystander and (saved.format != 1 or len(node.head) == 2)
+        was_in_reach &= saved.format is None or not _is_under_an_iterator(node)
         if was_in_reach and first_objects.isdisjoint(node.aliases) and handler.role <= Role.PLAIN and handler.state():
             raise _refusal(node.path, f"the checkpoint has nothing, the program has a {node.type_name}", node.path)
+
+
+def _is_under_an_iterator(node: Node | None) -> bool:
+    """Formats 1 and 2 did not look into those."""
+    while node is not None and not defines(type(node.value), "__next__"):
+        node = node.parent
+    return node is not None
 
 
 def _check_replaced(record: Record, tracker: Tracker) -> None:

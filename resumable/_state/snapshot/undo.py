@@ -35,7 +35,9 @@ class Undo:
             known = tracker.known(node)
             if known and known.digest and not node.is_large and node.kind in (Kind.ARRAY, Kind.WHOLE, Kind.REDUCED):
                 with suppress(Exception):  # then no checkpoint holds it either, and the run says so
-                    self._contents[known.name] = encoder.content(node.value)
+                    is_reduced = node.kind is Kind.REDUCED
+                    tree = encoder.reduced(node.content, "") if is_reduced else encoder.content(node.value)
+                    self._contents[known.name] = tree
 
     def first_state(self, tracker: Tracker, scan: Scan) -> SavedState:
         """The first value of every small thing that has changed."""

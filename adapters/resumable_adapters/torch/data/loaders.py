@@ -130,8 +130,7 @@ class _Replayed(Source):
 
     def open(self) -> Iterator[Any]:
         self._batch_size = _batch_size(self.iterable)
-        with workers.supervised():  # a `cycle` may start before the run does
-            return iter(self.iterable)
+        return workers.open_for_a_loop(self.iterable)
 
     def shape(self) -> dict[str, Any]:
         return _shape(self.iterable) | super().shape()

@@ -10,14 +10,20 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from copy import copy
 from functools import partial
 from itertools import chain, islice, repeat
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind, _MultiProcessingDataLoaderIter
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, get_worker_info
+from torch.utils.data.dataloader import (
+    _BaseDataLoaderIter,
+    _DatasetKind,
+    _MultiProcessingDataLoaderIter,
+    _SingleProcessDataLoaderIter,
+)
 
 from resumable.adapter import Skip, tending_helpers, warn_of_loss
 from resumable_adapters.patch import replaced
@@ -29,6 +35,10 @@ _stock_create_fetcher: Any = _DatasetKind.create_fetcher
 
 #: Where each loader's next iterator is to pick up, as `Workers.position` gave it, and how to skip if mid-pass.
 _plans: weakref.WeakKeyDictionary[DataLoader[Any], tuple[dict[str, Any], Skip | None]] = weakref.WeakKeyDictionary()
+
+
+#: A wrapped loop is opening the loader. Its replay gives new workers the dataset as the first ones had it.
+_is_for_a_loop = ContextVar("resumable_is_for_a_loop", default=False)
 
 
 class _Start:
@@ -75,7 +85,19 @@ def _fetch(stock: Callable[[Any], Any], state: WorkerState, worker: int, index: 
 
 
 class Workers(_MultiProcessingDataLoaderIter):
-    def __init__(self, loader: DataLoader[Any], saved: dict[str, Any] | None = None, skip: Skip | None = None) -> None:
+    #: A position that has been restored, while no worker runs.
+    _suspended: dict[str, Any] | None = None
+    _outdated: carried.Outdated | None = None
+    _shutdown = True  # as it is for one that a resume has made, and has not started
+
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        saved: dict[str, Any] | None = None,
+        skip: Skip | None = None,
+        is_taken_up: bool = False,
+    ) -> None:
+        """If it `is_taken_up`, the workers are sent the batches that were in flight, and no others."""
         mid_pass, self._skip_items = skip is not None, skip
         self._ahead = (loader.prefetch_factor or 0) * loader.num_workers
         self._seed = saved["seed"] if saved else None
@@ -87,13 +109,16 @@ class Workers(_MultiProcessingDataLoaderIter):
         self._replacements: deque[Any] = deque()
         self._is_mapped = not isinstance(loader.dataset, IterableDataset)
         twin = copy(loader)
+        self.keep_loader(loader)
         outdated = saved.get("outdated", {}) if saved else {}
         self._outdated = None
-        if loader.persistent_workers and self._is_mapped:
+        if (loader.persistent_workers and self._is_mapped) or not _is_for_a_loop.get():
             self._outdated = carried.Outdated(_roots(loader.dataset, loader.collate_fn), outdated)
         vars(twin)["worker_init_fn"] = _Start(loader, self._states, outdated)
         is_later_pass = saved is not None and (saved["passes"] > 1 or not mid_pass)
-        if saved is not None and is_later_pass:
+        if is_taken_up and not self._is_mapped:
+            vars(twin)["generator"] = torch.Generator()
+        elif saved is not None and is_later_pass:
             self._start_without_drawing(twin, saved, mid_pass)
         elif saved is not None:
             self._plan(saved)
@@ -101,11 +126,59 @@ class Workers(_MultiProcessingDataLoaderIter):
             super().__init__(twin)
         for worker in self._workers:
             shield.kill_to_terminate(worker, partial(_stop_watching, weakref.ref(self)))
-        if saved is not None and is_later_pass:
+        if saved is not None and is_later_pass and not is_taken_up:
             self._index_sampler, self._passes = loader._index_sampler, saved["passes"] - mid_pass
             if mid_pass:
                 self._plan(saved)
             self._reset(loader)
+
+    def loader(self) -> DataLoader[Any] | None:
+        return self._held_loader() if "_held_loader" in vars(self) else None
+
+    def keep_loader(self, loader: DataLoader[Any]) -> None:
+        """A loader holds its persistent workers, and a cycle would keep those alive."""
+        self._held_loader = weakref.ref(loader) if loader.persistent_workers else lambda: loader
+
+    @property
+    def indices_to_come(self) -> Any:
+        return vars(self).get("_sampler_iter")
+
+    @indices_to_come.setter
+    def indices_to_come(self, indices: Any) -> None:
+        self._sampler_iter = indices
+
+    def suspend_at(self, position: dict[str, Any]) -> None:
+        self._shutdown_workers()
+        self._suspended, self._outdated = position, None
+
+    def settle(self) -> None:
+        """From here on, what the trainer changes in the dataset is news that the saved run's workers did not get."""
+        loader = self.loader()
+        if self._suspended is not None and loader is not None:
+            roots = _roots(loader.dataset, loader.collate_fn)
+            self._outdated = carried.Outdated(roots, self._suspended.get("outdated", {}))
+            if loader.persistent_workers:
+                plan(loader, None)
+                loader._iterator = self
+
+    def __next__(self) -> Any:
+        if self._suspended is not None:
+            self._start_again()
+        return super().__next__()
+
+    def __len__(self) -> int:
+        return len(self.loader() or ()) if self._suspended is not None else super().__len__()
+
+    def _start_again(self) -> None:
+        loader, saved, to_come = self.loader(), self.position(), self.indices_to_come
+        assert loader is not None
+        self._suspended = None
+        Workers.__init__(self, loader, saved, is_taken_up=True)
+        self._index_sampler, self._passes = loader._index_sampler, saved["passes"]
+        if self._is_mapped:
+            self._sampler_iter, self._done, self._num_yielded = to_come, saved["done"], saved["done"]
+        for _ in range(saved["done"] - self._done):  # a stream's workers can only read it again
+            next(self)
 
     def _shutdown_workers(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         stock = super()._shutdown_workers
@@ -136,6 +209,8 @@ class Workers(_MultiProcessingDataLoaderIter):
         self._seed = drawn if self._seed is None else self._seed
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        if self._suspended is not None:  # persistent workers, whose pass is abandoned before its next batch
+            self._start_again()
         self._passes += 1
         self._done = self._skip
         self._in_flight.clear()
@@ -174,6 +249,12 @@ class Workers(_MultiProcessingDataLoaderIter):
         return data[0]
 
     def position(self) -> dict[str, Any]:
+        position = self._position() if self._suspended is None else dict(self._suspended)
+        if self._outdated is not None and (outdated := self._outdated.values()):
+            position["outdated"] = outdated
+        return position
+
+    def _position(self) -> dict[str, Any]:
         states = {worker: pickle.loads(it) if isinstance(it, bytes) else it for worker, it in self._states.items()}
         # Here, and not as a batch arrives: it is no loss unless a checkpoint relies on these workers.
         for path in sorted({path for state in states.values() for path in state.get("changes", {}).get("lost", ())}):
@@ -182,16 +263,13 @@ class Workers(_MultiProcessingDataLoaderIter):
                 "each batch. Pass num_workers=0, or work it out from the sample's index.",
                 page="data-order",
             )
-        position = {
+        return {
             "passes": self._passes,
             "done": self._done,
             "seed": self._seed,
             "states": dict(sorted(states.items())),
             "in_flight": list(self._in_flight),
         }
-        if self._outdated is not None and (outdated := self._outdated.values()):
-            position["outdated"] = outdated
-        return position
 
 
 def _stop_watching(held: Callable[[], Any]) -> None:
@@ -228,8 +306,27 @@ def stream_iterator(iterator: Any) -> Any:
     return iterator._dataset_fetcher.dataset_iter
 
 
-def is_iterator(value: Any) -> bool:
-    return issubclass(type(value), _BaseDataLoaderIter)
+def is_unreadable_iterator(value: Any) -> bool:
+    return issubclass(type(value), _BaseDataLoaderIter) and type(value) is not _SingleProcessDataLoaderIter
+
+
+def is_stock_with_workers(value: Any) -> bool:
+    return type(value) is _MultiProcessingDataLoaderIter and not value._persistent_workers
+
+
+def has_plain_sampler(iterator: Any) -> bool:
+    """PyTorch's own samplers have drawn all that decides their order by the time the workers start."""
+    sampler = iterator._index_sampler
+    sampler = sampler.sampler if type(sampler) is BatchSampler else sampler
+    return type(sampler).__module__.startswith("torch.utils.data.") and getattr(iterator, "_in_order", True)
+
+
+def count_of(iterator: Any) -> int:
+    return int(iterator._num_yielded)
+
+
+def blank() -> Workers:
+    return Workers.__new__(Workers)
 
 
 def is_stock(loader: DataLoader[Any]) -> bool:
@@ -263,3 +360,12 @@ def _get_iterator(loader: DataLoader[Any]) -> Any:
 def supervised() -> AbstractContextManager[None]:
     """Give every loader our workers, wrapped in a loop or not."""
     return replaced(DataLoader, "_get_iterator", _get_iterator)
+
+
+def open_for_a_loop(loader: DataLoader[Any]) -> Iterator[Any]:
+    token = _is_for_a_loop.set(True)
+    try:
+        with supervised():  # a `cycle` may start before the run does
+            return iter(loader)
+    finally:
+        _is_for_a_loop.reset(token)

@@ -1,0 +1,124 @@
+"""The C structures of `map`, `filter` and `itertools`, whose positions no function tells from Python 3.14 on.
+
+`has_known_layout` tries each of them out as a run begins. Nothing here checks what it is given to write.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import sys
+from typing import Any
+
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+#: What stands for a null pointer, since a field may hold `None`.
+ABSENT: tuple[()] = ()
+
+#: One letter for each field, in order. A capital is an object that may be null, and `read` gives it in a tuple:
+#: I an iterator, O any object, T a tuple, L a list, H a tuple of iterators with holes.
+#: The others are n for a size, b for a flag, x for a pointer that is left alone, and a for an array of indices.
+LAYOUTS: dict[type, str] = {
+    map: "TO" + "b" * (sys.version_info >= (3, 14)),
+    filter: "OI",
+    itertools.accumulate: "OIOO",
+    itertools.chain: "II",
+    itertools.combinations: "TaTnb",
+    itertools.combinations_with_replacement: "TaTnb",
+    itertools.compress: "II",
+    itertools.count: "nOO",
+    itertools.cycle: "ILn" + "b" * (sys.version_info < (3, 14)),
+    itertools.dropwhile: "OIn",
+    itertools.filterfalse: "OI",
+    itertools.islice: "Innnn",
+    itertools.pairwise: "IO",
+    itertools.permutations: "TaaTnb",
+    itertools.product: "TaTb",
+    itertools.repeat: "On",
+    itertools.starmap: "OI",
+    itertools.takewhile: "OIn",
+    itertools.zip_longest: "nnHxO",
+}
+if sys.version_info >= (3, 12):
+    LAYOUTS[itertools.batched] = "In" + "b" * (sys.version_info >= (3, 13))
+
+
+def _address(value: Any, place: int) -> int:
+    return id(value) + object.__basicsize__ + place * _WORD
+
+
+def _object_at(address: int) -> tuple[Any, ...]:
+    return (ctypes.py_object.from_address(address).value,) if ctypes.c_void_p.from_address(address).value else ABSENT
+
+
+def _put_object(address: int, held: tuple[Any, ...]) -> None:
+    before = _object_at(address)
+    for item in held:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
+    ctypes.c_void_p.from_address(address).value = id(held[0]) if held else None
+    for item in before:
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(item))
+
+
+def _items_of(holed: tuple[Any, ...]) -> list[int]:
+    return [id(holed) + tuple.__basicsize__ + place * _WORD for place in range(len(holed))]
+
+
+def _indices(value: Any, place: int) -> Any:
+    """Its own array, whose length was settled as it was made."""
+    cls = type(value)
+    if cls is itertools.product or (cls is itertools.permutations and place == 1):
+        length = len(_object_at(_address(value, 0))[0])
+    else:
+        length = ctypes.c_ssize_t.from_address(_address(value, LAYOUTS[cls].index("n"))).value
+    return (ctypes.c_ssize_t * length).from_address(ctypes.c_void_p.from_address(_address(value, place)).value or 0)
+
+
+def read(value: Any) -> list[Any]:
+    return [_read_one(value, place, letter) for place, letter in enumerate(LAYOUTS[type(value)])]
+
+
+def _read_one(value: Any, place: int, letter: str) -> Any:
+    address = _address(value, place)
+    match letter:
+        case "n":
+            return ctypes.c_ssize_t.from_address(address).value
+        case "b":
+            return bool(ctypes.c_bool.from_address(address).value)
+        case "a":
+            return list(_indices(value, place))
+        case "x":
+            return None
+        case "H":
+            return [_object_at(item) for item in _items_of(_object_at(address)[0])]
+    return _object_at(address)
+
+
+def write(value: Any, fields: list[Any]) -> None:
+    """Its arrays, and its tuple with holes, must have the right lengths already."""
+    for place, (letter, field) in enumerate(zip(LAYOUTS[type(value)], fields, strict=True)):
+        address = _address(value, place)
+        if letter == "n":
+            ctypes.c_ssize_t.from_address(address).value = field
+        elif letter == "b":
+            ctypes.c_bool.from_address(address).value = field
+        elif letter == "a":
+            _indices(value, place)[:] = field
+        elif letter == "H":
+            for item, held in zip(_items_of(_object_at(address)[0]), field, strict=True):
+                _put_object(item, held)
+        elif letter != "x":
+            _put_object(address, field)
+
+
+def has_known_layout() -> bool:
+    """A structure may end in fields that are left alone, such as its module's state."""
+    if sys.byteorder != "little":
+        return False
+    sizes = ((cls.__basicsize__ - object.__basicsize__) // _WORD - len(layout) for cls, layout in LAYOUTS.items())
+    if not all(extra in (0, 1) for extra in sizes):
+        return False
+    source = iter(range(99))
+    sample = itertools.islice(source, 3, 50, 7)
+    next(sample)
+    numbers = [ctypes.c_ssize_t.from_address(_address(sample, place)).value for place in range(5)]
+    return numbers == [id(source), 10, 50, 7, 4]

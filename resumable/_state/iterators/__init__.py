@@ -1,0 +1,1 @@
+"""Live iterators as data: generators, and those that Python implements in C."""
