@@ -4,6 +4,7 @@ from resumable._arrays import Array, Lent, LiveArray, Rows, Span, empty_bytes
 from resumable._children.helpers import tending_helpers
 from resumable._consent import allows_inexact, refuse_inexact, warn_of_loss
 from resumable._cpython.frames import calling_objects
+from resumable._cpython.heap import instances_of
 from resumable._cpython.user_code import is_user_module
 from resumable._errors import Mismatch, Unstorable, notify, warn
 from resumable._files.hearing.hearing import writing
@@ -53,6 +54,7 @@ __all__ = [
     "files_being_written",
     "generators_in",
     "has_launch_stamp",
+    "instances_of",
     "is_looping",
     "is_terminal",
     "is_user_module",

@@ -1,6 +1,5 @@
 """The adapter for Optuna. A study in memory is saved like any object; one in a database or a journal cannot go back."""
 
-import gc
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from typing import Any
 from optuna import Study
 from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
 
-from resumable.adapter import Adapter, is_looping, warn_of_loss
+from resumable.adapter import Adapter, instances_of, is_looping, warn_of_loss
 from resumable_adapters.patch import around
 from resumable_adapters.stores import is_at_work, is_database_file
 
@@ -48,7 +47,7 @@ class OptunaAdapter(Adapter):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        storages = [it for it in gc.get_objects() if type(it) is RDBStorage]
+        storages = instances_of([RDBStorage])
         self._engines.update(storage.engine for storage in storages if hasattr(storage, "engine"))
         with around(Study, "ask", _ask), around(RDBStorage, "__init__", self._connect):
             yield

@@ -6,11 +6,12 @@ exit, since a worker that was killed keeps the lock of its queue. This file know
 
 from __future__ import annotations
 
-import gc
 import signal
 import sys
 import threading
 from typing import Any
+
+from resumable._cpython.heap import instances_of
 
 _PATIENCE = 5.0  # seconds
 
@@ -29,7 +30,7 @@ def let_go(number: int) -> None:
 
 def _instances(module: str, name: str) -> list[Any]:
     cls = getattr(sys.modules.get(module), name, None)
-    return [it for it in gc.get_objects() if issubclass(type(it), cls)] if cls else []
+    return instances_of([cls]) if cls else []
 
 
 def _end(pool: Any, number: int) -> None:

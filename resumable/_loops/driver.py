@@ -11,6 +11,7 @@ from typing import Any
 
 from resumable._cpython.bytecode import Site, flow
 from resumable._cpython.frames import module_of, outward, read_locals
+from resumable._cpython.heap import instances_of
 from resumable._cpython.user_code import adopt, is_user_module
 from resumable._loops import counters
 from resumable._loops.wrappers import hands_items_on
@@ -82,7 +83,7 @@ class Driver:
     def _between(self) -> list[Any]:
         """Returns the iterators, other than wrappers, between the pass and its `for`. Call it only during a fetch."""
         frames = list(takewhile(_is_wrapper, _callers()))
-        generators = [it for it in gc.get_objects() if type(it) is GeneratorType and it.gi_running] if frames else []
+        generators = [it for it in instances_of([GeneratorType]) if it.gi_running] if frames else []
         wrappers = [it for it in generators if it.gi_frame in frames]
         del generators
         return [holder for iterator in [self._items(), *wrappers] for holder in _holders(iterator)]

@@ -36,7 +36,7 @@ class Hog:
 
 def train(directory, steps, save_every=None, after_step=lambda step: None, **options):
     generator, weights = np.random.default_rng(0), np.zeros(140_000)
-    with resumable.Run(directory, bar="none", ignore="after_step", **options):
+    with resumable.Run(directory, bar="none", ignore=["after_step", "disk/hog"], **options):
         for step in resumable.loop(range(steps), save_every=save_every):
             weights += generator.normal(size=weights.size)
             after_step(step)

@@ -1,12 +1,11 @@
 """Bars of tqdm, of `progress` and of rich that a script has kept, and updates by hand."""
 
-import gc
 import time
 from functools import lru_cache
 from types import GeneratorType
 from typing import Any
 
-from resumable.adapter import Adapter
+from resumable.adapter import Adapter, instances_of
 
 _MOST_TASKS = 1_000_000
 
@@ -31,7 +30,7 @@ def _is_rich(bar: Any) -> bool:
 
 def _is_iterating(bar: Any) -> bool:
     """Whether a `for` is going over the bar. tqdm then keeps its own count, and would add a change of `n` to it."""
-    generators = (it for it in gc.get_objects() if type(it) is GeneratorType) if bar.iterable is not None else ()
+    generators = instances_of([GeneratorType]) if bar.iterable is not None else ()
     frames = (it.gi_frame for it in generators if it.__qualname__ == "tqdm.__iter__")
     return any(frame is not None and frame.f_locals.get("self") is bar for frame in frames)
 

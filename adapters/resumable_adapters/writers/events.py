@@ -1,13 +1,12 @@
 """The live writers of TensorBoard's event files: its own, tensorboardX's and TensorFlow's."""
 
-import gc
 import os
 import sys
 import weakref
 from contextlib import suppress
 from typing import Any
 
-from resumable.adapter import files_being_written, look_for_logs
+from resumable.adapter import files_being_written, instances_of, look_for_logs
 from resumable_adapters.writers.wrappers import Wrapper
 
 TENSORBOARD = "tensorboard.summary.writer.event_file_writer.EventFileWriter"
@@ -45,8 +44,7 @@ def file_of(writer: Any) -> str | None:
 def find_all() -> None:
     """Notes the writers that were made before the run, wherever they are held. This walks all of the heap."""
     classes = _classes(TENSORBOARD, TENSORBOARD_X, TENSORFLOW)
-    kinds = {id(kind) for cls in classes for kind in (cls, *cls.__subclasses__())}  # not every class can be hashed
-    for writer in [it for it in gc.get_objects() if id(type(it)) in kinds]:
+    for writer in instances_of(classes):
         with suppress(AttributeError):  # its `__init__` has failed, so it has no file
             if not _is_closed(writer):
                 note(writer)

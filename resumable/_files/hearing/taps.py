@@ -6,14 +6,14 @@ one object stands in for a method, and the program keeps the very object that it
 
 from __future__ import annotations
 
-import gc
 import io
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from itertools import compress
 from typing import Any
+
+from resumable._cpython.heap import instances_of
 
 _METHODS = ("write", "truncate", "fileno", "flush")
 _LAYERS = frozenset((io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper))
@@ -86,19 +86,16 @@ def being_opened() -> list[io.FileIO]:
     It is among the collector's youngest. There may be several, if other threads are opening files too.
     """
     for generation in (0, 1, None):
-        files = _of_type(gc.get_objects(generation), {io.FileIO})
-        if found := [it for it in files if it.closed and not vars(it)]:
+        files = instances_of([io.FileIO], generation)
+        if found := [it for it in files if type(it) is io.FileIO and it.closed and not vars(it)]:
             return found
     return []
 
 
 def file_objects() -> list[Any]:
     """Every open file object that can write, and each layer of it. This walks all that the process holds."""
-    return [it for it in _of_type(gc.get_objects(), _LAYERS) if (file := raw_of(it)) is not None and file.writable()]
-
-
-def _of_type(objects: list[Any], types: Any) -> list[Any]:
-    return list(compress(objects, map(types.__contains__, map(type, objects))))
+    layers = (it for it in instances_of(_LAYERS) if type(it) in _LAYERS)
+    return [it for it in layers if (file := raw_of(it)) is not None and file.writable()]
 
 
 def raw_of(layer: Any) -> io.FileIO | None:

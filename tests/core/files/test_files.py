@@ -414,3 +414,28 @@ def test_a_file_may_be_closed_in_the_journals_own_thread_as_that_starts(monkeypa
         for _ in resumable.loop(range(2)):
             Path("output").write_text("text")
     assert closed.is_set()
+
+
+def test_opening_files_does_not_fail_a_thread_that_builds_tuples():
+    """To find a new file object, the library looks through the collector's lists."""
+    is_done, errors = threading.Event(), []
+
+    def build():
+        try:
+            while not is_done.is_set():
+                tuple(number for number in range(500))
+        except SystemError as error:
+            errors.append(error)
+
+    interval, builder = sys.getswitchinterval(), threading.Thread(target=build)
+    sys.setswitchinterval(1e-6)
+    builder.start()
+    try:
+        with resumable.Run("run", discover=False):
+            for step in resumable.loop(range(500)):
+                Path("output").write_text(str(step))
+    finally:
+        is_done.set()
+        builder.join()
+        sys.setswitchinterval(interval)
+    assert not errors
