@@ -19,6 +19,7 @@ from common import clocks, in_new_process, table
 
 import resumable
 from resumable._loops import meter
+from resumable._storage.format import tensor_files
 
 STEPS = 10
 
@@ -57,8 +58,21 @@ def layers(megabytes):
     return [np.full(1_000_000, number, np.float32) for number in range(megabytes // 4)]
 
 
-def cost(megabytes, seconds, epochs, is_inner_wrapped):
+def slow_down(megabytes_per_second):
+    """As a distant bucket is."""
+    write = tensor_files.write_arrays
+
+    def write_slowly(arrays, *others):
+        time.sleep(sum(array.nbytes for array in arrays.values()) / 1e6 / megabytes_per_second)
+        return write(arrays, *others)
+
+    tensor_files.write_arrays = write_slowly
+
+
+def cost(megabytes, seconds, epochs, speed, is_inner_wrapped):
     Clock.install()
+    if speed:
+        slow_down(speed)
     weights, inner = layers(megabytes), resumable.loop if is_inner_wrapped else iter
     with tempfile.TemporaryDirectory(dir=".") as folder:
         before = clocks()
@@ -90,13 +104,14 @@ def large(megabytes, form, folder, stop_at):
     return {"steps": done, "result": [layer[:STEPS].tolist() for layer in weights[::100]]}
 
 
-def cost_row(megabytes, seconds, epochs):
-    outer, both = (in_new_process(__file__, "cost", json.dumps([megabytes, seconds, epochs, it])) for it in (0, 1))
+def cost_row(megabytes, seconds, epochs, speed=None):
+    run = [megabytes, seconds, epochs, speed]
+    outer, both = (in_new_process(__file__, "cost", json.dumps([*run, it])) for it in (0, 1))
     pause, cpu = ((both[name] - outer[name]) / (seconds * epochs) for name in ("pause", "cpu"))
     written = [f"{it['written'] / epochs / 1e6:,.1f}" for it in (outer, both)]
     states = [f"{it['disk'] / megabytes / 1e6:.1f}" for it in (outer, both)]
     return (
-        f"{megabytes:,} MB",
+        f"{megabytes:,} MB" + (f", stored at {speed} MB/s" if speed else ""),
         f"{epochs} of {seconds} s",
         f"{pause:.2%}",
         f"{cpu:.2%}",
@@ -115,6 +130,7 @@ def large_row(form):
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
     runs = [(400, 1, 1200), (400, 30, 80), (400, 600, 10), (2400, 600, 10), (400, 500, 1)]
+    runs += [(40, 5, 300, 10), (40, 600, 6, 10)]
     header = ["State", "Epochs", "Pause", "CPU", "MB written per epoch", "States on disk"]
     table(header, (cost_row(*it) for it in runs))
     table(["2.4 GB, with", "Steps before SIGTERM", "Steps after", "Identical"], map(large_row, ["loop", "tqdm"]))

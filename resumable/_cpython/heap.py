@@ -1,12 +1,12 @@
 """Finds objects by their class among all that the collector knows."""
 
 import gc
-from collections.abc import Iterable
-from itertools import chain, compress, repeat, tee
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import chain, compress, repeat
 from typing import Any
-
-#: More than `tee` holds on to at its end.
-_PADDING = [None] * 128
 
 
 def instances_of(classes: Iterable[type], generation: int | None = None) -> list[Any]:
@@ -16,6 +16,13 @@ def instances_of(classes: Iterable[type], generation: int | None = None) -> list
     list is made, searched and dropped within one call into C, during which no other thread runs. That rules out
     `id`, which calls audit hooks, and hashing a class, which may run its metaclass's code.
     """
-    wanted = repeat(tuple(classes))
-    objects, again = tee(chain(chain.from_iterable(map(gc.get_objects, [generation])), _PADDING))
-    return list(compress(objects, map(issubclass, map(type, again), wanted)))
+    everything: list[Any] = []
+    found: list[Any] = []
+    is_wanted = map(issubclass, map(type, everything), repeat(tuple(classes)))
+    steps: list[Callable[[], None]] = [
+        partial(everything.extend, chain.from_iterable(map(gc.get_objects, [generation]))),
+        partial(found.extend, compress(everything, is_wanted)),
+        everything.clear,
+    ]
+    deque(map(operator.call, steps), maxlen=0)
+    return found
