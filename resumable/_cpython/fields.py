@@ -11,6 +11,7 @@ import sys
 from typing import Any
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
+_ITEMS_IN_A_BLOCK = 57
 #: What stands for a null pointer, since a field may hold `None`.
 ABSENT: tuple[()] = ()
 
@@ -29,6 +30,7 @@ LAYOUTS: dict[type, str] = {
     itertools.cycle: "ILn" + "b" * (sys.version_info < (3, 14)),
     itertools.dropwhile: "OIn",
     itertools.filterfalse: "OI",
+    itertools.groupby: "IOOOO",
     itertools.islice: "Innnn",
     itertools.pairwise: "IO",
     itertools.permutations: "TaaTnb",
@@ -74,7 +76,11 @@ def _indices(value: Any, place: int) -> Any:
 
 
 def read(value: Any) -> list[Any]:
-    return [_read_one(value, place, letter) for place, letter in enumerate(LAYOUTS[type(value)])]
+    layout = LAYOUTS[type(value)]
+    found = [_read_one(value, place, letter) for place, letter in enumerate(layout)]
+    if "a" in layout and found[-1]:  # it is over, and may have left its last result half filled
+        found[layout.rindex("T")] = ABSENT
+    return found
 
 
 def _read_one(value: Any, place: int, letter: str) -> Any:
@@ -110,12 +116,37 @@ def write(value: Any, fields: list[Any]) -> None:
             _put_object(address, field)
 
 
+def read_group(group: Any) -> tuple[Any, Any] | None:
+    """The `groupby` and the key of one of its groups. None if that has moved on to another."""
+    (parent,), (key,) = _object_at(_address(group, 0)), _object_at(_address(group, 1))
+    is_current = ctypes.c_void_p.from_address(_address(parent, 5)).value == id(group)
+    return (parent, key) if is_current else None
+
+
+def read_branch(branch: Any) -> tuple[Any, int]:
+    """One of the iterators of a `tee`: the block of items that it is in, and its index there."""
+    return _object_at(_address(branch, 0))[0], ctypes.c_int.from_address(_address(branch, 1)).value
+
+
+def write_branch(branch: Any, block: Any, index: int) -> None:
+    _put_object(_address(branch, 0), (block,))
+    ctypes.c_int.from_address(_address(branch, 1)).value = index
+
+
+def read_block(block: Any) -> tuple[Any, list[Any], Any]:
+    """A `tee`'s source, the items in this block, and the next block or None."""
+    count = ctypes.c_int.from_address(_address(block, 1)).value
+    first = (type(block).__basicsize__ - object.__basicsize__) // _WORD - _ITEMS_IN_A_BLOCK
+    items = [_object_at(_address(block, first + place))[0] for place in range(count)]
+    return _object_at(_address(block, 0))[0], items, next(iter(_object_at(_address(block, first - 1))), None)
+
+
 def has_known_layout() -> bool:
     """A structure may end in fields that are left alone, such as its module's state."""
     if sys.byteorder != "little":
         return False
     sizes = ((cls.__basicsize__ - object.__basicsize__) // _WORD - len(layout) for cls, layout in LAYOUTS.items())
-    if not all(extra in (0, 1) for extra in sizes):
+    if not all(extra in (0, 1, 2) for extra in sizes):
         return False
     source = iter(range(99))
     sample = itertools.islice(source, 3, 50, 7)

@@ -36,8 +36,6 @@ class TapedBookmark(Bookmark):
         self._program, self._generators = program, Generators(scan_data(loop.spec.iterable))
         self._opening: Opening | None = None
         self.tape: Tape | None = None
-        #: Its iterator is among the values that a save takes. See `passes.py`.
-        self.is_stored = False
 
     @property
     def iterator(self) -> Iterator[Any] | None:

@@ -23,6 +23,8 @@ from resumable._progress import Progress, describe, next_time_to_look
 from resumable._protocols import END
 from resumable._storage.writing.save import Save
 
+_NOT_YET: Any = object()
+
 
 class Stepper:
     def __init__(self, context: Context, saver: Saver, history: History, forecast: Forecast, notices: Notices) -> None:
@@ -131,10 +133,13 @@ class Stepper:
         is_awaited = not in_background or self._sees_every_item
         is_required = is_awaited or self.schedule.is_owed or level.loop.is_at_limit
         manner = Manner(in_background, is_awaited, is_required, is_urgent=stop is not None)
+        item = _NOT_YET
         try:
             with self._saver.checkpoint(level.chain(), level.place(), manner) as save:
                 self.schedule.restart_timer()
-                item = self._fetch(level, save, stop)
+                # A source that is read again is checked by its next item. A stored one may do a step's work for that.
+                if level.bookmark is None or not level.bookmark.is_stored:
+                    item = self._fetch(level, save, stop)
         except PutOff:
             self.schedule.request_save(is_owed=False)  # at the next save point that there is
             self.is_stopping = False
@@ -144,7 +149,7 @@ class Stepper:
         if stop and save and save.name:  # if the ranks dropped the save, both it and the stop are tried again
             raise self._stopped(stop, has_saved=True)
         self.is_stopping = False
-        return item
+        return self._fetch(level, save, None) if item is _NOT_YET else item
 
     def _fetch(self, level: Level, save: Save | None, stop: Stop | None) -> Any:
         current = level.loop
@@ -163,7 +168,7 @@ class Stepper:
             self._saver.writer.wait()  # the signal has killed the loader's workers, but the save is whole
             raise self._stopped(stop, has_saved=save is not None) from error
         assert level.bookmark is not None
-        if save:
+        if save and not level.bookmark.is_stored:
             save.next_item = level.bookmark.fingerprint(item)
         if level.start:
             level.start.item = level.bookmark.fingerprint(item, is_outer=True) or ""

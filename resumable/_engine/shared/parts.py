@@ -38,6 +38,9 @@ class Taken:
 class Bookmark:
     """Brings a pass's source back to an item. It is made just before the source is opened."""
 
+    #: Its iterator is in the state that a save takes, so `reopen` reads nothing.
+    is_stored = False
+
     def __init__(self, loop: Pass) -> None:
         self._loop = weakref.ref(loop)  # a pass that is never iterated must not be kept alive
 

@@ -17,10 +17,11 @@ _CLASSES: dict[str, Any] = {cls.__name__: cls for cls in LAYOUTS}
 _MAY_BE_NULL = {
     **{"accumulate": (0, 2), "chain": (0, 1), "count": (1,), "cycle": (0,), "islice": (0,), "pairwise": (0, 1)},
     **{"batched": (0,), "combinations": (2,), "combinations_with_replacement": (2,), "permutations": (3,)},
+    "groupby": (2, 3, 4),
     "product": (2,),
 }
 _BLANK: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["accumulate", "chain", "cycle", "pairwise", "repeat"], ((),)),
+    **dict.fromkeys(["accumulate", "chain", "cycle", "groupby", "pairwise", "repeat"], ((),)),
     **{"batched": ((), 1), "compress": ((), ()), "count": (), "islice": ((), 0)},
 }
 

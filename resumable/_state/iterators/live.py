@@ -6,18 +6,27 @@ from types import GeneratorType, ModuleType
 from typing import Any
 
 from resumable._cpython.fields import LAYOUTS
-from resumable._state.iterators import generators, in_c
+from resumable._state.iterators import dependants, generators, in_c
 
-_BY_TAG: dict[str, ModuleType] = {generators.TAG: generators, in_c.TAG: in_c}
+_BY_TAG: dict[str, ModuleType] = {module.TAG: module for module in (generators, in_c, dependants)}
+
+
+def _module_for(value: Any) -> ModuleType | None:
+    if type(value) is GeneratorType:
+        return None if value.gi_frame is None else generators
+    if type(value) in dependants.CLASSES:
+        return dependants
+    return in_c if type(value) in LAYOUTS else None
 
 
 def is_live(value: Any) -> bool:
-    return type(value) in LAYOUTS or (type(value) is GeneratorType and value.gi_frame is not None)
+    return _module_for(value) is not None
 
 
 def as_data(value: Any) -> list[Any]:
     """For one that `is_live`. Raises `NoWayIn`."""
-    return generators.as_data(value) if type(value) is GeneratorType else in_c.as_data(value)
+    module: Any = _module_for(value)
+    return list(module.as_data(value))
 
 
 def is_data(data: Any) -> bool:
@@ -40,5 +49,5 @@ def rebuild(data: list[Any]) -> Any:
 
 
 def refill(value: Any, data: list[Any]) -> bool:
-    is_same_kind = (type(value) is GeneratorType) == (data[0] == generators.TAG)
-    return is_same_kind and is_live(value) and bool(_BY_TAG[data[0]].refill(value, data))
+    module = _BY_TAG[data[0]]
+    return _module_for(value) is module and bool(module.refill(value, data))
