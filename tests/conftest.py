@@ -5,6 +5,7 @@ import pytest
 from hypothesis import Phase, settings
 
 from resumable._program.earlier_runs import forget_earlier_runs
+from resumable._state.iterators import generators
 
 pytest.register_assert_rewrite("every_type", "file_trials", "harness", "replaying")
 
@@ -30,6 +31,12 @@ def _without_waiting_for_the_disk(request, monkeypatch):
     if request.path.parent.name != "storage":
         monkeypatch.setattr(os, "fsync", os.fstat)
         monkeypatch.setenv("SPARE_FSYNC", "1")
+
+
+@pytest.fixture
+def without_sources(monkeypatch):
+    """No generator can be saved, as when only compiled files are installed."""
+    monkeypatch.setattr(generators, "_read_source", lambda code, file: "has no source")
 
 
 # Shrinking is slow where each example writes a checkpoint.

@@ -111,10 +111,11 @@ def test_the_fixtures_of_format_2_fill_every_field_of_its_records():
     unfilled = {(kind.__name__, name) for kind in kinds for name in kind.__annotations__} - filled
     assert {f"{kind}.{name}" for kind, name in unfilled} == {
         "RankRecord.is_itemized",  # of a run that began in format 1
-        "RankRecord.orders",  # these five are new in format 3
+        "RankRecord.orders",  # these six are new in format 3
         "RankRecord.files",
         "RankRecord.credentials",
         "Record.position",
+        "LoopRecord.is_stored",
         "SavedState.row_views",
         "RankRecord.memos",  # a tracker's, which a resume would need its store for
     }

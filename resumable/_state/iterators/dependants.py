@@ -36,15 +36,17 @@ def rebuild(data: list[Any]) -> Any:
             return group
         case ["group", [itertools.groupby() as parent, key]]:
             return _GROUP(parent, key)
-        case ["branch", [block, int(index)]] if type(block) is _BLOCK and 0 <= index <= len(
-            fields.read_block(block)[1]
-        ):
-            (branch,) = itertools.tee((), 1)
+        case ["branch", [block, int(index)]] if type(block) is _BLOCK and 0 <= index <= _length(block):
+            branch: Any = itertools.tee((), 1)[0]
             fields.write_branch(branch, block, index)
             return branch
         case ["block", [source, following, *items]] if defines(type(source), "__next__"):
             return _BLOCK(source, items, following)
     raise ValueError("malformed iterator")
+
+
+def _length(block: Any) -> int:
+    return len(fields.read_block(block)[1])
 
 
 def refill(value: Any, data: list[Any]) -> bool:

@@ -110,6 +110,8 @@ def _is_in_range(name: str, values: list[Any]) -> bool:
         case "count", [number, long_number, _]:
             return number != sys.maxsize or bool(long_number)
         case "cycle", [source, (saved,), index, *_]:
+            if sys.version_info >= (3, 14):  # which has -1 during the first lap, and reads its source only then
+                return bool(source) if index == -1 else index == 0 or 0 < index < len(saved)
             return index == 0 or (0 < index < len(saved) and not source)
         case "batched", [_, size, *_]:
             return bool(size > 0)

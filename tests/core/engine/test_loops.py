@@ -227,6 +227,7 @@ def test_a_replay_that_leaves_the_path_is_an_error(change):
         crash_then_resume(train)
 
 
+@pytest.mark.usefixtures("without_sources")
 def test_a_live_generator_that_feeds_an_inner_loop_is_warned_of():
     batches = (item for item in range(99))
     next(batches)

@@ -294,6 +294,7 @@ def steering(attribute, is_nested=True):
     return trainer
 
 
+@pytest.mark.usefixtures("without_sources")
 def test_an_inner_loop_whose_body_steers_its_source_gives_up_its_save_points(caplog):
     assert_exact_at_every_step(steering("skip"), is_coarse=True)
     assert "the loop's body changes Steered.skip, which its source reads" in caplog.text
@@ -326,6 +327,7 @@ def test_an_attribute_that_the_source_never_names_does_not_count():
     assert_exact_at_every_step(steering("unrelated"))
 
 
+@pytest.mark.usefixtures("without_sources")
 def test_a_top_level_loop_whose_body_steers_its_source_is_warned_of_and_the_remedy_works():
     with (
         pytest.warns(InexactWarning, match=r"changes Steered.skip.*Loop over a range and fetch in the body\."),
@@ -353,6 +355,7 @@ def test_a_resume_that_cannot_keep_the_past_for_its_own_saves_goes_on_coarser(mo
     assert "no save points in loop" in caplog.text
 
 
+@pytest.mark.usefixtures("without_sources")
 def test_past_the_size_of_the_draws(monkeypatch, caplog):
     monkeypatch.setattr(tape, "MAX_DRAWS_BYTES", 6000)
     assert_exact_at_every_step(sharing(lambda: random.random), is_coarse=True)
@@ -432,6 +435,7 @@ def test_a_validation_that_goes_by_the_clock_does_not_block_the_resume():
     assert (attempt(trainer, "run"), Steps.ticks) == (expected, 1)
 
 
+@pytest.mark.usefixtures("without_sources")
 def test_a_body_that_takes_items_from_the_loops_own_iterator_is_warned_of():
     items = (item for item in range(9))
     with pytest.warns(InexactWarning, match="items is a live iterator"), Run("run"):

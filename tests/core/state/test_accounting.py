@@ -52,9 +52,9 @@ COUNT = "helper.count += 1; readings.append(helper.count)"
 #: The set-up and the step that are warned of, what the warning says, and both again once its remedy is applied.
 WARNINGS = {
     "a live generator": (
-        "def forever():\n    while True: yield from [3, 1, 4, 1]\nstream = forever()",
+        "def forever():\n    while True: (yield 3), (yield 1)\nstream = forever()",
         "readings.append(next(stream))",
-        r"train.py:7: InexactWarning: stream is a live iterator.*resumable.cycle\(data\)",
+        r"train.py:7: InexactWarning: stream is a live iterator.*middle of an expression.*resumable.cycle\(data\)",
         "stream = resumable.cycle([3, 1, 4, 1])",
         None,
     ),
@@ -262,6 +262,7 @@ def test_a_state_dict_that_raises_is_a_warning_and_the_job_goes_on():
     assert resumable.load("run").progress[0].index == 2
 
 
+@pytest.mark.usefixtures("without_sources")
 def test_an_iterator_that_a_state_dict_forgets_is_warned_of():
     class Trainer:
         def __init__(self):

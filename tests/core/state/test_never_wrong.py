@@ -212,6 +212,7 @@ def counting():
         lambda it: enumerate(it),
     ],
 )
+@pytest.mark.usefixtures("without_sources")
 def test_the_printed_ignore_silences_its_warning_and_drops_nothing_else(hold):
     def make():
         next(begun := counting())

@@ -24,6 +24,8 @@ from replaying import (
 )
 from resumable import InexactWarning, ResumeError, Run
 
+pytestmark = pytest.mark.usefixtures("without_sources")
+
 
 class Digest:
     """A subclass keeps the hasher in some other way: `put` stores one, and `get` finds it."""

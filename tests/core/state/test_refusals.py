@@ -245,6 +245,7 @@ def test_the_first_rehearsal_finds_a_value_that_a_resume_could_not_make(monkeypa
 # Waiting for a save point at which nothing is lost
 
 
+@pytest.mark.usefixtures("without_sources")
 def test_what_an_epoch_makes_and_drops_leads_to_saves_between_epochs(caplog):
     def trainer(run, loop):
         seen = []
@@ -276,6 +277,7 @@ def test_what_the_top_of_each_epoch_makes_leads_to_saves_inside_epochs():
     assert_exact_at_every_step(trainer)
 
 
+@pytest.mark.usefixtures("without_sources")
 def test_consent_saves_there_all_the_same():
     with (
         pytest.warns(InexactWarning, match="noise"),
@@ -290,6 +292,7 @@ def test_consent_saves_there_all_the_same():
     assert [it.index for it in resumable.load("run").progress] == [0, 2]
 
 
+@pytest.mark.usefixtures("without_sources")
 def test_if_the_end_of_the_epoch_loses_it_too_that_is_a_warning_and_saves_go_on():
     held = SimpleNamespace(noise=None)
     with pytest.warns(InexactWarning, match="held.noise"), pytest.raises(Crash), Run("run", background=False):

@@ -125,6 +125,7 @@ LOSSES = {
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("said", LOSSES)
+@pytest.mark.usefixtures("without_sources")
 def test_the_printed_ignore_waives_a_loss_after_the_kill_and_before_it(said):
     if "dimensions" in said and np.lib.NumpyVersion(np.__version__) < "2.0.0":
         pytest.skip("NumPy 1 has at most 32 dimensions")
@@ -311,6 +312,7 @@ def fetching_in_the_body(run, loop):
 
 
 @pytest.mark.parametrize("mended", [fetching_in_the_body, partial(over_a_source, DrawingWithState)])
+@pytest.mark.usefixtures("without_sources")
 def test_a_source_that_draws_too_much_is_fetched_in_the_body_or_gets_a_state_dict(monkeypatch, mended):
     monkeypatch.setattr(tape, "MAX_DRAWS_BYTES", 8000)
     said = "its random draws .* Loop over a range and fetch in the body, or give the source a state_dict"
@@ -427,6 +429,7 @@ def over(items=4, inner="train"):
         (over(inner="other"), "on the way back.*undo the change, or use a new directory"),
     ],
 )
+@pytest.mark.usefixtures("without_sources")
 def test_a_changed_loop_is_undone_or_gets_a_new_directory(changed, said):
     crash(over(), "run", 3)
     refusal_of(changed, "run", said)
