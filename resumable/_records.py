@@ -148,6 +148,18 @@ class LoopRecord(Struct):
     is_stored: bool = False  # its iterator is in the state, so its source is not read again
 
 
+class EarlierLoop(Struct):
+    """A top-level loop that had ended before the present one began. Each such loop has a baseline of its own."""
+
+    key: str
+    count: Count
+    end: SavedState
+    # As in `RankRecord`.
+    settings: Settings = {}
+    objects: list[str] = []
+    orders: dict[str, list[str]] = {}
+
+
 class LoopHistory(Struct):
     step: Count = 0  # items done in finished passes
     trains: bool = False
@@ -196,6 +208,7 @@ class RankRecord(Struct):
     now: SavedState
     loops: list[LoopRecord] = []
     history: dict[str, LoopHistory] = {}
+    earlier: list[EarlierLoop] = []
     settings: Settings = {}
     objects: list[str] = []  # the paths of the objects with handlers that the run began with
     lost: list[Lost] = []

@@ -208,6 +208,8 @@ def checkpointed(
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """`Run` as a decorator. `directory` is a path, a format string over the arguments, or a callable of them.
 
+    In a program that wraps no loop itself, it finds the loops that train.
+
     >>> @resumable.checkpointed("{self.cfg.model_dir}/run")  # doctest: +SKIP
     ... def train(self): ...
     """
@@ -223,7 +225,9 @@ def checkpointed(
         def run(*args: P.args, **kwargs: P.kwargs) -> R:
             arguments = signature.bind(*args, **kwargs)
             arguments.apply_defaults()
-            with Run(_directory_for(directory, arguments), **options):
+            from resumable._launcher.function import wrapping_loops
+
+            with wrapping_loops(function, "bar" in options), Run(_directory_for(directory, arguments), **options):
                 return function(*args, **kwargs)
 
         return run

@@ -107,12 +107,14 @@ def test_the_fixtures_of_format_2_fill_every_field_of_its_records():
     for path in FORMAT_2.rglob("manifest.json"):
         visit(resumable.load(path.parent).ranks)
     kinds = [it for it in vars(records).values() if isinstance(it, type) and it.__module__ == records.__name__]
-    kinds = [it for it in kinds if it not in (records.SavedFiles, records.CarriedFile)]  # new in format 3
+    new_in_format_3 = (records.SavedFiles, records.CarriedFile, records.EarlierLoop)
+    kinds = [it for it in kinds if it not in new_in_format_3]
     unfilled = {(kind.__name__, name) for kind in kinds for name in kind.__annotations__} - filled
     assert {f"{kind}.{name}" for kind, name in unfilled} == {
         "RankRecord.is_itemized",  # of a run that began in format 1
-        "RankRecord.orders",  # these six are new in format 3
+        "RankRecord.orders",  # these seven are new in format 3
         "RankRecord.files",
+        "RankRecord.earlier",
         "RankRecord.credentials",
         "Record.position",
         "LoopRecord.is_stored",

@@ -81,9 +81,8 @@ def test_the_core_passes_with_no_framework_on(tmp_path, wheel, version):
     # Those that depend on the interpreter: its instructions, its frames and the layout of its types.
     wanted = "test_loops test_pasts test_save_points test_variables passes_an_exact_script order_of_a_set"
     files = "left_behind one_that_python_makes idle_worker is_set_aside_and_told"
-    wanted = " or ".join(
-        [*wanted.split(), "iterators", "cached_draws", "swapped_functions", "built_in_types", *files.split()]
-    )
+    others = "iterators cached_draws swapped_functions built_in_types"
+    wanted = " or ".join(f"{wanted} {files} {others}".split())
     slow = "growing_buffer or any_tree or (twice_over and 50) or body_draws_from"  # and the same everywhere
     command += ["-k", f"({wanted}) and not ({slow})"]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -65,6 +65,19 @@ def is_user_module(name: str | None) -> bool:
     return isinstance(file, str) and not _is_installed(file) and not _is_from_a_wheel(package)
 
 
+def is_users_file(module: str, file: str) -> bool:
+    """For a module that has not been imported yet."""
+    package = module.partition(".")[0]
+    if package in user_packages:
+        return True
+    if package in _OURS or _is_installed(file):
+        return False
+    folder = os.path.dirname(file)
+    for _ in range(module.count(".") + file.endswith("__init__.py")):
+        folder = os.path.dirname(folder)
+    return package not in _wheel_packages(folder)
+
+
 def adopt(module: str) -> None:
     """Count the package of `module` as the user's, even though it is installed."""
     package = module.partition(".")[0]

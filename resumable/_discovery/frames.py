@@ -7,6 +7,8 @@ import inspect
 import sys
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -198,12 +200,25 @@ def _root_globals(namespace: dict[str, Any]) -> Globals:
     return scope
 
 
+_entered_from: ContextVar[FrameType | None] = ContextVar("resumable_entered_from", default=None)
+
+
+@contextmanager
+def entering_from(frame: FrameType) -> Iterator[None]:
+    """A run that is entered in the block counts as entered in this frame, further out."""
+    token = _entered_from.set(frame)
+    try:
+        yield
+    finally:
+        _entered_from.reset(token)
+
+
 class Stack:
     """The frames from a run down to the code that is calling the library."""
 
     def __init__(self) -> None:
         """Notes the frames that are running as the run is entered. `reach` goes no further out than those."""
-        self._entered = list(outward(sys._getframe(1)))
+        self._entered = list(outward(_entered_from.get() or sys._getframe(1)))
 
     def reach(self) -> CodeReach:
         entered = set(map(id, self._entered))

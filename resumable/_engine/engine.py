@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from resumable._engine.saving.forecast import Forecast
 from resumable._engine.saving.history import History
 from resumable._engine.saving.notices import Notices
 from resumable._engine.saving.saver import Saver
+from resumable._engine.saving.stages import Stages
 from resumable._engine.saving.stepper import Stepper
 from resumable._engine.shared.context import Context, Phase
 from resumable._engine.shared.levels import Level
@@ -47,6 +47,7 @@ class Engine:
         self._forecast = Forecast(self._history, context.options.every)
         self.stepper = Stepper(context, self.saver, self._history, self._forecast, self._notices)
         self._pasts = self.stepper.pasts
+        self._stages = Stages(context, self._history, self.saver, self.stepper.schedule)
         self._prepared: weakref.WeakKeyDictionary[Pass, _Prepared] = weakref.WeakKeyDictionary()
         # An error from closing a loop, kept until the next point at which it can be raised.
         self._deferred: Exception | None = None
@@ -81,7 +82,7 @@ class Engine:
             self._look_for_checkpoint()
         if self.replay and may_be_driven:
             self._state.before_iter(current)
-            if not self.replay.reopens(current) and self.replay.left_by(current) is None:
+            if not self.replay.reopens(current) and not self.replay.skips(current):
                 current.iterator = current.source.open()
         elif self._obstacle(current, may_be_driven) is None:
             self._state.before_iter(current)
@@ -111,9 +112,7 @@ class Engine:
 
     def _obstacle(self, current: Pass, is_driven: bool, is_apart: bool = False) -> Obstacle | None:
         if current.parent is None:
-            top = self._context.top
-            has_trained = top is not None and (top.loop in self._levels or self._history.may_have_trained(top))
-            return obstacle(Facts(is_driven, is_top_level=True, has_trained=has_trained))
+            return obstacle(Facts(is_driven, is_top_level=True, has_trained=not self._stages.may_begin(current)))
         parent = self._levels[current.parent]
         facts = Facts(
             is_driven,
@@ -164,6 +163,7 @@ class Engine:
     def _give_save_points(self, level: Level) -> None:
         level.obstacle, level.had_save_points = None, True
         if level.parent is None:
+            self._stages.begin(level)
             self._state.begin(level.loop)
             self._context.top = level
             self._context.phase = Phase.REPLAYING if self.replay else Phase.TRAINING
@@ -175,9 +175,9 @@ class Engine:
     def _resume(self, level: Level, replay: Replay) -> Any:
         """Skip a loop that had finished, or bring one that was open to its item."""
         current = level.loop
-        if (left := replay.left_by(current)) is not None:
+        if replay.skips(current):
             self._give_save_points(level)
-            replay.skip_finished(level, left)
+            replay.skip_finished(level)
             self._history.watch_for_training(level)
             return END
         if not replay.reopens(current):
@@ -241,7 +241,7 @@ class Engine:
         if (level := self._levels.get(current)) is None:
             return
         self._history.look_for_training(level)
-        if level is self._context.top and current.is_exhausted:
+        if level is self._context.top and current.is_exhausted and self.replay is None:
             for observer in self._context.observers:
                 observer.on_last_item()
             self._state.refuse_retrace(self._context.steps())
@@ -268,17 +268,27 @@ class Engine:
         self._history.note(current, step=current.step)
         self._history.look_for_training(level)
         if level.has_place:
-            context.ranks.go_past([*level.place()[:-1], math.inf])
+            context.ranks.go_past(level.last_place())
         if current.driver.is_for and (parent := level.parent) is not None:
             parent.count_finished(level)
             self._forecast.note_inner_loop(current, parent.loop)
             self._pasts.record_end(level, parent)
             self.stepper.make_up_for(level)
         if level is context.top:
-            context.phase = Phase.AFTER if context.phase is Phase.TRAINING else context.phase
-            self._state.leave(current)
-            for observer in context.observers:
-                observer.on_loops_left()
-            self._state.refuse_retrace(self._context.steps())
+            self._leave_the_top(level)
         elif level.had_save_points:
             self._state.leave(current)
+
+    def _leave_the_top(self, top: Level) -> None:
+        context = self._context
+        is_skipped = self.replay is not None and self.replay.skips(top.loop)
+        try:
+            if context.phase is Phase.TRAINING or is_skipped:
+                self._stages.record_end(top, is_skipped)
+        finally:
+            context.phase = Phase.AFTER if context.phase is Phase.TRAINING else context.phase
+            self._state.leave(top.loop)
+        if not is_skipped:
+            for observer in context.observers:
+                observer.on_loops_left()
+            self._state.refuse_retrace(context.steps())

@@ -11,7 +11,7 @@ from typing import Any, Generic, Self, TextIO, TypeVar
 from resumable._errors import BadOption, WrongType
 from resumable._loops.bar_options import check_spelling
 from resumable._loops.by_hand import HandCount
-from resumable._loops.open_loops import active_loops, local
+from resumable._loops.open_loops import active_loops, local, loops_to_join
 from resumable._loops.passes import Pass, Spec
 from resumable._loops.sources import source_for
 from resumable._options import count
@@ -34,7 +34,7 @@ class Loop(Generic[T]):
         if self._by_hand is not None:
             self._by_hand.close()
             self._by_hand = None
-        self._pass, items = active_loops().iterate(self._spec)
+        self._pass, items = loops_to_join().iterate(self._spec)
         return items
 
     def __len__(self) -> int:

@@ -6,7 +6,8 @@ import os
 import threading
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -177,6 +178,7 @@ class BarsOnly:
 class _Local(threading.local):
     def __init__(self) -> None:
         self.loops = OpenLoops()
+        self.begin: Callable[[], None] | None = None
 
 
 local = _Local()
@@ -188,6 +190,23 @@ def active_loops() -> OpenLoops:
     if local.loops.process != os.getpid():  # a forked worker is no part of its parent's run
         local.loops = OpenLoops()
     return local.loops
+
+
+@contextmanager
+def before_the_first_loop(begin: Callable[[], None]) -> Iterator[None]:
+    """In the block, `begin` is called as this thread first iterates a loop. It may enter a run for that."""
+    local.begin = begin
+    try:
+        yield
+    finally:
+        local.begin = None
+
+
+def loops_to_join() -> OpenLoops:
+    if local.begin is not None and local.loops.process == os.getpid():
+        begin, local.begin = local.begin, None
+        begin()
+    return active_loops()
 
 
 def skip_items(iterator: Iterator[Any], count: int) -> None:

@@ -73,6 +73,10 @@ class EarlierRuns:
         if is_new:
             restore_log_origins(self._context)
 
+    def forget_how_to_undo(self) -> None:
+        """A later top-level loop has a baseline of its own, which is not the state that a cell began with."""
+        self._undo = None
+
     def _warn_if_half_trained(self) -> None:
         """Warns if the run starts afresh on weights that an earlier run trained, as when a notebook's cell is rerun."""
         program, stamp = self._program, _half_trained.pop(str(self._store), None)

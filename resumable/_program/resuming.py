@@ -21,7 +21,7 @@ from resumable._program.feeding import feeding
 from resumable._program.files.keeper import Files
 from resumable._program.program import Program
 from resumable._protocols import Role
-from resumable._records import Ending, RankRecord, Record, SavedState, TableRecord, WholeRecord, map_arrays
+from resumable._records import EarlierLoop, Ending, RankRecord, Record, SavedState, TableRecord, WholeRecord, map_arrays
 from resumable._state.base import slots
 from resumable._state.base.nodes import Kind
 from resumable._state.changes.orders import put_in_order
@@ -61,13 +61,14 @@ class ProgramResume(Resume):
         self._differences: list[Difference] = []
         program.is_itemized, files.checkpoint = record.is_itemized, checkpoint
 
-    def baseline(self) -> tuple[Tracker, Scan]:
+    def baseline(self, key: str) -> tuple[Tracker, Scan]:
         """The program as set-up code has made it, with its weights in the saved order. It has the credentials too."""
         program = self._program
         tracker, scan = program.baseline()
         self.record = with_credentials(self.record, program.credentials, is_told=self._context.ranks.rank == 0)
         program.left_to_loads = {it.path for it in self.record.now.nodes if it.shared is not None}
-        return program.baseline() if put_in_order(scan, self.record.orders) else (tracker, scan)
+        orders = next((earlier.orders for earlier in self.record.earlier if earlier.key == key), self.record.orders)
+        return program.baseline() if put_in_order(scan, orders) else (tracker, scan)
 
     def _take_scan(self) -> Scan:
         scan, self.scan = self.scan, None
@@ -81,6 +82,25 @@ class ProgramResume(Resume):
         """Every rank looks at all ranks' losses, so that they refuse together."""
         found = {lost.message: lost for rank in self._checkpoint.ranks for lost in rank.lost}
         return [message for message, lost in found.items() if not self._program.ignore.covers(lost.path)]
+
+    def skip_earlier(self, earlier: EarlierLoop, top: Level) -> None:
+        """What it left is part of the next loop's baseline, which no later check can see. So it is checked here."""
+        program, scan = self._program, self._take_scan()
+        end = next(loop.end for loop in self.record.earlier if loop.key == earlier.key)  # with its credentials
+        if self._is_resized:
+            end = self._fitting(end)
+        self._refuse_losses()
+        check_program(RankRecord(end, objects=earlier.objects), program.tracker, scan, program.ignore)
+        self._files.resume()
+        with restoring():
+            for handler in program.restore(scan, end).apply():
+                if handler.role is not Role.LOG:
+                    handler.settle()
+        self._files.rewind(-1, earlier.key)
+        restored = program.scan()
+        if not self._is_resized:
+            self._refuse_differences(restored, end)
+        _set_silent(restored, False)
 
     def check_program(self) -> None:
         program, scan = self._program, self._take_scan()
@@ -188,18 +208,18 @@ class ProgramResume(Resume):
     def check_restored(self, are_weights_finite: bool) -> None:
         scan = self._program.scan()
         if not self._is_resized:  # else the shards are others now, and the user has consented to that
-            self._refuse_differences(scan)
+            self._refuse_differences(scan, self.record.now)
         _set_silent(scan, False)
         accept_what_loads_left(self._program.tracker, scan, self.record.now)
         if are_weights_finite:
             self._program.health.note_healthy(scan)
 
-    def _refuse_differences(self, scan: Scan) -> None:
-        own = differences(self._program.tracker, scan, self.record.now, self.is_older)
+    def _refuse_differences(self, scan: Scan, saved: SavedState) -> None:
+        own = differences(self._program.tracker, scan, saved, self.is_older)
         paths = list(dict.fromkeys(path for found in self._context.ranks.gather(own) for path in found or ()))
         if paths:
             cause = f"after the restore, {listed(paths)} is not as {self._checkpoint.name} has it"
-            refuse_inexact(cause, _mirroring(self.record.now, paths), page="failed-check")
+            refuse_inexact(cause, _mirroring(saved, paths), page="failed-check")
 
 
 def _set_silent(scan: Scan, is_silent: bool) -> None:

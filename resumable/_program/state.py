@@ -7,11 +7,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from resumable._arrays import Array
+from resumable._cpython.calls import Function
 from resumable._cpython.looking import is_a
 from resumable._engine.shared.context import Context, Phase
 from resumable._engine.shared.levels import Level
 from resumable._engine.shared.parts import Bookmark, Taken
-from resumable._engine.shared.prospects import Function
 from resumable._engine.shared.state import Resume, State
 from resumable._loops.passes import Pass
 from resumable._migration.resuming import OlderResume
@@ -58,6 +58,9 @@ class ProgramState(State):
 
     def take_past(self, chain: list[Level], is_start: bool) -> Taken:
         return self.taker.for_past(chain, is_start)
+
+    def take_end(self, top: Level) -> Taken:
+        return self.taker.for_end(top)
 
     def rehearse(self, chain: list[Level]) -> Taken:
         return self.taker.for_rehearsal(chain)
@@ -126,7 +129,7 @@ class ProgramState(State):
 
     def begin(self, top: Pass) -> None:
         if (resume := self._resuming()) is not None:
-            self._baselines[top] = resume.baseline()
+            self._baselines[top] = resume.baseline(top.key)
         self.program.begin(*self._baselines[top])
         self.last_scan = None
 
@@ -135,8 +138,12 @@ class ProgramState(State):
         if loop.parent is None:
             _, scan = self._baselines.pop(loop)
             program.replacements.watch(scan)
-            self.earlier_runs.training_begins(scan)
-            self.files.begin(scan, loop, self._context.ranks)
+            if self._context.earlier:
+                self.earlier_runs.forget_how_to_undo()
+                self.files.begin_again(scan)
+            else:
+                self.earlier_runs.training_begins(scan)
+                self.files.begin(scan, loop, self._context.ranks)
         else:
             scan = program.scan(held=self._selections.pop(loop, ()))
             program.tracker.enter(scan, loop.depth)

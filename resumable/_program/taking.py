@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from resumable._consent import Concern, Lasts, Lost
+from resumable._consent import Concern, Lasts, Ledger, Lost
 from resumable._credentials.known import environment, hide
 from resumable._engine.shared.context import Context
 from resumable._engine.shared.levels import Level
@@ -20,7 +20,7 @@ from resumable._program.passes import PassIterators
 from resumable._program.program import Program
 from resumable._progress import Progress
 from resumable._protocols import Adapter, Guard, Role
-from resumable._records import Ending, ObjectRecord, RankRecord
+from resumable._records import EarlierLoop, Ending, ObjectRecord, RankRecord
 from resumable._state.base.scopes import PASSES
 from resumable._state.changes.tracker import Tracker
 from resumable._state.checks import report
@@ -38,6 +38,18 @@ from resumable._storage.writing.save import Save
 @dataclass(kw_only=True)
 class _Past(Taken):
     captured: Captured
+
+
+@dataclass(kw_only=True)
+class _End(Taken):
+    earlier: EarlierLoop
+    ledger: Ledger
+
+    def tell(self) -> list[Lost]:
+        return _tell(self.concerns, self.ledger)
+
+    def as_earlier(self, key: str, count: int) -> EarlierLoop:
+        return replace(self.earlier, key=key, count=count)
 
 
 @dataclass(kw_only=True)
@@ -77,6 +89,15 @@ class Taker:
         owned = owned_by(chain) if is_start else set()
         _, captured = self._scan_and_capture(lambda scan: _logs(scan) | owned)  # the journal takes the logs back
         return _Past(captured.saved, captured=captured)
+
+    def for_end(self, top: Level) -> Taken:
+        scan, captured = self._scan_and_capture(_logs)
+        program = self._program
+        earlier = EarlierLoop("", 0, captured.saved, program.settings, self._first_objects(), program.orders)
+        return _End(captured.saved, self._concerns(scan, captured, [top]), earlier=earlier, ledger=self._context.ledger)
+
+    def _first_objects(self) -> list[str]:
+        return sorted(path for paths in self._program.tracker.aliases.values() for path in paths)
 
     def for_snapshot(self, scan: Scan, chain: list[Level], ending: Ending | None, tracker: Tracker | None) -> Save:
         """`tracker` is given if the loops have not begun."""
@@ -133,11 +154,9 @@ class Taker:
         if has_trained and not self._has_reported and self._context.ranks.rank == 0:
             self._has_reported = True
             self._report(now)
-        for concern in now.concerns:
-            ledger.tell(concern)
+        losses = _tell(now.concerns, ledger)
         self._files.tell()
-        losses = {it.cause: it for it in now.concerns if it.touches_results}.values()
-        return [*ledger.lasting, *(Lost(hide(it.message), hide(it.path)) for it in losses)]
+        return [*ledger.lasting, *losses]
 
     def _report(self, now: _Now) -> None:
         size, names = report.contents(now.scan, now.captured)
@@ -154,7 +173,7 @@ class Taker:
         record = replace(
             record,
             settings=program.settings,
-            objects=sorted(path for paths in program.tracker.aliases.values() for path in paths),
+            objects=self._first_objects(),
             is_itemized=program.is_itemized,
             orders=program.orders,
             started_with=program.started_with,
@@ -174,6 +193,13 @@ class Taker:
         logs = {path for node, handler in scan.objects() if handler.role is Role.LOG for path in node.aliases}
         contents = [node.state for node in record.now.nodes if isinstance(node, ObjectRecord) and node.path in logs]
         return Draft(replace(with_references(replace(record, files=None), credentials, contents), files=record.files))
+
+
+def _tell(concerns: Sequence[Concern], ledger: Ledger) -> list[Lost]:
+    for concern in concerns:
+        ledger.tell(concern)
+    losses = {concern.cause: concern for concern in concerns if concern.touches_results}.values()
+    return [Lost(hide(loss.message), hide(loss.path)) for loss in losses]
 
 
 def _logs(scan: Scan) -> set[int]:

@@ -12,14 +12,14 @@ from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
-from resumable._errors import MALFORMED, Damaged, ResumeError
+from resumable._errors import MALFORMED, BadOption, Damaged, ResumeError
 from resumable._migration.bookkeeping import take_over_bookkeeping
 from resumable._storage.directory.identity import NOTES
 from resumable._storage.directory.load import copy_whole, load, locate
 from resumable._storage.directory.retention import last_good
 from resumable._storage.directory.status import STATUS
 from resumable._storage.directory.store import Store
-from resumable._tools import compare, overview
+from resumable._tools import compare, overview, run_command
 from resumable._tools.drill import drill
 from resumable._tools.export import endings, export
 
@@ -148,7 +148,7 @@ def _positive(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="resumable",
-        description="Prove that a training script resumes exactly, and look after its checkpoints.",
+        description="Make a training script resume exactly, prove that it does, and look after its checkpoints.",
         epilog="Exit codes: 0, all is well; 1, something differs or is damaged; 2, an error, or could not tell.",
     )
     parser.add_argument("--version", action="version", version=f"resumable {metadata.version('resumable-training')}")
@@ -160,6 +160,10 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run_command=run)
         return command
 
+    summary = "run a script as python does, with save points in the loops that train; the same command resumes it"
+    command = commands.add_parser("run", help=summary, description=summary, allow_abbrev=False)
+    command.set_defaults(run_command=run_command.run)
+    run_command.add_flags(command)
     command = add("drill", _drill, "run a command straight, then with real kills, and compare the ends")
     command.add_argument("--steps", type=_positive, metavar="N", help="end each run after N save points")
     command.add_argument("--everywhere", action="store_true", help="kill at every save point, not at a few")
@@ -196,7 +200,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         return int(arguments.run_command(arguments))
-    except (ResumeError, OSError, ImportError) as error:
+    except (ResumeError, BadOption, OSError, ImportError) as error:
         print(f"resumable: {_CONTROL.sub(' ', str(error))}", file=sys.stderr)
     except MALFORMED as error:
         print(f"resumable: a file of the run is malformed: {error!r}", file=sys.stderr)

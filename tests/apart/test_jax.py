@@ -521,9 +521,12 @@ def test_weights_that_turn_to_nan_are_noticed():
             params = jax.tree.map(lambda value: value * (np.nan if step else 2), params)
 
 
-def test_training_in_a_second_top_level_loop_is_refused():
+def test_training_that_nothing_announces_in_a_second_top_level_loop_is_told_of():
     params = first_params()
-    with pytest.raises(resumable.ResumeError, match="second"), resumable.Run("run", bar="none"):
+    with (
+        pytest.warns(resumable.InexactWarning, match="'second' .* no save points"),
+        resumable.Run("run", bar="none"),
+    ):
         for _ in resumable.loop(range(2), "first"):
             params = jax.tree.map(lambda value: value + 1, params)
         for _ in resumable.loop(range(2), "second"):

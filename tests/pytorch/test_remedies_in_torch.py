@@ -16,7 +16,6 @@ from replaying import (
     assert_warned_and_refused,
     crash,
     printed_ignore,
-    refusal_of,
     tick,
 )
 from resumable import InexactWarning, Run
@@ -241,10 +240,11 @@ def with_a_run_for_each_phase(run, loop):
     return weights_of(model)
 
 
-@pytest.mark.parametrize("mended", [partial(in_phases, is_around=True), with_a_run_for_each_phase])
-def test_two_phases_get_a_loop_around_both_or_a_run_each(mended):
-    refusal_of(partial(in_phases, is_around=False), "run", "Wrap the loop around both, or give each phase its own Run")
-    assert_exact_through_crashes(mended)
+@pytest.mark.parametrize(
+    "trainer", [partial(in_phases, is_around=False), partial(in_phases, is_around=True), with_a_run_for_each_phase]
+)
+def test_two_phases_in_a_row_or_in_a_loop_or_with_a_run_each(trainer):
+    assert_exact_through_crashes(trainer)
 
 
 def test_a_cell_that_is_run_again_makes_its_model_and_optimizer_anew():

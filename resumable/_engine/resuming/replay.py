@@ -14,7 +14,7 @@ from resumable._loops.passes import Pass
 from resumable._loops.sources import prepend
 from resumable._progress import describe
 from resumable._protocols import END, Skip
-from resumable._records import Ending, LoopRecord, SavedState
+from resumable._records import Ending, LoopRecord
 from resumable._storage.reading.checkpoint import Checkpoint
 
 _SAME_SIZE = "Undo the change, or consent to a restart of the interrupted pass with the saved state."
@@ -51,17 +51,18 @@ class Replay:
     def reopens(self, current: Pass) -> bool:
         return current.depth <= self._innermost and stands_for(self._saved_loops[current.depth].key, current.key)
 
-    def left_by(self, current: Pass) -> SavedState | None:
-        """What a loop left behind, if it had finished in the iteration that is being replayed."""
-        is_inner = 0 < current.depth <= self._innermost
-        return dict(self._saved_loops[current.depth - 1].finished).get(current.key) if is_inner else None
+    def skips(self, current: Pass) -> bool:
+        """Whether a loop had finished: in the iteration that is being replayed, or before the top-level loop."""
+        if current.parent is None:
+            return any(earlier.key == current.key for earlier in self._resume.record.earlier)
+        return current.depth <= self._innermost and current.key in dict(self._saved_loops[current.depth - 1].finished)
 
     def leads_through(self, level: Level) -> bool:
         """False for a loop that runs as it did the first time: one without save points, or one in set-up code."""
         current, known = level.loop, self._resume.record.history.get(level.loop.key)
         if not current.driver.is_for or (level.parent is not None and not level.parent.can_save):
             return False
-        if self.reopens(current) or self.left_by(current) is not None or known is None:
+        if self.reopens(current) or self.skips(current) or known is None:
             return True
         return level.parent is not None and known.trains  # one that does not train may be a validation run on a timer
 
@@ -76,6 +77,9 @@ class Replay:
         )
 
     def check_program(self) -> None:
+        skipped = {earlier.key for earlier in self._context.earlier}
+        if missed := [earlier.key for earlier in self._resume.record.earlier if earlier.key not in skipped]:
+            raise self.astray(f"the program did not come by the loop {missed[0]!r}")
         self._resume.check_program()
         self._context.histories = dict(self._resume.record.history)
 
@@ -132,11 +136,18 @@ class Replay:
             )
         self._resume.rewind(start, level.chain())
 
-    def skip_finished(self, level: Level, left: SavedState) -> None:
-        """Hand back what a finished inner loop left behind."""
-        current = level.loop
-        self._resume.rewind(left, level.chain()[:-1], current.key)
-        current.skip_as_finished(self._saved_loops[current.depth - 1].counts.get(current.key, 0))
+    def skip_finished(self, level: Level) -> None:
+        """Hand back what a finished loop left behind."""
+        current, record = level.loop, self._resume.record
+        if current.parent is None:
+            earlier = next(earlier for earlier in record.earlier if earlier.key == current.key)
+            self._resume.skip_earlier(earlier, level)
+            current.base, level.was_finished = earlier.count, True
+            current.skip_as_finished(earlier.count)
+            return
+        around = self._saved_loops[current.depth - 1]
+        self._resume.rewind(dict(around.finished)[current.key], level.chain()[:-1], current.key)
+        current.skip_as_finished(around.counts.get(current.key, 0))
 
     def _is_finished(self, level: Level) -> bool:
         current = level.loop

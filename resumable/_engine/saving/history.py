@@ -35,7 +35,7 @@ class History:
         level.trains = self.of(level.loop).trains
 
     def look_for_training(self, level: Level) -> None:
-        """Notes whether the pass has changed the weights. Raises if it trains after the top-level loop has ended."""
+        """Notes whether the pass has changed the weights."""
         if level.trains or not level.is_watched or self._context.phase is Phase.REPLAYING:
             return
         if level.weights_stamp != self._state.weights_stamp():

@@ -4,7 +4,7 @@ from resumable._consent import Concern, warn_of_loss
 from resumable._engine.shared.context import Context
 from resumable._engine.shared.levels import Level
 from resumable._engine.shared.save_points import Obstacle
-from resumable._errors import ResumeError, notify
+from resumable._errors import notify
 
 _PUT_OUTERMOST = "put loop() outermost, as in `for a, b in resumable.loop(zip(first, second)):`"
 #: These obstacles get no notice: the user already knows of them, or is told of them for another loop.
@@ -36,17 +36,9 @@ class Notices:
 
     def of_second_top_level(self, level: Level) -> None:
         """Tells of a second top-level loop, if no weights are known by which to see whether it trains."""
-        top = self._context.top
-        if (
-            level.obstacle is Obstacle.SECOND_TOP_LEVEL
-            and top is not None
-            and self._context.state.weights_stamp() is None
-        ):
-            notify(
-                f"the loop {level.loop.spec.label!r} has no save points: the run's one top-level loop was "
-                f"{top.loop.spec.label!r}. If this one does the work, unwrap that one or move it before the run.",
-                page="no-save-points",
-            )
+        if level.obstacle is Obstacle.SECOND_TOP_LEVEL and self._context.state.weights_stamp() is None:
+            label = level.loop.spec.label
+            notify(f"the loop {label!r} has no save points: {Obstacle.SECOND_TOP_LEVEL.value}", page="second-loop")
 
     def of_training(self, level: Level) -> None:
         """A pass has been seen to train. Speak up if it does so where nothing saves."""
@@ -57,11 +49,12 @@ class Notices:
             cause, message = f"the loop {loop.key}{rest}", f"the loop {loop.spec.label!r}{rest}"
             self._context.ledger.tell(Concern(cause, message, None, "no-save-points", touches_results=False))
         elif level.obstacle is Obstacle.SECOND_TOP_LEVEL and top is not None:
-            raise ResumeError(
-                f"the loop {loop.spec.label!r}{trains} after the run's top-level loop {top.loop.spec.label!r} has "
-                "ended. Wrap the loop around both, or give each phase its own Run.",
-                page="second-loop",
+            rest = (
+                f"{trains} but has no save points, since a resume could not skip the loop {top.loop.spec.label!r} "
+                "before it. Wrap the loop around both, or give each phase its own Run."
             )
+            cause, message = f"the loop {loop.key}{rest}", f"the loop {loop.spec.label!r}{rest}"
+            self._context.ledger.tell(Concern(cause, message, None, "second-loop", touches_results=False))
 
     def _moves_with_a_saving_loop(self, level: Level) -> bool:
         driven = [it for it in self._context.levels.values() if it.loop.driver.is_for]

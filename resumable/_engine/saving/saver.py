@@ -140,7 +140,9 @@ class Saver:
             raise PutOff  # it has only now turned out that its source must be read again. The next item deals with that
         last = replace(chain[-1].record() if last.is_stored else last, exhausted=chain[-1].loop.is_exhausted)
         self._put_off_if_that_helps(now, chain)
-        record = RankRecord(now.saved, [*map(_outer_loop, chain[:-1]), last], self._context.histories, lost=now.tell())
+        context, loops = self._context, [*map(_outer_loop, chain[:-1]), last]
+        lost = list({loss.message: loss for loss in [*context.lost_earlier, *now.tell()]}.values())
+        record = RankRecord(now.saved, loops, context.histories, list(context.earlier), lost=lost)
         return now.to_save(record, [level.loop.progress() for level in chain])
 
     def _put_off_if_that_helps(self, now: Taken, chain: list[Level]) -> None:

@@ -15,7 +15,7 @@ from resumable._engine.saving.saver import Manner, PutOff, Saver
 from resumable._engine.saving.schedule import Schedule
 from resumable._engine.shared.context import Context, Phase
 from resumable._engine.shared.levels import Level
-from resumable._engine.shared.ranks import FINISHED, Stop
+from resumable._engine.shared.ranks import Stop
 from resumable._engine.shared.save_points import Obstacle
 from resumable._errors import Stopped, notify, stopped
 from resumable._loops import meter
@@ -213,7 +213,7 @@ class Stepper:
         may_wait = self._context.ranks.may_wait_at_the_end
         if not top.was_finished:
             in_background = self._context.options.background or not may_wait
-            with self._saver.checkpoint([top], FINISHED, Manner(in_background, is_awaited=not in_background)):
+            with self._saver.checkpoint([top], top.last_place(), Manner(in_background, is_awaited=not in_background)):
                 pass
         if self.schedule.stop and may_wait:
             self._saver.writer.wait()

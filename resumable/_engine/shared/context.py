@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
-from resumable._consent import Ledger
+from resumable._consent import Ledger, Lost
 from resumable._engine.shared.guards import ReplayGuards
 from resumable._engine.shared.levels import Level
 from resumable._engine.shared.observers import Observer
@@ -14,7 +14,7 @@ from resumable._engine.shared.setbacks import Setbacks
 from resumable._engine.shared.state import State
 from resumable._loops.passes import Pass
 from resumable._options import Options
-from resumable._records import LoopHistory
+from resumable._records import EarlierLoop, LoopHistory
 from resumable._storage.directory.store import Store
 
 
@@ -47,6 +47,9 @@ class Context:
     levels: dict[Pass, Level] = field(default_factory=dict)
     #: The top-level training loop, also once it has closed.
     top: Level | None = None
+    #: The top-level loops before it that a resume skips, and what their ends have lost.
+    earlier: list[EarlierLoop] = field(default_factory=list)
+    lost_earlier: list[Lost] = field(default_factory=list)
 
     @property
     def is_replaying(self) -> bool:

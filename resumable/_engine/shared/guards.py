@@ -14,8 +14,11 @@ class ReplayGuards:
     def __init__(self) -> None:
         #: The places of the instructions that have read `run.replaying`.
         self._reads: defaultdict[CodeType, frozenset[int]] = defaultdict(frozenset)
+        #: How often it has been read.
+        self.reads = 0
 
     def note_read(self, frame: FrameType) -> None:
+        self.reads += 1
         self._reads[frame.f_code] |= {flow(frame.f_code).place_of_result(frame.f_lasti)}
 
     def reach(self, code: CodeType, start: int, wall: int | None = None) -> Set[int]:

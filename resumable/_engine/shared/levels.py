@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from resumable._engine.shared.parts import Bookmark, Taken
-from resumable._engine.shared.ranks import Place
+from resumable._engine.shared.ranks import PLACES_OF_A_LOOP, Place
 from resumable._engine.shared.save_points import Obstacle
 from resumable._loops import meter
 from resumable._loops.passes import Pass
@@ -52,6 +52,7 @@ class Level:
     parent_index: int = 0  # when the pass began
     #: In its present iteration: the inner loops that have trained, and the others that have ended since.
     inner_counts: tuple[int, int] = (0, 0)
+    first_place: int = 0  # of a top-level loop
     saved_step: int = 0
     is_closing: bool = False
     is_just_resumed: bool = False  # its next save point is the one that was restored
@@ -102,9 +103,13 @@ class Level:
         """Returns the loops' indices, and between each two which inner loop this is. Some ranks may skip a loop that
         does not train, so loops that train are counted separately and sort after those that do not."""
         if self.parent is None:
-            return [self.loop.index]
+            return [self.first_place + self.loop.index]
         trained, others = self.parent.inner_counts
         return [*self.parent.place(), trained, math.inf if self.is_run_by_all else others, self.loop.index]
+
+    def last_place(self) -> Place:
+        """After all of its save points."""
+        return [*self.place()[:-1], math.inf] if self.parent else [self.first_place + PLACES_OF_A_LOOP - 1]
 
     @property
     def has_place(self) -> bool:

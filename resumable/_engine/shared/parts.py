@@ -11,7 +11,7 @@ from resumable._consent import Concern, Lost
 from resumable._loops.passes import Pass
 from resumable._progress import Progress
 from resumable._protocols import Skip
-from resumable._records import LoopRecord, Opening, RankRecord, SavedState
+from resumable._records import EarlierLoop, LoopRecord, Opening, RankRecord, SavedState
 from resumable._storage.format.draft import Draft
 from resumable._storage.writing.save import Save
 
@@ -29,6 +29,10 @@ class Taken:
     def tell(self) -> list[Lost]:
         """The save goes ahead. Tells the user of the concerns, and returns the losses to store with it."""
         return []
+
+    def as_earlier(self, key: str, count: int) -> EarlierLoop:
+        """This is what a top-level loop has left. What else a resume needs in order to skip that is added here."""
+        return EarlierLoop(key, count, self.saved)
 
     def to_save(self, record: RankRecord, progress: list[Progress]) -> Save:
         """`record` has this state and the loops. What else a resume needs is added here."""

@@ -7,14 +7,14 @@ a loop that never comes has cost a past. Neither changes a result.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from functools import partial
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from resumable._cpython.bytecode import all_names, flow, names_at
-from resumable._cpython.frames import read_locals
+from resumable._cpython.calls import TRAINING, Function, enclosed, names_reached
+from resumable._cpython.frames import module_of, outward, read_locals
 from resumable._cpython.looking import is_a
 from resumable._cpython.user_code import is_user_module
 from resumable._engine.shared.guards import ReplayGuards
@@ -22,8 +22,6 @@ from resumable._loops.driver import Driver
 from resumable._loops.loop import Loop, spec_of
 from resumable._loops.passes import Pass
 
-#: Code, and its globals.
-Function = tuple[CodeType, dict[str, Any]]
 _LOOP_MAKERS = frozenset({"loop", "Loop", "tqdm", "trange"})
 
 
@@ -38,15 +36,27 @@ class Prospects:
             self._functions[code.co_name].append((code, namespace))
 
     def is_loop_inside(self, driver: Driver) -> bool:
-        return self._is_loop_from(driver.frame, driver.head + 1, driver.head)
+        return self._names_a_loop(*self._named_from(driver.frame, driver.head + 1, driver.head))
 
-    def is_loop_after(self, inner: Driver, outer: Driver) -> bool:
-        for frame in inner.frames_up_to(outer):
+    def is_loop_after(self, inner: Driver, outer: Driver | None) -> bool:
+        return any(self._names_a_loop(*named) for named in self._named_after(inner, outer))
+
+    def trains_inside(self, driver: Driver) -> bool:
+        return self._trains(*self._named_from(driver.frame, driver.head + 1, driver.head))
+
+    def trains_after(self, driver: Driver) -> bool:
+        return any(self._trains(*named) for named in self._named_after(driver, None))
+
+    def _trains(self, names: set[str], variables: dict[str, Any]) -> bool:
+        return not TRAINING.isdisjoint(names_reached(names, variables, self._functions))
+
+    def _named_after(self, inner: Driver, outer: Driver | None) -> Iterator[tuple[set[str], dict[str, Any]]]:
+        """For each frame, up to the end of the `outer` loop's iteration, or else of the user's program."""
+        users = (frame for frame in outward(inner.frame) if is_user_module(module_of(frame)))
+        for frame in inner.frames_up_to(outer) if outer else users:
             paths = flow(frame.f_code)
             start = paths.exit(inner.head) if frame is inner.frame else paths.place(frame.f_lasti) + 1
-            if self._is_loop_from(frame, start, outer.head if frame is outer.frame else None):
-                return True
-        return False
+            yield self._named_from(frame, start, outer.head if outer and frame is outer.frame else None)
 
     def names_between_loops(self, driver: Driver) -> set[str]:
         """What the body of this loop names outside the `for` statements in it, also through the user's functions."""
@@ -60,15 +70,15 @@ class Prospects:
                     waiting += names_at(called, flow(called).outside_fors(set(range(len(flow(called).instructions)))))
         return found
 
-    def _is_loop_from(self, frame: FrameType, start: int, head: int | None) -> bool:
-        """With `head`, only within the body of that `for`."""
+    def _named_from(self, frame: FrameType, start: int, head: int | None) -> tuple[set[str], dict[str, Any]]:
+        """What the code names from there on, and its variables. With `head`, only within the body of that `for`."""
         paths = flow(frame.f_code)
         places = self._guards.reach(frame.f_code, start, head)
         if head is not None:
             places = {place for place in places if paths.is_in_body(place, head)}
         is_module = frame.f_code.co_name == "<module>" and frame.f_locals is frame.f_globals
         variables = frame.f_globals if is_module else frame.f_globals | read_locals(frame)
-        return self._names_a_loop(names_at(frame.f_code, places), variables)
+        return names_at(frame.f_code, places), variables
 
     def _names_a_loop(self, names: Iterable[str], variables: dict[str, Any]) -> bool:
         for name in names:
@@ -91,19 +101,10 @@ class Prospects:
             return False
         if not is_user_module(value.__module__):
             return value.__name__ in _LOOP_MAKERS
-        return self._runs_a_loop(value.__code__, value.__globals__ | _enclosed(value))
+        return self._runs_a_loop(value.__code__, value.__globals__ | enclosed(value))
 
     def _runs_a_loop(self, code: CodeType, namespace: dict[str, Any]) -> bool:
         if code in self._followed:
             return False
         self._followed.add(code)
         return self._names_a_loop(all_names(code) | set(code.co_freevars), namespace)
-
-
-def _enclosed(function: FunctionType) -> dict[str, Any]:
-    """As a decorator's wrapper holds the function that it wraps."""
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        with suppress(ValueError):  # it has no value yet
-            found[name] = cell.cell_contents
-    return found

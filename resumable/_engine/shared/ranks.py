@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple, Protocol
 
 from resumable._storage.writing.save import Save
 
 #: Where the open loops stand. Later save points compare greater.
 Place = list[float]
-FINISHED: Place = [math.inf]
+#: Each top-level loop has so many places, after those of the one before it.
+PLACES_OF_A_LOOP = 1 << 44
 
 
 class Stop(NamedTuple):

@@ -17,7 +17,7 @@ class Obstacle(enum.Enum):
     """Why a pass has no save points, in the words that the user is told."""
 
     NO_FOR = "no `for` statement drives it directly"
-    SECOND_TOP_LEVEL = "the run's one top-level loop has ended"
+    SECOND_TOP_LEVEL = "it follows the run's training loop, and a resume could not skip that one"
     PARENT = "the loop around it has none"
     LEAVING = "a stop_at limit has been reached"
     UNRECORDED = "no inner loop was expected in this iteration"
@@ -41,7 +41,7 @@ class Obstacle(enum.Enum):
 class Facts:
     is_driven_by_for: bool = True
     is_top_level: bool = False
-    #: A top-level loop came before. One that only evaluated does not count, if training can be seen at all.
+    #: A top-level loop came before, and this one cannot follow on from it. See `saving/stages.py`.
     has_trained: bool = False
     parent_can_save: bool = True
     is_parent_leaving: bool = False

@@ -9,11 +9,11 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Protocol
 
 from resumable._arrays import Array
+from resumable._cpython.calls import Function
 from resumable._engine.shared.levels import Level
 from resumable._engine.shared.parts import Bookmark, Taken
-from resumable._engine.shared.prospects import Function
 from resumable._loops.passes import Pass
-from resumable._records import Ending, RankRecord, SavedState
+from resumable._records import EarlierLoop, Ending, RankRecord, SavedState
 from resumable._storage.reading.checkpoint import Checkpoint
 
 
@@ -27,6 +27,10 @@ class State(Protocol):
     def take_past(self, chain: list[Level], is_start: bool) -> Taken:
         """As the innermost loop's iteration starts, or after a loop inside it has ended."""
         return self.take(chain)
+
+    def take_end(self, top: Level) -> Taken:
+        """As a top-level loop has ended, if another may follow."""
+        return self.take([top])
 
     def rehearse(self, chain: list[Level]) -> Taken:
         """Only for its concerns, so it may leave out what is costly."""
@@ -78,7 +82,7 @@ class State(Protocol):
         return list(loop.source.concerns())
 
     def begin(self, top: Pass) -> None:
-        """The top-level loop is beginning. All that came before is set-up."""
+        """A top-level loop is beginning. All that came before is its set-up."""
 
     def enter(self, loop: Pass) -> str | None:
         """A loop has got save points. Returns the name of its iterable, if set-up code has made that."""
@@ -107,6 +111,10 @@ class Resume:
 
     def __init__(self, state: State, record: RankRecord) -> None:
         self._state, self.record = state, record
+
+    def skip_earlier(self, earlier: EarlierLoop, top: Level) -> None:
+        """A top-level loop has been entered that had ended by the save. Restores what it left."""
+        self._state.restore(earlier.end, [top])
 
     def check_program(self) -> None:
         """The top-level loop has been entered. Refuses a program that does not fit, before anything is changed."""

@@ -54,7 +54,7 @@ class Files(Observer):
         self._way_back: WayBack | None = None
         self._maps: MappedFiles | None = None
         self._guarding = self._stack.enter_context(ExitStack())
-        self._is_accepted = False
+        self._has_gone_back = self._is_accepted = False
         #: The checkpoint that the run resumes from, once it has been read.
         self.checkpoint: Checkpoint | None = None
         self._sizes: outline.Outline = {}
@@ -131,8 +131,26 @@ class Files(Observer):
             self._way_back.start_again()
             self.on_accepted()
 
+    def begin_again(self, scan: Scan) -> None:
+        """Another top-level loop is beginning. The code before it is replayed, as that above an inner loop is."""
+        assert self._desk is not None and self._maps is not None
+        desk, self._loops_ended = self._desk, 0
+        self.end_stretch()
+        with unheard():
+            desk.tap_open_files(scan)
+            desk.flush(scan)
+        self._maps.find(scan)
+        if self._is_accepted:
+            desk.recorder.before_use = None
+            self._maps.watch()
+            self._maps.settle()
+            desk.look_around()
+
     def resume(self) -> None:
         """The program fits the checkpoint, so the files go back to it."""
+        if self._has_gone_back:
+            return
+        self._has_gone_back = True
         assert self._way_back is not None and self._maps is not None and self.checkpoint is not None
         self._way_back.go_to_checkpoint()
         self._needs = self._way_back.needs

@@ -178,7 +178,7 @@ class WayBack:
         record = checkpoint.ranks[self._ranks.rank]
         restored = {it.path for it in record.now.nodes}
         restored |= {slots.join(it.path, place) for it in record.now.nodes for place, _ in it.slots}
-        then = saved.sizes | outline.values(record.settings)
+        then = saved.sizes | outline.values((record.earlier[0] if record.earlier else record).settings)
         name = self._reads_its_output(then, {*restored, outline.LOOP})
         if name is None or not (paths := [step.path for step in self._plan(self._history.lines, {})]):
             return

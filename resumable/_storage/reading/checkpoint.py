@@ -60,6 +60,11 @@ class Checkpoint:
         parts = [{record.name: record for record in part.now.nodes} for part in self.ranks]
         return parts[rank] if rank is not None else merge_ranks(parts)
 
+    def _stages(self) -> list[Checkpoint]:
+        """The ends of the earlier top-level loops, and then this. Each has what changed since the one before it."""
+        ends = ([RankRecord(loop.end, credentials=rank.credentials) for loop in rank.earlier] for rank in self.ranks)
+        return [*(Checkpoint([], list(ranks), self.name) for ranks in zip(*ends)), self]
+
     def resharded(self, rank: int) -> RankRecord:
         """The record for `rank` in a job of another size: that rank's own or else rank 0's, with whole tensors."""
         own, whole = self.ranks[rank if rank < len(self.ranks) else 0], self._records()
@@ -93,6 +98,9 @@ class Checkpoint:
     @property
     def variables(self) -> dict[str, Any]:
         """The plain values that the loops had changed, by path, as rank 0 had them."""
+        return {path: value for stage in self._stages() for path, value in stage._own_variables().items()}
+
+    def _own_variables(self) -> dict[str, Any]:
         decoder = Decoder(on_host=True)
         with _well_formed():
             tables = self._tables()
@@ -147,10 +155,16 @@ class Checkpoint:
             )
         return variables, path
 
+    def _stages_with(self, name: str) -> list[Checkpoint]:
+        return [stage for stage in self._stages() if Variables(stage._records(0)).find(name) is not None] or [self]
+
     def variable_arrays(self, name: str) -> dict[str, Array]:
+        found: dict[str, Array] = {}
         with _well_formed():
-            variables, path = self._variable(name)
-            return variables.arrays(path)
+            for stage in self._stages_with(name):
+                variables, path = stage._variable(name)
+                found |= variables.arrays(path)
+        return found
 
     def rebuild(self, name: str, like: Any) -> Any:
         """A variable that has no `state_dict`, such as a pytree: a copy of `like` that holds the saved values.
@@ -158,11 +172,16 @@ class Checkpoint:
         What the loops never changed is not saved, so it stays as `like` has it. Arrays go to the devices of `like`.
         """
         with _well_formed():
-            variables, path = self._variable(name)
-            if any(rank.credentials for rank in self.ranks):
-                trees = [tree for it, tree in self.variable_trees() if it.startswith(path)]
-                variables, path = self._for({path: like}, trees)._variable(name)
-            return variables.rebuild(path, like)
+            for stage in self._stages_with(name):
+                like = stage._rebuild_own(name, like)
+        return like
+
+    def _rebuild_own(self, name: str, like: Any) -> Any:
+        variables, path = self._variable(name)
+        if any(rank.credentials for rank in self.ranks):
+            trees = [tree for it, tree in self.variable_trees() if it.startswith(path)]
+            variables, path = self._for({path: like}, trees)._variable(name)
+        return variables.rebuild(path, like)
 
     def restore(self, objects: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Fill the given objects in place. If any does not fit, none is changed."""

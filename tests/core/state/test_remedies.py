@@ -334,28 +334,6 @@ def test_zip_inside_the_loop_has_save_points(caplog):
     assert_exact_at_every_step(partial(trainer, True))
 
 
-@pytest.mark.parametrize("remedy", ["unwrap that one", "move it before the run"])
-def test_a_second_top_level_loop_gets_the_save_points(caplog, remedy):
-    def trainer(how, run, loop):
-        def mean_by(wrap):
-            total = 0
-            for item in wrap(range(3), "statistics"):
-                total += item
-            return total / 3
-
-        seen, mean = [], mean_by(loop) if how == "move it before the run" else None
-        with run:
-            mean = mean or mean_by((lambda items, name: items) if how == "unwrap that one" else loop)
-            for step in loop(range(4), "train"):
-                tick()
-                seen.append(step - mean)
-        return seen
-
-    attempt(partial(trainer, None), "run")
-    assert re.search(f"'train' has no save points.*{remedy}", caplog.text)
-    assert_exact_through_crashes(partial(trainer, remedy))
-
-
 def test_a_bar_that_is_updated_by_hand_goes_on_once_its_for_is_wrapped(caplog):
     def trainer(is_wrapped, run, loop):
         with run, resumable.tqdm(total=4, disable=False) as bar:

@@ -365,11 +365,3 @@ def test_a_job_that_ended_before_its_first_checkpoint_keeps_its_result():
     with pytest.raises(ResumeError, match="fold was 1 and is 2"):
         train(2)
     assert resumable.load("run").variables["score"] == 1
-
-
-def test_a_second_top_level_loop_is_told_that_it_has_no_save_points(caplog):
-    with Run("run"):
-        for name in ("statistics", "train"):
-            for _ in loop(range(2), name):
-                pass
-    assert "the loop 'train' has no save points" in caplog.text

@@ -1,0 +1,61 @@
+"""What a rewritten loop calls."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from resumable._errors import notify
+from resumable._launcher.rewriting import HOOK
+from resumable._loops import drop_in
+from resumable._loops.loop import Loop, loop
+
+
+class Hook:
+    #: For a `while`. It is longer than `len` can tell, so the loop has no total.
+    turns = range(1 << 64)
+    tqdm, trange = drop_in.tqdm, staticmethod(drop_in.trange)
+
+    def __init__(self, begin: Callable[[], None], has_bars: bool) -> None:
+        """`begin` is called as the first loop is. A loop that had no bar gets one only with `has_bars`."""
+        self._begin, self.has_begun = begin, False
+        self._options: dict[str, Any] = {} if has_bars else {"disable": True}
+        self._home = os.getpid(), threading.get_ident()
+        self._told: set[tuple[str, int]] = set()
+
+    def begin(self) -> None:
+        if not self.has_begun:
+            self.has_begun = True
+            self._begin()
+
+    def loop(self, name: str, line: int) -> Callable[[Iterable[Any]], Iterable[Any]]:
+        if (os.getpid(), threading.get_ident()) != self._home:
+            return _as_it_is
+        place = sys._getframe(1).f_code.co_filename, line
+        if place not in self._told:
+            self._told.add(place)
+            self.begin()
+            if os.environ.get("RANK", "0") == "0":
+                notify(f"chose the loop at {os.path.relpath(place[0])}:{line}")
+        return partial(self._wrap, name)
+
+    def _wrap(self, name: str, items: Iterable[Any]) -> Iterable[Any]:
+        return items if isinstance(items, Loop) else loop(items, name, **self._options)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        vars(builtins)[HOOK] = self
+        try:
+            yield
+        finally:
+            del vars(builtins)[HOOK]
+
+
+def _as_it_is(items: Iterable[Any]) -> Iterable[Any]:
+    return items

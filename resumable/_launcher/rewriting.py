@@ -1,0 +1,82 @@
+"""Wraps the chosen loops in a module's syntax tree. Every node keeps its line, and all other code stays as it is.
+
+for x in data: ...          for x in __resumable__.loop("data", line)(data): ...
+while step < last: ...      for __turn__ in __resumable__.loop("step", line)(__resumable__.turns):
+                                if not step < last: break
+                                ...
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection
+from copy import deepcopy
+from types import CodeType
+
+from resumable._launcher.outline import LoopNode, last_name
+
+#: Among the built-in names for the length of a run. A scan passes over names like these.
+HOOK, _TURN = "__resumable__", "__turn__"
+_BARS = ("tqdm", "trange")
+_BAR_MODULES = {"tqdm": "resumable", "tqdm.auto": "resumable.auto", "tqdm.autonotebook": "resumable"}
+
+
+def compile_wrapped(tree: ast.Module, file: str, chosen: Collection[LoopNode], swaps_bars: bool) -> CodeType:
+    places = {(loop.lineno, loop.col_offset) for loop in chosen}
+    wrapped = _Wrapper(places, swaps_bars).visit(deepcopy(tree))
+    code: CodeType = compile(ast.fix_missing_locations(wrapped), file, "exec", dont_inherit=True)
+    return code
+
+
+class _Wrapper(ast.NodeTransformer):
+    def __init__(self, places: set[tuple[int, int]], swaps_bars: bool) -> None:
+        self._places, self._swaps_bars = places, swaps_bars
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        self.generic_visit(node)
+        if (node.lineno, node.col_offset) not in self._places:
+            return node
+        match node.iter:
+            case ast.Call(ast.Name("enumerate"), [source, *_]) as counting if not isinstance(source, ast.Starred):
+                counting.args[0] = _wrapped(source, _name_of(source, node.target), node)  # so that a loader can skip
+            case source:
+                node.iter = _wrapped(source, _name_of(source, node.target), node)
+        return node
+
+    def visit_While(self, node: ast.While) -> ast.AST:
+        self.generic_visit(node)
+        if (node.lineno, node.col_offset) not in self._places or node.orelse:
+            return node
+        names = (last_name(inner) for inner in ast.walk(node.test) if isinstance(inner, ast.Name | ast.Attribute))
+        turns = ast.copy_location(ast.Attribute(ast.Name(HOOK, ast.Load()), "turns", ast.Load()), node.test)
+        leave = ast.copy_location(ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Break()], []), node.test)
+        source = _wrapped(turns, next(names, "step"), node)
+        return ast.copy_location(ast.For(ast.Name(_TURN, ast.Store()), source, [leave, *node.body], []), node)
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST | list[ast.AST]:
+        """The script's bars become loops, so that they go on where they were."""
+        bars = [alias for alias in node.names if alias.name in _BARS]
+        if not self._swaps_bars or node.level or node.module not in _BAR_MODULES or not bars:
+            return node
+        return [node, ast.copy_location(ast.ImportFrom(_BAR_MODULES[node.module], bars, 0), node)]
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        match node.func:
+            case ast.Attribute(ast.Name("tqdm") as module, name) if name in _BARS and self._swaps_bars:
+                module.id = HOOK
+        return self.generic_visit(node)
+
+
+def _name_of(source: ast.expr, target: ast.expr) -> str:
+    """`epoch` for `for epoch in range(9)`, and `loader` for `for x, y in loader`."""
+    if isinstance(source, ast.Name | ast.Attribute):
+        return last_name(source)
+    named = (last_name(inner) for inner in ast.walk(target) if isinstance(inner, ast.Name))
+    return next(named, "").strip("_") or "step"
+
+
+def _wrapped(source: ast.expr, name: str, loop: LoopNode) -> ast.expr:
+    """The run is entered by the first call, before the source is made."""
+    hook = ast.Attribute(ast.Name(HOOK, ast.Load()), "loop", ast.Load())
+    wrap = ast.Call(hook, [ast.Constant(name), ast.Constant(loop.lineno)], [])
+    return ast.copy_location(ast.Call(wrap, [source], []), source)

@@ -1,0 +1,80 @@
+"""`resumable run`: its flags, and the directory that follows from a command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from resumable._errors import BadOption, notify
+from resumable._launcher.script import Target, run_script
+from resumable._launcher.seeds import Seed
+from resumable._options import location
+from resumable._run import Run
+from resumable._storage.directory.store import Store
+from resumable._storage.format.format import escape
+
+FOLDER = "resumable-runs"
+#: The flags that are options of `Run` under the same names.
+_OPTIONS = "every keep bar max_time start_from only ignore signals allow_inexact background resume".split()
+
+
+def _place(text: str) -> tuple[str, int]:
+    file, _, line = text.rpartition(":")
+    if not file or not line.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not FILE:LINE, such as train.py:42")
+    return file, int(line)
+
+
+def add_flags(command: argparse.ArgumentParser) -> None:
+    def flag(*names: str, **details: Any) -> None:
+        command.add_argument(*names, default=argparse.SUPPRESS, **details)
+
+    flag("--dir", metavar="PATH", help=f"a path or a URL (default: in ./{FOLDER}, named after the command)")
+    flag("--every", metavar="TIME", help="the time between saves (default: 10min)")
+    flag("--keep", type=int, metavar="N", help="how many checkpoints to keep (default: 3)")
+    flag("--bar", help="tqdm, progress, rich, log or none. Loops that had no bar then get one too")
+    flag("--max-time", metavar="TIME", help="save and stop after this long")
+    flag("--no-background", dest="background", action="store_false", help="go on only once a save is durable")
+    flag("--fresh", dest="resume", action="store_false", help="set aside what the directory holds, and start afresh")
+    flag("--start-from", metavar="PATH", help="another run's checkpoint to fork from")
+    flag("--only", action="append", metavar="NAME", help="take just this object from there; may be repeated")
+    flag("--ignore", action="append", metavar="NAME", help="a variable or a path to leave alone; may be repeated")
+    flag("--signal", dest="signals", action="append", metavar="NAME", help="save and stop on it; may be repeated")
+    flag("--allow-inexact", action="store_true", help="go on where a resume would be refused")
+    flag("--loop", type=_place, action="append", metavar="FILE:LINE", help="choose this loop; may be repeated")
+    command.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m")
+    command.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
+
+
+def default_directory(target: Target, arguments: list[str]) -> str:
+    """The same for the same command in the same folder, on every rank."""
+    own = [word for word in arguments if not word.startswith(("--local-rank=", "--local_rank="))]
+    command = [target.module or os.path.relpath(target.file), *own]
+    name = target.module.removesuffix(".__main__") if target.module else Path(target.file).stem
+    return os.path.join(FOLDER, f"{escape(name)}-{xxhash.xxh3_64_hexdigest(ascii(command).encode())[:8]}")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    given = vars(arguments)
+    if not (words := arguments.command[arguments.command[:1] == ["--"] :]):
+        raise BadOption("give the script to run, as in: resumable run train.py --epochs 10")
+    target = Target.find(words[0], arguments.is_module)
+    # Now, since the script may change the working directory before its first loop.
+    directory = str(Store(location("--dir", given.get("dir") or default_directory(target, words[1:]))))
+    the_run = Run(directory, **{name: given[name] for name in _OPTIONS if name in given})
+    seed = Seed(Store(directory), is_fresh="resume" in given)
+    if seed.needs_a_new_interpreter:
+        seed.start_again()
+
+    def entered() -> Run:
+        if "dir" not in given and os.environ.get("RANK", "0") == "0":
+            notify(f"this command's run is in {directory}")
+        return the_run
+
+    sys.argv = [target.file if target.module else words[0], *words[1:]]
+    return run_script(target, given.get("loop", ()), entered, seed, has_bars="bar" in given)
