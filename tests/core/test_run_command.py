@@ -1,0 +1,262 @@
+"""`resumable run` and `@checkpointed` alone, on scripts that wrap no loop. Every kill is real."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import resumable
+from harness import results
+
+STEPS = """
+import os
+def step_done():
+    os.write(1, b"step\\n")
+    if os.fstat(1).st_size == len("step\\n") * int(os.environ.get("KILL_AT", 0)):
+        os.kill(os.getpid(), 9)
+"""
+QUICKLY = ["--every", "0", "--no-background"]
+
+
+def write(name, text):
+    Path("steps.py").write_text(STEPS)
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text(textwrap.dedent(text))
+
+
+def python(*words, **env):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONHASHSEED"} | env
+    with tempfile.TemporaryFile("w+") as output:
+        done = subprocess.run([sys.executable, *words], env=env, stdout=output, stderr=subprocess.PIPE, text=True)
+        output.seek(0)
+        done.stdout = output.read()
+    return done
+
+
+def launch(*words, **env):
+    return python("-m", "resumable", "run", *words, **env)
+
+
+def assert_resumes(command, kill_at, flags=(), start=launch):
+    """Returns what the rerun said."""
+    plain = python(*command)
+    killed = start(*flags, *command, KILL_AT=str(kill_at))
+    assert killed.returncode == -9, killed.stderr
+    rerun = start(*flags, *command)
+    assert results(rerun.stdout) == results(plain.stdout) != [], rerun.stderr
+    assert rerun.stdout.count("step\n") == plain.stdout.count("step\n") - kill_at + 1, rerun.stderr
+    assert "Warning" not in killed.stderr + rerun.stderr
+    return rerun.stderr
+
+
+SCRIPTS = {
+    "nested loops after one that builds the data": """
+        rows = []
+        for _ in range(6):
+            rows.append(rng.random())
+        for epoch in range(3):
+            for number, row in enumerate(rows[:3], 1):
+                weight += row * number * rng.random()
+                step_done()
+        """,
+    "a while over a generator": """
+        def forever():
+            while True:
+                yield from rng.sample(range(9), 2)
+        batches, count = forever(), 0
+        while (batch := next(batches)) >= 0 and count < 9:
+            count += 1
+            weight = weight / 2 + batch
+            step_done()
+            if batch % 2:
+                continue
+            weight += 1
+        """,
+    "two phases in functions": """
+        def train(weight, steps):
+            for _ in range(steps):
+                weight -= weight * rng.random()
+                step_done()
+            return weight
+        weight = train(train(weight, 3) + 1, 5)
+        """,
+    "the loops that lead to a gradient": """
+        class Loss:
+            def backward(self):
+                global weight
+                weight += rng.random()
+                step_done()
+        class Trainer:
+            def epoch(self):
+                for _ in range(3):
+                    Loss().backward()
+            def fit(self):
+                for _ in range(3):
+                    self.epoch()
+        for _ in range(3):
+            weight *= 1.5
+        Trainer().fit()
+        """,
+    "its own bars": """
+        from tqdm import tqdm, trange
+        for epoch in trange(3):
+            bar = tqdm(range(3), desc="train")
+            for item in bar:
+                weight += item * rng.random()
+                bar.set_postfix(weight=weight)
+                step_done()
+        """,
+}
+HEAD = "import random\nfrom steps import step_done\nrng, weight = random.Random(0), 1.0\n"
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_an_unchanged_script_resumes(name):
+    write("train.py", HEAD + textwrap.dedent(SCRIPTS[name]) + "print('result:', weight)")
+    said = assert_resumes(["train.py"], 5, QUICKLY)
+    assert "resuming at" in said and "chose the loop at train.py:" in said
+
+
+def test_only_the_loops_that_train_are_chosen_unless_one_is_named():
+    write("train.py", HEAD + textwrap.dedent(SCRIPTS["the loops that lead to a gradient"]))
+
+    def chosen(*flags):
+        said = launch("--fresh", *flags, "train.py").stderr
+        return [line.rpartition(":")[2] for line in said.splitlines() if "chose the loop" in line]
+
+    assert chosen() == ["15", "12"]
+    assert chosen("--loop", "train.py:17") == ["17"]
+    wrong = launch("--loop", "train.py:16", "train.py")
+    assert wrong.returncode == 2 and "The lines with one: 12, 15, 17" in wrong.stderr
+
+
+def test_a_module_of_a_package_with_its_loops_in_another():
+    write("lab/__init__.py", "")
+    write("lab/__main__.py", "from . import engine\nprint('result:', engine.fit(), __spec__.name)")
+    write(
+        "lab/engine.py",
+        HEAD + "def fit(w=0):\n    for _ in range(8):\n        w += rng.random(); step_done()\n    return w",
+    )
+    assert "chose the loop at lab/engine.py:5" in assert_resumes(["-m", "lab"], 4, QUICKLY)
+    assert results(python("-m", "lab").stdout), "python must not find rewritten bytecode"
+
+
+def test_an_unseeded_script_repeats_its_set_up_but_not_another_runs():
+    write(
+        "train.py",
+        """
+        import random, numpy as np
+        from steps import step_done
+        first = [random.random(), np.random.rand(), np.random.default_rng().random(), list(set("abcdefgh"))]
+        total = 0
+        for _ in range(4):
+            total += first[0]
+            step_done()
+        print("result:", first)
+        """,
+    )
+    assert launch(*QUICKLY, "train.py", KILL_AT="3").returncode == -9
+    rerun, again, fresh = (launch(*QUICKLY, *more, "train.py") for more in ([], [], ["--fresh"]))
+    assert rerun.stdout.count("step\n") == 2 and "Warning" not in rerun.stderr
+    assert results(rerun.stdout) == results(again.stdout) != results(fresh.stdout)
+
+
+def test_the_directory_follows_from_the_command():
+    write("my train.py", "import os\nos.chdir('..')\ntotal = 0\nfor step in range(2):\n    total += step")
+    for words in (["--lr", "0.1"], ["--lr", "0.1"], ["--lr", "0.2"]):
+        said = launch("my train.py", *words).stderr
+    folders = list(Path("resumable-runs").iterdir())
+    assert len(folders) == 2 and any(str(folder.absolute()) in said for folder in folders)
+    assert all(resumable.load(folder).variables["total"] == 1 for folder in folders)
+
+
+@pytest.mark.parametrize("ending", ["", "sys.exit(3)", "sys.exit('a reason')", "raise KeyError('why')"])
+def test_it_behaves_as_python_does(ending):
+    write(
+        "folder/train.py",
+        f"""
+        import multiprocessing, sys
+        def double(number):
+            return 2 * number
+        if __name__ == "__main__":
+            print(sys.argv, sys.path[0], __file__, __spec__, __package__, sys.modules["__main__"].double(1))
+            total = 0
+            for step in range(2):
+                with multiprocessing.get_context("spawn").Pool(1) as pool:
+                    total += pool.apply(double, [step])
+            print(total)
+            {ending}
+        """,
+    )
+    words = ["folder/train.py", "--dir", "its own", "-m", "--help"]
+    plain, launched = python(*words), launch(*words)
+    errors = [line for line in launched.stderr.splitlines() if not line.startswith("resumable: ")]
+    assert (launched.returncode, launched.stdout, errors) == (plain.returncode, plain.stdout, plain.stderr.splitlines())
+
+
+def test_a_script_without_a_loop_is_told_so_and_leaves_nothing():
+    write("train.py", "print('usage')")
+    assert "Name it with --loop" in launch("train.py").stderr and not Path("resumable-runs").exists()
+
+
+def test_wrapped_loops_win_and_get_the_run():
+    loops = "for _ in range(2):\n    weight += rng.random()\nfor _ in resumable.loop(range(6)):\n    weight += 1; step_done()"
+    write("train.py", f"import resumable\n{HEAD}{loops}\nprint('result:', weight)")
+    assert "chose" not in assert_resumes(["train.py"], 4, QUICKLY)
+
+
+def test_a_script_with_its_own_run_runs_as_it_is():
+    write("train.py", "import resumable\nwith resumable.Run('own'):\n    for _ in resumable.loop(range(2)): pass")
+    assert "a Run of its own" in launch("train.py").stderr
+    assert resumable.Store("own").names() and not Path("resumable-runs").exists()
+
+
+def test_the_drill_proves_it():
+    write("train.py", HEAD + textwrap.dedent(SCRIPTS["a while over a generator"]) + "print('result:', weight)")
+    done = python("-m", "resumable", "drill", "--", sys.executable, "-m", "resumable", "run", "train.py")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_decorator_alone_reaches_the_functions_that_it_calls_and_leaves_them_as_they_were():
+    write(
+        "train.py",
+        HEAD
+        + textwrap.dedent("""
+        import builtins, os, resumable
+        def epoch(weight):
+            for _ in range(3):
+                weight += rng.random()
+                step_done()
+            return weight
+        def train():
+            weight, done = 0, 0
+            while done < 3:
+                weight, done = epoch(weight), done + 1
+            return weight
+        before = epoch.__code__, train.__code__, set(vars(builtins))
+        wrap = resumable.checkpointed("run", every=0, background=False) if "WRAP" in os.environ else lambda plain: plain
+        print("result:", wrap(train)(), before == (epoch.__code__, train.__code__, set(vars(builtins))))
+        """),
+    )
+    assert_resumes(["train.py"], 5, start=lambda *words, **env: python(*words, WRAP="1", **env))
+
+
+def test_the_decorator_chooses_nothing_if_it_is_given_a_wrapped_loop():
+    write(
+        "train.py",
+        """
+        import resumable
+        @resumable.checkpointed("run")
+        def train(batches, total=0):
+            for _ in range(1):
+                for batch in batches:
+                    total += batch
+        train(resumable.loop(range(3), "given"))
+        """,
+    )
+    assert "chose" not in python("train.py").stderr
+    assert [loop.name for loop in resumable.load("run").progress] == ["given"]
