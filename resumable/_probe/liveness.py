@@ -13,7 +13,10 @@ _NEVER_FALL_THROUGH = {
 
 def dead_names(frame: FrameType) -> set[str]:
     """The names that the frame binds, and on every way from here rebinds before it reads them."""
-    code = frame.f_code
+    return dead_at(frame.f_code, frame.f_lasti)
+
+
+def dead_at(code: CodeType, offset: int) -> set[str]:
     instructions = list(dis.get_instructions(code))
     following = _successors(code, instructions)
     accesses = [_accesses(instruction) for instruction in instructions]
@@ -26,7 +29,7 @@ def dead_names(frame: FrameType) -> set[str]:
             names = set().union(*(live[other] for other in following[index])) - writes | reads
             has_grown |= names != live[index]
             live[index] = names
-    here = bisect_right([instruction.offset for instruction in instructions], frame.f_lasti) - 1
+    here = bisect_right([instruction.offset for instruction in instructions], offset) - 1
     shared = {*code.co_cellvars, *code.co_freevars}
     if code.co_name == "<module>":
         shared.update(_globals_read_within(code))

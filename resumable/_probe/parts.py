@@ -1,5 +1,7 @@
 """Takes one object apart for the walk, without running its Python code: that might change it."""
 
+import dis
+import gc
 import io
 import logging
 import random
@@ -14,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from resumable._cpython.user_code import is_user_module
+from resumable._probe.liveness import dead_at
 
 Parts = list[tuple[str, Any]]  # each with its step in a path, such as `.weight`
 
@@ -76,8 +79,7 @@ def parts_of(value: Any) -> Parts | None:
     if cls is types.MethodType:
         return [(".__self__", value.__self__)]
     if cls is types.GeneratorType:
-        frame = value.gi_frame
-        return [(".<place>", frame.f_lasti), *((f".{k}", v) for k, v in frame.f_locals.items())] if frame else []
+        return _generator_parts(value) if value.gi_frame else []
     if _is_handle(cls):
         return None
     if (public := _public_parts(value)) is not None:
@@ -159,3 +161,19 @@ def _native_state(value: Any) -> Parts | None:
     except (TypeError, NotImplementedError, PicklingError):  # how a type says that it is no data
         return None
     return [] if isinstance(reduced, str) else [(".<state>", reduced[1:3])]
+
+
+def _generator_parts(generator: Any) -> Parts:
+    """One that a resume has rebuilt runs other code. So it is described by its function as the user wrote that."""
+    frame = generator.gi_frame
+    function = next(held for held in gc.get_referents(generator) if type(held) is types.FunctionType)
+    code = vars(function).get("resumable origin", [function])[0].__code__
+    if not generator.gi_suspended:
+        return [(f".{name}", held) for name, held in frame.f_locals.items() if name.isidentifier()]
+    here = list(frame.f_code.co_positions())[frame.f_lasti // 2]
+    stops = [step for step in dis.get_instructions(code) if step.opname == "YIELD_VALUE"]
+    stop = next((step for step in stops if step.positions == here), stops[0])
+    dead = dead_at(code, stop.offset)
+    variables = dict(frame.f_locals)
+    names = sorted(name for name in variables if name.isidentifier() and name not in dead)
+    return [(".<place>", stop.offset), *((f".{name}", variables[name]) for name in names)]

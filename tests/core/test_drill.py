@@ -179,7 +179,7 @@ def test_it_cannot_tell_if_the_straight_runs_differ_or_fail(drilled, setup, body
 
 
 def test_a_filtered_warning_still_rules_out_exact(drilled):
-    setup = "warnings.simplefilter('ignore')\nones = (1 for _ in range(99))"
+    setup = "warnings.simplefilter('ignore')\nones = eval('(1 for _ in range(99))')"
     report = drilled("weights += next(ones)", setup)
     assert report.verdict != "exact" and "InexactWarning" in str(report) and "ones" in str(report)
 

@@ -82,7 +82,8 @@ SCRIPTS = {
                 weight -= weight * rng.random()
                 step_done()
             return weight
-        weight = train(train(weight, 3) + 1, 5)
+        weight = train(weight, 3) + 1
+        weight = train(weight, 5)
         """,
     "the loops that lead to a gradient": """
         class Loss:
@@ -204,7 +205,8 @@ def test_a_script_without_a_loop_is_told_so_and_leaves_nothing():
 
 
 def test_wrapped_loops_win_and_get_the_run():
-    loops = "for _ in range(2):\n    weight += rng.random()\nfor _ in resumable.loop(range(6)):\n    weight += 1; step_done()"
+    loops = "for _ in range(2):\n    weight += rng.random()\n"
+    loops += "for _ in resumable.loop(range(6)):\n    weight += 1; step_done()"
     write("train.py", f"import resumable\n{HEAD}{loops}\nprint('result:', weight)")
     assert "chose" not in assert_resumes(["train.py"], 4, QUICKLY)
 

@@ -436,4 +436,4 @@ FILES = {
 PROMISED = OBJECTS | CONTAINERS | WHOLE | ITERATORS | GENERATORS | FILES
 CASES = PROMISED | OTHER_ITERATORS
 #: These come back only if set-up code makes them.
-ONLY_FROM_SET_UP = [*FILES, "resumable.cycle", "rebuilder"]
+ONLY_FROM_SET_UP = [*FILES, "resumable.cycle"]

@@ -63,6 +63,7 @@ def test_two_phases():
 
 def test_one_function_that_trains_three_models():
     assert_exact_at_every_step(three_models)
+    Path("all.txt").unlink()
     assert_exact_through_crashes(three_models)
 
 

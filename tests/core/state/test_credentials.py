@@ -266,6 +266,7 @@ def test_a_token_that_cannot_be_replaced_comes_back_unchanged_or_is_refused(make
     assert attempt(trainer, "run") == attempt(trainer, None)
 
 
+@pytest.mark.usefixtures("without_sources")
 def test_messages_metrics_and_snapshots_hold_no_token_and_the_printed_remedy_works(token, caplog):
     def train(crashes=False, **options):
         secret, streams = os.environ["API_TOKEN"], {}
