@@ -121,8 +121,14 @@ class Flow:
 
     def is_plain_break(self, offset: int, loop: int) -> bool:
         """Whether leaving at `offset` leads to the code that the loop's own end leads to."""
-        after_break = self._skip_filler(self.place(offset))
-        return after_break.positions == self._skip_filler(self.exit(self.place(loop))).positions
+        after_break, after_end = self._skip_filler(self.place(offset)), self._skip_filler(self.exit(self.place(loop)))
+        # At the end of a function, each way out has its own copy of `return None`.
+        return after_break.positions == after_end.positions or (self._ends(after_break) and self._ends(after_end))
+
+    def _ends(self, step: dis.Instruction) -> bool:
+        if step.opname not in ("LOAD_CONST", "RETURN_CONST") or step.argval is not None:
+            return False
+        return step.opname == "RETURN_CONST" or self.instructions[self.place(step.offset) + 1].opname == "RETURN_VALUE"
 
     def _skip_filler(self, place: int) -> dis.Instruction:
         for _ in self.instructions:

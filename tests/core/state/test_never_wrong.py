@@ -198,12 +198,19 @@ def counting():
     yield from itertools.count()
 
 
+def begun():
+    next(items := counting())
+    return items
+
+
 @pytest.mark.parametrize(
     "hold",
     [
         lambda it: SimpleNamespace(inner={"a key": it}),
         lambda it: [0, (1, it)],
-        lambda it: [SimpleNamespace(items=enumerate(it)) for _ in range(3)] + [SimpleNamespace(items=map(abs, it))],
+        lambda it: [
+            SimpleNamespace(items=wrap(begun())) for wrap in (enumerate, enumerate, functools.partial(map, abs))
+        ],
         lambda it: {it},
         lambda it: {it: 1},
         lambda it: [*({"row": row} for row in range(1100)), it],
@@ -215,8 +222,7 @@ def counting():
 @pytest.mark.usefixtures("without_sources")
 def test_the_printed_ignore_silences_its_warning_and_drops_nothing_else(hold):
     def make():
-        next(begun := counting())
-        return SimpleNamespace(other=hold(begun), count=0)
+        return SimpleNamespace(other=hold(begun()), count=0)
 
     def use(held, step):
         held.count += 1
