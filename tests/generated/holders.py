@@ -589,14 +589,20 @@ LIVE_GENERATOR = Holder(
             level = 0.9 * level + random.random()
             yield level
     """,
-    can_be_saved=False,
 )
 LIVE_LOADER = Holder(
     "live loader iterator",
     "iter(DataLoader(range(500), batch_size=2, shuffle=True))",
     "next($x)",
     "next($x).tolist()",
+)
+SOURCELESS_GENERATOR = Holder(
+    "generator without a source",
+    "eval('(random.random() for _ in range(500))')",
+    "next($x)",
+    "next($x)",
     can_be_saved=False,
 )
+STREAMS = [LIVE_GENERATOR, SOURCELESS_GENERATOR]
 
 WITHOUT_TORCH = SCALARS + CONTAINERS + ITERATORS + ARRAYS + GENERATORS + OBJECTS + FILES + LIBRARIES

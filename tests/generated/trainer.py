@@ -36,7 +36,7 @@ class Trainer:
 def generate(seed):
     rng = random.Random(seed)
     draft = Draft(epochs=rng.randint(4, 5), steps=rng.randint(3, 5), is_one_loop=rng.random() < 0.25)
-    has_torch, can_be_saved = rng.random() < 0.3, rng.random() >= 0.03
+    has_torch, has_stream = rng.random() < 0.3, rng.random() < 0.03
     (learners.add_torch_learner if has_torch else learners.add_numpy_learner)(draft, rng)
     engine_rng = random.Random(f"loops {seed}")
     habits_rng = random.Random(f"habits {seed}")
@@ -52,8 +52,8 @@ def generate(seed):
     for name in NAMES[: rng.randint(1, 2) if has_torch else rng.randint(2, 4)]:
         _add_state(draft, rng, name, has_torch)
     _add_loads_and_laps(draft, habits_rng, has_torch)
-    if not can_be_saved:
-        holder = rng.choice([holders.LIVE_GENERATOR, holders.LIVE_LOADER]) if has_torch else holders.LIVE_GENERATOR
+    if has_stream:
+        holder = rng.choice(holders.STREAMS + [holders.LIVE_LOADER] * has_torch)
         _add_state(draft, rng, "stream", has_torch, holder, timings.each_step)
     shape = rng.choice(shapes.FOR_ONE_LOOP if draft.is_one_loop else shapes.FOR_TWO_LOOPS)
     save_every, background = rng.choice([1, 2, 2, 3, 3, 4, 5, 7]), rng.random() < 0.8

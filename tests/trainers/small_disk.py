@@ -46,7 +46,7 @@ def train(directory, steps, save_every=None, after_step=lambda step: None, **opt
 def flapping(seconds):
     """It is full for a third of the time, three times over, but not at the end: the last save must succeed."""
     is_done, steps = threading.Event(), round(9 * seconds / 0.05)
-    hog = threading.Thread(target=Hog.come_and_go, args=[seconds, is_done])
+    hog = threading.Thread(target=Hog.come_and_go, args=[seconds, is_done], daemon=True)
 
     def after_step(step):
         time.sleep(0.05)
