@@ -1,4 +1,4 @@
-"""Trains on the digits, kills the process mid-epoch, resumes, and compares with the unwrapped script."""
+"""Runs a plain trainer under `resumable run`, kills it in mid-epoch, resumes, and compares with its unbroken self."""
 
 import re
 import subprocess
@@ -9,7 +9,10 @@ from pathlib import Path
 
 import resumable
 
-SCRIPT = Path(__file__).with_name("quickstart.py")
+QUICKSTART = Path(__file__).with_name("quickstart.py")
+PLAIN = [sys.executable, "train.py"]
+OPTIONS = ["--dir", "run", "--every", "1s", "--bar", "tqdm"]
+RESUMABLE = [sys.executable, "-m", "resumable", "run", *OPTIONS, "train.py", "--pause", "0.02"]
 
 
 def unwrapped(source):
@@ -18,8 +21,8 @@ def unwrapped(source):
     return re.sub(r'resumable\.loop\((.*), "\w+"\)', r"\1", source)
 
 
-def result_of(script, folder, *arguments):
-    output = subprocess.run([sys.executable, script, *arguments], cwd=folder, check=True, stdout=subprocess.PIPE)
+def result_of(command, folder):
+    output = subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE)
     print(output.stdout.decode().strip(), flush=True)
     return output.stdout
 
@@ -31,14 +34,13 @@ def is_saved_mid_epoch(store):
 
 
 with tempfile.TemporaryDirectory() as folder:
-    print("1. The script without resumable, never stopped:", flush=True)
-    plain = Path(folder, "plain.py")
-    plain.write_text(unwrapped(SCRIPT.read_text()))
-    expected = result_of(plain, folder)
+    Path(folder, "train.py").write_text(unwrapped(QUICKSTART.read_text()))
+    print("1. python train.py, never stopped:", flush=True)
+    expected = result_of(PLAIN, folder)
 
-    print("\n2. With three lines changed, killed by SIGKILL in mid-epoch:", flush=True)
-    trainer = subprocess.Popen([sys.executable, SCRIPT, "--pause", "0.02"], cwd=folder)
-    while not is_saved_mid_epoch(resumable.Store(Path(folder, "runs/digits"))):
+    print("\n2. resumable run train.py, killed by SIGKILL in mid-epoch:", flush=True)
+    trainer = subprocess.Popen(RESUMABLE, cwd=folder)
+    while not is_saved_mid_epoch(resumable.Store(Path(folder, "run"))):
         if trainer.poll() is not None:
             sys.exit("the trainer ended before it could be killed")
         time.sleep(0.2)
@@ -46,6 +48,6 @@ with tempfile.TemporaryDirectory() as folder:
     trainer.wait()
 
     print("\n\n3. The same command again:", flush=True)
-    if result_of(SCRIPT, folder, "--pause", "0.02") != expected:
+    if result_of(RESUMABLE, folder) != expected:
         sys.exit("\nThe results differ.")
     print("\nBit-identical.")
