@@ -42,6 +42,8 @@ class TapedBookmark(Bookmark):
         return self.loop.iterator if self.tape is None else self.tape.iterator
 
     def go_on_with(self, restored: Iterator[Any]) -> None:
+        if restored is self.iterator:  # the tape of a pass that has just begun is still good, and may yet be needed
+            return
         self.loop.iterator, self.tape = restored, None
 
     def read_again_instead(self) -> None:

@@ -79,9 +79,7 @@ PLAIN = [
 
 def _stream(label, name, definitions):
     """It holds a live generator. Its state is complete: the load needs nothing from `__init__`."""
-    return Holder(
-        label, f"{name}()", "$x.take()", "$x.take()", definitions=definitions, weight=1.5, must_be_made_again=True
-    )
+    return Holder(label, f"{name}()", "$x.take()", "$x.take()", definitions=definitions, weight=1.5)
 
 
 REBUILDERS = [

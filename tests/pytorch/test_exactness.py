@@ -16,6 +16,7 @@ CASES = TRAINERS / "torch_cases.py"
         pytest.param("set_epoch", 1, id="set_epoch"),
         ("generator", 2),
         ("inside", 2),
+        ("workers inside", 3),
         pytest.param("workers long", 1, id="workers"),
         pytest.param("workers persistent", 1, id="persistent"),
         ("workers persistent long break generator", 1),

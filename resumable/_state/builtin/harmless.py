@@ -45,7 +45,9 @@ def is_harmless(value: Any) -> bool:
     if issubclass(cls, threading.Thread):
         return not value.is_alive()
     if cls is enumerate:  # it is harmless if what it wraps is, as a `resumable.loop` is
-        return is_harmless(value.__reduce__()[1][0])
+        wrapped = value.__reduce__()[1][0]
+        # A loader's workers are of a class of ours too, but have state.
+        return is_harmless(wrapped) and ask(Adapter.handler, wrapped) is None
     if cls is types.GeneratorType:
         return value.gi_frame is not None and str(value.gi_frame.f_globals.get("__name__")).startswith("resumable.")
     module = value.__globals__.get("__name__") if cls is types.FunctionType else cls.__module__
