@@ -55,3 +55,6 @@ def test_each_ranks_changes_are_undone_and_a_shared_log_has_each_row_once(tmp_pa
     codes, output = finish(start(2, argv, job))
     assert (codes, output.count("<step>")) == ([0, 0], 16), output
     assert files_in(job) == files_in(plain)
+    # A rank's copy of another's log would be short whenever the other is slower to flush.
+    reports = [line for line in output.splitlines() if "back to the save" in line]
+    assert [("own-0.log" in line, "own-1.log" in line) for line in reports] == [(True, False), (False, True)]

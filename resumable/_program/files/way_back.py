@@ -130,7 +130,7 @@ class WayBack:
         with unheard():
             self._history = read_history(self._desk, mark_of, self._is_in_use)
         self._ranks.gather(True)  # before any rank adds to its own
-        learn(self._recorder.logs, self._history.lines)
+        learn(self._recorder.logs, self._lines_of_own_paths())
         self._undoing.standing |= self._history.standing
         self.own_results = self._history.own_results
         if (own := self._history.journals.get(self._ranks.rank)) is not None:
@@ -138,6 +138,16 @@ class WayBack:
         else:
             self._journal.head.start = self._journal.mark
         self._since = mark_of(self._ranks.rank, self._journal.head)
+
+    def _lines_of_own_paths(self) -> list[Line]:
+        """A rank must not come to carry another's log, since it might read that before the other has flushed it."""
+        lines = self._history.lines
+        own = {line.entry.path for line in lines if self._stands_for(line.rank)}
+        return [line for line in lines if line.entry.path in own]
+
+    def _stands_for(self, rank: int) -> bool:
+        """Rank 0 also acts for the ranks that this launch no longer has."""
+        return self._ranks.rank == (rank if rank < self._ranks.size else 0)
 
     def _here(self, path: str) -> str | None:
         """Where a path that the checkpoint names is."""
@@ -191,8 +201,7 @@ class WayBack:
         histories, gone = by_path(lines), {step.path: step for step in wiped}
         steps = [step for path, step in gone.items() if path not in histories]
         for path, history in histories.items():
-            first = min(line.rank for line in history)
-            if (first if first < self._ranks.size else 0) != self._ranks.rank:
+            if not self._stands_for(min(line.rank for line in history)):
                 continue
             try:
                 with unheard():
@@ -246,17 +255,25 @@ class WayBack:
         return {self._here(file.path): file for file in self._saved.carried} if self._saved else {}
 
     def _drop_repeated_headers(self, carried: Carried) -> None:
-        for path, origin in self._recorder.logs.origins.items() if self._ranks.rank == 0 else ():
-            self._doubts.attempt(partial(carried.drop_repeated, path, origin.size, origin))
+        origins = self._recorder.logs.origins
+        taken = self._taken_by_lower_ranks(origins)
+        for path, origin in origins.items():
+            if path not in taken:
+                self._doubts.attempt(partial(carried.drop_repeated, path, origin.size, origin))
+
+    def _taken_by_lower_ranks(self, own: Iterable[str]) -> set[str]:
+        """Every rank must call this, with the paths that it would see to."""
+        lower = self._ranks.gather(list(own))[: self._ranks.rank]
+        return {path for paths in lower for path in paths or ()}
 
     def _bring_back_carried(self, carried: Carried) -> None:
         places = self._carried()
-        lower = self._ranks.gather(list(filter(None, places)))[: self._ranks.rank]
+        taken = self._taken_by_lower_ranks(filter(None, places))
         self._brought_back = set(filter(None, places))
         has_no_journal = self._saved is not None and self._saved.has_journal and not self._history.journals
         emptied = self._desk.emptied()
         for path, saved in places.items():
-            if path is None or any(path in (paths or ()) for paths in lower):
+            if path is None or path in taken:
                 continue
             content = content_of(saved)
             if saved.is_unseen:
