@@ -207,7 +207,7 @@ def test_a_tensor_saved_on_a_gpu_comes_back_on_the_cpu():
     assert tensors.make(saved, borrow=False).tolist() == [1, 1]
 
 
-def test_training_that_has_no_save_points_is_warned_of_or_refused():
+def test_training_that_has_no_save_points_is_warned_of():
     model = nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters())
 
@@ -218,10 +218,25 @@ def test_training_that_has_no_save_points_is_warned_of_or_refused():
     with pytest.warns(InexactWarning, match=r"resumable.loop\(zip\(first, second\)\)"), Run("zip"):
         for _ in zip(loop(range(3)), range(3)):
             step()
-    with pytest.raises(ResumeError, match="give each phase its own Run"), Run("phases"):
-        for name in ("first", "second"):
-            for _ in loop(range(3), name):
-                step()
+
+
+def test_two_phases_in_one_run_both_come_back():
+    steps = []
+
+    def train():
+        torch.manual_seed(0)
+        model = nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        with Run("phases", ignore=["steps"]):
+            for name in ("first", "second"):
+                for _ in loop(range(3), name):
+                    model(torch.ones(1)).backward()
+                    optimizer.step()
+                    steps.append(name)
+        return model.weight.item()
+
+    assert train() == train()
+    assert steps == ["first"] * 3 + ["second"] * 3
 
 
 def test_a_dictionary_keyed_by_id_is_warned_of():
