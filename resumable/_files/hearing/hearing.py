@@ -299,6 +299,6 @@ def open_files() -> list[tuple[str, Tap]]:
     """The tapped files that have a path. Another thread may be closing one."""
     found = []
     for tap in taps.open_taps():
-        with suppress(ValueError):
+        with suppress(ValueError, OSError):  # it was closed before, or after, its number was read
             found.append((path_of(tap.descriptor), tap))
     return [(path, tap) for path, tap in found if path is not None]

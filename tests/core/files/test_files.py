@@ -385,9 +385,11 @@ def test_a_kill_just_after_the_journal_is_begun_anew_repeats_no_header():
 def test_a_file_that_another_thread_closes_during_a_save_does_not_end_the_job():
     set_up = """
         from resumable._files.hearing import taps
+        class ClosedJustNow(taps.Tap):
+            descriptor = 999
         def open_taps(stock=taps.open_taps):
             with open('/dev/null', 'wb', buffering=0) as file:
-                return [*stock(), taps.Tap(file, print, print)]
+                return [*stock(), taps.Tap(file, print, print), ClosedJustNow(file, print, print)]
         taps.open_taps = open_taps
     """
     write("Path(f'out/{i}').write_text(str(i))", set_up)
