@@ -27,6 +27,7 @@ def test_images_that_wait_to_be_logged_come_back_without_their_temporary_files()
     assert_exact_through_crashes(trainer)
 
 
+@pytest.mark.usefixtures("without_sources")
 def test_what_a_tracker_holds_and_cannot_be_saved_is_only_a_warning():
     def trainer(run, loop):
         total, table = 0.0, wandb.Table(["step"])
