@@ -196,6 +196,7 @@ def test_there_may_be_no_good_checkpoint_to_go_back_to(capsys):
     assert "no checkpoint with finite weights" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("without_sources")
 def test_the_last_exact_checkpoint_stays():
     with pytest.warns(InexactWarning), Run("run", keep=1, background=False):
         for step in loop(range(6), save_every=1):
