@@ -113,7 +113,9 @@ def _is_in_range(name: str, values: list[Any]) -> bool:
             if sys.version_info >= (3, 14):  # which has -1 during the first lap, and reads its source only then
                 return bool(source) if index == -1 else index == 0 or 0 < index < len(saved)
             return index == 0 or (0 < index < len(saved) and not source)
-        case "batched", [_, size, *_]:
+        case "batched", [source, size, *_]:
+            if sys.version_info >= (3, 14):  # which marks its end by a size of -1, and never checks its source
+                return bool(size == -1 or (size > 0 and source))
             return bool(size > 0)
         case "zip_longest", [count, _, sources, *_]:
             return bool(count == len(sources))
