@@ -19,8 +19,8 @@ WRAPPERS, RUNS = ("loop", "tqdm", "trange"), ("Run", "checkpointed")
 class Chooser:
     def __init__(self, outlines: list[Outline], start: Iterable[Definition]) -> None:
         """`start` is what runs first: the modules' own statements, or the decorated function."""
-        self._outline_of = {id(it): outline for outline in outlines for it in (outline.top, *outline.definitions)}
-        self._all = [it for outline in outlines for it in (outline.top, *outline.definitions)]
+        self._outline_of = {id(it): outline for outline in outlines for it in outline.owners}
+        self._all = [it for outline in outlines for it in outline.owners]
         self._by_name: defaultdict[str, list[Definition]] = defaultdict(list)
         for definition in self._all:
             self._by_name[definition.name].append(definition)
@@ -34,13 +34,14 @@ class Chooser:
         return any(definition.uses.ours.intersection(names) for definition in self._running)
 
     def chosen(self) -> list[LoopNode]:
-        training = self._loops(self._all, _trains)
-        if self._loops(self._running, _trains):
-            return [loop for _, loop in training]
+        found = self._loops(self._all, _trains)
+        training, running = [loop for _, loop in found], set(map(id, self._running))
+        if any(id(owner) in running for owner, _ in found):
+            return training
         for is_work in (_updates, _calls):
             if candidates := self._loops(self._running, is_work):
-                return [*(loop for _, loop in training), *self._two_outermost(candidates)]
-        return [loop for _, loop in training]
+                return training + self._two_outermost(candidates)
+        return training
 
     def _callees(self, uses: Uses) -> Iterator[Definition]:
         for name in uses.called | uses.methods | uses.read:

@@ -40,7 +40,7 @@ class Program:
 
     def _loops_in(self, path: str) -> list[LoopNode]:
         outline = self._sources.outlines.get(path)
-        return [loop for owner in (outline.top, *outline.definitions) for loop in owner.loops] if outline else []
+        return [loop for owner in outline.owners for loop in owner.loops] if outline else []
 
     def _chooser(self) -> Chooser:
         outlines = list(self._sources.outlines.values())

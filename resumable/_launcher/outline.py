@@ -51,6 +51,8 @@ class Outline:
         self.top = Definition("<module>", self.uses_of(_own_nodes(running)), loops=_own_loops(running))
         self.definitions = list(self._definitions(tree))
         self.traced = set(_traced(tree))
+        #: All that may have loops of its own.
+        self.owners = [self.top, *self.definitions]
 
     def uses_of(self, nodes: Iterator[ast.AST]) -> Uses:
         uses = Uses()
@@ -147,9 +149,10 @@ def _our_names(tree: ast.Module) -> Iterator[tuple[str, str]]:
     """By the name that an import gives it, what is taken from this library. A module is given as "resumable"."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            ours = [alias for alias in node.names if alias.name.partition(".")[0] == "resumable"]
-            yield from ((name, "resumable") for alias in ours for name in [alias.asname] if name)
-            yield from ((name, "resumable") for alias in ours if not alias.asname for name in alias.name.split("."))
+            for alias in node.names:
+                parts = alias.name.split(".")
+                if parts[0] == "resumable":
+                    yield from ((name, "resumable") for name in ([alias.asname] if alias.asname else parts))
         elif isinstance(node, ast.ImportFrom) and str(node.module).partition(".")[0] == "resumable":
             for alias in node.names:
                 names = ("loop", "Run", "checkpointed") if alias.name == "*" else [alias.name]

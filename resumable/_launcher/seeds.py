@@ -23,13 +23,14 @@ _HANDED_ON = "RESUMABLE_LAUNCH_SEED"
 class Seed:
     def __init__(self, store: Store, is_fresh: bool) -> None:
         # Unseeded ranks differ, so each has its own.
-        self._store, self._file = store, f"{PREFIX}seed-{int(os.environ.get('RANK', 0))}.txt"
+        rank = int(os.environ.get("RANK", 0))
+        self._store, self._file = store, f"{PREFIX}seed-{rank}.txt"
         self._is_drilled = bool(os.environ.get(DRILL_VARIABLE))  # whose trials must all begin alike
         self._is_handed_on = _HANDED_ON in os.environ
         if self._is_handed_on:
             self._number = int(os.environ.pop(_HANDED_ON))
         elif self._is_drilled:
-            self._number = 1 + int(os.environ.get("RANK", 0))
+            self._number = 1 + rank
         else:
             self._number = (None if is_fresh else self._stored()) or secrets.randbits(64) + 1
 
