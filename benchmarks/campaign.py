@@ -6,18 +6,19 @@ import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from common import table
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from generated.trainer import generate
+from generated import trainer as trainers
 from generated.trial import FAULTS, OUTCOMES, judge
 
-TARGET = 0.95
+TARGET = 0.99
 
 
-def verdict_on(seed):
+def verdict_on(generate, seed):
     with tempfile.TemporaryDirectory() as folder:
         try:
             return judge(generate(seed), Path(folder))
@@ -26,21 +27,21 @@ def verdict_on(seed):
             raise
 
 
-def show(seed):
+def show(generate, seed):
     trainer = generate(seed)
     for name, source in trainer.files.items():
         print(f"--- {name}\n{source}")
-    verdict = verdict_on(seed)
+    verdict = verdict_on(generate, seed)
     for kill, output in zip([*trainer.kills, None], verdict.outputs):
         print(f"--- {'the last run' if kill is None else f'a run to be killed in step {kill}'}\n{output}")
     print(*trainer.idioms, f"{verdict.outcome}: {verdict.detail or OUTCOMES['exact']}", sep="\n")
     return verdict.outcome not in FAULTS
 
 
-def campaign(seeds, jobs):
+def campaign(generate, seeds, jobs):
     verdicts = {}
     with ProcessPoolExecutor(jobs) as pool:
-        for seed, verdict in zip(seeds, pool.map(verdict_on, seeds)):
+        for seed, verdict in zip(seeds, pool.map(partial(verdict_on, generate), seeds)):
             verdicts[seed] = verdict
             if sys.stderr.isatty():
                 print(f"{len(verdicts)}/{len(seeds)}", end="\r", file=sys.stderr)
@@ -67,12 +68,14 @@ def main():
     parser.add_argument("--count", type=int, default=1000, help="how many seeds")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many trainers at a time")
     parser.add_argument("--show", type=int, metavar="SEED", help="only this seed, with its source and output")
+    parser.add_argument("--unchanged", action="store_true", help="wrap no loop, and add `while` loops and generators")
     args = parser.parse_args()
     if args.count < 1 or args.jobs < 1:
         parser.error("--count and --jobs must be at least 1")
+    generate = partial(trainers.generate, is_unchanged=args.unchanged)
     if args.show is not None:
-        return show(args.show)
-    return campaign(range(args.first, args.first + args.count), args.jobs)
+        return show(generate, args.show)
+    return campaign(generate, range(args.first, args.first + args.count), args.jobs)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,11 @@ def run(request):
     os.dup2(output, 2)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.argv, sys.path[0] = request["argv"], str(Path(request["argv"][0]).parent)
+    is_module = request["argv"][0] == "-m"
+    sys.argv = request["argv"][is_module:]
+    sys.path[0] = os.getcwd() if is_module else str(Path(sys.argv[0]).parent)
+    if "PYTHONPATH" in request["env"]:
+        sys.path[1:1] = request["env"]["PYTHONPATH"].split(os.pathsep)
     if request["spares_fsync"]:
         os.fsync = os.fstat
     if request["strict"]:
@@ -38,7 +42,7 @@ def run(request):
         sys.path.insert(0, str(Path(__file__).with_name("unwrapped")))
     item_watcher.start_if_planned()
     try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        (runpy.run_module if is_module else runpy.run_path)(sys.argv[0], run_name="__main__")
     except SystemExit as stop:
         return stop.code or 0
     except BaseException:
@@ -53,6 +57,7 @@ def serve():
         "resumable._run",
         "resumable._discovery.frames",
         "resumable._probe.agent",
+        "resumable._tools.cli",
         "resumable_adapters.bars.log",
         "resumable_adapters.bars.tqdm",
         "filelock",

@@ -20,6 +20,7 @@ class Draft:
     epochs: int
     steps: int  # in one epoch
     is_one_loop: bool
+    is_unchanged: bool = False
     labels: list[str] = field(default_factory=list)
     global_names: set[str] = field(default_factory=set)
     other_module: list[str] = field(default_factory=list)
@@ -27,6 +28,8 @@ class Draft:
     #: The classes and functions that the state is made of.
     parts: list[str] = field(default_factory=list)
     set_up: list[str] = field(default_factory=list)
+    #: A loop that trains before the others do.
+    first_phase: str = ""
     above: list[str] = field(default_factory=list)
     each_step: list[str] = field(default_factory=list)
     below: list[str] = field(default_factory=list)

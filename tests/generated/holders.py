@@ -604,5 +604,30 @@ SOURCELESS_GENERATOR = Holder(
     can_be_saved=False,
 )
 STREAMS = [LIVE_GENERATOR, SOURCELESS_GENERATOR]
+LIVE = [
+    LIVE_GENERATOR,
+    Holder("generator expression", "(number * random.random() for number in range(500))", "next($x)", "next($x)"),
+    Holder(
+        "zip of a generator and a map",
+        "zip(noise(), map(abs, range(-500, 0)))",
+        "next($x)",
+        "next($x)",
+        definitions=LIVE_GENERATOR.definitions,
+    ),
+    Holder(
+        "generator of generators",
+        "in_laps(3)",
+        "next($x)",
+        "next($x)",
+        definitions="""
+        def in_laps(size):
+            for lap in itertools.count():
+                try:
+                    yield from (lap + number for number in random.sample(range(9), size))
+                finally:
+                    size = 2 + lap % 3
+        """,
+    ),
+]
 
 WITHOUT_TORCH = SCALARS + CONTAINERS + ITERATORS + ARRAYS + GENERATORS + OBJECTS + FILES + LIBRARIES

@@ -11,12 +11,14 @@ WORDS = {
         "draw": "int(np.random.randint(n))",
         "probe": "float(np.abs(weights).sum())",
         "decay": "weights *= 0.99",
+        "warm": "optimizer.step(weights, np.random.randn(len(weights)))",
         "score": "float(np.abs(weights).sum()) + np.random.rand()",
     },
     True: {
         "draw": "int(torch.randint(n, ()))",
         "probe": "sum(float(p.detach().abs().sum()) for p in model.parameters())",
         "decay": "model.prompts.data.mul_(0.99)",
+        "warm": "model(jitter(inputs[:4])).sum().backward()\n    optimizer.step()",
         "score": "float(model(inputs[:4]).detach().sum())",
     },
 }
@@ -195,6 +197,11 @@ def add_replayed_code(draft, rng, has_torch, where):
     label = rng.choice(list(REPLAYED))
     getattr(draft, where).append(fill(REPLAYED[label], where=where, **WORDS[has_torch]))
     draft.labels.append(f"{label}, {where} the inner loops")
+
+
+def add_first_phase(draft, has_torch):
+    draft.first_phase = fill("for _ in range(2):\n    $warm", **WORDS[has_torch])
+    draft.labels.append("a first phase")
 
 
 def add_second_loop(draft, rng, has_torch):

@@ -90,7 +90,7 @@ class Layout:
         return under(f"for position in {items}:", *body)
 
     def only_loop(self):
-        return self._train_loop(
+        loop = self._train_loop(
             "epoch, step = position // STEPS, position",
             under("if step % STEPS == 0:", "total = 0.0", self.above),
             *self.draft.each_step,
@@ -98,6 +98,7 @@ class Layout:
             under("if (step + 1) % STEPS == 0:", self.below),
             "report(step)",
         )
+        return _join(self.draft.first_phase, loop)
 
     def inner_loop(self):
         body = ["step = epoch * STEPS + position", *self.draft.each_step, "total += value", self._report(0)]
@@ -114,7 +115,7 @@ class Layout:
 
     def epoch_loop(self, inner):
         header = f"for epoch in {self._spelling.over('range(EPOCHS)', 'epoch')}:"
-        return under(header, self.above, inner, self._second_loop(), self.below)
+        return _join(self.draft.first_phase, under(header, self.above, inner, self._second_loop(), self.below))
 
     def loops(self):
         return self.only_loop() if self.draft.is_one_loop else self.epoch_loop(self.inner_loop())

@@ -2,9 +2,9 @@
 
 import random
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from generated import bars, changes, holders, homes, laps, learners, loaded, loops, places, shapes, timings
+from generated import bars, changes, holders, homes, laps, learners, loaded, loops, places, plain, shapes, timings
 from generated.draft import Draft
 from generated.places import State
 
@@ -22,6 +22,18 @@ class Trainer:
     can_be_saved: bool = True
     is_coarse: bool = False  # its inner loop must give up its save points
     saves_in_background: bool = True
+    #: What comes between `python` and the script, and the module if it is run as one.
+    launcher: tuple[str, ...] = ()
+    module: str | None = None
+    #: Steps of a loop that is given no save points.
+    unsaved_steps: frozenset[int] = frozenset()
+
+    def last_save(self, kill):
+        """The step that a rerun begins with."""
+        step = kill - kill % self.save_every
+        while step in self.unsaved_steps and step - 1 in self.unsaved_steps:
+            step -= 1
+        return step
 
     @property
     def can_be_exact(self):
@@ -33,9 +45,11 @@ class Trainer:
         return "libraries" if any(map(_HEAVY_IMPORT.search, self.files.values())) else "python"
 
 
-def generate(seed):
+def generate(seed, is_unchanged=False):
+    """One that `is_unchanged` wraps no loop. It is started by `resumable run`, or has the decorator alone."""
     rng = random.Random(seed)
     draft = Draft(epochs=rng.randint(4, 5), steps=rng.randint(3, 5), is_one_loop=rng.random() < 0.25)
+    draft.is_unchanged = is_unchanged
     has_torch, has_stream = rng.random() < 0.3, rng.random() < 0.03
     (learners.add_torch_learner if has_torch else learners.add_numpy_learner)(draft, rng)
     engine_rng = random.Random(f"loops {seed}")
@@ -64,7 +78,35 @@ def generate(seed):
     kills = _kills(rng, draft, save_every, can_be_saved)
     spelling = habits_rng.choice(bars.DROP_INS) if habits_rng.random() < 0.3 else bars.LOOP
     home = habits_rng.choice(homes.INSTALLED) if habits_rng.random() < 0.25 else homes.in_a_script
+    if is_unchanged:
+        return _unchanged(draft, random.Random(f"plain {seed}"), has_torch, shape, kills, can_be_saved, spelling, home)
     return lay_out(draft, shape, save_every, kills, background, can_be_saved, spelling, home)
+
+
+def _unchanged(draft, rng, has_torch, shape, kills, can_be_saved, spelling, home):
+    """It saves before every step, since only a wrapped loop has a `save_every`."""
+    if rng.random() < 0.4:
+        _add_state(draft, rng, "live", has_torch, rng.choice(holders.LIVE + [holders.LIVE_LOADER] * 2 * has_torch))
+    if rng.random() < 0.25:
+        loops.add_first_phase(draft, has_torch)
+    trainer = lay_out(draft, shape, 1, kills, False, can_be_saved, spelling, home)
+    is_installed = home is homes.all_in_an_installed_package
+    has_the_decorator = shape is shapes.under_the_decorator and rng.random() < 0.5
+    path = f"{homes.PACKAGE}/training.py" if is_installed else "train.py"
+    unwrapper = plain.Unwrapper(rng, has_the_decorator)
+    files = trainer.files | {path: unwrapper.source(trainer.files[path])}
+    files = {name: source if name == path else plain.without_the_library(source) for name, source in files.items()}
+    per_epoch = draft.steps + draft.second_steps
+    validation = (step for step in range(draft.epochs * per_epoch) if step % per_epoch >= draft.steps)
+    how = "the decorator alone" if has_the_decorator else "resumable run"
+    return replace(
+        trainer,
+        files=files,
+        idioms=[f"{how}, with {' in '.join(unwrapper.labels)}", *trainer.idioms],
+        launcher=() if has_the_decorator else plain.LAUNCHER,
+        module="lab.training" if is_installed and not has_the_decorator else None,
+        unsaved_steps=frozenset(validation if "a validation loop" in draft.labels else ()),
+    )
 
 
 def _add_loads_and_laps(draft, rng, has_torch):
@@ -130,7 +172,8 @@ def _add_state(draft, rng, name, has_torch, holder=None, timing=None, place=None
     draft.ending.append(state.close())
     for each in filter(None, [state, state.alias]):
         each.define(draft)
-    is_lost = not holder.can_be_saved or (holder.must_be_made_again and timing in timings.MAKE_ANOTHER)
+    must_be_made_again = holder.must_be_made_again and not draft.is_unchanged  # where a generator stands in for `cycle`
+    is_lost = not holder.can_be_saved or (must_be_made_again and timing in timings.MAKE_ANOTHER)
     draft.labels.append(label + UNSAVABLE * is_lost)
 
 

@@ -99,13 +99,15 @@ def _run_with_kills(trainer, script, cwd, patience):
     One that ends before its kill is the last.
     """
     outputs = []
+    command = [*trainer.launcher, *(["-m", trainer.module] if trainer.module else [script])]
+    variables = {"PYTHONPATH": str(script.with_name("site-packages"))} if trainer.module else {}
     for kill in [*trainer.kills, None]:
-        child = Child([script], cwd, trainer.imports, {"PAUSE_AT": str(kill)}, strict=False)
+        child = Child(command, cwd, trainer.imports, variables | {"PAUSE_AT": str(kill)}, strict=False)
         try:
             wait_until(lambda: child.has_ended or f"step {kill}\n" in child.output, seconds=patience)
             is_paused = not child.has_ended
             if is_paused and trainer.saves_in_background:
-                wait_for_save(cwd / "run", _last_save(trainer, kill))
+                wait_for_save(cwd / "run", trainer.last_save(kill))
         except AssertionError:  # how both waits time out
             return [*outputs, child.output], None
         finally:
@@ -116,13 +118,9 @@ def _run_with_kills(trainer, script, cwd, patience):
     return outputs, child.code
 
 
-def _last_save(trainer, kill):
-    return kill - kill % trainer.save_every
-
-
 def _needless_steps(trainer, outputs):
     reruns = zip(trainer.kills, outputs[1:])
-    return sum(int(step) < _last_save(trainer, kill) for kill, output in reruns for step in _STEP.findall(output))
+    return sum(int(step) < trainer.last_save(kill) for kill, output in reruns for step in _STEP.findall(output))
 
 
 def _first_warning(outputs):
