@@ -1,7 +1,7 @@
 """One loop's place, as plain data."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from resumable._cpython.looking import is_huge
 from resumable._credentials.known import hide
@@ -88,3 +88,15 @@ def is_time_to_look(index: int) -> bool:
 
 def next_time_to_look(index: int) -> int:
     return 1 << index.bit_length()
+
+
+class HandPass(NamedTuple):
+    """A pass that no `for` statement drives, as a save sees it."""
+
+    iterator: Any
+    taken: int
+    total: int | None
+    label: str
+    #: None if the program has not kept it.
+    loop: Any
+    has_a_limit: bool = False

@@ -48,6 +48,9 @@ class Tape(Iterator[Any]):
         """Known once the source is open."""
         return self._draws is not None
 
+    def _resumable_inner(self) -> Iterator[Any]:
+        return self.iterator
+
     def open(self) -> Iterator[Any]:
         """Opens the source. Returns this tape if the source must be recorded, and otherwise its own iterator."""
         self._attach(self._source.open())

@@ -35,6 +35,7 @@ class Loop(Generic[T]):
             self._by_hand.close()
             self._by_hand = None
         self._pass, items = loops_to_join().iterate(self._spec)
+        self._pass.loop = weakref.ref(self)
         return items
 
     def __len__(self) -> int:
@@ -198,12 +199,21 @@ class Loop(Generic[T]):
         return self._by_hand
 
     def _resumable_position(self) -> tuple[float, float] | None:
+        if self._pass is not None and self._pass.index and self._pass._resumable_by_hand(True):
+            return self.n, self.elapsed
         return None if self._by_hand is None else self._by_hand.position()
 
     def _resumable_move(self, count: float, elapsed: float) -> bool:
+        if self._pass is not None and not self._pass.driver.is_for and count != self.n:
+            self._pass = None  # the restore has replaced its iterator
         if self._pass is None:
             self._count_by_hand().move(count, elapsed)
         return True
+
+    def _resumable_take_over(self, count: int) -> None:
+        """A restored iterator counts the rest of its pass by hand."""
+        elapsed, self._pass = self.elapsed, None
+        self._count_by_hand().move(count, elapsed)
 
     def __enter__(self) -> Self:
         return self

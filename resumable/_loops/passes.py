@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from resumable._cpython.looking import defines
 from resumable._loops import meter
 from resumable._loops.driver import Driver
 from resumable._loops.sources import source_for
-from resumable._progress import Progress, short_name
+from resumable._progress import HandPass, Progress, short_name
 from resumable._protocols import END, Source
 
 #: A number of items that stands in for infinity, since Python compares two integers much more quickly.
@@ -81,6 +83,7 @@ class Pass:
         self.key = ""  # such as "epoch/train"
         self.is_leaving = False  # a `stop_at` was reached
         self.is_exhausted = False
+        self.loop: weakref.ref[Any] | None = None  # what it is a pass of
 
     @property
     def step(self) -> int:
@@ -152,6 +155,15 @@ class Pass:
         self.driver.release()
         self.iterator = self.meter.bar = None
         self.source = Source(())
+
+    def _resumable_by_hand(self, has_begun: bool) -> HandPass | None:
+        if self.driver.is_for or self.iterator is None:
+            return None
+        iterator: Any = self.iterator
+        if defines(type(iterator), "_resumable_inner"):  # it was opened for a `for`, in case one should come
+            iterator = iterator._resumable_inner()
+        taken, loop = self.spec.initial + self.index + has_begun, self.loop and self.loop()
+        return HandPass(iterator, taken, self.total, self.spec.label, loop, self.spec.stop_at is not None)
 
     def items(self) -> Generator[Any, None, None]:
         supervisor, now = self.supervisor, meter.clock

@@ -14,6 +14,7 @@ from resumable._plugins import ask
 from resumable._protocols import Adapter
 from resumable._state.base import in_flight
 from resumable._state.builtin.files import is_standard_stream
+from resumable._state.iterators import bars
 
 #: Everything from these packages and modules.
 _MODULES = tuple(
@@ -44,12 +45,10 @@ def is_harmless(value: Any) -> bool:
         return value.closed or is_standard_stream(value) or getattr(value, "name", None) == os.devnull
     if issubclass(cls, threading.Thread):
         return not value.is_alive()
-    if cls is enumerate:  # it is harmless if what it wraps is, as a `resumable.loop` is
-        wrapped = value.__reduce__()[1][0]
-        # A loader's workers are of a class of ours too, but have state.
-        return is_harmless(wrapped) and ask(Adapter.handler, wrapped) is None
+    if cls is enumerate:
+        return _is_a_loops_own(value.__reduce__()[1][0])
     if cls is types.GeneratorType:
-        return value.gi_frame is not None and str(value.gi_frame.f_globals.get("__name__")).startswith("resumable.")
+        return _is_a_loops_own(value)
     module = value.__globals__.get("__name__") if cls is types.FunctionType else cls.__module__
     # The user may have a module of the same name, such as `progress.py`.
     is_listed = is_harmless_module(module) and not is_user_module(module)
@@ -57,6 +56,13 @@ def is_harmless(value: Any) -> bool:
     if issubclass(cls, _TYPES) or (is_listed and not is_config):
         return True
     return in_flight.is_machinery(value) or bool(ask(Adapter.is_harmless, value))
+
+
+def _is_a_loops_own(iterator: Any) -> bool:
+    """The iterator of a pass that a `for` statement drives, which the replay brings back."""
+    frame = iterator.gi_frame if type(iterator) is types.GeneratorType else None
+    is_ours = frame is not None and str(frame.f_globals.get("__name__")).startswith("resumable.")
+    return is_ours and not bars.is_one(iterator)
 
 
 def is_harmless_module(name: object) -> bool:

@@ -6,12 +6,14 @@ from types import GeneratorType, ModuleType
 from typing import Any
 
 from resumable._cpython.fields import LAYOUTS
-from resumable._state.iterators import dependants, generators, in_c
+from resumable._state.iterators import bars, dependants, generators, in_c
 
-_BY_TAG: dict[str, ModuleType] = {module.TAG: module for module in (generators, in_c, dependants)}
+_BY_TAG: dict[str, ModuleType] = {module.TAG: module for module in (generators, in_c, dependants, bars)}
 
 
 def _module_for(value: Any) -> ModuleType | None:
+    if bars.is_one(value):
+        return bars
     if type(value) is GeneratorType:
         return None if value.gi_frame is None else generators
     if type(value) in dependants.CLASSES:
