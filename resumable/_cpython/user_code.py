@@ -81,7 +81,8 @@ def is_users_file(module: str, file: str) -> bool:
 def adopt(module: str) -> None:
     """Count the package of `module` as the user's, even though it is installed."""
     package = module.partition(".")[0]
-    if package not in (*_OURS, *sys.stdlib_module_names) and not has_adapter(package) and not is_user_module(module):
+    is_known_to_be = package in sys.modules and is_user_module(module)
+    if package not in (*_OURS, *sys.stdlib_module_names) and not has_adapter(package) and not is_known_to_be:
         user_packages.add(package)
 
 

@@ -55,6 +55,13 @@ class _Attributes:
     def drop_attribute(self, name: str) -> None:
         vars(self.target).pop(name, None)
 
+    def blank(self) -> tuple[str, Any] | None:
+        """An adapter's name, and the data from which its `rebuild` makes an empty one, if the loops made this one.
+
+        That is then given its state, and after that its attributes.
+        """
+        return None
+
     def covers(self, name: str) -> bool:
         """Whether this attribute needs no warning if it cannot be saved, as `load` or the next step remakes it."""
         return False

@@ -28,13 +28,14 @@ torch.manual_seed(0), random.seed(0)
 data = Stream() if "stream" in options else Noisy()
 workers = {"num_workers": 2, "prefetch_factor": 1} if "workers" in options else {}
 loader = DataLoader(data, 2, shuffle="stream" not in options, persistent_workers="persistent" in options, **workers)
+loader = resumable.tqdm(loader, disable=True) if "bar" in options else loader
 batches, seen = forever(loader) if "generator" in options else iter(loader), []
 with resumable.Run("run", bar="none"):
     for step in resumable.loop(range(9), "train"):
         try:
             batch = next(batches)
         except StopIteration:
-            batches = iter(loader)
+            batches = iter(DataLoader(data, 2, shuffle=True, **workers) if "anew" in options else loader)
             batch = next(batches)
         data.shift = step if "generator" in options else 0
         seen.append(batch.sum().item() + torch.rand(1).item())
@@ -44,7 +45,18 @@ print("result:", seen)
 
 @pytest.mark.parametrize(
     "options",
-    ["", "stream", "workers", "workers generator", "workers generator persistent", "workers generator stream"],
+    [
+        "",
+        "stream",
+        "workers",
+        "workers generator",
+        "workers generator persistent",
+        "workers generator stream",
+        "anew",
+        "anew workers",
+        "bar",
+        "bar workers",
+    ],
 )
 def test_goes_on_at_its_batch(tmp_path, options):
     (script := tmp_path / "train.py").write_text(TRAINER)

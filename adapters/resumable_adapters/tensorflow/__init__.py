@@ -4,12 +4,15 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import tensorflow as tf
+
 from resumable.adapter import Array, Handler, LiveArray, Source, Switch, Team
 from resumable_adapters.tensorboard import EventsAdapter
 from resumable_adapters.tensorflow import (
     checkpoints,
     creation,
     data,
+    iterators,
     objects,
     randomness,
     summaries,
@@ -33,9 +36,12 @@ class TensorFlowAdapter(EventsAdapter):
     name = "tensorflow"
 
     def handler(self, value: Any) -> Handler | None:
-        return objects.handler(value) or data.handler(value) or summaries.handler(value) or tables.handler(value)
+        found = objects.handler(value) or data.handler(value) or iterators.handler(value)
+        return found or summaries.handler(value) or tables.handler(value)
 
     def is_transparent(self, value: Any) -> bool | None:
+        if type(value) is tf.data.NumpyIterator:
+            return True
         return False if _is_ours(value) and isinstance(value, Iterator) else None
 
     def is_harmless(self, value: Any) -> bool | None:
@@ -44,7 +50,7 @@ class TensorFlowAdapter(EventsAdapter):
     def allows(self, module: str, name: str) -> bool | None:
         if module.partition(".")[0] != "tensorflow":
             return None
-        return f"{module}.".startswith(_NAMEABLE)
+        return f"{module}.".startswith(_NAMEABLE) or name == "NumpyIterator"
 
     def array(self, value: Any) -> LiveArray | None:
         return tensors.TensorArray(value) if tensors.is_numeric(value) else None
@@ -56,7 +62,7 @@ class TensorFlowAdapter(EventsAdapter):
         return tensors.reduce(value)
 
     def rebuild(self, data: Any) -> Any:
-        return tensors.rebuild(data)
+        return iterators.blank() if data == ["iterator"] else tensors.rebuild(data)
 
     def random_state(self) -> Any:
         return randomness.global_state()
@@ -83,6 +89,7 @@ class TensorFlowAdapter(EventsAdapter):
             creation.watching(),
             randomness.watching(),
             data.watching(),
+            iterators.watching(),
             checkpoints.watching(),
             tables.watching(),
         ):

@@ -102,7 +102,9 @@ def _open(dataset: Any, make: Callable[[], Any]) -> Any:
         return make()
     history = _history(dataset)
     _catch_up(dataset, history)
+    opening = _capture(dataset) if history.is_counted else {}
     iterator = make()
+    vars(iterator).update(_resumable_dataset=dataset, _resumable_opening=opening)
     for step in history.steps:
         shared = _history(step())
         shared.opened += history.is_counted
@@ -118,9 +120,7 @@ def _create(create: Callable[..., Any], iterator: Any, dataset: Any) -> None:
 
 
 def _next(advance: Callable[..., Any], iterator: Any) -> Any:
-    done = vars(iterator).get("_resumable_pass")
-    if done is None:
-        return advance(iterator)
+    done = vars(iterator).setdefault("_resumable_pass", [0, False])
     try:
         item = advance(iterator)
     except (StopIteration, tf.errors.OutOfRangeError):
@@ -128,6 +128,33 @@ def _next(advance: Callable[..., Any], iterator: Any) -> Any:
         raise
     done[0] += 1
     return item
+
+
+def items_taken(iterator: Any) -> int:
+    """Since the run began."""
+    return int(vars(iterator).get("_resumable_pass", [0])[0])
+
+
+def dataset_of(iterator: Any) -> Any:
+    return vars(iterator).get("_resumable_dataset", vars(iterator).get("_dataset"))
+
+
+def opening_of(iterator: Any) -> Any:
+    """The state of its dataset as it was opened. None if that was before the run."""
+    return vars(iterator).get("_resumable_opening")
+
+
+def can_open_again(iterator: Any) -> bool:
+    """Any other pipeline would have to be read through the rest of each earlier pass."""
+    return opening_of(iterator) is not None and _history(dataset_of(iterator)).is_counted
+
+
+def open_again(blank: Any, dataset: Any, opening: dict[str, Any]) -> None:
+    """It leaves the dataset due to catch up with whatever a restore has asked for."""
+    asked_for = _capture(dataset)
+    _restore(dataset, opening)
+    OwnedIterator.__init__(blank, dataset)
+    _restore(dataset, {"opened": list(map(max, asked_for.get("opened", ()), _capture(dataset).get("opened", ())))})
 
 
 @contextmanager

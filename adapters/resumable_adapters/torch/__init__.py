@@ -100,8 +100,6 @@ class TorchAdapter(Adapter):
     def reduce(self, value: Any) -> Any | None:
         if value is torch.default_generator:
             return ["global"]
-        if type(value) is workers.Workers:
-            return ["workers"]
         if type(value) is torch.Generator:
             return ["generator", devices.saved_name(value.device), value.get_state().numpy()]
         return tensors.reduce(value) or parametrized.reduce(value)
@@ -111,6 +109,8 @@ class TorchAdapter(Adapter):
             return torch.default_generator
         if data[0] == "workers":
             return workers.blank()
+        if data[0] == "loader":
+            return workers.blank_loader(data[1])
         if data[0] == "generator":
             return torch.Generator(devices.named(data[1])).set_state(torch.from_numpy(data[2].copy()))
         return parametrized.rebuild(*data[1:]) if data[0] == "parametrized" else tensors.rebuild(data)

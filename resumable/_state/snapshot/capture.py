@@ -413,6 +413,8 @@ class _Capture:
             record.shell = self._functions.describe(node, encoder)
         elif node.kind is Kind.SLOTS or (handler is not None and handler.is_complete):
             record.shell = encoder.shell(value, node.path)
+        elif handler is not None and (blank := handler.blank()) is not None:
+            record.shell = encoder.reduced(blank, node.path)
         elif node.kind is Kind.HARMLESS:
             with suppress(Unstorable):  # a lock or a logger can be rebuilt; for others, the place is left as it is
                 record.shell = ask(Adapter.reduce, value) and encoder.content(value, node.path)

@@ -30,6 +30,9 @@ class WorkersHandler(Handler):
         elif name == "indices":
             self.target.indices_to_come = value
 
+    def blank(self) -> tuple[str, Any]:
+        return "torch", ["workers"]
+
     def settle(self) -> None:
         self.target.settle()
 

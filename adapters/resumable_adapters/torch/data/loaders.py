@@ -8,6 +8,8 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from resumable.adapter import Handler, Role, Skip, Source, StatefulSource, source_for
 from resumable_adapters.torch.data import workers
 
+_PARTS = ("dataset", "sampler", "batch_sampler", "generator", "collate_fn")
+
 
 def _batch_size(loader: DataLoader[Any]) -> Any:
     return getattr(loader.batch_sampler, "batch_size", loader.batch_size)
@@ -71,10 +73,12 @@ class LoaderHandler(Handler):
             workers.plan(self.target, saved)
 
     def attributes(self) -> dict[str, Any]:
-        return {
-            name: getattr(self.target, name)
-            for name in ("dataset", "sampler", "batch_sampler", "generator", "collate_fn")
-        }
+        return {name: getattr(self.target, name) for name in _PARTS}
+
+    def blank(self) -> tuple[str, Any] | None:
+        if type(self.target) is not DataLoader or _is_persistent(self.target):
+            return None
+        return "torch", ["loader", {name: value for name, value in vars(self.target).items() if name not in _PARTS}]
 
     def settings(self) -> dict[str, Any]:
         return {name.replace(" ", "_"): value for name, value in _shape(self.target).items()}

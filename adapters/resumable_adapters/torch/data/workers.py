@@ -329,6 +329,13 @@ def blank() -> Workers:
     return Workers.__new__(Workers)
 
 
+def blank_loader(options: dict[str, Any]) -> DataLoader[Any]:
+    """One that is yet to be given its dataset and its samplers."""
+    loader: DataLoader[Any] = DataLoader(())  # type: ignore[arg-type]
+    vars(loader).update(options)
+    return loader
+
+
 def is_stock(loader: DataLoader[Any]) -> bool:
     """Whether no subclass has a way of its own to iterate."""
     return type(loader).__iter__ is DataLoader.__iter__ and type(loader)._get_iterator is DataLoader._get_iterator

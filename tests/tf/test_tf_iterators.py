@@ -1,0 +1,55 @@
+"""`next(batches)` on an iterator of `tf.data`, with real kills."""
+
+import pytest
+
+from harness import Child, assert_exact
+
+pytestmark = pytest.mark.slow
+
+TRAINER = """
+import sys, tensorflow as tf, resumable
+
+def forever(data):
+    while True:
+        yield from data
+
+tf.random.set_seed(0)
+data = tf.data.Dataset.range(6).shuffle(6).batch(2).prefetch(1)
+begin = {
+    "endless": lambda: iter(data.repeat()),
+    "anew": lambda: iter(data),
+    "numpy": data.as_numpy_iterator,
+    "generator": lambda: forever(data),
+}[sys.argv[1]]
+batches, seen = begin(), []
+take = {
+    "eagerly": next,
+    "passed": tf.function(lambda batches: next(batches)),
+    "captured": (lambda compiled: lambda _: compiled())(tf.function(lambda: next(batches))),
+}[sys.argv[2]]
+take(batches)
+with resumable.Run("run", bar="none"):
+    for epoch in resumable.loop(range(3), "epoch"):
+        for step in resumable.loop(range(4), "train"):
+            try:
+                batch = take(batches)
+            except StopIteration:
+                batches = begin()
+                batch = take(batches)
+            seen.append(list(map(int, batch)))
+print("result:", seen)
+"""
+
+
+@pytest.mark.parametrize("kind", ["endless", "anew", "numpy", "generator"])
+def test_goes_on_at_its_batch(tmp_path, kind):
+    (script := tmp_path / "train.py").write_text(TRAINER)
+    assert_exact(tmp_path, script, kind, "eagerly", imports="tensorflow", stride=3)
+
+
+@pytest.mark.parametrize("how", ["passed", "captured"])
+def test_one_that_a_graph_draws_from_is_lost(tmp_path, how):
+    (script := tmp_path / "train.py").write_text(TRAINER)
+    child = Child([script, "endless", how], tmp_path, "tensorflow").wait()
+    assert "InexactWarning" in child.output
+    assert "a compiled function takes its items" in child.output
