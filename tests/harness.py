@@ -342,13 +342,20 @@ def kill_stride(stride):
     return 1 if "EVERY_KILL_POINT" in os.environ else stride
 
 
+def _without_the_command(argv):
+    """What follows `resumable run` and its flags, if it has that."""
+    if tuple(argv[:3]) != ("-m", "resumable", "run"):
+        return argv
+    return list(itertools.dropwhile(lambda word: not str(word).endswith(".py"), argv))
+
+
 def assert_exact(folder, *argv, imports="python", stride=1, launcher=launcher, **options):
     """Kill the trainer at every save point, resume it in a new process, and compare with the unwrapped one.
 
     `run_killed` also proves that the rerun skipped the finished steps. Returns the save points.
     A trainer of one process is then stopped twice more, on the path that it takes outside a drill.
     """
-    code, output = launcher(argv, folder / "plain", imports, unwrapped=True)({})
+    code, output = launcher(_without_the_command(argv), folder / "plain", imports, unwrapped=True)({})
     assert code == 0, output
     expected = outcome(output, folder / "plain")
     launch, log = launcher(argv, folder / "straight", imports, **options), folder / "items.jsonl"

@@ -8,8 +8,11 @@ import secrets
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any, NoReturn
 
+from resumable._cpython.frames import module_of
+from resumable._cpython.user_code import is_user_module
 from resumable._errors import Damaged
 from resumable._options import DRILL_VARIABLE
 from resumable._storage.directory.ownership import PREFIX
@@ -62,9 +65,10 @@ class Seed:
         """Seeds each library as it is imported, so before the script could."""
         with ExitStack() as patches:
             sowers: dict[str, Callable[[Any, random.Random], object]] = {
-                "random": lambda module, dice: module.seed(dice.getrandbits(128)),
+                "random": lambda module, dice: _sow_python(module, dice, patches),
                 "numpy.random": lambda module, dice: _sow_numpy(module, dice, patches),
                 "torch": lambda module, dice: module.manual_seed(dice.getrandbits(63)),
+                "tensorflow": lambda module, dice: module.random.set_seed(dice.getrandbits(31)),
             }
 
             def sow(name: str) -> None:
@@ -72,6 +76,20 @@ class Seed:
 
             with watching_imports(sowers, sow):
                 yield
+
+
+def _sow_python(module: Any, dice: random.Random, patches: ExitStack) -> None:
+    """Also each `Random()` that the user's code makes. One of a library's may be for names that must not repeat."""
+    module.seed(dice.getrandbits(128))
+    stock, process = module.Random.__init__, os.getpid()
+
+    @wraps(stock)
+    def begin(self: Any, x: Any = None) -> None:
+        is_the_users = os.getpid() == process and is_user_module(module_of(sys._getframe(1)))
+        stock(self, dice.getrandbits(128) if x is None and is_the_users else x)
+
+    module.Random.__init__ = begin
+    patches.callback(setattr, module.Random, "__init__", stock)
 
 
 def _sow_numpy(module: Any, dice: random.Random, patches: ExitStack) -> None:

@@ -153,6 +153,7 @@ def test_an_unseeded_script_repeats_its_set_up_but_not_another_runs():
         import random, numpy as np
         from steps import step_done
         first = [random.random(), np.random.rand(), np.random.default_rng().random(), list(set("abcdefgh"))]
+        first.append(random.Random().random())
         total = 0
         for _ in range(4):
             total += first[0]

@@ -5,7 +5,7 @@ import torch
 
 import resumable
 from harness import EXAMPLES, Child, assert_exact, results
-from original_bars import ORIGINAL_BARS, with_original_bars
+from originals import ORIGINAL_BARS, UNCHANGED, original, with_original_bars
 
 pytestmark = pytest.mark.slow
 
@@ -32,6 +32,13 @@ def test_example_is_exact_at_every_save_point(tmp_path, name):
 @pytest.mark.parametrize("name", [name for name in ORIGINAL_BARS if name != "tf_eager.py"])
 def test_example_is_exact_with_its_original_bars(tmp_path, name):
     assert_exact(tmp_path, with_original_bars(name, tmp_path), *SMALL[name], imports=imports_for(name), stride=3)
+
+
+@pytest.mark.parametrize("name", [name for name in ORIGINAL_BARS if name != "tf_eager.py"])
+def test_example_is_exact_as_it_was_before_it_was_wrapped(tmp_path, name):
+    script = original(name, tmp_path)
+    points = assert_exact(tmp_path, *UNCHANGED, script, *SMALL[name], imports=imports_for(name), stride=3)
+    assert any("," in point for point in points), "the batch loop has no save points"
 
 
 def test_the_pickled_trainer_goes_on_from_500_to_800(tmp_path, monkeypatch):

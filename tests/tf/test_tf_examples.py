@@ -1,7 +1,7 @@
 import pytest
 
 from harness import EXAMPLES, assert_exact
-from original_bars import with_original_bars
+from originals import UNCHANGED, original, with_original_bars
 
 pytestmark = pytest.mark.slow
 
@@ -10,6 +10,11 @@ pytestmark = pytest.mark.slow
 def test_the_eager_trainer_is_exact(tmp_path, has_own_bar, stride):
     script = with_original_bars("tf_eager.py", tmp_path) if has_own_bar else EXAMPLES / "tf_eager.py"
     assert_exact(tmp_path, script, "--epochs", 4, "--batches", 2, imports="tensorflow", stride=stride)
+
+
+def test_the_eager_trainer_is_exact_as_it_was_before_it_was_wrapped(tmp_path):
+    script = original("tf_eager.py", tmp_path)
+    assert_exact(tmp_path, *UNCHANGED, script, "--epochs", 4, "--batches", 2, imports="tensorflow", stride=5)
 
 
 def test_the_tf_function_trainer_is_exact(tmp_path):

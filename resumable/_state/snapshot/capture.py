@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import inspect
 import threading
 import types
 from collections import defaultdict, deque
@@ -417,7 +418,8 @@ class _Capture:
             record.shell = encoder.reduced(blank, node.path)
         elif node.kind is Kind.HARMLESS:
             with suppress(Unstorable):  # a lock or a logger can be rebuilt; for others, the place is left as it is
-                record.shell = ask(Adapter.reduce, value) and encoder.content(value, node.path)
+                is_named = type(value) is types.FunctionType and inspect.isgeneratorfunction(value)  # as tqdm's is
+                record.shell = encoder.content(value, node.path) if is_named or ask(Adapter.reduce, value) else None
             # It is a loss after all if it leads to a function or a file, or if it is data that the loops have replaced.
             if record.shell is None and (node.links or is_data(value)):
                 raise made_in_the_loops(node)

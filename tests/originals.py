@@ -1,5 +1,6 @@
-"""The example trainers with the bar code that they had before they were wrapped."""
+"""The example trainers with the bar code that they had before they were wrapped, or wholly as they were then."""
 
+import re
 import shutil
 
 from harness import EXAMPLES
@@ -43,11 +44,49 @@ ORIGINAL_BARS = {
 }
 
 
-def with_original_bars(name, folder):
-    source = (EXAMPLES / name).read_text()
-    for wrapped, original in ORIGINAL_BARS[name].items():
+#: What else to replace, after the bars and before the run is taken out.
+_UNWRAPPED = {
+    "pickled_trainer.py": {
+        '        self.run = resumable.Run("runs/pickled")\n': "",
+        "    def fit(self):": """    def __getstate__(self):
+        return vars(self) | {"epoch_bar": None, "batch_bar": None}
+
+    def fit(self):""",
+    },
+    "clock_trainer.py": {
+        "resumable.cycle(": "forever(",
+        "def main(": "def forever(loader):\n    while True:\n        yield from loader\n\n\ndef main(",
+        'run.snapshot(f"epoch{epoch}")': 'torch.save(agent.net.state_dict(), f"epoch{epoch}.pth")',
+        'run.snapshot("latest")': 'torch.save([clock.make_checkpoint(), agent.net.state_dict()], "latest.pth")',
+    },
+}
+_RUNS_AND_LOOPS = {
+    r"import resumable\n": "",
+    r"from resumable import": "from tqdm import",
+    r" *@resumable\.checkpointed.*\n": "",
+    r"with (resumable\.Run|self\.run).*": "if True:",  # which keeps the indentation
+    r'resumable\.loop\((.*), ("\w+"|mode)\)': r"\1",
+}
+UNCHANGED = ("-m", "resumable", "run", "--dir", "run")
+
+
+def _replaced(source, replacements):
+    for wrapped, original in replacements.items():
         assert wrapped in source
         source = source.replace(wrapped, original)
+    return source
+
+
+def with_original_bars(name, folder):
     shutil.copy(EXAMPLES / "toy.py", folder)
+    (folder / name).write_text(_replaced((EXAMPLES / name).read_text(), ORIGINAL_BARS[name]))
+    return folder / name
+
+
+def original(name, folder):
+    source = _replaced(with_original_bars(name, folder).read_text(), _UNWRAPPED.get(name, {}))
+    for pattern, plain in _RUNS_AND_LOOPS.items():
+        source = re.sub(pattern, plain, source)
+    assert "resumable" not in source
     (folder / name).write_text(source)
     return folder / name
