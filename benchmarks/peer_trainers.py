@@ -5,6 +5,7 @@ in the third epoch, and for `accumulation` between two updates.
 """
 
 import hashlib
+import itertools
 import json
 import os
 import random
@@ -18,19 +19,21 @@ SCENARIO = sys.argv[-1]
 ACCUMULATE = 2 if SCENARIO == "accumulation" else 1
 IS_SHUFFLED = SCENARIO != "plain"
 IS_AUGMENTED = SCENARIO in ("augmentation", "workers", "persistent workers")
-os.environ["STEPS"] = "0"  # there, no library saves this count
+#: Printed for each step, since a count in memory would be restored with the rest.
+STEP = "<step>"
+_steps = itertools.count(1)
 
 
 def count_step():
-    os.environ["STEPS"] = str(steps := int(os.environ["STEPS"]) + 1)
-    if os.environ.get("KILL") and steps == SAVED + 2:
+    print(STEP, flush=True)
+    if os.environ.get("KILL") and next(_steps) == SAVED + 2:
         time.sleep(0.5)  # for a background writer
         os.kill(os.getpid(), 9)
 
 
 def report(weights, averages):
     digest = hashlib.sha256(b"".join(np.asarray(weight).tobytes() for weight in weights)).hexdigest()
-    print("\nresult:" + json.dumps({"weights": digest, "averages": averages[-2:], "steps": int(os.environ["STEPS"])}))
+    print("\nresult:" + json.dumps({"weights": digest, "averages": averages[-2:]}))
 
 
 class Rows:
@@ -272,20 +275,6 @@ def tf_plain():
     report(model.get_weights(), averages)
 
 
-def tf_with_resumable():
-    import resumable
-
-    model, optimizer, data, step = tf_build()
-    averages = []
-    with resumable.Run("run"):
-        for epoch in resumable.loop(range(EPOCHS)):
-            total = 0.0
-            for batch in resumable.loop(data, save_every=EVERY):
-                total += step(batch)
-            averages.append(total / BATCHES)
-    report(model.get_weights(), averages)
-
-
 def tf_with_checkpoint():
     import tensorflow as tf
 
@@ -347,21 +336,6 @@ def jax_plain():
             state, loss = step(state, next(batches))
             total += loss
         averages.append(total / BATCHES)
-    jax_finish(state, averages)
-
-
-def jax_with_resumable():
-    import resumable
-
-    state, batches, step = jax_build()
-    averages = []
-    with resumable.Run("run"):
-        for epoch in resumable.loop(range(EPOCHS)):
-            total = 0.0
-            for _ in resumable.loop(range(BATCHES), save_every=EVERY):
-                state, loss = step(state, next(batches))
-                total += loss
-            averages.append(total / BATCHES)
     jax_finish(state, averages)
 
 

@@ -21,17 +21,20 @@ import harness
 
 SCENARIOS = ["plain", "shuffle with dropout", "augmentation", "workers", "persistent workers", "accumulation"]
 LIBRARIES = {
-    "resumable": "with_resumable",
+    "resumable run": "plain",
+    "resumable, wrapped": "with_resumable",
     "Lightning": "with_lightning",
     "Accelerate": "with_accelerate",
     "Ignite": "with_ignite",
     "torchdata": "with_torchdata",
     "ravex": "with_ravex",
-    "resumable (TensorFlow)": "tf_with_resumable",
+    "resumable run (TensorFlow)": "tf_plain",
     "tf.train.Checkpoint": "tf_with_checkpoint",
-    "resumable (JAX)": "jax_with_resumable",
+    "resumable run (JAX)": "jax_plain",
     "Orbax with Grain": "jax_with_orbax",
 }
+#: It has no count of steps to save by, so it saves before each.
+UNCHANGED = ["-m", "resumable", "run", "--dir", "run", "--every", "0", "--no-background", "--bar", "tqdm"]
 harness.IMPORTS["peers"] = [
     "torch._dynamo",
     "lightning",
@@ -43,7 +46,7 @@ harness.IMPORTS["peers"] = [
 
 def framework_of(function):
     """The start of its name. PyTorch's have none."""
-    return function.partition("with_")[0]
+    return function.partition("with_")[0].removesuffix("plain")
 
 
 def trial(function, scenario):
@@ -51,18 +54,19 @@ def trial(function, scenario):
 
     def run(folder, env):
         imports = {"tf_": "tensorflow", "jax_": "jax", "": "peers"}[framework_of(function)]
-        child = harness.Child([peer_trainers.__file__, function, scenario], folder, imports, env, strict=False).wait()
+        command = [*UNCHANGED * function.endswith("plain"), peer_trainers.__file__, function, scenario]
+        child = harness.Child(command, folder, imports, env, strict=False).wait()
         found = harness.results(child.output)
         return json.loads(found[0].removeprefix("result:")) if found else None, child
 
     with tempfile.TemporaryDirectory() as folder:
-        expected, _ = run(Path(folder, "straight"), {})
+        expected, straight = run(Path(folder, "straight"), {})
         _, killed = run(Path(folder, "killed"), {"KILL": "1"})
         resumed, child = run(Path(folder, "killed"), {})
-        output = child.output
+        output, steps = child.output, straight.output.count(peer_trainers.STEP)
     if expected is None or resumed is None or killed.code != -9:
         return "fails", False, ""
-    if resumed["steps"] >= expected["steps"]:
+    if output.count(peer_trainers.STEP) >= steps:
         return "starts over", False, ""
     is_exact = resumed["weights"] == expected["weights"]
     return "exact" if is_exact else "differs", resumed["averages"] == expected["averages"], output
