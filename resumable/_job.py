@@ -19,6 +19,7 @@ from resumable._engine.shared.ranks import Ranks, Solo
 from resumable._engine.shared.setbacks import Setbacks
 from resumable._engine.signals import SignalHandler
 from resumable._errors import Abandoned, ResumeError, Stopped, notify, stopped
+from resumable._loops.open_loops import local
 from resumable._options import DRILL_VARIABLE, EXIT_FILE_VARIABLE, Options, backend, switched_on
 from resumable._plugins import adapters, ask, hearing_writers
 from resumable._program import warm_start
@@ -90,7 +91,6 @@ class Job:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        options = self._context.options
         with keeping(self._context.ledger), self._state.program.credentials.in_effect(), self._stack:
             if self._probe:
                 self._stack.enter_context(self._probe.running())
@@ -103,22 +103,28 @@ class Job:
                 self.id = establish_id(self._context.store)
                 self._state.earlier_runs.warn_if_stamped()
                 self._stack.enter_context(self._services.running())
-            if self._rank == 0 and not self._context.is_resumed:
-                self._stack.enter_context(self._no_loop_yet.waiting())
-            self._stack.enter_context(hearing_writers())
-            self._activate_adapters()
-            require_known_layouts()  # after the adapters, which keep a compiler out of this library
-            self._stack.enter_context(self._signals.running())
-            if options.discover:
-                self._stack.enter_context(self._state.program.surroundings.watching())
-            self._stack.enter_context(self._state.files.running())
-            self._stack.enter_context(self.engine.supervising())
+            if (later := local.begun_later) is None:
+                self._begin()
+            else:
+                later.append(self._begin)
             try:
                 yield
             except BaseException as error:
                 self._leave(error)
                 raise
             self._leave(None)
+
+    def _begin(self) -> None:
+        if self._rank == 0 and not self._context.is_resumed:
+            self._stack.enter_context(self._no_loop_yet.waiting())
+        self._stack.enter_context(hearing_writers())
+        self._activate_adapters()
+        require_known_layouts()  # after the adapters, which keep a compiler out of this library
+        self._stack.enter_context(self._signals.running())
+        if self._context.options.discover:
+            self._stack.enter_context(self._state.program.surroundings.watching())
+        self._stack.enter_context(self._state.files.running())
+        self._stack.enter_context(self.engine.supervising())
 
     def _activate_adapters(self) -> None:
         for adapter in adapters():

@@ -6,7 +6,7 @@ import builtins
 import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import NamedTuple
 from resumable._cpython.user_code import adopt
 from resumable._discovery.frames import entering_from
 from resumable._errors import BadOption, notify
+from resumable._launcher.entering import Entrance
 from resumable._launcher.hook import Hook
 from resumable._launcher.importing import Program
 from resumable._launcher.seeds import Seed
@@ -83,13 +84,13 @@ def _run(
 ) -> None:
     here: FrameType = sys._getframe()
 
-    def begin() -> None:
-        # Not before: a script may only print its help, and the run needs to know of the framework and the ranks.
+    def enter() -> None:
         with entering_from(here):
             stack.enter_context(run())
         seed.keep()
 
-    hook = Hook(begin, has_bars)
+    entrance = Entrance(enter)
+    hook = Hook(entrance.at_the_first_loop, has_bars)
     with ExitStack() as stack:
         if not program.has_its_own_run:
             for context in (hook.installed(), seed.sowing(), program.importing()):
@@ -97,7 +98,8 @@ def _run(
         main = sys.modules["__main__"] = target.as_main()
         if program.wraps_its_own_loops and not program.has_its_own_run:
             stack.enter_context(before_the_first_loop(hook.begin))
-        exec(program.code_of(target.file) or _compiled(target.file), vars(main))
+        with nullcontext() if program.has_its_own_run else entrance.following_set_up():
+            exec(program.code_of(target.file) or _compiled(target.file), vars(main))
     if not hook.has_begun and not program.has_its_own_run:
         notify("nothing was saved: no loop that trains was found. Name it with --loop FILE:LINE", page="no-save-points")
 

@@ -179,6 +179,7 @@ class _Local(threading.local):
     def __init__(self) -> None:
         self.loops = OpenLoops()
         self.begin: Callable[[], None] | None = None
+        self.begun_later: list[Callable[[], None]] | None = None
 
 
 local = _Local()
@@ -200,6 +201,16 @@ def before_the_first_loop(begin: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         local.begin = None
+
+
+@contextmanager
+def beginning_later(calls: list[Callable[[], None]]) -> Iterator[None]:
+    """A run that is entered in the block claims its directory and follows trackers. It adds the rest to `calls`."""
+    local.begun_later = calls
+    try:
+        yield
+    finally:
+        local.begun_later = None
 
 
 def loops_to_join() -> OpenLoops:

@@ -193,6 +193,29 @@ def test_wandb_that_reads_tensorboard_is_warned_of_and_reads_each_event_once(tmp
     assert [int(row["global_step"]) for _, row in rows if "loss" in row] == list(range(1, 13))
 
 
+UNCHANGED = """
+import os, signal, sys, wandb
+signal.signal(signal.SIGTERM, lambda *arguments: print("the script's own handler"))
+wandb.init(mode="offline")
+total = 0
+for step in range(6):
+    total += step
+    wandb.log({"total": total})
+    if step == int(os.environ["STOP"]):
+        signal.raise_signal(signal.SIGTERM)
+wandb.finish()
+"""
+
+
+def test_an_unchanged_script_goes_on_in_the_same_wandb_run(tmp_path):
+    (script := tmp_path / "train.py").write_text(UNCHANGED)
+    for stop, code in ("2", 143), ("9", 0):
+        child = Child(["-m", "resumable", "run", script], tmp_path, env={"STOP": stop}).wait()
+        assert child.code == code, child.output
+    (rows,) = offline_rows(tmp_path).values()
+    assert [row["total"] for _, row in rows] == ["0", "1", "3", "6", "10", "15"]
+
+
 def test_a_tracker_may_be_imported_inside_the_run(tmp_path):
     for stop in ("SIGTERM train 5", ""):
         Child([TRACKED, "wandb", "late"], tmp_path, env={"STOP": stop}).wait()

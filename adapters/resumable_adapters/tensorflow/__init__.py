@@ -88,7 +88,6 @@ class TensorFlowAdapter(EventsAdapter):
             super().running(),
             creation.watching(),
             randomness.watching(),
-            data.watching(),
             iterators.watching(),
             checkpoints.watching(),
             tables.watching(),

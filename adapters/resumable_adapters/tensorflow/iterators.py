@@ -40,7 +40,7 @@ def _hand_to_a_graph(take_apart: Callable[..., Any], spec: Any, iterator: Any) -
 
 @contextmanager
 def watching() -> Iterator[None]:
-    with ExitStack() as patches:
+    with data.watching(), ExitStack() as patches:
         patches.enter_context(around(OwnedIterator, "_next_internal", _next))
         patches.enter_context(around(OwnedIterator, "get_next_as_optional", _next_or_nothing))
         patches.enter_context(around(IteratorSpec, "_to_components", _hand_to_a_graph))

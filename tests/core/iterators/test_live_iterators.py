@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import resumable
 from harness import Crash
 from replaying import (
     Steps,
@@ -224,3 +225,25 @@ def test_data_that_only_the_loops_generator_holds_is_not_saved(tmp_path):
     assert sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors")) < 100_000
     attempt(trainer, "run")
     assert Steps.ticks == 2
+
+
+def handed_on(items):
+    yield from items
+
+
+@pytest.mark.parametrize("through", [iter, enumerate, handed_on])
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_bar_that_next_draws_from_goes_on_with_its_count(through, is_kept):
+    def trainer(run, loop):
+        seen = []
+        with run:
+            for _ in loop(range(2), "epoch"):
+                bar = resumable.tqdm(random.sample(range(9), 4))
+                items, bar = through(bar), bar if is_kept else None
+                for _ in loop(range(4), "train"):
+                    tick()
+                    seen.append((bar and bar.n, next(items), bar and bar.n))
+        return seen
+
+    assert_exact_at_every_step(trainer)
+    assert_exact_through_crashes(trainer)
