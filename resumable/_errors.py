@@ -5,8 +5,11 @@ import re
 import signal
 import sys
 import warnings
+from ast import literal_eval
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from shlex import quote
 
 from msgspec import MsgspecError
 
@@ -18,10 +21,30 @@ from resumable._system.streams import leaving_nothing_behind, write_through
 #: The exceptions that Python or msgspec may raise while decoding malformed data.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, MsgspecError)
 _PAGE_NAME = re.compile(r" \(See: resumable help [a-z-]+\)")
+_has_flags = ContextVar("resumable_has_flags", default=False)
+_IGNORE = re.compile(r"""ignore=(\[(?:'[^']*'|"[^"]*"|, )*\])""")
+_FLAGS = {"allow_inexact=True": "--allow-inexact", "resume=False": "--fresh", "background=False": "--no-background"}
+
+
+@contextmanager
+def advising_flags() -> Iterator[None]:
+    """In the block, messages name the flags of `resumable run`, and not the options of `Run`."""
+    token = _has_flags.set(True)
+    try:
+        yield
+    finally:
+        _has_flags.reset(token)
+
+
+def _as_flags(message: str) -> str:
+    for option, flag in _FLAGS.items():
+        message = message.replace(option, flag)
+    return _IGNORE.sub(lambda found: " ".join(f"--ignore {quote(it)}" for it in literal_eval(found[1])), message)
 
 
 def with_page(message: str, page: str | None) -> str:
     """End a message with the name of its page in `resumable/help`, in place of those of any message that it quotes."""
+    message = _as_flags(message) if _has_flags.get() else message
     return message if page is None else f"{_PAGE_NAME.sub('', message)} (See: resumable help {page})"
 
 

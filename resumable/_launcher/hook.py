@@ -14,7 +14,7 @@ from typing import Any
 from resumable._errors import notify
 from resumable._launcher.rewriting import HOOK
 from resumable._loops import drop_in
-from resumable._loops.loop import Loop, loop
+from resumable._loops.loop import Loop, loop, spec_of
 
 
 class Hook:
@@ -46,7 +46,9 @@ class Hook:
         return partial(self._wrap, name)
 
     def _wrap(self, name: str, items: Iterable[Any]) -> Iterable[Any]:
-        return items if isinstance(items, Loop) else loop(items, name, **self._options)
+        wrapped = items if isinstance(items, Loop) else loop(items, name, **self._options)
+        spec_of(wrapped).is_chosen = True
+        return wrapped
 
     @contextmanager
     def installed(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from resumable._cpython.user_code import adopt
 from resumable._discovery.frames import entering_from
-from resumable._errors import BadOption, notify
+from resumable._errors import BadOption, advising_flags, notify
 from resumable._launcher.entering import Entrance
 from resumable._launcher.hook import Hook
 from resumable._launcher.importing import Program
@@ -70,12 +70,13 @@ def run_script(
     program = Program(target.file, (target.module or "").rpartition(".")[0], loops)
     if program.has_its_own_run:
         notify("the program has a Run of its own, so it runs as it is, and with that one's options")
-    try:
-        _run(target, program, run, seed, has_bars)
-    except Exception as error:
-        error = error.with_traceback(_users_part(error.__traceback__))
-        sys.excepthook(type(error), error, error.__traceback__)
-        return 1
+    with nullcontext() if program.has_its_own_run else advising_flags():
+        try:
+            _run(target, program, run, seed, has_bars)
+        except Exception as error:
+            error = error.with_traceback(_users_part(error.__traceback__))
+            sys.excepthook(type(error), error, error.__traceback__)
+            return 1
     return 0
 
 

@@ -35,6 +35,8 @@ class Spec:
     initial: int = 0
     #: What the bar shows beside its count, until the loop's body changes it.
     postfix: str | dict[str, Any] | None = None
+    #: The library has wrapped it, and not the user.
+    is_chosen: bool = False
 
     @property
     def label(self) -> str:

@@ -1,6 +1,8 @@
 """`resumable run` and `@checkpointed` alone, on scripts that wrap no loop. Every kill is real."""
 
 import os
+import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -263,3 +265,31 @@ def test_the_decorator_chooses_nothing_if_it_is_given_a_wrapped_loop():
     )
     assert "chose" not in python("train.py").stderr
     assert [loop.name for loop in resumable.load("run").progress] == ["given"]
+
+
+def test_advice_names_flags_that_work():
+    body = "for _ in range(6):\n    weight += 1; next(held['it']); step_done()\nprint('result:', weight)"
+    write("train.py", f"{HEAD}held = {{'it': eval('(n for n in range(9))')}}\n{body}")
+    assert "--allow-inexact" in launch(*QUICKLY, "train.py", KILL_AT="4").stderr
+    refused = launch(*QUICKLY, "train.py")
+    flags = shlex.split(re.search(r"pass (--ignore \S+)\. ", refused.stderr)[1])
+    assert refused.returncode == 1 and launch(*QUICKLY, *flags, "train.py").stdout.count("step\n") == 3
+
+
+def test_time_since_a_start_in_set_up_goes_on_but_a_stamp_is_the_reruns_own():
+    write(
+        "train.py",
+        """
+        import os, time
+        from steps import step_done
+        began, stamp, last, total = time.perf_counter(), time.time(), 0.0, 0
+        os.mkdir(str(stamp))
+        for step in range(4):
+            time.sleep(0.5 * (step == 0))
+            assert last < (last := time.perf_counter() - began) and os.path.isdir(str(stamp))
+            total += step
+            step_done()
+        print("result:", total)
+        """,
+    )
+    assert_resumes(["train.py"], 3, QUICKLY)

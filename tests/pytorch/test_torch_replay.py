@@ -1,5 +1,6 @@
 """What PyTorch's objects, and its loaders, are to code that is replayed."""
 
+import io
 import itertools
 from contextlib import suppress
 from functools import partial
@@ -299,3 +300,19 @@ def test_an_optimizer_that_a_rebuilders_load_makes_anew_stays_with_its_scheduler
             self.scheduler.load_state_dict(state.get("scheduler", {}))
 
     assert_exact_at_every_step(epochs_of(Trainer, epochs=2))
+
+
+def test_an_optimizer_that_the_program_saves_gives_the_same_bytes():
+    def trainer(run, loop):
+        model = nn.Linear(2, 2)
+        optimizer = torch.optim.AdamW(model.parameters())
+        with run:
+            for step in loop(range(4)):
+                tick()
+                model(torch.ones(2)).sum().backward()
+                model.weight.grad = model.weight.grad if step else None  # so that its state comes second
+                optimizer.step()
+        torch.save(optimizer.state_dict(), file := io.BytesIO())
+        return file.getvalue()
+
+    assert_exact_at_every_step(trainer)

@@ -83,7 +83,8 @@ class OptimizerHandler(StatefulHandler):
     def _raw(self) -> dict[Any, Any]:
         """The state just as it is held, by each parameter's place."""
         held = self._own_state()
-        found = {place: held[p] for place, p in enumerate(_parameters(self.target)) if p in held}
+        places = {id(parameter): place for place, parameter in enumerate(_parameters(self.target))}
+        found = {places[id(key)]: entry for key, entry in held.items() if id(key) in places}
         # A number that is itself a key goes in a tuple, to tell it from a place.
         return found | {(key,) if type(key) is int else key: it for key, it in held.items() if type(key) in (str, int)}
 
@@ -157,6 +158,10 @@ class OptimizerHandler(StatefulHandler):
                     _refill(old, saved[place], parameter, bool(is_on_device))
                     held[parameter] = old
                 place += 1
+        parameters = _parameters(self.target)
+        for key in (parameters[key] for key in saved if type(key) is int and 0 <= key < len(parameters)):
+            if key in held:  # they are in the order of their first gradients
+                held[key] = held.pop(key)
         for key in (key for key in saved if type(key) is not int):
             held[key[0] if type(key) is tuple else key] = _placed(saved[key], torch.empty(0), None)
 

@@ -7,13 +7,15 @@ is taken for one only if the code sets that name from a clock, and the value fit
 from __future__ import annotations
 
 import datetime
+import dis
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from types import CodeType
 from typing import Any
 
-from resumable._cpython.bytecode import all_names
+from resumable._cpython.bytecode import all_names, flow, variable_uses
 from resumable._state.base.assignments import Origin, assignments
 from resumable._system.process import started_at
 
@@ -36,6 +38,7 @@ _moved: set[Any] = set()
 
 class Stopwatches:
     def __init__(self, code: Iterable[CodeType]) -> None:
+        self._code = code = list(code)
         found = [it for one in code if not all_names(one).isdisjoint(_CLOCKS) for it in assignments(one)]
         self._origins: dict[str, set[Origin]] = defaultdict(set)
         for target, origin in found:
@@ -48,6 +51,17 @@ class Stopwatches:
     def clock_of(self, name: str, value: Any) -> str | None:
         """The name of the clock that a value was read from, if it was."""
         return next((origin.name for origin in sorted(self._origins.get(name, ())) if _fits(origin, value)), None)
+
+    def is_a_start(self, name: str) -> bool:
+        """Whether the code only ever subtracts it. Any other reading from set-up may have named this launch's files."""
+        if not self._origins.get(name):
+            return False
+        pairs = (pair for one in self._code for pair in pairwise(flow(one).instructions))
+        return all(after.argrepr == "-" for step, after in pairs if _loads(step, name))
+
+
+def _loads(step: dis.Instruction, name: str) -> bool:
+    return ("LOAD", name) in variable_uses(step) or (step.opname == "LOAD_ATTR" and step.argval == name)
 
 
 def _fits(origin: Origin, value: Any) -> bool:

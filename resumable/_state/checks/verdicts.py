@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import re
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from itertools import takewhile
 from types import GeneratorType
 from typing import Any
@@ -133,7 +134,7 @@ class Account:
     def _own_concerns(self, node: Node) -> Iterator[Concern]:
         subject = node.handler or (node.array if node.kind is Kind.ARRAY else None)
         reasons = subject.concerns() if subject and (node in self._readable or node.handler) else []
-        if node in self._readable and _is_keyed_by_id(node, self._scan):
+        if node in self._readable and _is_keyed_by_id(node, self._scan) and node in self._leading_to_saved:
             reasons = ["it is keyed by id(), which differs in every process. Key it by the object or its name."]
         role = node.handler.role if node.handler else None
         page = "data-order" if role is Role.DATA else "will-differ"
@@ -143,6 +144,12 @@ class Account:
             if lasts is Lasts.A_PASS and node.kind is Kind.ARRAY:  # as is a graph that a later step will backpropagate
                 lasts = Lasts.A_WHILE
             yield Concern(cause, message, _line(node), page, node.path, lasts, touches_results=role is not Role.LOG)
+
+    @cached_property
+    def _leading_to_saved(self) -> set[Node]:
+        """What the checkpoint holds, and all through which it names that. Set-up code makes the rest again."""
+        saved = (node for node in self._scan.nodes if id(node.value) in self._now.names)
+        return reachable(saved, lambda node: filter(None, [node.parent]))
 
     def _shared_with_threads(self) -> Iterator[Concern]:
         for thread, value in self._scan.reach.held_by_threads():

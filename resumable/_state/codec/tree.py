@@ -10,6 +10,7 @@ import enum
 import gc
 import json
 import math
+import sys
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -446,7 +447,9 @@ def listed(data: Any) -> list[Any]:
 
 def _mapping(pairs: Any) -> dict[Any, Any]:
     keys, values = listed(pairs)
-    return dict(zip(listed(keys), listed(values), strict=True))
+    # Names are shared, as those from code are. `pickle` writes a shared text once, so the program's files show that.
+    shared = (sys.intern(key) if type(key) is str and key.isidentifier() else key for key in listed(keys))
+    return dict(zip(shared, listed(values), strict=True))
 
 
 def freeze(value: Any) -> Any:

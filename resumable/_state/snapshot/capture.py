@@ -55,6 +55,7 @@ from resumable._state.snapshot.row_views import find_row_views
 
 WRAPPED = "<wrapped>"
 NEW = "<new>"
+_READINGS = (float, int, datetime.datetime)
 
 
 @dataclass
@@ -440,6 +441,8 @@ class _Capture:
         # An adapter's own load is known to keep such values in their places.
         is_plain = type(loader) is StatefulHandler
         for key, value in node.slots.items():
+            if self._is_a_start(node, key, value):
+                wanted = {*wanted, key}
             keeps_state = is_plain and key not in wanted and not self._exposure.holds_handle(value)
             if key not in wanted and not (loader and self._exposure.needs_its_place(value, keeps_state)):
                 continue
@@ -452,8 +455,14 @@ class _Capture:
             except Exception as error:
                 self._fail(node, error, key)
 
+    def _is_a_start(self, node: Node, key: Key, value: Any) -> bool:
+        """As `began` in `time() - began`. It has not changed, but the rerun's own would make that start again at 0."""
+        if type(value) not in _READINGS or node.handler is not None or key[0] == "item":
+            return False
+        return self._stopwatches.is_a_start(str(key[1])) and self._clock_reading(node, key, value) is not None
+
     def _clock_reading(self, node: Node, key: Key, value: Any) -> Tree:
-        if type(value) not in (float, int, datetime.datetime):
+        if type(value) not in _READINGS:
             return None
         holder = node.place[1] if node.place else ""
         clock = self._stopwatches.clock_of(f"{holder}[]" if key[0] == "item" else str(key[1]), value)

@@ -248,6 +248,19 @@ def test_what_is_ignored_inside_a_few_records_stays_ignored():
     assert train(None) == [{"seen": 1, "socket": None}] * 3
 
 
+def test_a_table_by_id_that_only_set_up_writes_is_no_loss():
+    def trainer(run, loop):
+        weights = np.zeros(3)
+        rates = {id(weights): 0.5}
+        with run:
+            for _ in loop(range(3)):
+                tick()
+                weights += rates[id(weights)]
+        return weights.tolist()
+
+    assert_exact_at_every_step(trainer)
+
+
 def test_many_records_that_are_keyed_by_id_are_warned_of():
     weights = np.zeros(3)
     state = {id(weights) + 8 * number: {"step": 0} for number in range(100)}
