@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any, NoReturn
 
-from resumable._cpython.frames import module_of
+from resumable._cpython.frames import module_of, outward
 from resumable._cpython.user_code import is_user_module
 from resumable._errors import Damaged
 from resumable._options import DRILL_VARIABLE
@@ -52,7 +52,9 @@ class Seed:
     @property
     def needs_a_new_interpreter(self) -> bool:
         """The hash seed, and so the order of a set of strings, is settled as Python starts."""
+        callers = {module_of(frame).partition(".")[0] for frame in outward(sys._getframe())}
         is_the_command = len(sys.argv) > 1 and sys.orig_argv[1 - len(sys.argv) :] == sys.argv[1:]
+        is_the_command &= callers <= {"resumable", "__main__", "runpy"}  # a debugger would lose its breakpoints
         is_random = os.environ.get("PYTHONHASHSEED", "random") in ("random", "") and not sys.flags.ignore_environment
         return is_the_command and is_random and not self._is_handed_on and os.name == "posix"
 

@@ -293,3 +293,13 @@ def test_time_since_a_start_in_set_up_goes_on_but_a_stamp_is_the_reruns_own():
         """,
     )
     assert_resumes(["train.py"], 3, QUICKLY)
+
+
+def test_a_debugger_stops_at_the_users_line_in_a_chosen_loop():
+    write("train.py", "total = 0\nwhile total < 30:\n    total += total + 7\nprint('result:', total)\n")
+    commands = ["break train.py:3", "continue", "continue", "p 'seen', total", "clear 1", "continue", "quit"]
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONHASHSEED"}
+    command = [sys.executable, "-m", "pdb", "-m", "resumable", "run", "train.py"]
+    done = subprocess.run(command, input="\n".join(commands), env=env, capture_output=True, text=True)
+    assert "-> total += total + 7" in done.stdout and "('seen', 7)" in done.stdout, done.stdout + done.stderr
+    assert "result: 49" in done.stdout and "chose the loop" in done.stderr

@@ -1,0 +1,60 @@
+"""PyTorch scripts under `resumable run`, with real kills."""
+
+import pytest
+
+from harness import Child, assert_exact, results
+from originals import UNCHANGED
+
+SET_UP = """
+import itertools, torch
+from torch.utils.data import DataLoader
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Dropout(0.3), torch.nn.Linear(4, 1))
+optimizer = torch.optim.Adam(model.parameters(), 0.1)
+rows = torch.rand(12, 2)
+def learn(forward, batch):
+    optimizer.zero_grad()
+    forward(batch).square().mean().backward()
+    optimizer.step()
+"""
+RESULT = "print('result:', [it.tolist() for it in model.parameters()])\n"
+SCRIPTS = {
+    "a compiled model": """
+compiled = torch.compile(model, backend="aot_eager")
+for epoch in range(2):
+    for batch in DataLoader(rows, 4, shuffle=True):
+        learn(compiled, batch)
+""",
+    "workers that set-up starts, on an endless sampler": """
+class Endless(torch.utils.data.Sampler):
+    def __iter__(self):
+        order = torch.Generator().manual_seed(1)
+        while True:
+            yield from torch.randperm(12, generator=order).tolist()
+batches, step = iter(DataLoader(rows, 4, sampler=Endless(), num_workers=1)), 0
+while step < 6:
+    learn(model, next(batches))
+    step += 1
+""",
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_resumes_exactly(tmp_path, name):
+    (script := tmp_path / "train.py").write_text(SET_UP + SCRIPTS[name] + RESULT)
+    assert_exact(tmp_path, *UNCHANGED, script, imports="torch", stride=2)
+
+
+def test_a_loop_in_a_compiled_function_is_left_to_the_compiler(tmp_path):
+    epoch = """
+@torch.compile(backend="eager")
+def epoch():
+    for batch in rows.split(4):
+        learn(model, batch)
+for _ in range(3):
+    epoch()
+"""
+    (script := tmp_path / "train.py").write_text(SET_UP + epoch + RESULT)
+    plain, launched = (Child([*words, script], tmp_path, "torch").wait() for words in ((), UNCHANGED))
+    assert results(launched.output) == results(plain.output) != []
+    assert launched.output.count("chose the loop") == 1
