@@ -37,7 +37,7 @@ with resumable.Run("run", bar="none"):
         except StopIteration:
             batches = iter(DataLoader(data, 2, shuffle=True, **workers) if "anew" in options else loader)
             batch = next(batches)
-        data.shift = step if "generator" in options else 0
+        data.shift = step if {"generator", "bar"} & set(options) else 0
         seen.append(batch.sum().item() + torch.rand(1).item())
 print("result:", seen)
 """

@@ -94,7 +94,7 @@ class Changes:
 
 
 class Outdated:
-    """Lives in the trainer. Persistent workers keep the dataset as it was when they started, whatever is set since."""
+    """Lives in the trainer. Workers keep the dataset as it was when they started, whatever is set since."""
 
     def __init__(self, roots: dict[str, Any], saved: Values) -> None:
         self._roots, self._saved = roots, saved

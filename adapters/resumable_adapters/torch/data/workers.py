@@ -10,7 +10,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
 from copy import copy
 from functools import partial
 from itertools import chain, islice, repeat
@@ -35,10 +34,6 @@ _stock_create_fetcher: Any = _DatasetKind.create_fetcher
 
 #: Where each loader's next iterator is to pick up, as `Workers.position` gave it, and how to skip if mid-pass.
 _plans: weakref.WeakKeyDictionary[DataLoader[Any], tuple[dict[str, Any], Skip | None]] = weakref.WeakKeyDictionary()
-
-
-#: A wrapped loop is opening the loader. Its replay gives new workers the dataset as the first ones had it.
-_is_for_a_loop = ContextVar("resumable_is_for_a_loop", default=False)
 
 
 class _Start:
@@ -111,9 +106,7 @@ class Workers(_MultiProcessingDataLoaderIter):
         twin = copy(loader)
         self.keep_loader(loader)
         outdated = saved.get("outdated", {}) if saved else {}
-        self._outdated = None
-        if (loader.persistent_workers and self._is_mapped) or not _is_for_a_loop.get():
-            self._outdated = carried.Outdated(_roots(loader.dataset, loader.collate_fn), outdated)
+        self._outdated = carried.Outdated(_roots(loader.dataset, loader.collate_fn), outdated)
         vars(twin)["worker_init_fn"] = _Start(loader, self._states, outdated)
         is_later_pass = saved is not None and (saved["passes"] > 1 or not mid_pass)
         if is_taken_up and not self._is_mapped:
@@ -370,9 +363,5 @@ def supervised() -> AbstractContextManager[None]:
 
 
 def open_for_a_loop(loader: DataLoader[Any]) -> Iterator[Any]:
-    token = _is_for_a_loop.set(True)
-    try:
-        with supervised():  # a `cycle` may start before the run does
-            return iter(loader)
-    finally:
-        _is_for_a_loop.reset(token)
+    with supervised():  # a `cycle` may start before the run does
+        return iter(loader)
