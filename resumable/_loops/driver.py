@@ -28,6 +28,12 @@ def _callers() -> Iterator[FrameType]:
     return dropwhile(lambda frame: module_of(frame).startswith(_LOOP_CODE), outward(sys._getframe(1)))
 
 
+def _is_asked_by_another_pass() -> bool:
+    """As the inner one is in `loop(tqdm(data))`. The `for` statement then drives only the outer one."""
+    own = takewhile(lambda frame: module_of(frame).startswith(_LOOP_CODE), outward(sys._getframe(1)))
+    return sum(frame.f_code.co_qualname == "Pass.items" for frame in own) > 1
+
+
 def _is_wrapper(frame: FrameType) -> bool:
     return bool(frame.f_code.co_flags & _SUSPENDS) and hands_items_on(frame.f_code, frame.f_lasti)
 
@@ -64,7 +70,7 @@ class Driver:
         code = self.frame.f_code
         self.site = Site(code, flow(code).start(self.frame.f_lasti))
         asker = next(dropwhile(lambda frame: frame.f_code.co_flags & _SUSPENDS, _callers()), self.frame)
-        self.feeds_a_for = flow(asker.f_code).is_for_statement(asker.f_lasti)
+        self.feeds_a_for = flow(asker.f_code).is_for_statement(asker.f_lasti) and not _is_asked_by_another_pass()
         if self.feeds_a_for and code.co_flags & _SUSPENDS:
             self.site = Site(asker.f_code, flow(asker.f_code).start(asker.f_lasti))
             self.where = f"{asker.f_code.co_filename}:{asker.f_lineno}"

@@ -6,7 +6,7 @@ No replay leads into such a pass. So it is saved as the iterator inside it, and 
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import GeneratorType
 from typing import Any
@@ -66,8 +66,13 @@ def as_data(generator: Any) -> list[Any]:
 
 
 def held_by(data: list[Any], path: str) -> dict[str, Any]:
-    place = HandPass(*data[1:])
-    return {f"{path}.<0>": place.iterator, f"{path}.<bar>": place.loop}
+    return {f"{path}.<0>": HandPass(*data[1:]).iterator}
+
+
+def forget_unreached_loop(data: Any, is_reached: Callable[[Any], object]) -> None:
+    """A loop that the program cannot read need not come back, and often could not. The pass then gets a new bar."""
+    if type(data) is list and data[:1] == [TAG] and not is_reached(data[-1]):
+        data[-1] = None
 
 
 def _checked(data: list[Any]) -> HandPass:

@@ -23,7 +23,7 @@ from resumable._state.base.scopes import GIVEN, LoopIterators, Reach, Scope, Var
 from resumable._state.base.slots import Key
 from resumable._state.base.thresholds import LONGEST_PATH, MAX_DEPTH
 from resumable._state.codec.tree import IMMUTABLE, is_atom
-from resumable._state.iterators import live
+from resumable._state.iterators import bars, live
 from resumable._state.scan import reading
 from resumable._state.scan.bulk import is_bulky
 from resumable._state.scan.members import Members, Numbering
@@ -112,6 +112,9 @@ class Scan:
                 node.is_bystander = True
         for scope in self.reach.scopes:  # a scope needs a node even if it has no variable yet
             self._scope(scope)
+        for node in self.nodes:
+            if type(node.value) is types.GeneratorType and node.content:
+                bars.forget_unreached_loop(node.content[1], self.node)
         for node in resized_arrays(self.nodes, (code for code, _ in self.reach.code)):
             self._swap_for_a_copy(node)
 

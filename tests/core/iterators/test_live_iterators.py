@@ -247,3 +247,18 @@ def test_a_bar_that_next_draws_from_goes_on_with_its_count(through, is_kept):
 
     assert_exact_at_every_step(trainer)
     assert_exact_through_crashes(trainer)
+
+
+@pytest.mark.parametrize("between", [lambda bar: bar, enumerate, handed_on])
+def test_a_loop_over_a_bar_gets_every_item(between):
+    def trainer(run, loop):
+        seen = []
+        with run:
+            for _ in loop(range(2), "epoch"):
+                for item in loop(between(resumable.tqdm(random.random() for _ in range(3))), "train"):
+                    tick()
+                    seen.append((item, random.random()))
+        return seen
+
+    assert len(attempt(trainer, "unbroken")[0]) == 6
+    assert_exact_at_every_step(trainer)
