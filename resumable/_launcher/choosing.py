@@ -26,8 +26,8 @@ class Chooser:
             self._by_name[definition.name].append(definition)
         start = list(start)
         self._running = [*start, *self._reached(definition.uses for definition in start)]
-        traced = Uses(read={name for outline in outlines for name in outline.traced})
-        self._traced = set(map(id, self._reached([traced])))
+        traced = {name for outline in outlines for name in outline.traced}
+        self._traced = set(map(id, self._reached([Uses(read=traced, plain=traced)])))
 
     def uses_any(self, names: Iterable[str]) -> bool:
         """Whether the code that runs takes one of these from this library."""
@@ -49,7 +49,7 @@ class Chooser:
                 if definition.is_method:
                     is_used = name in uses.methods or (not definition.is_variable and name in uses.read)
                 else:  # `model.train()` is no call of the script's `train`
-                    is_passed = not definition.is_variable and name in uses.read and name not in uses.methods
+                    is_passed = not definition.is_variable and name in uses.plain
                     is_used = name in uses.called or is_passed
                 if is_used:
                     yield definition

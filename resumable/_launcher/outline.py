@@ -22,6 +22,8 @@ class Uses:
     methods: set[str] = field(default_factory=set)
     #: All that it reads, as `step` in `strategy.run(step)`.
     read: set[str] = field(default_factory=set)
+    #: Of those, the ones that are no attribute of an object, and no parameter. Each may be a plain function.
+    plain: set[str] = field(default_factory=set)
     #: It has `optimizer.step()`, `jax.grad(...)` or their like.
     steps: bool = False
     #: It works something out from its own past, as in `weights -= rate * slope`.
@@ -55,14 +57,19 @@ class Outline:
         self.owners = [self.top, *self.definitions]
 
     def uses_of(self, nodes: Iterator[ast.AST]) -> Uses:
-        uses = Uses()
+        uses, parameters = Uses(), set()
         for node in nodes:
             if isinstance(node, ast.Call):
                 self._note_call(node.func, uses)
             elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
                 uses.read.add(last_name(node))
                 uses.ours.update(self._taken_from_us(node))
+                if isinstance(node, ast.Name) or last_name(node.value) in self._imported:
+                    uses.plain.add(last_name(node))
+            elif isinstance(node, ast.arg):
+                parameters.add(node.arg)
             uses.updates |= _is_update(node)
+        uses.plain -= parameters
         return uses
 
     def _taken_from_us(self, node: ast.Name | ast.Attribute) -> list[str]:

@@ -17,6 +17,7 @@ from resumable._errors import Damaged
 from resumable._options import DRILL_VARIABLE
 from resumable._storage.directory.ownership import PREFIX
 from resumable._storage.directory.store import Store
+from resumable._system.entry_points import load_plugin, registered
 from resumable._system.imports import watching_imports
 
 #: Hands a new seed on to the interpreter that is started with it.
@@ -69,14 +70,16 @@ class Seed:
             sowers: dict[str, Callable[[Any, random.Random], object]] = {
                 "random": lambda module, dice: _sow_python(module, dice, patches),
                 "numpy.random": lambda module, dice: _sow_numpy(module, dice, patches),
-                "torch": lambda module, dice: module.manual_seed(dice.getrandbits(63)),
-                "tensorflow": lambda module, dice: module.random.set_seed(dice.getrandbits(31)),
             }
 
             def sow(name: str) -> None:
-                sowers[name](sys.modules[name], random.Random(f"{name} {self._number}"))
+                dice = random.Random(f"{name} {self._number}")
+                if name in sowers:
+                    sowers[name](sys.modules[name], dice)
+                else:
+                    load_plugin("seeds", name)(dice.getrandbits(63))
 
-            with watching_imports(sowers, sow):
+            with watching_imports([*sowers, *registered("seeds")], sow):
                 yield
 
 

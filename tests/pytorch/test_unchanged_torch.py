@@ -25,6 +25,16 @@ for epoch in range(2):
     for batch in DataLoader(rows, 4, shuffle=True):
         learn(compiled, batch)
 """,
+    "an endless generator over Accelerate's loader, and a constant of pybind11": """
+import accelerate
+model.kernels = [torch.nn.attention.SDPBackend.MATH]
+def forever(loader):
+    while True:
+        yield from loader
+batches = forever(accelerate.Accelerator(cpu=True).prepare(DataLoader(rows, 6, shuffle=True)))
+for step in range(7):
+    learn(model, next(batches))
+""",
     "workers that set-up starts, on an endless sampler": """
 class Endless(torch.utils.data.Sampler):
     def __iter__(self):
@@ -42,7 +52,7 @@ while step < 6:
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_resumes_exactly(tmp_path, name):
     (script := tmp_path / "train.py").write_text(SET_UP + SCRIPTS[name] + RESULT)
-    assert_exact(tmp_path, *UNCHANGED, script, imports="torch", stride=2)
+    assert_exact(tmp_path, *UNCHANGED, script, imports="torch", stride=1 if "endless" in name else 2)
 
 
 def test_a_loop_in_a_compiled_function_is_left_to_the_compiler(tmp_path):

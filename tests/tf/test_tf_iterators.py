@@ -1,8 +1,11 @@
 """`next(batches)` on an iterator of `tf.data`, with real kills."""
 
+import re
+
 import pytest
 
-from harness import Child, assert_exact
+from harness import Child, assert_exact, results
+from originals import UNCHANGED
 
 pytestmark = pytest.mark.slow
 
@@ -53,3 +56,23 @@ def test_one_that_a_graph_draws_from_is_lost(tmp_path, how):
     child = Child([script, "endless", how], tmp_path, "tensorflow").wait()
     assert "InexactWarning" in child.output
     assert "a compiled function takes its items" in child.output
+
+
+UNSEEDED = """
+import tensorflow as tf
+order = list(tf.data.Dataset.range(9).shuffle(9, seed=0).as_numpy_iterator())
+total = tf.random.normal([], seed=1)
+for number in range(3):
+    total += number
+print("result:", order, float(total))
+print("drawn:", float(tf.random.normal([])))
+"""
+
+
+def test_a_launch_seeds_only_what_the_script_leaves_unseeded(tmp_path):
+    (script := tmp_path / "train.py").write_text(UNSEEDED)
+    plain = Child([script], tmp_path, "tensorflow").wait()
+    first, again, other = (Child([*UNCHANGED, script], tmp_path / it, "tensorflow").wait() for it in "aab")
+    assert results(first.output) == results(plain.output) != []
+    drawn = [re.search("drawn:.*", it.output)[0] for it in (first, again, other)]
+    assert drawn[0] == drawn[1] != drawn[2]

@@ -88,7 +88,7 @@ def _stream() -> Any:
     return getattr(context.context(), "_rng", None)
 
 
-def _set_stream(state: Any) -> None:
+def set_stream(state: Any) -> None:
     if state != _stream().getstate():
         _stream().setstate(state)
         context.context().clear_kernel_cache()  # a seed that comes again would find its kernel already advanced
@@ -110,7 +110,7 @@ def set_global_state(state: dict[str, Any]) -> None:
     if state["stream"] is not None:
         if context.global_seed() != state["seed"]:
             tf.random.set_seed(state["seed"])
-        _set_stream((3, tuple(state["stream"].tolist()), None))
+        set_stream((3, tuple(state["stream"].tolist()), None))
     if state.get("keras") is not None and "keras" in sys.modules:  # before Keras had an adapter of its own
         global_generator(create=True).state.assign(state["keras"])
     if state["generator"] is not None and stateful_random_ops.global_generator is None:
@@ -131,7 +131,7 @@ def keep_last_draw(keep: bool) -> None:
 def undo_last_draw(shape: Any) -> None:
     """Undoes the draw in `tf.Variable(tf.random.normal(shape))`, which the saved run made before its save."""
     if _state.before_draw is not None and tf.executing_eagerly() and _state.drawn_shape == shape:
-        _set_stream(_state.before_draw)
+        set_stream(_state.before_draw)
     _state.before_draw = None
 
 
@@ -140,7 +140,7 @@ def preserved() -> Iterator[None]:
     before = _stream() and _stream().getstate()
     yield
     if before:
-        _set_stream(before)
+        set_stream(before)
 
 
 def _warn_once(message: str) -> None:

@@ -135,12 +135,14 @@ def _dead(code: CodeType, source: _Source, stop: int | None) -> set[str]:
 
 def _open_values(stack: list[Any], open_statements: list[str]) -> list[Any]:
     found = []
+    if "except" in open_statements:
+        stack.pop()  # the error that it is handling
     for statement in open_statements:
         value = suspended.take_manager(stack) if statement == "with" else stack.pop(0)
         value = value.held if type(value) is Reentered else value
         if statement == "with" and not _keeps_to_itself(value):
             raise NoWayIn(f"stands inside `with` and a {type(value).__name__}, which a resume cannot enter again")
-        found.append(value)
+        found.append(None if statement == "except" else value)
     if stack:
         raise NoWayIn("holds more than its statements explain")
     return found

@@ -85,7 +85,7 @@ class Reentry:
 
     def __init__(self, body: list[ast.stmt], number: int | None) -> None:
         self._body = deepcopy(body)
-        #: What is open there, outermost first: "for", "with", and last perhaps "yield from".
+        #: What is open there, outermost first: "for", "with", "except", and last perhaps "yield from".
         self.open_statements: list[str] = []
         if number is not None:
             self._target = list(yields_in(self._body))[number]
@@ -139,10 +139,12 @@ class Reentry:
                 statement.body = self._block(statement.body)
             case ast.Try() if self._holds_target(statement.orelse):
                 statement.body, statement.orelse = _unless_returning(statement.body), self._block(statement.orelse)
+            case ast.Try() if self._holds_target(statement.handlers):
+                self._enter_handler(statement)
             case ast.Match() if self._holds_target(statement.cases):
                 self._enter_match(statement)
             case ast.Try() | ast.TryStar():
-                raise NoWayIn("stands in an `except` or a `finally` block")
+                raise NoWayIn("stands in a `finally` or an `except*` block")
             case _:
                 raise NoWayIn("stands in the middle of an expression")
 
@@ -179,6 +181,20 @@ class Reentry:
             statement.body[:0] = _take_item(first.optional_vars)
             first.optional_vars = ast.Name(_ITEM, ast.Store())
 
+    def _enter_handler(self, statement: ast.Try) -> None:
+        """The way in raises an error of its own, which only this handler catches."""
+        taken = next(handler for handler in statement.handlers if self._holds_target([handler]))
+        inside = [node for part in taken.body for node in ast.walk(part)]
+        if any(_reads_the_error(node, taken.name) for node in inside) or not self._holds_target(taken.body):
+            raise NoWayIn("stands in an `except` block that uses its error")
+        raising = [ast.Expr(self._reopen("except")), ast.Raise(_load("StopIteration"))]
+        statement.body.insert(0, ast.copy_location(ast.If(_load(RETURNING), raising, []), statement))
+        for handler in statement.handlers:
+            if handler.type is not None:
+                caught = _load("StopIteration") if handler is taken else ast.Tuple([], ast.Load())
+                handler.type = _either(caught, handler.type)
+        taken.body = self._block(taken.body)
+
     def _enter_match(self, statement: ast.Match) -> None:
         """A case of its own comes first, with the same body. Only that copy holds the way in."""
         taken = next(case for case in statement.cases if self._holds_target([case]))
@@ -191,6 +207,10 @@ class Reentry:
 
 #: Python 3.12 wants them, and 3.11 ignores them.
 _NO_TYPE_PARAMETERS: dict[str, Any] = {"type_params": []}
+
+
+def _reads_the_error(node: ast.AST, name: str | None) -> bool:
+    return (isinstance(node, ast.Raise) and node.exc is None) or (isinstance(node, ast.Name) and node.id == name)
 
 
 def _parameters(code: CodeType) -> tuple[str, ...]:

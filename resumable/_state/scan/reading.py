@@ -282,6 +282,12 @@ class _Hashing:
         self.hasher.update(data)
 
 
+class _Sealer(pickle.Pickler):
+    def persistent_id(self, value: Any) -> str | None:
+        """A class need not be found under its name, and those of pybind11 often are not."""
+        return f"{value.__module__}.{value.__qualname__}" if is_a(value, type) else None
+
+
 def seal(value: Any) -> str | None:
     """A hash of what the pickle protocol says of a value, which is never stored. None if it says nothing."""
     if inspect.isgenerator(value):
@@ -292,7 +298,7 @@ def seal(value: Any) -> str | None:
         own = slots.attributes(value) if is_user_module(type(value).__module__) else None
         parts = [reduced] if type(reduced) is str else list(reduced[1:])
         parts = [list(it) if hasattr(it, "__next__") else it for it in parts if not _is_only(it, own)]
-        pickler = pickle.Pickler(hashing, 5)
+        pickler = _Sealer(hashing, 5)
         pickler.fast = True  # or the stream would depend on which equal values happen to be shared
         pickler.dump(parts)
     except Exception:  # every type refuses in its own way; the caller then reports the value as lost

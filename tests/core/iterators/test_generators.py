@@ -111,8 +111,10 @@ def random_statement(dice, depth, in_loop):
                 "try:",
                 *inside(),
                 f"    1 / ({test})",
-                "except ArithmeticError:",
-                "    a += 1",
+                "except KeyError:",
+                "    yield 'never'",
+                dice.choice(["except ArithmeticError:", "except ArithmeticError as unused:", "except:"]),
+                *inside(),
                 "else:",
                 *inside(),
             ],
@@ -192,7 +194,8 @@ def test_goes_on(case):
     ("line", "reason"),
     [
         ("print((yield))", "in the middle of an expression"),
-        ("try: 1 / 0\n    except Exception: yield", "`except` or a `finally`"),
+        ("try: 1 / 0\n    except Exception: yield; raise", "`except` block that uses its error"),
+        ("try: pass\n    finally: yield", "`finally`"),
         ("with __import__('threading').Lock(): yield", "cannot enter again"),
     ],
 )
