@@ -4,11 +4,11 @@ import logging
 import re
 import signal
 import sys
+import threading
 import warnings
 from ast import literal_eval
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from shlex import quote
 
 from msgspec import MsgspecError
@@ -21,19 +21,19 @@ from resumable._system.streams import leaving_nothing_behind, write_through
 #: The exceptions that Python or msgspec may raise while decoding malformed data.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, MsgspecError)
 _PAGE_NAME = re.compile(r" \(See: resumable help [a-z-]+\)")
-_has_flags = ContextVar("resumable_has_flags", default=False)
+_is_launched = threading.Event()
 _IGNORE = re.compile(r"""ignore=(\[(?:'[^']*'|"[^"]*"|, )*\])""")
 _FLAGS = {"allow_inexact=True": "--allow-inexact", "resume=False": "--fresh", "background=False": "--no-background"}
 
 
 @contextmanager
-def advising_flags() -> Iterator[None]:
-    """In the block, messages name the flags of `resumable run`, and not the options of `Run`."""
-    token = _has_flags.set(True)
+def speaking_for_the_command() -> Iterator[None]:
+    """In the block, messages name the flags of `resumable run`, and go to the terminal."""
+    _is_launched.set()
     try:
         yield
     finally:
-        _has_flags.reset(token)
+        _is_launched.clear()
 
 
 def _as_flags(message: str) -> str:
@@ -44,7 +44,7 @@ def _as_flags(message: str) -> str:
 
 def with_page(message: str, page: str | None) -> str:
     """End a message with the name of its page in `resumable/help`, in place of those of any message that it quotes."""
-    message = _as_flags(message) if _has_flags.get() else message
+    message = _as_flags(message) if _is_launched.is_set() else message
     return message if page is None else f"{_PAGE_NAME.sub('', message)} (See: resumable help {page})"
 
 
@@ -156,7 +156,8 @@ def notify(message: str, *, page: str | None = None) -> None:
     """Say one line: through the `resumable` logger if the program set up logging, else on stderr."""
     message = with_page(hide(message), page)
     logger = logging.getLogger("resumable")
-    if not logger.hasHandlers():
+    # A script that has never heard of the library must find none of its lines in its own log.
+    if not (logger.handlers if _is_launched.is_set() else logger.hasHandlers()):
         _say_on_stderr(message)
     elif logger.level <= logging.INFO:
         # Not `logger.info`: the root logger's default level would hide that the run has resumed.

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from resumable._cpython.frames import module_of, outward
 from resumable._cpython.user_code import has_adapter, is_namesake
+from resumable._launcher.first_sight import FirstSight
 from resumable._loops.open_loops import beginning_later
 from resumable._plugins import ask
 from resumable._protocols import Adapter
@@ -23,8 +24,8 @@ _SIZES = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 class Entrance:
-    def __init__(self, enter: Callable[[], None]) -> None:
-        self._enter = enter
+    def __init__(self, enter: Callable[[], None], sight: FirstSight) -> None:
+        self._enter, self._sight = enter, sight
         self._set_up = ExitStack()
         self._is_entered = self._has_a_tracker = False
         #: What an early entry has left for the first loop.
@@ -35,6 +36,7 @@ class Entrance:
         with self._set_up:
             names = {*registered("set_up"), *registered("services"), *registered("adapters")}
             self._set_up.enter_context(watching_imports(names, self._on_import))
+            self._set_up.enter_context(self._sight.during_set_up())
             yield
 
     def _on_import(self, name: str) -> None:
@@ -52,6 +54,7 @@ class Entrance:
         if not self._is_entered:
             self._is_entered = True
             self._enter()
+        self._sight.keep()
         for begin in self._rest:
             begin()
 

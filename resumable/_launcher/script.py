@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 from resumable._cpython.user_code import adopt
 from resumable._discovery.frames import entering_from
-from resumable._errors import BadOption, advising_flags, notify
+from resumable._errors import BadOption, notify, speaking_for_the_command
 from resumable._launcher.entering import Entrance
+from resumable._launcher.first_sight import FirstSight
 from resumable._launcher.hook import Hook
 from resumable._launcher.importing import Program
 from resumable._launcher.seeds import Seed
@@ -64,15 +65,16 @@ def run_script(
     loops: Sequence[tuple[str, int]],
     run: Callable[[], AbstractContextManager[object]],
     seed: Seed,
+    sight: FirstSight,
     has_bars: bool,
 ) -> int:
     """Returns the exit code, unless the script exits by itself."""
     program = Program(target.file, (target.module or "").rpartition(".")[0], loops)
     if program.has_its_own_run:
         notify("the program has a Run of its own, so it runs as it is, and with that one's options")
-    with nullcontext() if program.has_its_own_run else advising_flags():
+    with nullcontext() if program.has_its_own_run else speaking_for_the_command():
         try:
-            _run(target, program, run, seed, has_bars)
+            _run(target, program, run, seed, sight, has_bars)
         except Exception as error:
             error = error.with_traceback(_users_part(error.__traceback__))
             sys.excepthook(type(error), error, error.__traceback__)
@@ -81,7 +83,12 @@ def run_script(
 
 
 def _run(
-    target: Target, program: Program, run: Callable[[], AbstractContextManager[object]], seed: Seed, has_bars: bool
+    target: Target,
+    program: Program,
+    run: Callable[[], AbstractContextManager[object]],
+    seed: Seed,
+    sight: FirstSight,
+    has_bars: bool,
 ) -> None:
     here: FrameType = sys._getframe()
 
@@ -90,7 +97,7 @@ def _run(
             stack.enter_context(run())
         seed.keep()
 
-    entrance = Entrance(enter)
+    entrance = Entrance(enter, sight)
     hook = Hook(entrance.at_the_first_loop, has_bars)
     with ExitStack() as stack:
         if not program.has_its_own_run:

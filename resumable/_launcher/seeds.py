@@ -24,10 +24,16 @@ from resumable._system.imports import watching_imports
 _HANDED_ON = "RESUMABLE_LAUNCH_SEED"
 
 
+def launched_rank() -> int:
+    """As far as it can be told before the script has run."""
+    names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
+    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), 0)
+
+
 class Seed:
     def __init__(self, store: Store, is_fresh: bool) -> None:
         # Unseeded ranks differ, so each has its own.
-        rank = int(os.environ.get("RANK", 0))
+        rank = launched_rank()
         self._store, self._file = store, f"{PREFIX}seed-{rank}.txt"
         self._is_drilled = bool(os.environ.get(DRILL_VARIABLE))  # whose trials must all begin alike
         self._is_handed_on = _HANDED_ON in os.environ

@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 
 from resumable._errors import BadOption, notify
+from resumable._launcher.first_sight import FirstSight
 from resumable._launcher.script import Target, run_script
 from resumable._launcher.seeds import Seed
 from resumable._options import location
@@ -71,10 +72,12 @@ def run(arguments: argparse.Namespace) -> int:
     if seed.needs_a_new_interpreter:
         seed.start_again()
 
+    sight = FirstSight(Store(directory), is_fresh="resume" in given)
+
     def entered() -> Run:
         if "dir" not in given and os.environ.get("RANK", "0") == "0":
             notify(f"this command's run is in {directory}")
         return the_run
 
     sys.argv = [target.file if target.module else words[0], *words[1:]]
-    return run_script(target, given.get("loop", ()), entered, seed, has_bars="bar" in given)
+    return run_script(target, given.get("loop", ()), entered, seed, sight, has_bars="bar" in given)

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -303,3 +304,60 @@ def test_a_debugger_stops_at_the_users_line_in_a_chosen_loop():
     done = subprocess.run(command, input="\n".join(commands), env=env, capture_output=True, text=True)
     assert "-> total += total + 7" in done.stdout and "('seen', 7)" in done.stdout, done.stdout + done.stderr
     assert "result: 49" in done.stdout and "chose the loop" in done.stderr
+
+
+LOOKING = {
+    "by name": "['out/last.txt'] if os.path.exists('out/last.txt') else []",
+    "by a pattern": "sorted(glob.glob('out/[0-9]*.txt'))",
+    "in a folder that it makes": "sorted(map(str, Path('out').iterdir())) if Path('out').is_dir() else []",
+}
+
+
+@pytest.mark.parametrize("looking", LOOKING)
+def test_a_scripts_own_resume_code_finds_what_it_found_the_first_time(looking):
+    write(
+        "train.py",
+        f"""
+        import glob, logging, os, random
+        from pathlib import Path
+        from steps import step_done
+        logging.basicConfig(filename="own.log", filemode="w", level=logging.INFO)
+        saved = {LOOKING[looking]}
+        os.makedirs("out", exist_ok=True)
+        start, weight = eval(Path(saved[-1]).read_text()) if saved else (0, 1.0)
+        rng = random.Random(start)
+        for step in range(start, 6):
+            weight += rng.random()
+            for name in (step, "last") if step % 2 else ():
+                Path(f"out/{{name}}.txt").write_text(repr((step + 1, weight)))
+            step_done()
+        print("result:", start, weight, sorted(os.listdir("out")), Path("own.log").read_text())
+        """,
+    )
+    plain = python("train.py")
+    shutil.rmtree("out")
+    _, second, last = (launch(*QUICKLY, "train.py", KILL_AT=kill_at) for kill_at in "330")
+    assert results(last.stdout) == results(plain.stdout) != [] and last.stdout.count("step\n") == 2, last.stderr
+    assert "set-up was not shown" in second.stderr and "Warning" not in second.stderr + last.stderr
+    assert "result: 6" in launch("--fresh", "train.py").stdout
+
+
+def test_what_set_up_makes_once_is_not_hidden_from_it():
+    making = "import os\nif not os.path.exists('data'):\n    os.mkdir('data'); open('data/rows', 'x').close()\n"
+    loop = "for _ in range(4):\n    weight += len(os.listdir('data')); step_done()\nprint('result:', weight)"
+    write("train.py", f"{HEAD}{making}{loop}")
+    assert launch(*QUICKLY, "train.py", KILL_AT="3").returncode == -9
+    rerun = launch(*QUICKLY, "train.py")
+    assert rerun.stdout.count("step\n") == 2 and "not shown" not in rerun.stderr, rerun.stderr
+
+
+@pytest.mark.parametrize(
+    "free", ["len(os.listdir('out'))", "next(n for n in range(9) if not os.path.exists('out/%d' % n))"]
+)
+def test_a_resume_does_not_take_the_name_that_another_job_has_since(free):
+    numbering = f"import os\nos.path.isdir('out') or os.mkdir('out')\nopen(f\"out/{{{free}}}\", 'w').close()\n"
+    write("train.py", f"{HEAD}{numbering}for _ in range(4):\n    weight += 1; step_done()")
+    assert launch(*QUICKLY, "train.py", KILL_AT="3").returncode == -9
+    Path("out/1").write_text("another job's")
+    assert launch(*QUICKLY, "train.py").returncode == 0
+    assert Path("out/1").read_text() == "another job's" and Path("out/2").exists()

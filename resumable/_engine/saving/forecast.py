@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from resumable._cpython.bytecode import Site
 from resumable._engine.saving.history import History
@@ -17,6 +17,8 @@ from resumable._loops.passes import Pass
 SHARE = 0.005
 #: A loop of at most so many steps in all is recorded whatever its share, until that has taken so many seconds.
 FEW_STEPS, FREE_SECONDS = 64, 2.0
+#: Beyond that share, how long iterations may be recorded in vain before only the expected ones are.
+WASTED_SECONDS = 0.25
 
 
 @dataclass
@@ -27,6 +29,13 @@ class _Costs:
     pause: float = 0.0
     writing: float = 0.0
     all_pauses: float = 0.0
+    #: The pauses for iterations that had no inner loop after all, and when the first was recorded.
+    wasted: float = 0.0
+    began: float = field(default_factory=lambda: meter.clock())
+
+    @property
+    def is_wasteful(self) -> bool:
+        return self.wasted > WASTED_SECONDS + SHARE * (meter.clock() - self.began)
 
     def shortest_worthwhile(self) -> float:
         """The writer must have time to spare too, or a slow bucket would fall behind."""
@@ -79,6 +88,11 @@ class Forecast:
             self._history.note(loop, nested_at=[*self._history.of(loop).nested_at, loop.step - 1][-2:])
         level.last_nested, level.nested_at = now, loop.step - 1
 
+    def note_plain_iteration(self, loop: Pass) -> None:
+        """A recorded iteration has ended without an inner loop, as most do where an agent learns only now and then."""
+        costs = self._costs[loop.driver.site]
+        costs.wasted += costs.pause
+
     def _is_short(self, loop: Pass, seconds: float) -> bool:
         """One that outlasts the time between saves never is, since the user has asked for a save in it."""
         if self._is_free(loop):
@@ -96,7 +110,7 @@ class Forecast:
             return math.inf
         if step == 0 or site in self._wanted:
             return step
-        if site not in self._short and self._history.trains_inside(loop):
+        if site not in self._short and self._history.trains_inside(loop) and not self._costs[site].is_wasteful:
             return step
         if self._is_free(loop):
             return step

@@ -51,6 +51,8 @@ class Stepper:
         if level.can_save and not level.loop.is_leaving:
             if level.has_nested:
                 self._forecast.note_nested_iteration(level)
+            elif level.start is not None:
+                self._forecast.note_plain_iteration(level.loop)
             level.forget_iteration()
             self._context.state.end_pasts(level.loop.depth)
             self._check_source(level)

@@ -12,7 +12,8 @@ from resumable._plugins import ask
 from resumable._protocols import Adapter
 from resumable._state.base import slots
 from resumable._state.base.nodes import Kind, Node
-from resumable._state.changes.tracker import Tracker
+from resumable._state.changes.tracker import Tracker, same
+from resumable._state.codec.tree import is_atom
 from resumable._state.scan.graph import Scan
 
 
@@ -32,7 +33,7 @@ def _changed_read(scan: Scan, tracker: Tracker, waiting: list[Node]) -> str | No
         held = list(node.links.values()) if node.kind in (Kind.HARMLESS, Kind.REDUCED) else []
         for holder, key in _places_read(node, modules, names):
             is_changed = key in holder.slots and key in tracker.changed.get(tracker.name(holder, scan) or "", ())
-            if is_changed and not _is_a_librarys_function(holder.value):
+            if is_changed and not _is_a_librarys_function(holder.value) and not _is_set_once(holder, key, tracker):
                 return str(key[1]) if key[0] == "cell" else slots.join(holder.path, key)
             held.append(holder.slots.get(key))
         for child in scan.children(held):
@@ -40,6 +41,14 @@ def _changed_read(scan: Scan, tracker: Tracker, waiting: list[Node]) -> str | No
                 seen.add(child)
                 waiting.append(child)
     return None
+
+
+def _is_set_once(holder: Node, key: slots.Key, tracker: Tracker) -> bool:
+    """Whether set-up code left it unbound, and it has had one plain value at every look since."""
+    known, value = tracker.known(holder), holder.slots[key]
+    if known is None or key in (known.places or {}) or not is_atom(value):
+        return False
+    return same(tracker.first_values.setdefault((known.name, key), value), value)
 
 
 def _places_read(node: Node, modules: dict[str, Node], names: set[str]) -> Iterator[tuple[Node, slots.Key]]:

@@ -110,6 +110,8 @@ class Tracker(EarlierScans):
         #: Places from set-up that have ever differed, `None` being the whole content. One that has changed back
         #: stays here, since replayed code may change it again.
         self.changed: dict[str, set[Key | None]] = {}
+        #: For places that only the loops have set: the first value that was seen there. See `traced.py`.
+        self.first_values: dict[tuple[str, Key], Any] = {}
         #: By identity, objects whose class a checkpoint has chosen. Kept until the resume has arrived.
         self.made: dict[int, Any] = {}
 
