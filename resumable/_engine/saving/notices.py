@@ -9,7 +9,7 @@ from resumable._errors import notify
 _PUT_OUTERMOST = "put loop() outermost, as in `for a, b in resumable.loop(zip(first, second)):`"
 #: These obstacles get no notice: the user already knows of them, or is told of them for another loop.
 _UNTOLD = (None, Obstacle.NO_FOR, Obstacle.PARENT, Obstacle.LEAVING, Obstacle.SECOND_TOP_LEVEL)
-#: Nobody has asked for save points in such a loop, if the library chose it.
+#: Nobody has asked for save points in such a loop, where the library has chosen the loops.
 _NOT_WORTH_IT = (Obstacle.SHORT, Obstacle.UNRECORDED)
 
 
@@ -24,7 +24,7 @@ class Notices:
         loop, obstacle = level.loop, level.obstacle
         if obstacle is Obstacle.NO_FOR and loop.driver.feeds_a_for and (level.parent is None or level.parent.can_save):
             detail = _PUT_OUTERMOST
-        elif obstacle in _UNTOLD or (loop.spec.is_chosen and obstacle in _NOT_WORTH_IT):
+        elif obstacle in _UNTOLD or (level.chain()[0].loop.spec.is_chosen and obstacle in _NOT_WORTH_IT):
             return
         elif obstacle is Obstacle.NO_ROOM and level.parent is not None:
             detail = level.parent.inner_detail
