@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from types import FrameType
@@ -71,7 +71,7 @@ class Job:
         self._rank = team.rank if team else 0
         bar = backend(options.bar)
         self.engine = Engine(self._context, load_plugin("bars", "none") if self._rank else bar, self._join_ranks)
-        self._services = Services(self._context)
+        self._services = Services(self._context, self._rank == 0)
         self._no_loop_yet = NoLoopYet()
         observers += [self._services, self._no_loop_yet, self._state.files]
         #: Only rank 0 sets the run's id here. The other ranks read it from the directory when `Run.id` is used.
@@ -90,7 +90,8 @@ class Job:
         return self._context.is_replaying
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, around: AbstractContextManager[object]) -> Iterator[None]:
+        """`around` is held for as long as the run is."""
         with keeping(self._context.ledger), self._state.program.credentials.in_effect(), self._stack:
             if self._probe:
                 self._stack.enter_context(self._probe.running())
@@ -102,7 +103,8 @@ class Job:
             if self._rank == 0:
                 self.id = establish_id(self._context.store)
                 self._state.earlier_runs.warn_if_stamped()
-                self._stack.enter_context(self._services.running())
+            self._stack.enter_context(self._services.running())
+            self._stack.enter_context(around)
             if (later := local.begun_later) is None:
                 self._begin()
             else:

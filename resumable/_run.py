@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
@@ -19,6 +19,7 @@ from resumable._cpython.frames import calling_module
 from resumable._cpython.user_code import adopt
 from resumable._errors import BadOption, WrongPlace, WrongType
 from resumable._job import Job
+from resumable._launcher.libraries import following_libraries
 from resumable._options import DEFAULT_SIGNALS, BarChoice, Duration, Location, Options
 from resumable._paths import warn_of_unset_variable
 from resumable._plugins import blame_version
@@ -110,7 +111,7 @@ class Run:
         warn_of_unset_variable(self._options.directory)
         try:
             job = Job(self._options)
-            self._running = job.running()
+            self._running = job.running(following_libraries() if self._options.discover else nullcontext())
             self._running.__enter__()
         except (AttributeError, ImportError) as error:
             blame_version(error)

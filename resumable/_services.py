@@ -6,8 +6,10 @@ import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from resumable._credentials.known import to_hash
 from resumable._engine.shared.context import Context, Phase
 from resumable._engine.shared.observers import Observer
 from resumable._errors import MALFORMED, ResumeError
-from resumable._protocols import Service
+from resumable._protocols import Launch, Service
 from resumable._storage.directory.identity import Notes, new_id
 from resumable._storage.format.tensor_files import checksum
 from resumable._system.entry_points import load_plugin, registered
@@ -31,7 +33,8 @@ def _program() -> str:
 class _Launch:
     """See the protocol `Launch`."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, may_write: bool) -> None:
+        self._may_write = may_write
         self._context, self._notes, self._process = context, Notes(context.store, _program()), os.getpid()
         self._named: Counter[str] = Counter()
 
@@ -58,30 +61,45 @@ class _Launch:
     def set_note(self, key: str, value: str) -> None:
         self._notes.set(key, value)
 
+    def as_at_first(self, kind: str, value: Any) -> Any:
+        key, text = self._place(kind), json.dumps(value)
+        return json.loads(self.note(key, text) if self._may_write else self._notes.earlier.get(key, text))
+
     def name_here(self, kind: str) -> str:
+        return checksum(f"{self.note('seed of names', new_id())} {self._place(kind)}".encode())
+
+    def _place(self, kind: str) -> str:
         place = ascii([kind, self.is_past_the_loops, *((it.key, it.index) for it in list(self._context.levels))])
         self._named[place] += 1
-        return checksum(f"{self.note('seed of names', new_id())} {place} {self._named[place]}".encode())
+        return f"{place} {self._named[place]}"
+
+
+_launch: ContextVar[Callable[[], Launch]] = ContextVar("resumable_launch")
+
+
+def this_launch() -> Launch:
+    """For code inside a run."""
+    return _launch.get()()
 
 
 class Services(Observer):
-    def __init__(self, context: Context) -> None:
-        self._context, self._stack = context, ExitStack()
-        self._launch: _Launch | None = None
+    def __init__(self, context: Context, is_first_rank: bool) -> None:
+        self._stack, self._is_first_rank = ExitStack(), is_first_rank
+        self._launch = cache(partial(_Launch, context, is_first_rank))
         self._active: dict[str, Service] = {}
         #: The saved states of the services whose libraries have not been imported yet.
         self._waiting: dict[str, str] = {}
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self._stack, watching_imports(registered("services"), self._activate):
+        with self._stack, watching_imports(registered("services") if self._is_first_rank else (), self._activate):
+            self._stack.callback(_launch.reset, _launch.set(self._launch))
             yield
 
     def _activate(self, name: str) -> None:
         if is_namesake(name, "services"):
             return
-        self._launch = self._launch or _Launch(self._context)
-        self._active[name] = load_plugin("services", name)(self._launch)
+        self._active[name] = load_plugin("services", name)(self._launch())
         self._stack.enter_context(self._active[name].running())
         self._load()
 

@@ -8,10 +8,23 @@ from resumable._cpython.heap import instances_of
 from resumable._cpython.user_code import is_user_module
 from resumable._errors import Mismatch, Unstorable, notify, warn
 from resumable._files.hearing.hearing import writing
-from resumable._loops.open_loops import is_looping, skip_items
+from resumable._loops.open_loops import is_looping, is_wrapped_by_hand, skip_items
 from resumable._loops.sources import source_for
 from resumable._plugins import live_array
-from resumable._protocols import Adapter, Guard, Handler, Launch, Role, Service, Skip, Source, Switch, Team
+from resumable._protocols import (
+    Adapter,
+    Guard,
+    Handler,
+    Launch,
+    Library,
+    Role,
+    Service,
+    Skip,
+    Source,
+    Switch,
+    Team,
+    TrainingLoop,
+)
 from resumable._state.base.clock import has_launch_stamp
 from resumable._state.base.windows import windowed
 from resumable._state.builtin.files import look_for_logs, put_back, read_content, set_tail_aside
@@ -21,7 +34,7 @@ from resumable._state.snapshot.generators import generators_in
 from resumable._state.snapshot.restore import preserving_generators
 from resumable._storage.directory.claim import this_process
 from resumable._storage.directory.volume import Volume
-from resumable._system.process import files_being_written, started_at
+from resumable._system.process import files_being_written, launch_command, started_at
 from resumable._system.signals import blocked, catching, stop_signals
 from resumable._system.streams import is_terminal, write_through
 
@@ -32,6 +45,7 @@ __all__ = [
     "Handler",
     "Launch",
     "Lent",
+    "Library",
     "LiveArray",
     "Mismatch",
     "Role",
@@ -44,6 +58,7 @@ __all__ = [
     "StatefulSource",
     "Switch",
     "Team",
+    "TrainingLoop",
     "Unstorable",
     "Volume",
     "allows_inexact",
@@ -58,6 +73,8 @@ __all__ = [
     "is_looping",
     "is_terminal",
     "is_user_module",
+    "is_wrapped_by_hand",
+    "launch_command",
     "live_array",
     "look_for_logs",
     "notify",

@@ -10,6 +10,7 @@ import signal
 import sys
 import traceback
 import warnings
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import item_watcher
@@ -66,7 +67,8 @@ def serve():
         "tqdm",
         "wcwidth",
     ]:
-        importlib.import_module(module)
+        with redirect_stdout(sys.stderr):  # the answers go there
+            importlib.import_module(module)
     adapters()
     registered("bars")
     gc.collect()

@@ -93,6 +93,11 @@ IMPORTS = {
         "transformers.models.auto.tokenization_auto",
         "transformers.models.bert.modeling_bert",
     ],
+    "transformers": ["torch._dynamo", "transformers.trainer", "transformers.models.gpt2.modeling_gpt2"],
+    "trl": ["torch._dynamo", "trl.trainer.sft_trainer", "transformers.models.gpt2.modeling_gpt2", "peft"],
+    "lightning": ["torch._dynamo", "lightning.pytorch"],
+    "stable-baselines": ["without_tensorflow", "torch._dynamo", "stable_baselines3"],
+    **{f"keras on {name}": [f"KERAS_BACKEND={name}", "keras"] for name in ("tensorflow", "jax", "torch")},
     "jax": ["flax.linen", "flax.training.train_state", "optax", "sklearn.datasets"],
     "tensorflow": ["tensorflow", "keras", "sklearn.datasets", "tensorboard.summary.v2"],
 }
@@ -108,13 +113,15 @@ def can_isolate():
 
 @cache
 def _server(imports):
-    command = [sys.executable, str(Path(__file__).with_name("fork_server.py")), *IMPORTS[imports]]
+    variables = dict(word.split("=") for word in IMPORTS[imports] if "=" in word)
+    modules = [word for word in IMPORTS[imports] if "=" not in word]
+    command = [sys.executable, str(Path(__file__).with_name("fork_server.py")), *modules]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     # Each child would compile the same small steps again.
     compiled = tempfile.mkdtemp(prefix="compiled-")
     atexit.register(shutil.rmtree, compiled)
     caching = {"JAX_COMPILATION_CACHE_DIR": compiled, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    env = os.environ | ENVIRONMENT | caching
+    env = os.environ | ENVIRONMENT | caching | variables
     server = subprocess.Popen(ISOLATED * (imports == "ranks") + command, env=env, **pipes)
     atexit.register(server.communicate)
     return server

@@ -48,6 +48,7 @@ class _Loader(_ByAttributes):
     """Saves a prepared loader by its attributes. Its `state_dict` raises, or holds only part of the state."""
 
     role = Role.DATA
+    is_complete = True
 
 
 class _Optimizer(OptimizerHandler):

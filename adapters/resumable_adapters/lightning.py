@@ -4,6 +4,7 @@ Its loops have a `load_state_dict`, but that is for going on within a `fit`: it 
 call then skips work. So the counters are put back directly. Each `fit` sets up its data and its optimizers anew.
 """
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,12 +12,14 @@ from inspect import signature
 from typing import Any
 
 import resumable
-from resumable.adapter import Adapter, Handler, is_looping, refuse_inexact, warn_of_loss
+from resumable.adapter import Adapter, Handler, Team, is_looping, is_wrapped_by_hand, refuse_inexact, warn_of_loss
 from resumable_adapters.patch import around
+from resumable_adapters.torch.distributed import TorchTeam, find_team
 
 #: Lightning is published under both of these names.
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_BARS = tuple(f"{package}.callbacks.progress." for package in _PACKAGES)
+#: Its bars, and what has started the other ranks.
+_HARMLESS = tuple(f"{package}.{it}." for package in _PACKAGES for it in ("callbacks.progress", "strategies.launchers"))
 _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 #: What a trainer holds that may have state of its own, by its path from the trainer.
 _HELD = ("callbacks", "loggers", "precision_plugin")
@@ -111,7 +114,8 @@ class _Trainer(Handler):
 
 
 def _fit(fit: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if is_looping() and signature(fit).bind(*args, **kwargs).arguments.get("ckpt_path") is not None:
+    is_one_step = is_wrapped_by_hand() and is_looping()
+    if is_one_step and signature(fit).bind(*args, **kwargs).arguments.get("ckpt_path") is not None:
         if resumable.current().resumed:
             refuse_inexact(_FROM_A_FILE, _ONE_TRAINER, page="will-differ")
         warn_of_loss(f"{_FROM_A_FILE}. {_ONE_TRAINER}", page="will-differ")
@@ -122,10 +126,18 @@ class LightningAdapter(Adapter):
     name = "lightning"
 
     def handler(self, value: Any) -> Handler | None:
-        return _Trainer(value) if issubclass(type(value), _trainers()) else None
+        return _Trainer(value) if issubclass(type(value), _trainers()) and is_wrapped_by_hand() else None
+
+    def team(self) -> Team | None:
+        """A rank that Lightning has started joins the others only inside `fit`."""
+        if "RANK" in os.environ or not {"LOCAL_RANK", "NODE_RANK", "WORLD_SIZE"} <= os.environ.keys():
+            return None
+        rank, size = int(os.environ["LOCAL_RANK"]), int(os.environ["WORLD_SIZE"])
+        is_known = size > 1 and os.environ["NODE_RANK"] == "0"
+        return find_team() or (TorchTeam(rank, size) if is_known else None)
 
     def is_harmless(self, value: Any) -> bool | None:
-        return type(value).__module__.startswith(_BARS) or None
+        return type(value).__module__.startswith(_HARMLESS) or None
 
     @contextmanager
     def running(self) -> Iterator[None]:

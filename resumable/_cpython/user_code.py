@@ -3,15 +3,32 @@
 import os
 import re
 import sys
+from collections.abc import Callable
 from functools import cache
-from types import FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
+from resumable._cpython.frames import module_of, outward
 from resumable._system.entry_points import registered
 
 _OURS = ("resumable", "resumable_adapters")
 _IMPORTED_AS = ("resumable", "loop", "tqdm", "trange")
 #: Installed packages that hold a run or a loop, and so count as the user's.
 user_packages: set[str] = set()
+
+
+class Followed(NamedTuple):
+    """A library's function whose loops are wrapped. Its variables count as the user's, but nothing else of it does."""
+
+    library: str
+    unsaved: frozenset[str]
+    before_a_look: Callable[[dict[str, Any]], None]
+
+
+#: By their wrapped code, while the library trains.
+followed_code: dict[CodeType, Followed] = {}
+#: The names of the methods, such as `fit`, with which the imported libraries train.
+training_calls: list[str] = []
 
 
 @cache
@@ -63,6 +80,17 @@ def is_user_module(name: str | None) -> bool:
         return package not in sys.modules
     file = getattr(module, "__dict__", {}).get("__file__")
     return isinstance(file, str) and not _is_installed(file) and not _is_from_a_wheel(package)
+
+
+def library_call(innermost: FrameType | None) -> str:
+    """The library's function that the user's code has called, on a thread with this frame. Empty if there is none."""
+    called = ""
+    for frame in outward(innermost):
+        if is_user_module(module := module_of(frame)):
+            return called
+        if module.partition(".")[0] not in (*_OURS, *sys.stdlib_module_names) and "<" not in frame.f_code.co_qualname:
+            called = f"{module}.{frame.f_code.co_qualname}"
+    return ""
 
 
 def is_users_file(module: str, file: str) -> bool:

@@ -16,7 +16,7 @@ from resumable._consent import Line
 from resumable._cpython.bytecode import all_names, operands
 from resumable._cpython.frames import module_of, outward, read_locals, write_local
 from resumable._cpython.liveness import global_names, imported_modules, variables
-from resumable._cpython.user_code import is_user_module
+from resumable._cpython.user_code import followed_code, is_user_module
 from resumable._state.base.scopes import Reach, Scope, Variable
 
 
@@ -29,9 +29,10 @@ class Locals(Scope):
         packed = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
         count = code.co_argcount + code.co_kwonlyargcount + packed
         self.arguments = frozenset(code.co_varnames[:count] + code.co_freevars)
+        self._unsaved = followed_code[code].unsaved if code in followed_code else frozenset()
 
     def read(self) -> dict[str, Any]:
-        return read_locals(self._frame)
+        return {name: value for name, value in read_locals(self._frame).items() if name not in self._unsaved}
 
     def write(self, name: str, value: Any) -> None:
         write_local(self._frame, name, value)
@@ -125,7 +126,8 @@ class CodeReach(Reach):
         if frames:
             root = self._globals[id(frames[0].f_globals)] = _root_globals(frames[0].f_globals)
             self.scopes.append(root)
-        self.running = [(frame.f_code, frame.f_globals) for frame in frames]
+        self.running = [(frame.f_code, frame.f_globals) for frame in frames if frame.f_code not in followed_code]
+        self.code = [(code, {}) for code in followed_code]
 
     def _scope(self, namespace: dict[str, Any]) -> Globals:
         if id(namespace) not in self._globals:
@@ -224,7 +226,9 @@ class Stack:
         entered = set(map(id, self._entered))
         frames = []
         for frame in outward(sys._getframe(1)):
-            if is_user_module(module_of(frame)):
+            if followed := followed_code.get(frame.f_code):
+                followed.before_a_look(read_locals(frame))
+            if followed or is_user_module(module_of(frame)):
                 frames.append(frame)
             if id(frame) in entered:  # the frame with the `with`, or the decorator's
                 break

@@ -11,7 +11,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from resumable._cpython.calls import TRAINING
+from resumable._launcher.libraries import known_libraries
 from resumable._launcher.outline import Definition, LoopNode, Outline, Uses
+from resumable._protocols import Library
 
 WRAPPERS, RUNS = ("loop", "tqdm", "trange"), ("Run", "checkpointed")
 
@@ -28,20 +30,25 @@ class Chooser:
         self._running = [*start, *self._reached(definition.uses for definition in start)]
         traced = {name for outline in outlines for name in outline.traced}
         self._traced = set(map(id, self._reached([Uses(read=traced, plain=traced)])))
+        self._library_calls = {it.entry for it in known_libraries() if _is_used(it, outlines)}
 
     def uses_any(self, names: Iterable[str]) -> bool:
         """Whether the code that runs takes one of these from this library."""
         return any(definition.uses.ours.intersection(names) for definition in self._running)
 
     def chosen(self) -> list[LoopNode]:
-        found = self._loops(self._all, _trains)
+        found = self._loops(self._all, self._trains)
         training, running = [loop for _, loop in found], set(map(id, self._running))
-        if any(id(owner) in running for owner, _ in found):
+        if any(id(owner) in running for owner, _ in found) or self._library_calls:
             return training
         for is_work in (_updates, _calls):
             if candidates := self._loops(self._running, is_work):
                 return training + self._two_outermost(candidates)
         return training
+
+    def _trains(self, uses: Uses) -> bool:
+        is_called = not self._library_calls.isdisjoint(uses.methods)
+        return is_called or uses.steps or not TRAINING.isdisjoint(uses.called | uses.methods)
 
     def _callees(self, uses: Uses) -> Iterator[Definition]:
         for name in uses.called | uses.methods | uses.read:
@@ -88,8 +95,10 @@ class Chooser:
         return [loop for _, loop in candidates if around[loop] < 2]
 
 
-def _trains(uses: Uses) -> bool:
-    return uses.steps or not TRAINING.isdisjoint(uses.called | uses.methods)
+def _is_used(library: Library, outlines: list[Outline]) -> bool:
+    if all(outline.packages.isdisjoint(library.packages) for outline in outlines):
+        return False
+    return any(name.endswith(library.signs) for outline in outlines for it in outline.owners for name in it.uses.read)
 
 
 def _updates(uses: Uses) -> bool:

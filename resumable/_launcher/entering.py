@@ -12,12 +12,14 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from resumable._cpython.frames import module_of, outward
 from resumable._cpython.user_code import has_adapter, is_namesake
+from resumable._engine.shared.observers import NoLoopYet
 from resumable._launcher.first_sight import FirstSight
 from resumable._loops.open_loops import beginning_later
 from resumable._plugins import ask
 from resumable._protocols import Adapter
 from resumable._system.entry_points import load_plugin, registered
 from resumable._system.imports import watching_imports
+from resumable._system.process import launched_rank
 
 #: Each is over 1 in a job of several processes, whose script may work out its rank by itself.
 _SIZES = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -32,8 +34,10 @@ class Entrance:
         self._rest: list[Callable[[], None]] = []
 
     @contextmanager
-    def following_set_up(self) -> Iterator[None]:
+    def following_set_up(self, is_first_launch: bool) -> Iterator[None]:
         with self._set_up:
+            if is_first_launch and launched_rank() == 0:
+                self._set_up.enter_context(NoLoopYet().waiting())
             names = {*registered("set_up"), *registered("services"), *registered("adapters")}
             self._set_up.enter_context(watching_imports(names, self._on_import))
             self._set_up.enter_context(self._sight.during_set_up())

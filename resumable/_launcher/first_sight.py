@@ -21,12 +21,11 @@ from resumable._cpython.frames import module_of, outward
 from resumable._cpython.user_code import is_user_module
 from resumable._errors import Damaged, listed, notify
 from resumable._files.hearing.bounds import Bounds
-from resumable._launcher.seeds import launched_rank
 from resumable._options import DRILL_VARIABLE
 from resumable._storage.directory.ownership import PREFIX
 from resumable._storage.directory.store import Store
 from resumable._system.patching import in_os
-from resumable._system.process import started_at
+from resumable._system.process import launched_rank, started_at
 
 #: Past these, a folder or a path is not noted, and a rerun sees it as it is.
 MOST_ENTRIES, MOST_PLACES = 1000, 1000

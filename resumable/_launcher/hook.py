@@ -11,10 +11,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from resumable._cpython.user_code import followed_code
 from resumable._errors import notify
 from resumable._launcher.rewriting import HOOK
 from resumable._loops import drop_in
 from resumable._loops.loop import Loop, loop, spec_of
+from resumable._system.process import launched_rank
 
 
 class Hook:
@@ -27,7 +29,8 @@ class Hook:
         self._begin, self.has_begun = begin, False
         self._options: dict[str, Any] = {} if has_bars else {"disable": True}
         self._home = os.getpid(), threading.get_ident()
-        self._told: set[tuple[str, int]] = set()
+        self._seen: set[tuple[str, int]] = set()
+        self._told: set[str] = set()
 
     def begin(self) -> None:
         if not self.has_begun:
@@ -37,13 +40,20 @@ class Hook:
     def loop(self, name: str, line: int) -> Callable[[Iterable[Any]], Iterable[Any]]:
         if (os.getpid(), threading.get_ident()) != self._home:
             return _as_it_is
-        place = sys._getframe(1).f_code.co_filename, line
-        if place not in self._told:
-            self._told.add(place)
-            self.begin()
-            if os.environ.get("RANK", "0") == "0":
-                notify(f"chose the loop at {os.path.relpath(place[0])}:{line}")
+        code = sys._getframe(1).f_code
+        if code in followed_code:
+            self._tell(f"chose the loops of {followed_code[code].library}")
+        elif (code.co_filename, line) not in self._seen:
+            self._seen.add((code.co_filename, line))
+            self._tell(f"chose the loop at {os.path.relpath(code.co_filename)}:{line}")
         return partial(self._wrap, name)
+
+    def _tell(self, choice: str) -> None:
+        if choice not in self._told:
+            self._told.add(choice)
+            self.begin()
+            if launched_rank() == 0:
+                notify(choice)
 
     def _wrap(self, name: str, items: Iterable[Any]) -> Iterable[Any]:
         wrapped = items if isinstance(items, Loop) else loop(items, name, **self._options)

@@ -49,6 +49,7 @@ class Outline:
         self.tree, self._ours = tree, dict(_our_names(tree))
         imports = (node for node in ast.walk(tree) if isinstance(node, ast.alias))
         self._imported = {alias.asname or alias.name.partition(".")[0] for alias in imports}
+        self.packages = {name.partition(".")[0] for name in _imported_modules(tree)}
         running = ast.Module([node for node in tree.body if is_main or not _is_only_for_main(node)], [])
         self.top = Definition("<module>", self.uses_of(_own_nodes(running)), loops=_own_loops(running))
         self.definitions = list(self._definitions(tree))
@@ -150,6 +151,14 @@ def _is_update(node: ast.AST) -> bool:
 
 def _is_only_for_main(node: ast.stmt) -> bool:
     return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
+
+
+def _imported_modules(tree: ast.Module) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield str(node.module)
 
 
 def _our_names(tree: ast.Module) -> Iterator[tuple[str, str]]:

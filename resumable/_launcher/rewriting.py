@@ -9,7 +9,7 @@ while step < last: ...      for __turn__ in __resumable__.loop("step", line)(__r
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from copy import deepcopy
 from types import CodeType
 
@@ -21,26 +21,37 @@ _BARS = ("tqdm", "trange")
 _BAR_MODULES = {"tqdm": "resumable", "tqdm.auto": "resumable.auto", "tqdm.autonotebook": "resumable"}
 
 
-def compile_wrapped(tree: ast.Module, file: str, chosen: Collection[LoopNode], swaps_bars: bool) -> CodeType:
-    places = {(loop.lineno, loop.col_offset) for loop in chosen}
+def compile_wrapped(
+    tree: ast.Module,
+    file: str,
+    chosen: Collection[LoopNode],
+    swaps_bars: bool,
+    names: Mapping[LoopNode, str] | None = None,
+) -> CodeType:
+    """`names` are given for a library's loops."""
+    places = {(loop.lineno, loop.col_offset): (names or {}).get(loop) for loop in chosen}
     wrapped = _Wrapper(places, swaps_bars).visit(deepcopy(tree))
+    if names is not None:
+        wrapped = _CopiedLocals().visit(wrapped)
     code: CodeType = compile(ast.fix_missing_locations(wrapped), file, "exec", dont_inherit=True)
     return code
 
 
 class _Wrapper(ast.NodeTransformer):
-    def __init__(self, places: set[tuple[int, int]], swaps_bars: bool) -> None:
+    def __init__(self, places: dict[tuple[int, int], str | None], swaps_bars: bool) -> None:
         self._places, self._swaps_bars = places, swaps_bars
 
     def visit_For(self, node: ast.For) -> ast.AST:
         self.generic_visit(node)
         if (node.lineno, node.col_offset) not in self._places:
             return node
+        name = self._places[node.lineno, node.col_offset]
         match node.iter:
             case ast.Call(ast.Name("enumerate"), [source, *_]) as counting if not isinstance(source, ast.Starred):
-                counting.args[0] = _wrapped(source, _name_of(source, node.target), node)  # so that a loader can skip
+                # Inside the `enumerate`, so that a loader can skip.
+                counting.args[0] = _wrapped(source, name or _name_of(source, node.target), node)
             case source:
-                node.iter = _wrapped(source, _name_of(source, node.target), node)
+                node.iter = _wrapped(source, name or _name_of(source, node.target), node)
         return node
 
     def visit_While(self, node: ast.While) -> ast.AST:
@@ -50,7 +61,7 @@ class _Wrapper(ast.NodeTransformer):
         names = (last_name(inner) for inner in ast.walk(node.test) if isinstance(inner, ast.Name | ast.Attribute))
         turns = ast.copy_location(ast.Attribute(ast.Name(HOOK, ast.Load()), "turns", ast.Load()), node.test)
         leave = ast.copy_location(ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Break()], []), node.test)
-        source = _wrapped(turns, next(names, "step"), node)
+        source = _wrapped(turns, self._places[node.lineno, node.col_offset] or next(names, "step"), node)
         return ast.copy_location(ast.For(ast.Name(_TURN, ast.Store()), source, [leave, *node.body], []), node)
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST | list[ast.AST]:
@@ -64,6 +75,15 @@ class _Wrapper(ast.NodeTransformer):
         match node.func:
             case ast.Attribute(ast.Name("tqdm") as module, name) if name in _BARS and self._swaps_bars:
                 module.id = HOOK
+        return self.generic_visit(node)
+
+
+class _CopiedLocals(ast.NodeTransformer):
+    """Until Python 3.13 `locals()` is the frame's own dictionary, which every look at the frame would write to."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if isinstance(node.func, ast.Name) and node.func.id == "locals":
+            return ast.copy_location(ast.Dict([None], [node]), node)
         return self.generic_visit(node)
 
 

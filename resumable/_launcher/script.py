@@ -20,6 +20,7 @@ from resumable._launcher.entering import Entrance
 from resumable._launcher.first_sight import FirstSight
 from resumable._launcher.hook import Hook
 from resumable._launcher.importing import Program
+from resumable._launcher.libraries import following_libraries
 from resumable._launcher.seeds import Seed
 from resumable._launcher.sources import specs_of
 from resumable._loops.open_loops import before_the_first_loop
@@ -101,12 +102,13 @@ def _run(
     hook = Hook(entrance.at_the_first_loop, has_bars)
     with ExitStack() as stack:
         if not program.has_its_own_run:
-            for context in (hook.installed(), seed.sowing(), program.importing()):
+            libraries = following_libraries(hook.begin, has_bars)
+            for context in (hook.installed(), seed.sowing(), program.importing(), libraries):
                 stack.enter_context(context)
         main = sys.modules["__main__"] = target.as_main()
         if program.wraps_its_own_loops and not program.has_its_own_run:
             stack.enter_context(before_the_first_loop(hook.begin))
-        with nullcontext() if program.has_its_own_run else entrance.following_set_up():
+        with nullcontext() if program.has_its_own_run else entrance.following_set_up(seed.is_new):
             exec(program.code_of(target.file) or _compiled(target.file), vars(main))
     if not hook.has_begun and not program.has_its_own_run:
         notify("nothing was saved: no loop that trains was found. Name it with --loop FILE:LINE", page="no-save-points")

@@ -19,15 +19,10 @@ from resumable._storage.directory.ownership import PREFIX
 from resumable._storage.directory.store import Store
 from resumable._system.entry_points import load_plugin, registered
 from resumable._system.imports import watching_imports
+from resumable._system.process import launched_rank
 
 #: Hands a new seed on to the interpreter that is started with it.
 _HANDED_ON = "RESUMABLE_LAUNCH_SEED"
-
-
-def launched_rank() -> int:
-    """As far as it can be told before the script has run."""
-    names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
-    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), 0)
 
 
 class Seed:
@@ -51,6 +46,10 @@ class Seed:
         if not text.strip().isdigit():
             raise Damaged(f"{self._store}/{self._file} holds no number. Delete it if the script seeds itself")
         return int(text)
+
+    @property
+    def is_new(self) -> bool:
+        return self._stored() != self._number
 
     def keep(self) -> None:
         if not self._is_drilled:

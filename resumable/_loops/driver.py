@@ -12,7 +12,7 @@ from typing import Any
 from resumable._cpython.bytecode import Site, flow
 from resumable._cpython.frames import module_of, outward, read_locals
 from resumable._cpython.heap import instances_of
-from resumable._cpython.user_code import adopt, is_user_module
+from resumable._cpython.user_code import adopt, followed_code, is_user_module
 from resumable._loops import counters
 from resumable._loops.wrappers import hands_items_on
 
@@ -53,8 +53,12 @@ class Driver:
         self._wrappers: list[CodeType] = []
         self._is_direct = self._is_released = False
         # Now, since the first scan comes before the first `next`, and must already see this frame.
-        if not self.suspends and not is_user_module(module := module_of(self.frame)) and self._is_in_a_for():
-            adopt(module)
+        if not self.suspends and not is_user_module(module_of(self.frame)) and self._is_in_a_for():
+            self._adopt()
+
+    def _adopt(self) -> None:
+        if self.frame.f_code not in followed_code:
+            adopt(module_of(self.frame))
 
     def _is_in_a_for(self) -> bool:
         return flow(self.site.code).leads_to_a_for(self.site.offset)
@@ -84,7 +88,7 @@ class Driver:
             _is_only_counted_at[route] = all(type(it) is enumerate and not _holders(it) for it in self._between())
         self.is_for = self._is_direct or _is_only_counted_at[route]
         if self.is_for:
-            adopt(module_of(self.frame))
+            self._adopt()
 
     def _between(self) -> list[Any]:
         """Returns the iterators, other than wrappers, between the pass and its `for`. Call it only during a fetch."""

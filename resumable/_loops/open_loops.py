@@ -38,6 +38,7 @@ class OpenLoops:
         self.unshown: Unshown = weakref.WeakKeyDictionary()
         self.shown_by_hand = 0
         self._has_a_bar_failed = False
+        self.is_wrapped_by_hand = self.has_chosen = False
         #: Oldest first. Those driven by a `for` nest in this order.
         self.passes: list[Pass] = []
         #: By name, the loops begun in each pass's present iteration. `None` stands for the top level.
@@ -47,6 +48,8 @@ class OpenLoops:
         """What `iter(loop)` does."""
         current = Pass(spec, self._supervisor)
         self._assign_key(current)
+        self.is_wrapped_by_hand |= current.parent is None and not (spec.is_chosen or self.has_chosen)
+        self.has_chosen |= spec.is_chosen
         self._supervisor.opening(current)
         items = current.items()
         current.driver.attach(items)
@@ -228,3 +231,8 @@ def skip_items(iterator: Iterator[Any], count: int) -> None:
 def is_looping() -> bool:
     """Whether a run's loops have begun, in any thread."""
     return any(loops.passes for loops in running)
+
+
+def is_wrapped_by_hand() -> bool:
+    """Whether the run's top-level loop is one that the user has wrapped. A library's loops are then left alone."""
+    return any(loops.is_wrapped_by_hand for loops in running)

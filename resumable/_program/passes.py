@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from resumable._cpython.looking import defines
+from resumable._cpython.user_code import followed_code
 from resumable._engine.shared.levels import Level
 from resumable._program.bookmark import TapedBookmark
 from resumable._program.feeding import feeding
@@ -61,7 +62,9 @@ class PassIterators(LoopIterators):
         def children(node: Node) -> Any:
             return scan.children([*node.slots.values(), *node.links.values()])
 
-        trying = (bookmark for bookmark in self._stored.values() if bookmark.tape is not None)
+        # In a library's loop an item may be the iterator itself, which only the step moves on.
+        users = (it for it in self._stored.values() if it.loop.driver.site.code not in followed_code)
+        trying = (bookmark for bookmark in users if bookmark.tape is not None)
         return [it for it in trying if any(map(is_lost, reachable(scan.children([it.iterator]), children)))]
 
 

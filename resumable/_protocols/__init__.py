@@ -2,6 +2,7 @@
 
 from resumable._protocols.adapter import Adapter, Switch, Team
 from resumable._protocols.handler import Guard, Handler, Role
+from resumable._protocols.library import Library, TrainingLoop
 from resumable._protocols.service import Launch, Service
 from resumable._protocols.source import END, Skip, Source
 from resumable._protocols.users import Bar, Stateful
@@ -13,6 +14,7 @@ __all__ = [
     "Guard",
     "Handler",
     "Launch",
+    "Library",
     "Role",
     "Service",
     "Skip",
@@ -20,4 +22,5 @@ __all__ = [
     "Stateful",
     "Switch",
     "Team",
+    "TrainingLoop",
 ]

@@ -30,6 +30,9 @@ class Launch(Protocol):
 
     def set_note(self, key: str, value: str) -> None: ...
 
+    def as_at_first(self, kind: str, value: Any) -> Any:
+        """What the first launch gave here, at the same point of the program. It is data that `json` can write."""
+
     def name_here(self, kind: str) -> str:
         """A name for a thing that the program opens now. Every launch gets the same at the same point."""
 

@@ -164,3 +164,18 @@ def started_at() -> float:
         return psutil.Process().create_time()
     ticks_after_boot = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
     return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks_after_boot / os.sysconf("SC_CLK_TCK")
+
+
+#: The words of `resumable run`, if that has started this process's script.
+launched_with: list[str] = []
+
+
+def launch_command() -> list[str] | None:
+    """What starts this job again, as for another rank. None unless `resumable run` has started it."""
+    return [sys.executable, "-m", "resumable", *launched_with] if launched_with else None
+
+
+def launched_rank() -> int:
+    """As far as it can be told before the script has run."""
+    names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
+    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), 0)

@@ -18,6 +18,7 @@ from resumable._options import location
 from resumable._run import Run
 from resumable._storage.directory.store import Store
 from resumable._storage.format.format import escape
+from resumable._system.process import launched_rank, launched_with
 
 FOLDER = "resumable-runs"
 #: The flags that are options of `Run` under the same names.
@@ -75,9 +76,10 @@ def run(arguments: argparse.Namespace) -> int:
     sight = FirstSight(Store(directory), is_fresh="resume" in given)
 
     def entered() -> Run:
-        if "dir" not in given and os.environ.get("RANK", "0") == "0":
+        if "dir" not in given and launched_rank() == 0:
             notify(f"this command's run is in {directory}")
         return the_run
 
+    launched_with[:] = sys.argv[1:]
     sys.argv = [target.file if target.module else words[0], *words[1:]]
     return run_script(target, given.get("loop", ()), entered, seed, sight, has_bars="bar" in given)

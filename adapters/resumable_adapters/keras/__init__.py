@@ -10,6 +10,13 @@ from resumable_adapters.keras import attributes, backends, objects
 from resumable_adapters.keras.structure import Structure, backend, keras_is
 
 _HANDLERS = {"jax": backends.OnJax, "numpy": backends.OnJax, "torch": backends.OnTorch}
+#: The iterators through which `fit` reads its data, and its bar.
+_FEEDING = (
+    "keras.src.utils.progbar.",
+    "keras.src.trainers.epoch_iterator.",
+    "keras.src.trainers.data_adapters.",
+    *(f"keras.src.backend.{name}.trainer." for name in ("tensorflow", "jax", "torch")),
+)
 
 
 def global_generator(create: bool = False) -> Any:
@@ -46,7 +53,7 @@ class KerasAdapter(Adapter):
         return keras_is(value, "Tracker") or None
 
     def allows(self, module: str, name: str) -> bool | None:
-        return f"{module}.".startswith(attributes.NAMEABLE) if module.partition(".")[0] == "keras" else None
+        return f"{module}.".startswith(attributes.NAMEABLE + _FEEDING) if module.partition(".")[0] == "keras" else None
 
     def random_state(self) -> Any:
         if backend() is None:

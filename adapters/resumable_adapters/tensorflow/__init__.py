@@ -42,7 +42,7 @@ class TensorFlowAdapter(EventsAdapter):
     def is_transparent(self, value: Any) -> bool | None:
         if type(value) is tf.data.NumpyIterator:
             return True
-        return False if _is_ours(value) and isinstance(value, Iterator) else None
+        return False if type(value).__module__.startswith("tensorflow.") and isinstance(value, Iterator) else None
 
     def is_harmless(self, value: Any) -> bool | None:
         return (_is_ours(value) and objects.is_machinery(value)) or None

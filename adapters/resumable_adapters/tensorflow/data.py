@@ -29,6 +29,7 @@ class _History:
         pipeline = pipelines.Pipeline() if source is None else pipelines.read(source)
         self.is_counted = pipeline.is_counted and not is_distributed
         self.written, self.concerns = pipeline.written, pipeline.concerns
+        self.has_python_in_reach = pipeline.has_python_in_reach
         self.steps: list[Any] = [] if is_distributed else [weakref.ref(step) for step in pipeline.stateful]
         self.passes: list[list[Any]] = []  # for a replayed pipeline, `[items, ran out]` of each pass
         self.opened = 0  # for a shuffle, how often counted pipelines have opened it
@@ -102,7 +103,7 @@ def _open(dataset: Any, make: Callable[[], Any]) -> Any:
         return make()
     history = _history(dataset)
     _catch_up(dataset, history)
-    opening = _capture(dataset) if history.is_counted else {}
+    opening = _capture(dataset) if history.is_counted else {"pass": len(history.passes)}
     iterator = make()
     vars(iterator).update(_resumable_dataset=dataset, _resumable_opening=opening)
     for step in history.steps:
@@ -144,17 +145,25 @@ def opening_of(iterator: Any) -> Any:
     return vars(iterator).get("_resumable_opening")
 
 
-def can_open_again(iterator: Any) -> bool:
-    """Any other pipeline would have to be read through the rest of each earlier pass."""
-    return opening_of(iterator) is not None and _history(dataset_of(iterator)).is_counted
+def is_running_python(iterator: Any) -> bool:
+    dataset = dataset_of(iterator)
+    return dataset is not None and items_taken(iterator) > 0 and _history(dataset).has_python_in_reach
 
 
 def open_again(blank: Any, dataset: Any, opening: dict[str, Any]) -> None:
-    """It leaves the dataset due to catch up with whatever a restore has asked for."""
+    """It leaves the dataset due to catch up with whatever else a restore has asked for."""
     asked_for = _capture(dataset)
-    _restore(dataset, opening)
+    _restore(dataset, {"passes": asked_for["passes"][: opening["pass"]]} if "pass" in opening else opening)
     OwnedIterator.__init__(blank, dataset)
-    _restore(dataset, {"opened": list(map(max, asked_for.get("opened", ()), _capture(dataset).get("opened", ())))})
+    opened = map(max, asked_for.get("opened", ()), _capture(dataset).get("opened", ()))
+    _restore(dataset, asked_for if "pass" in opening else {"opened": list(opened)})
+
+
+def _next_or_nothing(advance: Callable[..., Any], iterator: Any) -> Any:
+    found, done = advance(iterator), vars(iterator).setdefault("_resumable_pass", [0, False])
+    if tf.executing_eagerly():
+        done[:] = [done[0] + 1, False] if found.has_value() else [done[0], True]
+    return found
 
 
 @contextmanager
@@ -164,6 +173,7 @@ def watching() -> Iterator[None]:
         if not _watchers[0]:
             patches.enter_context(around(OwnedIterator, "_create_iterator", _create))
             patches.enter_context(around(OwnedIterator, "_next_internal", _next))
+            patches.enter_context(around(OwnedIterator, "get_next_as_optional", _next_or_nothing))
             patches.enter_context(around(input_lib.DistributedIterator, "__next__", _next))
             for cls in _DISTRIBUTED:
                 patches.enter_context(around(cls, "__iter__", lambda make, it: _open(it, lambda: make(it))))

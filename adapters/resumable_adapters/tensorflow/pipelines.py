@@ -27,6 +27,8 @@ class Pipeline:
     is_counted: bool = True
     written: list[Any] = field(default_factory=list)  # handles of the variables that it changes
     concerns: list[str] = field(default_factory=list)
+    #: Whether all that its Python changes is saved with the program, as long as no pass is under way.
+    has_python_in_reach: bool = False
 
 
 def unwrapped(dataset: Any) -> Any:
@@ -48,6 +50,7 @@ def _kind(step: Any) -> str:
 
 def _visit(step: Any, pipeline: Pipeline, is_once: bool) -> None:
     kind = _kind(step := unwrapped(step))
+    pipeline.has_python_in_reach |= "_resumable_has_python_in_reach" in vars(step)
     if kind == "Shuffle" and not (int(step._seed) or int(step._seed2)):
         pipeline.concerns.append("its shuffle has no seed at all. Call tf.random.set_seed, or pass seed=.")
     if kind == "Shuffle" and step._reshuffle_each_iteration is not False:
@@ -65,7 +68,7 @@ def _visit(step: Any, pipeline: Pipeline, is_once: bool) -> None:
 def _visit_function(step: Any, kind: str, function: Any, pipeline: Pipeline) -> None:
     ops = {op for op, _ in op_types(function.graph)}
     random_ops, writes = sorted(ops & LEGACY.keys()), any(op.startswith(_WRITES) for op in ops)
-    if ops & _PYTHON and not _runs_pure_python(function.graph):
+    if ops & _PYTHON and not pipeline.has_python_in_reach and not _runs_pure_python(function.graph):
         pipeline.concerns.append(
             "it runs Python (py_function or from_generator) in a background thread, and that code may draw random "
             "numbers or keep state. Have it only load the data, and use tf.random.stateless_* ops for randomness."

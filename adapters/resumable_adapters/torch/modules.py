@@ -253,6 +253,8 @@ class ModuleHandler(Handler):
             vars(self.target).pop(name, None)
 
     def covers(self, name: str) -> bool:
+        if name == "_forward_cache":  # the value that one of torchmetrics' metrics last returned
+            return True
         hooks = (
             it for it in self.target._forward_pre_hooks.values() if type(it).__module__.startswith("torch.nn.utils")
         )

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from resumable._cpython.user_code import library_call
 from resumable._errors import notify
 from resumable._loops.passes import Pass
 from resumable._progress import Progress
@@ -104,12 +106,18 @@ class NoLoopYet(Observer):
     SECONDS = 30.0
 
     def __init__(self) -> None:
-        message = (
-            f"no `for` over a resumable.loop() has begun in {self.SECONDS:.0f} s. If this is set-up, all is well. "
-            "If it is training, nothing is being saved."
-        )
-        self._timer = threading.Timer(self.SECONDS, notify, [message], {"page": "no-save-points"})
+        self._thread = threading.get_ident()
+        self._timer = threading.Timer(self.SECONDS, self._tell)
         self._timer.name, self._timer.daemon = "resumable-notice", True
+
+    def _tell(self) -> None:
+        call = library_call(sys._current_frames().get(self._thread))
+        where = f", and the program is in {call}" if call else ""
+        notify(
+            f"no loop with save points has begun in {self.SECONDS:.0f} s{where}. "
+            "If this is set-up, all is well. If it is training, nothing is being saved.",
+            page="no-save-points",
+        )
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ from resumable._cpython.bytecode import all_names, flow, names_at
 from resumable._cpython.calls import TRAINING, Function, enclosed, names_reached
 from resumable._cpython.frames import module_of, outward, read_locals
 from resumable._cpython.looking import is_a
-from resumable._cpython.user_code import is_user_module
+from resumable._cpython.user_code import followed_code, is_user_module, training_calls
 from resumable._engine.shared.guards import ReplayGuards
 from resumable._loops.driver import Driver
 from resumable._loops.loop import Loop, spec_of
@@ -42,13 +42,15 @@ class Prospects:
         return any(self._names_a_loop(*named) for named in self._named_after(inner, outer))
 
     def trains_inside(self, driver: Driver) -> bool:
+        if driver.site.code in followed_code:
+            return True
         return self._trains(*self._named_from(driver.frame, driver.head + 1, driver.head))
 
     def trains_after(self, driver: Driver) -> bool:
         return any(self._trains(*named) for named in self._named_after(driver, None))
 
     def _trains(self, names: set[str], variables: dict[str, Any]) -> bool:
-        return not TRAINING.isdisjoint(names_reached(names, variables, self._functions))
+        return not TRAINING.union(training_calls).isdisjoint(names_reached(names, variables, self._functions))
 
     def _named_after(self, inner: Driver, outer: Driver | None) -> Iterator[tuple[set[str], dict[str, Any]]]:
         """For each frame, up to the end of the `outer` loop's iteration, or else of the user's program."""
@@ -82,7 +84,7 @@ class Prospects:
 
     def _names_a_loop(self, names: Iterable[str], variables: dict[str, Any]) -> bool:
         for name in names:
-            if name in _LOOP_MAKERS and name not in variables:  # as in `resumable.loop`
+            if (name in _LOOP_MAKERS or name in training_calls) and name not in variables:  # as in `resumable.loop`
                 return True
             if self._leads_to_a_loop(variables.get(name)):
                 return True

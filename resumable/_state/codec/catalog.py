@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from resumable._cpython.looking import defines, is_a
-from resumable._cpython.user_code import is_user_module
+from resumable._cpython.user_code import has_adapter, is_user_module
 from resumable._errors import ResumeError, Unstorable
 from resumable._plugins import ask
 from resumable._protocols import Adapter
@@ -114,7 +114,7 @@ class Catalog:
         if package in sys.stdlib_module_names:
             names = _STANDARD.get(module, ())
             return names is None or name in names
-        if is_user_module(module):
+        if is_user_module(module) or (not name and has_adapter(package)):  # as a closure holds `import jax`
             return True
         answer = ask(Adapter.allows, module, name)
         return package in self._packages if answer is None else bool(answer)

@@ -1,0 +1,1 @@
+"""The libraries that have the training loop inside them. No module here imports one."""

@@ -1,0 +1,55 @@
+"""Transformers' `Trainer`, and its subclasses."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from inspect import signature
+from typing import Any
+
+from resumable.adapter import Launch, Library, TrainingLoop
+from resumable_adapters.fitting.own_checkpoints import as_at_first
+from resumable_adapters.patch import replaced
+
+
+class Transformers(Library):
+    name = "Transformers' Trainer"
+    entry = "train"
+    packages, signs = ("transformers", "trl", "sentence_transformers"), ("Trainer",)
+
+    def shapes(self) -> list[list[TrainingLoop]]:
+        whole, one_epoch = (f"{self.module}:Trainer.{name}" for name in ("_inner_training_loop", "_run_epoch"))
+        epochs = TrainingLoop(whole, "for epoch in ", "epoch")
+        return [
+            [epochs, TrainingLoop(one_epoch, "for update_step in ", "step")],
+            [epochs, TrainingLoop(whole, "for _ in range(total_updates)", "step")],
+        ]
+
+    def train(self, entry: Callable[..., Any], launch: Launch, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = signature(entry).bind(trainer, *args, **kwargs)
+        path = given.arguments.get("resume_from_checkpoint") or None
+        if path is True:
+            path = sys.modules["transformers.trainer_utils"].get_last_checkpoint(trainer.args.output_dir) or True
+        if path is not True:  # else there is none, which the library is about to say
+            given.arguments["resume_from_checkpoint"] = as_at_first(launch, "resume_from_checkpoint", path)
+        with _evaluation_set_up(trainer):
+            return entry(*given.args, **given.kwargs)
+
+
+@contextmanager
+def _evaluation_set_up(trainer: Any) -> Iterator[None]:
+    """Each evaluation makes a data set and a loader, and leaves them with the callbacks. A checkpoint could make
+    neither that data set nor persistent workers, so they are made here, once."""
+    given = trainer.eval_dataset if trainer.args.eval_strategy != "no" else None
+    by_name = given if isinstance(given, dict) else {} if given is None else {None: given}
+    tables = (it for it in by_name.values() if hasattr(it, "column_names"))
+    pairs = [(it, trainer._remove_unused_columns(it, description="Evaluation")) for it in tables]
+    with replaced(trainer, "_remove_unused_columns", partial(_trimmed, pairs, trainer._remove_unused_columns)):
+        for name in by_name if trainer.args.dataloader_persistent_workers else ():
+            trainer.get_eval_dataloader(name)
+        yield
+
+
+def _trimmed(pairs: list[tuple[Any, Any]], trim: Callable[..., Any], dataset: Any, description: Any = None) -> Any:
+    known = [trimmed for whole, trimmed in pairs if whole is dataset]
+    return known[0] if known else trim(dataset, description=description)
