@@ -18,6 +18,13 @@ SHOWN = (
 CORE_TOOLS = "hypothesis psutil pytest pytest-timeout pytest-xdist safetensors pyte ipykernel jupyter-client"
 ALL_TOOLS = f"{CORE_TOOLS} scikit-learn moto[s3] flask flask-cors tensorboard tensorboardX gymnasium pandas omegaconf"
 JAX_TOOLS = f"{CORE_TOOLS} flax optax equinox grain"
+#: An older release of each library that has the loop inside it.
+FIT_TOOLS = f"{CORE_TOOLS} transformers==4.57.1 accelerate lightning==2.4.0 stable-baselines3==2.6.0 keras==3.10.0"
+FIT_TOOLS += " torch==2.13.0 jax tensorboard"
+FIT_TESTS = [
+    f"fit/test_fit.py::test_is_exact_at_every_step[{words}]"
+    for words in ("transformers workers", "lightning workers", "keras-jax", "PPO", "DQN")
+]
 JAX_TESTS = ["apart/test_jax.py", "apart/test_keras.py"]
 CORE_TESTS = [
     *("core/test_api.py", "core/test_cli.py", "core/engine/test_setbacks.py"),
@@ -44,6 +51,7 @@ BOUNDS = {
     "oldest-core": ("lowest-direct", BARS, CORE_TOOLS, CORE_TESTS),
     "oldest": ("lowest-direct", FRAMEWORKS, ALL_TOOLS, FRAMEWORK_TESTS),
     "oldest-jax": ("lowest-direct", "jax,keras", JAX_TOOLS, JAX_TESTS),
+    "older-fit": ("highest", "progress", FIT_TOOLS, FIT_TESTS),
     "newest-jax": ("highest", "jax,keras", JAX_TOOLS, JAX_TESTS),
     "newest": ("highest", FRAMEWORKS, ALL_TOOLS, CORE_TESTS + FRAMEWORK_TESTS),
 }

@@ -56,6 +56,7 @@ callbacks = [
     keras.callbacks.EarlyStopping(patience=4, restore_best_weights=True),
     keras.callbacks.CSVLogger("out/log.csv"),
     keras.callbacks.ModelCheckpoint("out/best.weights.h5", save_best_only=True, save_weights_only=True),
+    *[keras.callbacks.BackupAndRestore("backup")] * ("own-resume" in WORDS),
     Steps(),
 ]
 
