@@ -51,8 +51,7 @@ class EventLog(Handler):
             vars(self.target)["_resumable_is_told"] = True
             # It is a writer's default, and no result depends on it. So this is no warning.
             notify(
-                f"TensorBoard's folder {self.directory()} is named after this launch. A resume will write to another, "
-                "and the steps since the last save will be in both.",
+                f"TensorBoard's folder {self.directory()} is named after this launch. A resume will write to another.",
                 page="time-stamp",
             )
         if "://" not in self.directory():

@@ -16,6 +16,7 @@ from resumable._launcher.outline import Definition, LoopNode, Outline, Uses
 from resumable._protocols import Library
 
 WRAPPERS, RUNS = ("loop", "tqdm", "trange"), ("Run", "checkpointed")
+_Found = tuple[Definition, LoopNode]
 
 
 class Chooser:
@@ -41,10 +42,15 @@ class Chooser:
         training, running = [loop for _, loop in found], set(map(id, self._running))
         if any(id(owner) in running for owner, _ in found) or self._library_calls:
             return training
-        for is_work in (_updates, _calls):
-            if candidates := self._loops(self._running, is_work):
-                return training + self._two_outermost(candidates)
-        return training
+        updating, calling = (self._loops(self._running, is_work) for is_work in (_updates, _calls))
+        return training + self._two_outermost(updating + self._after(updating, calling))
+
+    def _after(self, updating: list[_Found], calling: list[_Found]) -> list[_Found]:
+        """The calling loops that may follow all the updating ones, which may only be building what those run."""
+        first_file = self._outline_of[id(self._running[0])] if self._running else None
+        ends = [loop.end_lineno or 0 for owner, loop in updating if self._outline_of[id(owner)] is first_file]
+        later = [(owner, loop) for owner, loop in calling if loop.lineno > max(ends, default=0)]
+        return [it for it in later if self._outline_of[id(it[0])] is first_file] if updating else calling
 
     def _trains(self, uses: Uses) -> bool:
         is_called = not self._library_calls.isdisjoint(uses.methods)
@@ -75,7 +81,7 @@ class Chooser:
         """A `for` statement's own expression is worked out only once, but its source may do the work."""
         return self._outline_of[id(owner)].uses_of(ast.walk(loop))
 
-    def _loops(self, owners: list[Definition], is_work: Callable[[Uses], bool]) -> list[tuple[Definition, LoopNode]]:
+    def _loops(self, owners: list[Definition], is_work: Callable[[Uses], bool]) -> list[_Found]:
         found = []
         for owner in {id(owner): owner for owner in owners if id(owner) not in self._traced}.values():
             for loop in owner.loops:
@@ -84,7 +90,7 @@ class Chooser:
                     found.append((owner, loop))
         return found
 
-    def _two_outermost(self, candidates: list[tuple[Definition, LoopNode]]) -> list[LoopNode]:
+    def _two_outermost(self, candidates: list[_Found]) -> list[LoopNode]:
         """Deeper ones may be the arithmetic itself, where a call into the library for each pass would be felt."""
         around: defaultdict[LoopNode, int] = defaultdict(int)
         for owner, loop in candidates:

@@ -79,6 +79,20 @@ SCRIPTS = {
                 continue
             weight += 1
         """,
+    "a loop that only calls, after one that adds up": """
+        class Machine:
+            def __init__(self):
+                self.parts = []
+            def turn(self):
+                self.parts.append(rng.random())
+        machine = Machine()
+        for size in (1, 2):
+            weight += size
+        for _ in range(8):
+            machine.turn()
+            step_done()
+        weight = weight + sum(machine.parts)
+        """,
     "two phases in functions": """
         def train(weight, steps):
             for _ in range(steps):

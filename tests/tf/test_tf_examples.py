@@ -1,6 +1,6 @@
 import pytest
 
-from harness import EXAMPLES, assert_exact
+from harness import EXAMPLES, Child, assert_exact
 from originals import UNCHANGED, original, with_original_bars
 
 pytestmark = pytest.mark.slow
@@ -20,3 +20,12 @@ def test_the_eager_trainer_is_exact_as_it_was_before_it_was_wrapped(tmp_path):
 def test_the_tf_function_trainer_is_exact(tmp_path):
     arguments = ["--epochs", 4, "--batch-size", 800]
     assert_exact(tmp_path, EXAMPLES / "tf_function_digits.py", *arguments, imports="tensorflow", stride=3)
+
+
+def test_a_session_is_said_not_to_be_saved(tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import tensorflow as tf\nwith tf.compat.v1.Session() as session:\n"
+        "    for _ in range(3):\n        session.run(tf.no_op())\n"
+    )
+    child = Child([*UNCHANGED, script], tmp_path, "tensorflow", strict=False).wait()
+    assert child.code == 0 and "sessions and graph mode are not saved" in child.output

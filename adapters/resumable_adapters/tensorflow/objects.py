@@ -18,7 +18,17 @@ _KERAS_2 = (
 )
 
 
+class _Session(Handler):
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def concerns(self) -> list[str]:
+        return ["TensorFlow's sessions and graph mode are not saved at all. Train eagerly, or with tf.function."]
+
+
 def handler(value: Any) -> Handler | None:
+    if issubclass(type(value), tf.compat.v1.Session | tf.compat.v1.InteractiveSession):
+        return _Session(value)
     return OnTensorFlow(value) if TensorFlowStructure.is_holder(value) else checkpoints.handler(value)
 
 
