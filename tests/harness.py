@@ -96,7 +96,7 @@ IMPORTS = {
     "transformers": ["torch._dynamo", "transformers.trainer", "transformers.models.gpt2.modeling_gpt2"],
     "trl": ["torch._dynamo", "trl.trainer.sft_trainer", "transformers.models.gpt2.modeling_gpt2", "peft"],
     "lightning": ["torch._dynamo", "lightning.pytorch"],
-    "stable-baselines": ["without_tensorflow", "torch._dynamo", "stable_baselines3"],
+    "stable-baselines": ["torch._dynamo", "stable_baselines3"],
     **{f"keras on {name}": [f"KERAS_BACKEND={name}", "keras"] for name in ("tensorflow", "jax", "torch")},
     "jax": ["flax.linen", "flax.training.train_state", "optax", "sklearn.datasets"],
     "tensorflow": ["tensorflow", "keras", "sklearn.datasets", "tensorboard.summary.v2"],

@@ -81,5 +81,6 @@ def run(arguments: argparse.Namespace) -> int:
         return the_run
 
     launched_with[:] = sys.argv[1:]
+    sys.orig_argv = [sys.orig_argv[0], *["-m"] * arguments.is_module, *words]
     sys.argv = [target.file if target.module else words[0], *words[1:]]
     return run_script(target, given.get("loop", ()), entered, seed, sight, has_bars="bar" in given)

@@ -202,7 +202,8 @@ def test_it_behaves_as_python_does(ending):
         def double(number):
             return 2 * number
         if __name__ == "__main__":
-            print(sys.argv, sys.path[0], __file__, __spec__, __package__, sys.modules["__main__"].double(1))
+            print(sys.argv, sys.orig_argv, sys.path[0], __file__, __spec__, __package__)
+            print(sys.modules["__main__"].double(1))
             total = 0
             for step in range(2):
                 with multiprocessing.get_context("spawn").Pool(1) as pool:

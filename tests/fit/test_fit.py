@@ -3,7 +3,7 @@
 import pytest
 
 from fitting import LAUNCH, Fitting
-from harness import Child
+from harness import Child, results
 
 pytestmark = pytest.mark.slow
 
@@ -93,3 +93,27 @@ def test_no_library_is_left_patched(tmp_path):
     )
     child = Child([script], tmp_path, "stable-baselines").wait()
     assert child.code == 0 and "chose the loops of Stable" in child.output, child.output
+
+
+WITH_A_CLI = """
+import os, signal, torch
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.demos.boring_classes import BoringModel
+
+class Task(BoringModel):
+    def on_train_batch_start(self, batch, index):
+        if os.environ.get("STOP") == str(self.global_step):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+defaults = {"max_steps": 6, "accelerator": "cpu", "limit_val_batches": 0}
+cli = LightningCLI(Task, seed_everything_default=0, trainer_defaults=defaults)
+print("\\nresult:", cli.model.layer.bias.tolist(), os.listdir("lightning_logs"))
+"""
+
+
+def test_lightnings_command_line_goes_on_in_its_folder(tmp_path):
+    (script := tmp_path / "train.py").write_text(WITH_A_CLI)
+    plain = Child([script, "fit"], tmp_path / "plain", "lightning").wait()
+    _, rerun = (Child([*LAUNCH, script, "fit"], tmp_path, "lightning", {"STOP": it}).wait() for it in ("4", ""))
+    assert "resuming at epoch 0, step 4" in rerun.output, rerun.output
+    assert results(rerun.output) == results(plain.output) != []

@@ -31,9 +31,11 @@ class Lightning(Library):
         ]
 
     def train(self, entry: Callable[..., Any], launch: Launch, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        for logger in trainer.loggers:
-            if hasattr(logger, "_get_next_version") and logger._version is None:  # each launch would take a new one
-                logger._version = launch.as_at_first("version", logger._get_next_version())
+        numbered = [it for it in trainer.loggers if hasattr(it, "_get_next_version") and it._version is None]
+        for logger in numbered:  # each launch would take a new one
+            logger._version = launch.as_at_first("version", logger._get_next_version())
+        is_our_folder = resumable.current().resumed or any(it is trainer.logger for it in numbered)
+        cli = sys.modules.get(f"{self._package}.cli")
         children = sys.modules[f"{self._package}.strategies.launchers.subprocess_script"]
         with ExitStack() as patches:
             # Its own handlers would end the loop with an error before the save, or save a checkpoint of theirs.
@@ -41,6 +43,8 @@ class Lightning(Library):
             connector = type(trainer._checkpoint_connector)
             patches.enter_context(around(connector, "_select_ckpt_path", partial(_select, launch)))
             patches.enter_context(around(children, "_basic_subprocess_cmd", lambda own: launch_command() or own()))
+            if cli is not None and is_our_folder:
+                patches.enter_context(around(cli.SaveConfigCallback, "setup", _save_config_again))
             try:
                 return entry(trainer, *args, **kwargs)
             except SystemExit as leaving:  # it answers Ctrl-C with the exit code 1
@@ -55,6 +59,12 @@ class Lightning(Library):
 
 def _nothing(connector: Any) -> None:
     pass
+
+
+def _save_config_again(save: Callable[..., None], callback: Any, *args: Any, **kwargs: Any) -> None:
+    """It would take the first launch's file for another run's."""
+    with replaced(callback, "overwrite", True):
+        save(callback, *args, **kwargs)
 
 
 def _select(launch: Launch, select: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -78,6 +78,8 @@ def read(node: Node, defers: Defers) -> None:
         target = None if value is slots.DEAD_PROXY else slots.proxied(value)
         node.kind, node.content = Kind.REDUCED, ("python", ["weak proxy", target])
         _link(node, target=node.content[1][1])
+    elif cls is dict and _is_a_librarys_namespace(value):
+        node.kind = Kind.HARMLESS
     elif cls in CONTAINERS:
         _read_container(node, defers)
     elif (array := ask(Adapter.array, value)) is not None:
@@ -102,6 +104,13 @@ def read(node: Node, defers: Defers) -> None:
         _read_iterator(node)
     else:
         _read_object(node, defers)
+
+
+def _is_a_librarys_namespace(names: dict[Any, Any]) -> bool:
+    """As a callback is given by `globals()`. It is no more read than the module itself would be."""
+    module = names.get("__name__")
+    is_a_modules = type(module) is str and getattr(sys.modules.get(module), "__dict__", None) is names
+    return is_a_modules and not is_user_module(module)
 
 
 def _read_iterator(node: Node) -> None:
