@@ -15,6 +15,7 @@ from resumable._cpython.frames import module_of, outward
 from resumable._cpython.user_code import is_user_module
 from resumable._errors import Damaged
 from resumable._options import DRILL_VARIABLE
+from resumable._state.builtin.randomness import entropy
 from resumable._storage.directory.ownership import PREFIX
 from resumable._storage.directory.store import Store
 from resumable._system.entry_points import load_plugin, registered
@@ -72,6 +73,8 @@ class Seed:
     def sowing(self) -> Iterator[None]:
         """Seeds each library as it is imported, so before the script could."""
         with ExitStack() as patches:
+            entropy.append(random.Random(f"entropy {self._number}"))
+            patches.callback(entropy.clear)
             sowers: dict[str, Callable[[Any, random.Random], object]] = {
                 "random": lambda module, dice: _sow_python(module, dice, patches),
                 "numpy.random": lambda module, dice: _sow_numpy(module, dice, patches),
@@ -91,12 +94,12 @@ class Seed:
 def _sow_python(module: Any, dice: random.Random, patches: ExitStack) -> None:
     """Also each `Random()` that the user's code makes. One of a library's may be for names that must not repeat."""
     module.seed(dice.getrandbits(128))
-    stock, process = module.Random.__init__, os.getpid()
+    stock, process, fresh = module.Random.__init__, os.getpid(), entropy[0]
 
     @wraps(stock)
     def begin(self: Any, x: Any = None) -> None:
         is_the_users = os.getpid() == process and is_user_module(module_of(sys._getframe(1)))
-        stock(self, dice.getrandbits(128) if x is None and is_the_users else x)
+        stock(self, fresh.getrandbits(128) if x is None and is_the_users else x)
 
     module.Random.__init__ = begin
     patches.callback(setattr, module.Random, "__init__", stock)
@@ -106,6 +109,6 @@ def _sow_numpy(module: Any, dice: random.Random, patches: ExitStack) -> None:
     """`default_rng()` takes its entropy from `randbits`. A forked worker must go on getting its own."""
     module.seed(dice.getrandbits(32))
     holder, process = module.bit_generator, os.getpid()
-    stock = holder.randbits
-    holder.randbits = lambda bits: dice.getrandbits(bits) if os.getpid() == process else stock(bits)
+    stock, fresh = holder.randbits, entropy[0]
+    holder.randbits = lambda bits: fresh.getrandbits(bits) if os.getpid() == process else stock(bits)
     patches.callback(setattr, holder, "randbits", stock)

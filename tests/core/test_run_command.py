@@ -376,3 +376,13 @@ def test_a_resume_does_not_take_the_name_that_another_job_has_since(free):
     Path("out/1").write_text("another job's")
     assert launch(*QUICKLY, "train.py").returncode == 0
     assert Path("out/1").read_text() == "another job's" and Path("out/2").exists()
+
+
+def test_what_the_loops_seed_from_entropy_repeats_itself_too():
+    drawing = "np.random.seed(); weight += np.random.rand() + random.Random().random(); step_done()"
+    write("train.py", f"{HEAD}import numpy as np\nfor _ in range(5):\n    {drawing}\nprint('result:', weight)")
+    assert launch("--dir", "killed", *QUICKLY, "train.py", KILL_AT="4").returncode == -9
+    os.mkdir("whole")
+    shutil.copy("killed/resumable-seed-0.txt", "whole")
+    rerun, whole = (launch("--dir", name, "train.py").stdout for name in ("killed", "whole"))
+    assert rerun.count("step\n") == 2 and results(rerun) == results(whole) != []

@@ -76,3 +76,20 @@ def test_a_launch_seeds_only_what_the_script_leaves_unseeded(tmp_path):
     assert results(first.output) == results(plain.output) != []
     drawn = [re.search("drawn:.*", it.output)[0] for it in (first, again, other)]
     assert drawn[0] == drawn[1] != drawn[2]
+
+
+PEEKING = """
+import tensorflow as tf
+tf.random.set_seed(0)
+data = tf.data.Dataset.range(6).shuffle(6).batch(2)
+total = next(iter(data))
+batches = iter(data.repeat())
+for _ in range(8):
+    total = 7 * total + next(batches)
+print("result:", total.numpy())
+"""
+
+
+def test_a_look_at_one_batch_in_set_up_is_no_second_pipeline(tmp_path):
+    (script := tmp_path / "train.py").write_text(PEEKING)
+    assert_exact(tmp_path, *UNCHANGED, script, imports="tensorflow", stride=3)

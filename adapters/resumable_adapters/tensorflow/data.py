@@ -34,6 +34,7 @@ class _History:
         self.passes: list[list[Any]] = []  # for a replayed pipeline, `[items, ran out]` of each pass
         self.opened = 0  # for a shuffle, how often counted pipelines have opened it
         self.replayers = 0  # for a step, how many replayed pipelines have run it
+        self.iterator: Callable[[], Any] = lambda: None  # that of its latest pass
         self.due: dict[str, Any] = {}  # what a restore has asked for
 
 
@@ -112,6 +113,7 @@ def _open(dataset: Any, make: Callable[[], Any]) -> Any:
         shared.replayers += not history.is_counted and not history.passes
     if not history.is_counted:
         history.passes.append([0, False])
+        history.iterator = weakref.ref(iterator)
         vars(iterator)["_resumable_pass"] = history.passes[-1]
     return iterator
 
@@ -182,6 +184,18 @@ def watching() -> Iterator[None]:
             yield
         finally:
             _watchers[0] -= 1
+
+
+def forget_set_up() -> None:
+    """A rerun's set-up code makes its passes again, such as a look at one batch. Only those still open count."""
+    histories = list(_histories.values())
+    for history in histories:
+        history.opened = history.replayers = 0
+    for history in histories:
+        if history.iterator() is None:
+            history.passes.clear()
+        for step in history.steps if history.passes else ():
+            _history(step()).replayers += 1
 
 
 def _concerns(dataset: Any) -> list[str]:

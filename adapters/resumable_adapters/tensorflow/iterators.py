@@ -52,6 +52,13 @@ def watching() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def watching_set_up() -> Iterator[None]:
+    with watching():
+        yield
+    data.forget_set_up()
+
+
 def _is_uncounted(iterator: Any) -> bool:
     if data.opening_of(iterator) is None and _IS_UNCOUNTED not in vars(iterator):
         # Set-up code may have traced a function with it, before anything was watched.

@@ -166,11 +166,14 @@ class PythonAdapter(Adapter):
         return True
 
     def random_state(self) -> Any:
-        return {"random": randomness.read(random), "numpy": randomness.read(np.random)}
+        state = {"random": randomness.read(random), "numpy": randomness.read(np.random)}
+        return state | {"entropy": randomness.read(dice) for dice in randomness.entropy}
 
     def set_random_state(self, state: Any) -> None:
         randomness.write(random, state["random"])
         randomness.write(np.random, state["numpy"])
+        for dice in randomness.entropy if "entropy" in state else ():
+            randomness.write(dice, state["entropy"])
 
 
 def _with_attributes(value: Any, attributes: dict[str, Any]) -> Any:

@@ -115,3 +115,7 @@ def rebuild(data: Any) -> Any:
             generator = Generator(generator) if kind == "Generator" else RandomState(generator)
     write(generator, state)
     return generator
+
+
+#: Under `resumable run`, the one generator that stands in for the system's entropy, as in `np.random.seed()`.
+entropy: list[random.Random] = []
