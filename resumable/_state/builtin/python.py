@@ -167,7 +167,7 @@ class PythonAdapter(Adapter):
 
     def random_state(self) -> Any:
         state = {"random": randomness.read(random), "numpy": randomness.read(np.random)}
-        return state | {"entropy": randomness.read(dice) for dice in randomness.entropy}
+        return state | ({"entropy": randomness.read(randomness.entropy[0])} if randomness.entropy else {})
 
     def set_random_state(self, state: Any) -> None:
         randomness.write(random, state["random"])
