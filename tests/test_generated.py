@@ -24,7 +24,7 @@ def test_a_generated_trainer_resumes_exactly(tmp_path, seed):
 
 
 # Besides the first: bars that `next` draws from; an installed package; a loader made late; workers from set-up.
-@pytest.mark.parametrize("seed", [*range(8), 32, 39, 41, 43, 56, 85, 354, 20071, 20085])
+@pytest.mark.parametrize("seed", [*range(8), 32, 39, 41, 43, 56, 85, 354, 20071, 20085, 30241, 30280])
 def test_an_unchanged_trainer_resumes_exactly(tmp_path, seed):
     verdict = judge(generate(seed, is_unchanged=True), tmp_path)
     assert verdict.outcome == "exact", f"{verdict.detail}\nSee: python benchmarks/campaign.py --unchanged --show {seed}"

@@ -76,7 +76,7 @@ class Engine:
 
     def opening(self, current: Pass) -> None:
         self.raise_deferred()
-        may_be_driven = not current.driver.suspends
+        may_be_driven = not (current.driver.suspends or current.driver.is_a_source)
         if may_be_driven and self._join_ranks is not None:
             self._context.ranks, self._join_ranks = self._join_ranks(), None
             self._look_for_checkpoint()

@@ -15,6 +15,7 @@ from resumable._cpython.heap import instances_of
 from resumable._cpython.user_code import adopt, followed_code, is_user_module
 from resumable._loops import counters
 from resumable._loops.wrappers import hands_items_on
+from resumable._protocols import Source
 
 _LOOP_CODE = ("resumable._loops.", "resumable._engine.", "resumable._data.", "resumable._program.")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
@@ -46,6 +47,8 @@ class Driver:
         self.site = Site(self.frame.f_code, self.frame.f_lasti)  # where `iter` was called; the first `next` replaces it
         self.where = f"{self.frame.f_code.co_filename}:{self.frame.f_lineno}"
         self.suspends = bool(self.frame.f_code.co_flags & _SUSPENDS)
+        #: Another pass is opening it as its source, as in `loop(tqdm(data))`.
+        self.is_a_source = module_of(self.frame) == Source.__module__
         #: Whether a `for` statement drives it, at most through `enumerate` and wrappers. Known from the first `next`.
         self.is_for = False
         self.feeds_a_for = False  # a `for` consumes the items, perhaps through `zip` or a generator

@@ -18,6 +18,7 @@ from resumable._state.builtin.ndarrays import as_numpy
 from resumable._state.codec import columns
 from resumable._state.codec.catalog import Catalog
 from resumable._state.codec.tree import Decoder, Encoder, atom_parts
+from resumable._state.iterators import bars
 from resumable._state.iterators import live as iterators
 from resumable._state.iterators.reentry import NoWayIn
 
@@ -143,6 +144,8 @@ class Matcher:
         return self._same_trees(saved, live)
 
     def _same_foreign(self, adapter: str, tree: Tree, data: Any) -> bool:
+        if adapter == "python" and type(tree) is list and tree[:1] == [bars.TAG] and tree[-1] is None:
+            return self.same(tree[:-1], data[:-1])  # its loop was out of reach, and so was not saved
         if adapter == "python":
             return self.same(_from_the_start(tree), _from_the_start(data))
         was_in_one, self.is_in_a_library_value = self.is_in_a_library_value, True
