@@ -181,8 +181,9 @@ class CodeReach(Reach):
 
     def held_by_threads(self) -> Iterator[tuple[str, Any]]:
         frames = sys._current_frames()
+        del frames[threading.get_ident()]  # this very frame, and the cycle would keep the whole scan alive
         for thread in threading.enumerate():
-            for frame in outward(frames.get(thread.ident or 0)) if thread is not threading.current_thread() else ():
+            for frame in outward(frames.get(thread.ident or 0)):
                 if is_user_module(module_of(frame)) and thread is not threading.main_thread():
                     named = (frame.f_globals.get(name) for name in global_names(frame.f_code))
                     for value in (*frame.f_locals.values(), *named):

@@ -103,5 +103,6 @@ def test_a_save_inside_fit_is_warned_of():
 
     task, trainer = Stepping(False), lightning.Trainer(max_epochs=1, accelerator="cpu", **BARE)
     with pytest.warns(resumable.InexactWarning) as said, resumable.Run("run", bar="none"):
-        trainer.fit(task, loader())
+        for _ in resumable.loop(range(1), "fits"):
+            trainer.fit(task, loader())
     assert any("Wrap only the loop around its calls" in str(it.message) for it in said)

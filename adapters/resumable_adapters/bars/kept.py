@@ -28,11 +28,12 @@ def _is_rich(bar: Any) -> bool:
     return _is_a(type(bar), "rich.progress", "Progress")  # type: ignore[arg-type]
 
 
-def _is_iterating(bar: Any) -> bool:
-    """Whether a `for` is going over the bar. tqdm then keeps its own count, and would add a change of `n` to it."""
+def _counted_by_its_iterator(bar: Any) -> int | None:
+    """While a `for` goes over the bar, tqdm keeps its own count, and adds to `n` only what it has not yet shown."""
     generators = instances_of([GeneratorType]) if bar.iterable is not None else ()
     frames = (it.gi_frame for it in generators if it.__qualname__ == "tqdm.__iter__")
-    return any(frame is not None and frame.f_locals.get("self") is bar for frame in frames)
+    own = [frame.f_locals for frame in frames if frame is not None and frame.f_locals.get("self") is bar]
+    return max((variables.get("last_print_n", bar.n) for variables in own), default=None)
 
 
 def _plain(count: Any) -> Any:
@@ -56,8 +57,9 @@ class KeptBarsAdapter(Adapter):
         elif _is_progress(value):
             value.index, value.start_ts, value._ts = count, time.monotonic() - elapsed, time.monotonic()
             value.update()
-        elif _is_open_tqdm(value) and not _is_iterating(value):
-            value.n = value.last_print_n = count
+        elif _is_open_tqdm(value):
+            shown = _counted_by_its_iterator(value)
+            value.n = value.last_print_n = count if shown is None else shown
             value.start_t, value.last_print_t = time.time() - elapsed, time.time()
             value.refresh()
         else:
