@@ -8,7 +8,7 @@ NAMES = list(library_types.CASES)
 #: Not read from `writer_types`, whose imports are slow.
 WRITERS = ["torch's SummaryWriter", "tensorboardX's SummaryWriter"]
 #: These come back only if set-up code makes them.
-ONLY_FROM_SET_UP = [name for name in NAMES if "DataLoader" in name or "spectral_norm" in name]
+ONLY_FROM_SET_UP = ["spectral_norm"]
 MADE = made_by(NAMES, ONLY_FROM_SET_UP)
 
 
