@@ -10,8 +10,7 @@ from pathlib import Path
 from common import table
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from fitting import LAUNCH
-from harness import TRAINERS, Child, results
+from harness import LAUNCH, TRAINERS, Child, results
 
 KILLS = (3, 5, 8)
 #: The harness's imports, the script with its words, and what the library's own way is.

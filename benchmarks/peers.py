@@ -34,7 +34,7 @@ LIBRARIES = {
     "Orbax with Grain": "jax_with_orbax",
 }
 #: It has no count of steps to save by, so it saves before each.
-UNCHANGED = ["-m", "resumable", "run", "--dir", "run", "--every", "0", "--no-background", "--bar", "tqdm"]
+UNCHANGED = [*harness.LAUNCH, "--bar", "tqdm"]
 harness.IMPORTS["peers"] = [
     "torch._dynamo",
     "lightning",

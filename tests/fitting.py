@@ -3,9 +3,8 @@
 import re
 import signal
 
-from harness import TRAINERS, Child, results, scalars
+from harness import LAUNCH, TRAINERS, Child, results, scalars
 
-LAUNCH = ["-m", "resumable", "run", "--dir", "run", "--every", "0", "--no-background"]
 _TIMINGS = re.compile(r'.*(runtime|per_second|preparation_time)".*\n')
 
 

@@ -23,6 +23,8 @@ from resumable._tools.drill import run_killed, run_once
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES, TRAINERS = ROOT / "examples", ROOT / "tests" / "trainers"
+#: Put before an unchanged script, it has a checkpoint on disk at every save point.
+LAUNCH = ("-m", "resumable", "run", "--dir", "run", "--every", "0", "--no-background")
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2", "GLOO_SOCKET_IFNAME": "lo"}
 #: No library may report to its makers.
 QUIET = {

@@ -55,7 +55,7 @@ def _parsed(file: str, text: str) -> ast.Module | None:
 
 def _find(tree: ast.Module, code: CodeType) -> Definition | None:
     # A notebook compiles each statement by itself. That can give other code, as a module's imports are then unknown.
-    statements = [node for node in tree.body if _first_line(node) <= code.co_firstlineno <= (node.end_lineno or 0)]
+    statements = [node for node in tree.body if first_line(node) <= code.co_firstlineno <= (node.end_lineno or 0)]
     for module in (ast.Module(statements, []), tree):
         try:
             compiled = list(nested_code(compile_quietly(module, code)))
@@ -89,10 +89,10 @@ def _imported(node: ast.AST) -> Iterator[str]:
 
 
 def _defines(node: ast.AST, code: CodeType) -> bool:
-    return isinstance(node, ast.FunctionDef) and (node.name, _first_line(node)) == (code.co_name, code.co_firstlineno)
+    return isinstance(node, ast.FunctionDef) and (node.name, first_line(node)) == (code.co_name, code.co_firstlineno)
 
 
-def _first_line(statement: ast.stmt) -> int:
+def first_line(statement: ast.stmt) -> int:
     return min(node.lineno for node in [statement, *getattr(statement, "decorator_list", ())])
 
 

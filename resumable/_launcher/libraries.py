@@ -22,7 +22,12 @@ _following = threading.Lock()
 
 
 def known_libraries() -> list[Library]:
-    return [load_plugin("libraries", module)(module) for module in registered("libraries")]
+    return [_library_in(module) for module in registered("libraries")]
+
+
+def _library_in(module: str) -> Library:
+    library: Library = load_plugin("libraries", module)(module)
+    return library
 
 
 @contextmanager
@@ -37,7 +42,7 @@ def following_libraries(begin: Callable[[], None] = lambda: None, has_bars: bool
 
 
 def _follow(stack: ExitStack, begin: Callable[[], None], has_bars: bool, module: str) -> None:
-    library: Library = load_plugin("libraries", module)(module)
+    library = _library_in(module)
     name, classes = library.entry, map(vars(sys.modules[module]).get, library.classes)
     cls = next((cls for cls in classes if cls is not None and name in vars(cls)), None)
     if cls is None:  # it may never be called. If it is, the notice of a long call names it

@@ -10,6 +10,7 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 
 from resumable._cpython.bytecode import nested_code
+from resumable._cpython.syntax import first_line
 from resumable._launcher.outline import LoopNode
 from resumable._launcher.rewriting import compile_wrapped
 from resumable._protocols import TrainingLoop
@@ -55,8 +56,7 @@ def _only(code: CodeType, module: ast.Module) -> ast.Module:
     """The module with nothing in it but this method. That compiles much more quickly."""
     for cls in (node for node in module.body if isinstance(node, ast.ClassDef)):
         for method in (node for node in cls.body if isinstance(node, ast.FunctionDef)):
-            first_line = min([method.lineno, *(node.lineno for node in method.decorator_list)])
-            if (f"{cls.name}.{method.name}", first_line) == (code.co_qualname, code.co_firstlineno):
+            if (f"{cls.name}.{method.name}", first_line(method)) == (code.co_qualname, code.co_firstlineno):
                 lone = ast.parse(f"class {cls.name}: pass")
                 lone.body[0].body = [method]  # type: ignore[attr-defined]
                 return lone

@@ -2,8 +2,8 @@
 
 import pytest
 
-from fitting import LAUNCH, Fitting
-from harness import Child, results
+from fitting import Fitting
+from harness import LAUNCH, Child, results
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from fitting import LAUNCH, files_in, steps_in
-from harness import ENVIRONMENT, ISOLATED, TRAINERS, can_isolate, results
+from fitting import files_in, steps_in
+from harness import ENVIRONMENT, ISOLATED, LAUNCH, TRAINERS, can_isolate, results
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not can_isolate(), reason="needs `unshare` and `ip`")]
 

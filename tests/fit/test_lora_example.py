@@ -2,8 +2,7 @@
 
 import pytest
 
-from fitting import LAUNCH
-from harness import EXAMPLES, Child, results, wait_until
+from harness import EXAMPLES, LAUNCH, Child, results, wait_until
 
 pytestmark = pytest.mark.slow
 

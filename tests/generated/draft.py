@@ -13,6 +13,19 @@ def under(header, *blocks):
     return header + "\n" + indent("\n".join(filter(None, blocks)) or "pass", "    ")
 
 
+def counting_generator(name, label):
+    """The source of a generator that hands items on, and then records how many there were."""
+    template = """
+        def $name(items):
+            count = 0
+            for item in items:
+                yield item
+                count += 1
+            record('$label', count)
+        """
+    return fill(template, name=name, label=label)
+
+
 @dataclass
 class Draft:
     """Each list holds blocks of code. Those inside the loops may read `epoch`, `step` and the float `value`."""

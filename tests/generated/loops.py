@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from generated.draft import fill
+from generated.draft import counting_generator, fill
 from generated.learners import BATCHES
 
 #: By whether the learner is PyTorch's. `draw` shares its generator with the step.
@@ -149,14 +149,7 @@ TORCH_DATA = [
     ),
 ]
 
-LOGGED = """
-    def logged(items):
-        count = 0
-        for item in items:
-            yield item
-            count += 1
-        record('logged', count)
-"""
+LOGGED = counting_generator("logged", "logged")
 #: By label: the code around a loop, and what it needs.
 WRAPPERS = {"tqdm": ("real_tqdm({}, file=io.StringIO())", ""), "a generator that counts": ("logged({})", LOGGED)}
 

@@ -2,21 +2,14 @@
 
 import ast
 
-from generated.draft import fill
+from generated.draft import counting_generator, fill
 
 FOREVER = """
     def forever(items):
         while True:
             yield from items
 """
-HANDED_ON = """
-    def handed_on(items):
-        count = 0
-        for item in items:
-            yield item
-            count += 1
-        record('handed', count)
-"""
+HANDED_ON = counting_generator("handed_on", "handed")
 #: By label. `BODY` stands for the loop's statements, and `$feed` is a variable of its own.
 FORMS = {
     "for": "for $target in $items:\n    BODY",
@@ -39,7 +32,6 @@ FORMS = {
         """,
 }
 COUNTING = {"counting while": "$target = 0\nwhile $target < $count:\n    BODY\n    $target += 1"}
-LAUNCHER = ("-m", "resumable", "run", "--dir", "run", "--every", "0", "--no-background")
 OPTIONS = "'run', every=0, background=False"
 _WRAPPERS = ("resumable.loop", "tqdm", "trange")
 _STAND_INS = {"resumable.cycle": "forever", "resumable.LogFile": "str"}
@@ -52,7 +44,7 @@ class Unwrapper(ast.NodeTransformer):
 
     def source(self, wrapped):
         tree = self.visit(ast.parse(wrapped))
-        return f"{fill(FOREVER)}\n\n\n{fill(HANDED_ON)}\n\n\n{ast.unparse(tree)}\n"
+        return f"{fill(FOREVER)}\n\n\n{HANDED_ON}\n\n\n{ast.unparse(tree)}\n"
 
     def visit_Import(self, node):
         return None if node.names[0].name == "resumable" and not self._keeps_the_decorator else node

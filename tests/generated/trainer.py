@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from generated import bars, changes, holders, homes, laps, learners, loaded, loops, places, plain, shapes, timings
 from generated.draft import Draft
 from generated.places import State
+from harness import LAUNCH
 
 NAMES = ["alpha", "beta", "gamma", "delta"]
 _HEAVY_IMPORT = re.compile(r"^(import|from) (torch|pandas|sklearn|gymnasium)", re.MULTILINE)
@@ -103,7 +104,7 @@ def _unchanged(draft, rng, has_torch, shape, kills, can_be_saved, spelling, home
         trainer,
         files=files,
         idioms=[f"{how}, with {' in '.join(unwrapper.labels)}", *trainer.idioms],
-        launcher=() if has_the_decorator else plain.LAUNCHER,
+        launcher=() if has_the_decorator else LAUNCH,
         module="lab.training" if is_installed and not has_the_decorator else None,
         unsaved_steps=frozenset(validation if "a validation loop" in draft.labels else ()),
     )
