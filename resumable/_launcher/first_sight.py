@@ -1,8 +1,8 @@
 """Shows a rerun's set-up code the folders as the first launch's found them, so that it takes the same way.
 
 A script with resume code of its own looks for its newest checkpoint, which the loops have written since. The first
-launch notes where set-up looked, and what was there as the loops began. A resume leaves out what has come since. So
-only what set-up does not write itself is ever hidden. No file is touched, and opening one by its name still works.
+launch notes where set-up looked, and what was there as the loops began. A resume leaves out what has come since. It
+also gets the same stamps and folders for its output. No file is touched, and opening one by its name still works.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import errno
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, update_wrapper
@@ -19,10 +20,13 @@ import msgspec
 
 from resumable._cpython.frames import module_of, outward
 from resumable._cpython.user_code import is_user_module
-from resumable._errors import Damaged, listed, notify
+from resumable._errors import Damaged, ResumeError, listed, notify
 from resumable._files.hearing.bounds import Bounds
+from resumable._launcher.own_folders import Made, still_ours
+from resumable._launcher.stamps import Stamps
 from resumable._options import DRILL_VARIABLE
 from resumable._storage.directory.ownership import PREFIX
+from resumable._storage.directory.status import read_status
 from resumable._storage.directory.store import Store
 from resumable._system.patching import in_os
 from resumable._system.process import launched_rank, started_at
@@ -35,6 +39,11 @@ _MOST_BYTES = 1 << 28
 class _Sight(msgspec.Struct):
     missing: set[bytes] = msgspec.field(default_factory=set)
     folders: dict[bytes, set[bytes]] = msgspec.field(default_factory=dict)
+    made: list[Made] = []
+    #: What was in a folder before set-up made its own there, whose name may follow from that.
+    before_ours: dict[bytes, set[bytes]] = {}
+    stamps: dict[str, list[Any]] = {}
+    loops_began: float = 0
 
     def lacks(self, path: bytes) -> bool:
         folder, name = os.path.split(path)
@@ -55,6 +64,22 @@ class FirstSight:
         self._hidden: dict[bytes, None] = {}
         self._began = started_at()
         self._process: int | None = None
+        self._home = os.getcwdb()
+        self._stamps = Stamps(self._sight.stamps, self._is_resume)
+        #: The folders that set-up has made in this launch, and those that a resume's has yet to make again.
+        self._made: dict[bytes, None] = {}
+        self._to_make = set(self._own_folders())
+
+    def _own_folders(self) -> list[bytes]:
+        if not self._sight.made:
+            return []
+        status = read_status(self._store)
+        ours = still_ours(self._sight.made, self._sight.loops_began, status.updated if status else 0)
+        # Where a folder is no longer ours, the script must see all that is there to find a free name.
+        others = {os.path.abspath(it.path) for it in self._sight.made if os.path.isdir(it.path)}.difference(ours)
+        for path in others:
+            self._sight.before_ours.pop(os.path.dirname(path), None)
+        return ours
 
     def _stored(self) -> _Sight:
         if self._file not in self._store.listing(""):
@@ -68,8 +93,10 @@ class FirstSight:
     def during_set_up(self) -> Iterator[None]:
         ways = {"stat": self._stat, "lstat": self._stat, "listdir": self._listdir, "scandir": self._scandir}
         with ExitStack() as patches:
-            for name, way in ways.items():
+            for name, way in (ways | {"mkdir": self._mkdir}).items():
                 patches.enter_context(self._in_place_of(name, way))
+            if not self._is_drilled:
+                patches.enter_context(self._stamps.during_set_up())
             self._process = os.getpid()
             patches.callback(setattr, self, "_process", None)
             yield
@@ -78,8 +105,8 @@ class FirstSight:
     def _in_place_of(self, name: str, way: Callable[..., Any]) -> Iterator[None]:
         stock = getattr(os, name)
 
-        def look(path: Any = ".", **options: Any) -> Any:
-            call = partial(stock, path, **options)
+        def look(path: Any = ".", *more: Any, **options: Any) -> Any:
+            call = partial(stock, path, *more, **options)
             is_by_name = isinstance(path, str | bytes | os.PathLike) and options.get("dir_fd") is None
             if self._process != os.getpid() or not is_by_name or not _is_the_programs_own():
                 return call()
@@ -99,19 +126,47 @@ class FirstSight:
         except FileNotFoundError:
             self._note(path, is_missing=True)
             raise
-        if self._hides(path):
+        if path in self._to_make and path in self._sight.folders:  # it may be looking for its own checkpoint
+            self._hidden[path] = None
+        if path in self._to_make or self._hides(path):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fsdecode(path))
         return found
 
+    def _mkdir(self, call: Callable[[], Any], path: bytes) -> None:
+        try:
+            call()
+        except FileExistsError:
+            if path not in self._to_make and self._is_later_than_ours(path):
+                raise ResumeError(
+                    f"set-up code now names its folder {os.fsdecode(path)}, which was made after this run began, "
+                    "perhaps by another job. Undo the change to how it is named, or pass --fresh.",
+                    page="own-resume",
+                ) from None
+            if path not in self._to_make:
+                raise
+        self._to_make.discard(path)
+        if len(self._made) < MOST_PLACES:
+            self._made[path] = None
+
+    def _is_later_than_ours(self, path: bytes) -> bool:
+        """Whether it has come beside a folder that set-up is about to name."""
+        folder, name = os.path.split(path)
+        is_new = name not in self._sight.before_ours.get(folder, {name}) and path not in self._made
+        return is_new and any(os.path.dirname(ours) == folder for ours in self._to_make)
+
+    def _lists(self, folder: bytes, name: str | bytes) -> bool:
+        path = os.path.join(folder, os.fsencode(name))
+        return not (path in self._to_make or self._is_later_than_ours(path) or self._hides(path))
+
     def _listdir(self, call: Callable[[], Any], folder: bytes) -> list[Any]:
         self._note(folder)
-        return [name for name in call() if not self._hides(os.path.join(folder, os.fsencode(name)))]
+        return [name for name in call() if self._lists(folder, name)]
 
     def _scandir(self, call: Callable[[], Any], folder: bytes) -> Any:
         self._note(folder)
         if not self._is_resume:
             return call()
-        return _Entries(call(), lambda entry: not self._hides(os.path.join(folder, os.fsencode(entry.name))))
+        return _Entries(call(), lambda entry: self._lists(folder, entry.name))
 
     def _note(self, path: bytes, is_missing: bool = False) -> None:
         if not self._is_resume and len(self._looks) < MOST_PLACES and path not in self._looks:
@@ -135,12 +190,25 @@ class FirstSight:
         if names := [os.path.relpath(os.fsdecode(path)) for path in self._hidden]:
             notify(f"set-up was not shown what has come since the run began: {listed(names, 3)}", page="own-resume")
         if not self._is_resume and not self._is_drilled:
-            self._store.put(self._file, msgspec.json.encode(self._first_sight()))
+            self._sight = self._first_sight()
+        elif not self._sight.made and not self._made:
+            return
+        if not self._is_drilled:
+            self._note_folders()
+            self._store.put(self._file, msgspec.json.encode(self._sight))
+
+    def _note_folders(self) -> None:
+        """A resume notes them anew, since it may have had to take others."""
+        unique = {it.path for it in self._sight.made if it.is_unique}
+        bounds = Bounds([os.fsdecode(self._home)])
+        kept = (path for path in self._made if os.path.isdir(path) and bounds.covers(os.fsdecode(path)))
+        paths = (os.path.relpath(path, self._home) for path in kept)
+        self._sight.made = [Made(path, path in unique or self._stamps.is_in(os.fsdecode(path))) for path in paths]
 
     def _first_sight(self) -> _Sight:
-        """It leaves out a folder in which set-up has looked and then made something. That may be to find a free name,
+        """It leaves out a folder in which set-up has looked and then made a file. That may be to find a free name,
         and a resume must not take one that another job has since."""
-        bounds, sight = Bounds([os.getcwd()]), _Sight()
+        bounds, sight = Bounds([os.getcwd()]), _Sight(stamps=self._sight.stamps, loops_began=time.time())
         made = {path for path, entries in self._looks.items() if entries is None and os.path.lexists(path)}
         written_in = set(map(os.path.dirname, made))
         for path, before in self._looks.items():
@@ -151,7 +219,13 @@ class FirstSight:
                 sight.missing.add(path)
             elif now is not None and len(now) <= MOST_ENTRIES and path not in written_in and now == (before or set()):
                 sight.folders[path] = now
+            elif self._has_gained_only_our_folders(path, before or set(), now or set()):
+                sight.before_ours[path] = before or set()
         return sight
+
+    def _has_gained_only_our_folders(self, folder: bytes, before: set[bytes], now: set[bytes]) -> bool:
+        gained = [os.path.join(folder, name) for name in now - before]
+        return len(now) <= MOST_ENTRIES and bool(gained) and all(path in self._made for path in gained)
 
 
 def _entries(folder: bytes) -> set[bytes] | None:

@@ -15,6 +15,7 @@ from resumable._launcher.choosing import RUNS, WRAPPERS, Chooser
 from resumable._launcher.outline import LoopNode
 from resumable._launcher.rewriting import compile_wrapped
 from resumable._launcher.sources import Sources, is_users
+from resumable._launcher.stamp_sites import stamp_sites
 
 
 class Program:
@@ -47,9 +48,14 @@ class Program:
         return Chooser(outlines, (outline.top for outline in outlines))
 
     def code_of(self, path: str) -> CodeType | None:
-        """None if it has no chosen loop."""
+        """None if it has neither a chosen loop nor a stamp."""
+        if (outline := self._sources.outlines.get(path)) is None:
+            return None
         chosen = [loop for loop in self._loops_in(path) if loop in self._chosen]
-        return compile_wrapped(self._sources.outlines[path].tree, path, chosen, swaps_bars=True) if chosen else None
+        stamps = {} if self.has_its_own_run else stamp_sites(outline.tree)
+        if not chosen and not stamps:
+            return None
+        return compile_wrapped(outline.tree, path, chosen, swaps_bars=bool(chosen), stamps=stamps)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path, target)

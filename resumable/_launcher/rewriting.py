@@ -4,6 +4,7 @@ for x in data: ...          for x in __resumable__.loop("data", line)(data): ...
 while step < last: ...      for __turn__ in __resumable__.loop("step", line)(__resumable__.turns):
                                 if not step < last: break
                                 ...
+f"run-{time.time()}"        f"run-{__stamp__(site, time.time())}"
 """
 
 from __future__ import annotations
@@ -17,6 +18,9 @@ from resumable._launcher.outline import LoopNode, last_name
 
 #: Among the built-in names for the length of a run. A scan passes over names like these.
 HOOK, _TURN = "__resumable__", "__turn__"
+#: Among them during set-up. Code that takes a stamp may also run at exit, or be pickled for another process.
+STAMP_HOOK = "__stamp__"
+_STAMP_HOOK_IF_ANY = f"__import__('builtins').__dict__.get({STAMP_HOOK!r}, lambda site, stamp: stamp)"
 _BARS = ("tqdm", "trange")
 _BAR_MODULES = {"tqdm": "resumable", "tqdm.auto": "resumable.auto", "tqdm.autonotebook": "resumable"}
 
@@ -27,10 +31,12 @@ def compile_wrapped(
     chosen: Collection[LoopNode],
     swaps_bars: bool,
     names: Mapping[LoopNode, str] | None = None,
+    stamps: Mapping[ast.Call, str] | None = None,
 ) -> CodeType:
     """`names` are given for a library's loops."""
     places = {(loop.lineno, loop.col_offset): (names or {}).get(loop) for loop in chosen}
-    wrapped = _Wrapper(places, swaps_bars).visit(deepcopy(tree))
+    wrapped = _Stamper(stamps or {}).visit(deepcopy(tree))
+    wrapped = _Wrapper(places, swaps_bars).visit(wrapped)
     if names is not None:
         wrapped = _CopiedLocals().visit(wrapped)
     code: CodeType = compile(ast.fix_missing_locations(wrapped), file, "exec", dont_inherit=True)
@@ -76,6 +82,25 @@ class _Wrapper(ast.NodeTransformer):
             case ast.Attribute(ast.Name("tqdm") as module, name) if name in _BARS and self._swaps_bars:
                 module.id = HOOK
         return self.generic_visit(node)
+
+
+class _Stamper(ast.NodeTransformer):
+    def __init__(self, stamps: Mapping[ast.Call, str]) -> None:
+        self._sites = {_span(call): site for call, site in stamps.items()}
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if not self._sites or _span(node) not in self._sites:
+            return self.generic_visit(node)
+        hook = ast.parse(_STAMP_HOOK_IF_ANY, mode="eval").body
+        for part in ast.walk(hook):
+            ast.copy_location(part, node)
+        site = ast.Constant(self._sites[_span(node)])
+        return ast.copy_location(ast.Call(hook, [site, node], []), node)
+
+
+def _span(call: ast.Call) -> tuple[int, int, str]:
+    """Before Python 3.12, calls in one f-string may have the same position."""
+    return call.lineno, call.col_offset, ast.dump(call)
 
 
 class _CopiedLocals(ast.NodeTransformer):

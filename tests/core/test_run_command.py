@@ -6,7 +6,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 import textwrap
 from pathlib import Path
 
@@ -14,34 +13,7 @@ import pytest
 
 import resumable
 from harness import results
-
-STEPS = """
-import os
-def step_done():
-    os.write(1, b"step\\n")
-    if os.fstat(1).st_size == len("step\\n") * int(os.environ.get("KILL_AT", 0)):
-        os.kill(os.getpid(), 9)
-"""
-QUICKLY = ["--every", "0", "--no-background"]
-
-
-def write(name, text):
-    Path("steps.py").write_text(STEPS)
-    Path(name).parent.mkdir(exist_ok=True)
-    Path(name).write_text(textwrap.dedent(text))
-
-
-def python(*words, **env):
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONHASHSEED"} | env
-    with tempfile.TemporaryFile("w+") as output:
-        done = subprocess.run([sys.executable, *words], env=env, stdout=output, stderr=subprocess.PIPE, text=True)
-        output.seek(0)
-        done.stdout = output.read()
-    return done
-
-
-def launch(*words, **env):
-    return python("-m", "resumable", "run", *words, **env)
+from launching import QUICKLY, launch, python, write
 
 
 def assert_resumes(command, kill_at, flags=(), start=launch):
@@ -292,7 +264,7 @@ def test_advice_names_flags_that_work():
     assert refused.returncode == 1 and launch(*QUICKLY, *flags, "train.py").stdout.count("step\n") == 3
 
 
-def test_time_since_a_start_in_set_up_goes_on_but_a_stamp_is_the_reruns_own():
+def test_time_since_a_start_in_set_up_goes_on_beside_a_stamp():
     write(
         "train.py",
         """

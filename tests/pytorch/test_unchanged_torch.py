@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import Child, assert_exact, results
+from harness import LAUNCH, Child, assert_exact, results, scalars
 from originals import UNCHANGED
 
 SET_UP = """
@@ -68,3 +68,33 @@ for _ in range(3):
     plain, launched = (Child([*words, script], tmp_path, "torch").wait() for words in ((), UNCHANGED))
     assert results(launched.output) == results(plain.output) != []
     assert launched.output.count("chose the loop") == 1
+
+
+WITH_DEFAULT_FOLDERS = """
+import os, signal, time, hydra, tensorboardX
+from torch.utils.tensorboard import SummaryWriter
+
+@hydra.main(version_base=None)
+def main(config):
+    writers, total = [SummaryWriter(), tensorboardX.SummaryWriter(comment="x")], 0
+    for step in range(4):
+        total += step
+        for writer in writers:
+            writer.add_scalar("total", total, step)
+        if step == 2 and "KILL" in os.environ:
+            time.sleep(1)  # so that the next launch has another time
+            os.kill(os.getpid(), signal.SIGKILL)
+    for writer in writers:
+        writer.close()
+
+main()
+"""
+
+
+def test_the_default_folders_of_hydra_and_tensorboard_stay_the_same(tmp_path):
+    (script := tmp_path / "train.py").write_text(WITH_DEFAULT_FOLDERS)
+    killed, rerun = (Child([*LAUNCH, script], tmp_path, "no tensorflow", env).wait() for env in ({"KILL": "1"}, {}))
+    assert (killed.code, rerun.code) == (-9, 0) and "resuming at" in rerun.output, rerun.output
+    assert "time-stamp" not in killed.output + rerun.output
+    assert len(list(tmp_path.glob("outputs/*/*"))) == 1 and len(list(tmp_path.glob("runs/*"))) == 2
+    assert [step for _, _, step, _ in scalars(tmp_path / "runs")] == [0, 1, 2, 3] * 2

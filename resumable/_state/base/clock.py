@@ -13,6 +13,8 @@ from resumable._paths import local_path
 from resumable._system.process import started_at
 
 _DAY = 86_400
+#: The places where set-up code has taken a stamp that `resumable run` will give to every later launch too.
+repeated_stamps: set[str] = set()
 
 
 def is_clock_reading(value: Any) -> bool:
@@ -41,6 +43,8 @@ def _has_time_stamp(text: str) -> bool:
 
 def is_stamped_output(value: Any) -> bool:
     """Whether this is the path of something that this launch has made, under a name that no other launch will have."""
+    if repeated_stamps:
+        return False
     if not is_a(value, str | PurePath) or not _has_time_stamp(str(value)) or "\0" in str(value):
         return False
     places = (
@@ -52,6 +56,11 @@ def is_stamped_output(value: Any) -> bool:
 
 
 def has_launch_stamp(location: str) -> bool:
+    """Whether a folder in the path is named after the time, so that the next launch's will be another."""
+    return not repeated_stamps and is_named_after_this_launch(location)
+
+
+def is_named_after_this_launch(location: str) -> bool:
     """Whether a folder in the path has a time stamp from this process's lifetime that the command line did not give."""
     path = location if "://" in location else os.path.normpath(local_path(location))
     now = time.time()

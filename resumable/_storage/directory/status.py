@@ -28,6 +28,7 @@ class Posted(Struct):
     progress: list[Progress]
     #: Why the last save has failed, if it has.
     failure: str | None = None
+    updated: float = 0
 
 
 class Status:
