@@ -3,6 +3,10 @@ BIN := .venv/bin
 # The tests start many interpreters, and the import benchmark must not time the compiler.
 unexport PYTHONDONTWRITEBYTECODE
 QUICK := api cli habits identity loops pasts save_points settings variables warm_start
+# Each part has a process of its own. So it imports only its own libraries, and their threads meet no other part's forks.
+LONGEST := tests/pytorch tests/libraries tests/fit tests/tf tests/distributed tests/test_install.py tests/test_apart.py
+FOLDERS := $(sort $(patsubst %/,%,$(dir $(wildcard tests/*/test_*.py tests/core/*/test_*.py))))
+PARTS := $(LONGEST) $(filter-out $(LONGEST) tests/apart tests/core,$(FOLDERS) $(wildcard tests/core/test_*.py tests/test_*.py))
 
 .PHONY: demo lint quick fast test thorough bench bounds gpu
 
@@ -21,15 +25,13 @@ quick: lint
 
 test: lint
 	@# One more than the cores of a small machine, since many tests wait for a disk or a child.
-	@# The core's tests come first and alone, since they are much quicker in processes without a framework.
-	$(BIN)/pytest -n 3 --dist worksteal tests/core
-	$(BIN)/pytest -n 3 --dist worksteal --ignore tests/core
+	@printf '%s\n' $(PARTS) | xargs -P 3 -I PART sh -c 'said=$$($(BIN)/pytest -q PART 2>&1); code=$$?; printf "== PART\n%s\n" "$$said"; [ $$code = 0 ]'
 
 fast: lint
 	$(BIN)/pytest -q -n 3 --dist worksteal -m "not slow"
 
 thorough: lint
-	EVERY_KILL_POINT=1 $(BIN)/pytest -n 3 --dist worksteal --timeout 1800
+	EVERY_KILL_POINT=1 $(BIN)/pytest -n 3 --dist worksteal --timeout 1800 -o faulthandler_timeout=1900
 
 bench: .venv/bench.installed
 	for name in saving pasts scopes checks overhead unchanged file_costs tf_costs jax_costs ranks faults peers fit_peers; do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -3,7 +3,7 @@
 import re
 import signal
 
-from harness import LAUNCH, TRAINERS, Child, results, scalars
+from harness import LAUNCH, TRAINERS, Child, kill_stride, results, scalars
 
 _TIMINGS = re.compile(r'.*(runtime|per_second|preparation_time)".*\n')
 
@@ -49,7 +49,7 @@ class Fitting:
         return output
 
     def assert_exact_at_every_step(self):
-        self.assert_exact([f"SIGKILL {step}" for step in self.steps])
+        self.assert_exact([f"SIGKILL {step}" for step in self.steps[:: kill_stride(2)]])
 
     def assert_exact_when_stopped_twice(self):
         """A first launch gets far, and so must save all that training has had time to change."""

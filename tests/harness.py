@@ -346,9 +346,13 @@ def assert_exact_without_the_probe(launch, cwd, items, points, expected):
     assert outcome(output, cwd) == expected, f"killed at {killed}, then stopped before {items[stopped]}"
 
 
+def is_thorough():
+    return "EVERY_KILL_POINT" in os.environ
+
+
 def kill_stride(stride):
     """Where a launch is costly, a test kills at every so many save points. `make thorough` kills at all."""
-    return 1 if "EVERY_KILL_POINT" in os.environ else stride
+    return 1 if is_thorough() else stride
 
 
 def _without_the_command(argv):

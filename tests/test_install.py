@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import EXAMPLES, ROOT, TRAINERS, python_without, results
+from harness import EXAMPLES, ROOT, TRAINERS, is_thorough, python_without, results
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -71,11 +71,16 @@ def find_python(version):
     return next((it for it in candidates if not subprocess.run([it, "-V"], capture_output=True).returncode), None)
 
 
-@pytest.mark.parametrize("version", sorted({"3.11", "3.12", "3.13", "3.14"} - {sysconfig.get_python_version()}))
+OTHER_PYTHONS = sorted({"3.11", "3.12", "3.13", "3.14"} - {sysconfig.get_python_version()})
+
+
+@pytest.mark.parametrize("version", OTHER_PYTHONS)
 def test_the_core_passes_with_no_framework_on(tmp_path, wheel, version):
     python = find_python(version)
     if python is None:
         pytest.skip(f"no Python {version} here")
+    if not is_thorough() and any(find_python(newer) for newer in OTHER_PYTHONS if newer > version):
+        pytest.skip("a newer one is tried, and `make thorough` tries all")
     python = fresh(python, tmp_path / "env", f"{wheel}[test-core]")
     command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/t", ROOT / "tests/core"]
     # Those that depend on the interpreter: its instructions, its frames and the layout of its types.
