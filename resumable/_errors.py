@@ -23,6 +23,7 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError
 _PAGE_NAME = re.compile(r" \(See: resumable help [a-z-]+\)")
 _is_launched = threading.Event()
 _IGNORE = re.compile(r"""ignore=(\[(?:'[^']*'|"[^"]*"|, )*\])""")
+_RENAMED = re.compile(r"""renamed=(\{(?:'[^']*'|"[^"]*"|: )*\})""")
 _FLAGS = {"allow_inexact=True": "--allow-inexact", "resume=False": "--fresh", "background=False": "--no-background"}
 
 
@@ -36,7 +37,12 @@ def speaking_for_the_command() -> Iterator[None]:
         _is_launched.clear()
 
 
+def _renaming_flags(found: re.Match[str]) -> str:
+    return " ".join(f"--renamed {quote(f'{old}={new}')}" for old, new in literal_eval(found[1]).items())
+
+
 def _as_flags(message: str) -> str:
+    message = _RENAMED.sub(_renaming_flags, message)
     for option, flag in _FLAGS.items():
         message = message.replace(option, flag)
     return _IGNORE.sub(lambda found: " ".join(f"--ignore {quote(it)}" for it in literal_eval(found[1])), message)

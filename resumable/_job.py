@@ -12,6 +12,7 @@ from types import FrameType
 from resumable._consent import CONSENT_VARIABLE, Ledger, keeping
 from resumable._engine.engine import Engine
 from resumable._engine.saving.saver import FINAL
+from resumable._engine.shared.chronicle import Chronicle
 from resumable._engine.shared.context import Context, Phase
 from resumable._engine.shared.levels import Level
 from resumable._engine.shared.observers import NoLoopYet, Observer, StatusFile
@@ -62,18 +63,21 @@ class Job:
 
             self._probe = Probe(options.directory)
         store = Store(self._probe.directory if self._probe else options.directory)
-        observers: list[Observer] = [self._probe or StatusFile(store)]
+        observers: list[Observer] = []
         self.location = str(store)
         ledger = Ledger(switched_on(CONSENT_VARIABLE) or options.allow_inexact)
         self._context = Context(options, store, ledger, observers, Setbacks(str(store)))
+        chronicle = self._chronicle = Chronicle(self._context)
+        observers.append(self._probe or StatusFile(store, chronicle.text))
         self._context.state = self._state = ProgramState(self._context, _reach(options))
         team = ask(Adapter.team)
         self._rank = team.rank if team else 0
         bar = backend(options.bar)
         self.engine = Engine(self._context, load_plugin("bars", "none") if self._rank else bar, self._join_ranks)
+        self.engine.loops.listener = chronicle.note
         self._services = Services(self._context, self._rank == 0)
         self._no_loop_yet = NoLoopYet()
-        observers += [self._services, self._no_loop_yet, self._state.files]
+        observers += [self._services, chronicle, self._no_loop_yet, self._state.files]
         #: Only rank 0 sets the run's id here. The other ranks read it from the directory when `Run.id` is used.
         self.id: str | None = None
         self._stack = ExitStack()
@@ -159,9 +163,8 @@ class Job:
         self, name: str, scan: Scan, chain: list[Level], ending: Ending | None = None, tracker: Tracker | None = None
     ) -> None:
         is_sharded = self._context.ranks.size > 1 and any(handler.is_sharded() for _, handler in scan.objects())
-        self.engine.saver.snapshot(
-            name, partial(self._state.taker.for_snapshot, scan, chain, ending, tracker), is_sharded
-        )
+        take = partial(self._state.taker.for_snapshot, scan, chain, ending, tracker, self._chronicle.memos())
+        self.engine.saver.snapshot(name, take, is_sharded)
 
     def _explain(self, error: BaseException | None) -> None:
         if isinstance(error, Stopped) and self._signals.interrupted_in is not None:

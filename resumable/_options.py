@@ -51,6 +51,7 @@ class Options:
     # A run that release 1.0 pickled lacks these, so they have defaults.
     resume: bool = True
     only: tuple[str, ...] = ()
+    renamed: tuple[tuple[str, str], ...] = ()
 
 
 def seconds(option: str, value: Duration) -> float:
@@ -104,6 +105,15 @@ def names(option: str, values: Location | Iterable[Location]) -> tuple[str, ...]
     if not all(isinstance(name, str) and name for name in found):
         raise BadOption(f"{option} takes names as text, such as 'model'; found {found!r:.80}")
     return found
+
+
+def renamings(renamed: Any) -> tuple[tuple[str, str], ...]:
+    if not isinstance(renamed, Mapping | None):
+        raise BadOption(f"renamed must map old names to new ones, as in {{'net': 'model'}}; found {renamed!r:.80}")
+    old, new = names("renamed", renamed or ()), names("renamed", (renamed or {}).values())
+    if both := sorted(set(old) & set(new)):
+        raise BadOption(f"renamed has {both[0]!r} both as an old name and as a new one; rename in two launches")
+    return tuple(zip(old, new))
 
 
 def named_state(state: Any) -> Mapping[str, Any]:

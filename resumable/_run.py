@@ -56,6 +56,7 @@ class Run:
         signals: save and raise `Stopped` on any of these.
         resume: with False, set aside what `directory` holds and start afresh, at every launch.
         only: take just these objects from `start_from`, and start at step 0.
+        renamed: by its name in the checkpoint, the name that a variable, a key, a function or a loop has now.
     """
 
     # The id and the directory of the latest launch. A run pickled by an earlier release lacks both.
@@ -79,6 +80,7 @@ class Run:
         signals: Iterable[signal.Signals | int | str] | None = DEFAULT_SIGNALS,
         resume: bool = True,
         only: str | Iterable[str] = (),
+        renamed: Mapping[str, str] | None = None,
     ) -> None:
         _options.backend(bar)
         self._options = Options(
@@ -96,6 +98,7 @@ class Run:
             signals=_options.signal_numbers(signals),
             resume=_options.flag("resume", resume),
             only=_options.names("only", only),
+            renamed=_options.renamings(renamed),
         )
         if self._options.only and start_from is None:
             raise BadOption("only= names what to take from start_from=, so give that too")

@@ -19,6 +19,7 @@ from resumable._engine.shared.context import Context, Phase
 from resumable._engine.shared.observers import Observer
 from resumable._errors import MALFORMED, ResumeError
 from resumable._protocols import Launch, Service
+from resumable._storage.directory.history import MEMO
 from resumable._storage.directory.identity import Notes, new_id
 from resumable._storage.format.tensor_files import checksum
 from resumable._system.entry_points import load_plugin, registered
@@ -108,7 +109,7 @@ class Services(Observer):
         return self._waiting | {name: json.dumps(state) for name, state in states.items() if state}
 
     def on_restore(self, memos: dict[str, str]) -> None:
-        self._waiting = dict(memos)
+        self._waiting = {name: text for name, text in memos.items() if name != MEMO}
         self._load()
 
     def _load(self) -> None:

@@ -10,9 +10,10 @@ from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import DistributedType, slice_tensors
 
-from resumable.adapter import Adapter, Handler, Role, Skip, Source
+from resumable.adapter import Adapter, Handler, Moved, Role, Skip, Source
 from resumable_adapters.torch.data.wrapped_loaders import WrappedLoader
-from resumable_adapters.torch.optimizers import OptimizerHandler, SchedulerHandler
+from resumable_adapters.torch.optimizers import OptimizerHandler
+from resumable_adapters.torch.schedulers import SchedulerHandler
 
 #: What an `Accelerator` does without a look at the models that it holds.
 _READS_NO_WEIGHTS = frozenset(
@@ -95,6 +96,9 @@ class _Dispatcher(WrappedLoader):
 
     def stand_in(self, pull: int) -> Any:
         return self._heads[pull % len(self._heads)] if self._heads else torch.zeros(1)
+
+    def moved(self, shape: dict[str, Any], index: int, position: Any, ranks: tuple[int, int]) -> Moved | None:
+        return None  # its loader's batches are not those that it hands out
 
     def position(self) -> Any:
         return super().position() | {"heads": self._heads}

@@ -11,7 +11,7 @@ from typing import Any, Generic, Self, TextIO, TypeVar
 from resumable._errors import BadOption, WrongType
 from resumable._loops.bar_options import check_spelling
 from resumable._loops.by_hand import HandCount
-from resumable._loops.open_loops import active_loops, local, loops_to_join
+from resumable._loops.open_loops import active_loops, local, loops_to_join, note_shown
 from resumable._loops.passes import Pass, Spec
 from resumable._loops.sources import source_for
 from resumable._options import count
@@ -97,6 +97,7 @@ class Loop(Generic[T]):
         """Put `text` and `metrics` on this loop's bar."""
         if counted := self._pass or self._by_hand:
             counted.meter.show(text, metrics)
+            note_shown(metrics)
 
     # The rest is tqdm's surface.
 
@@ -150,6 +151,7 @@ class Loop(Generic[T]):
         metrics = {str(name): value for name, value in {**(ordered_dict or {}), **metrics}.items()}
         if counted := self._pass or self._by_hand:
             counted.meter.metrics = metrics
+            note_shown(metrics)
         else:
             self._spec.postfix = metrics
 
@@ -291,3 +293,4 @@ def show(text: str | None = None, **metrics: Any) -> None:
     """Put `text` and `metrics` on the innermost open loop's bar. Tensors are read only when it redraws."""
     if open_passes := local.loops.passes:
         open_passes[-1].meter.show(text, metrics)
+        note_shown(metrics)

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -38,6 +38,8 @@ class OpenLoops:
         self.unshown: Unshown = weakref.WeakKeyDictionary()
         self.shown_by_hand = 0
         self._has_a_bar_failed = False
+        #: Who keeps the history of what is shown.
+        self.listener: Callable[[Pass, Mapping[str, Any]], None] | None = None
         self.is_wrapped_by_hand = self.has_chosen = False
         #: Oldest first. Those driven by a `for` nest in this order.
         self.passes: list[Pass] = []
@@ -221,6 +223,13 @@ def loops_to_join() -> OpenLoops:
         begin, local.begin = local.begin, None
         begin()
     return active_loops()
+
+
+def note_shown(metrics: Mapping[str, Any]) -> None:
+    """They count as of the innermost loop's step, on whichever bar they are."""
+    loops = local.loops
+    if loops.listener is not None and (current := loops.innermost()) is not None:
+        loops.listener(current, metrics)
 
 
 def skip_items(iterator: Iterator[Any], count: int) -> None:

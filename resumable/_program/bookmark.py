@@ -15,7 +15,7 @@ from resumable._data.tape import Tape
 from resumable._engine.shared.parts import Bookmark
 from resumable._loops.passes import Pass
 from resumable._program.program import Program
-from resumable._protocols import Skip, Source
+from resumable._protocols import Moved, Skip, Source
 from resumable._records import LoopRecord, Opening
 from resumable._state.codec.tree import freeze, thaw
 from resumable._state.snapshot.capture import random_state
@@ -88,6 +88,12 @@ class TapedBookmark(Bookmark):
             self.is_stored = saved.index == 0 and self._is_worth_storing()
         self._generators.restore(saved.generators)
         return iterator
+
+    def moved(self, saved: LoopRecord, ranks: tuple[int, int]) -> Moved | None:
+        if saved.is_stored:
+            return None
+        found = self.loop.source.moved(saved.opening.shape, saved.index, thaw(saved.position), ranks)
+        return found and found._replace(position=freeze(found.position))
 
     def _set_randomness(self, opening: Opening) -> None:
         self._program.generators.restore(it for it in opening.generators if it[0] not in self._program.left_to_loads)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Collection, Hashable, Iterable
 from contextlib import suppress
 from types import CodeType
@@ -9,8 +10,9 @@ from typing import Any
 
 from resumable._arrays import Array
 from resumable._consent import Ledger
+from resumable._cpython.edited import accumulators, digest_of
 from resumable._cpython.user_code import adopt_importers
-from resumable._credentials.known import Credentials, environment
+from resumable._credentials.known import Credentials, environment, hide
 from resumable._errors import ResumeError, Unstorable
 from resumable._options import Options
 from resumable._plugins import adapters
@@ -60,6 +62,7 @@ class Program:
         self.replacements = Replacements()
         # These are saved with a checkpoint.
         self.settings: Settings = {}
+        self.digest = ""
         self.is_itemized = False
         self.orders: Orders = {}
         self.started_with: list[str] = []
@@ -138,9 +141,13 @@ class Program:
                 raise ResumeError(f"{node.path} cannot be saved: {reason}", page="unsupported")
         self.tracker, self.health = tracker, Health(scan, tracker)
         self.orders = read_orders(scan)
+        self.digest = self.digest or digest_of((code for code, _ in scan.reach.code), map(hide, sys.argv[1:]))
         self.settings, warnings = read_settings(scan, tracker)
         for message in warnings:
             self.ledger.warn_once(message, page="time-stamp")
+
+    def accumulators(self) -> set[str]:
+        return set[str]().union(*(accumulators(code) for code, _ in self.code))
 
     def look_again_at(self, arrays: Iterable[Node]) -> None:
         """These are from set-up, and have been given what the first launch's loops found in them."""

@@ -2,36 +2,55 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import GeneratorType
 
 from msgspec.structs import replace
 
-from resumable._arrays import Array
 from resumable._consent import refuse_inexact, way_back
 from resumable._cpython.suspended import set_silent
-from resumable._engine.resuming.replay import SAME_DATA, refuse_change
+from resumable._engine.resuming.replay import SAME_DATA
 from resumable._engine.shared.context import Context
 from resumable._engine.shared.levels import Level
 from resumable._engine.shared.prospects import Prospects
 from resumable._engine.shared.state import Resume
-from resumable._errors import listed, notify, warn
+from resumable._errors import listed
 from resumable._loops.passes import Pass
 from resumable._plugins import restoring
+from resumable._program.editing import Editing, refuse_missing_keys, with_new_accumulators
 from resumable._program.feeding import feeding
 from resumable._program.files.keeper import Files
 from resumable._program.program import Program
+from resumable._program.resizing import check_sizes, has_shards, join_ranks, own_values, refuse_held_iterators
 from resumable._protocols import Role
-from resumable._records import EarlierLoop, Ending, RankRecord, Record, SavedState, TableRecord, WholeRecord, map_arrays
+from resumable._records import (
+    EarlierLoop,
+    Ending,
+    RankRecord,
+    SavedState,
+    Settings,
+    TableRecord,
+    WholeRecord,
+)
 from resumable._state.base import slots
-from resumable._state.base.nodes import Kind
+from resumable._state.base.nodes import Kind, Node
 from resumable._state.changes.orders import put_in_order
-from resumable._state.changes.settings import SHAPE, VALUE, Difference, compare_settings, refuse_reuse, retrace
+from resumable._state.changes.settings import (
+    ATTRIBUTE,
+    SHAPE,
+    VALUE,
+    Difference,
+    compare_settings,
+    refuse_reuse,
+    retrace,
+)
 from resumable._state.changes.tracker import Tracker
 from resumable._state.checks.checking import differences
 from resumable._state.scan.graph import Scan
 from resumable._state.snapshot.fit import check_program
 from resumable._state.snapshot.own_loads import accept_what_loads_left, owners
 from resumable._state.snapshot.references import with_credentials
+from resumable._state.snapshot.renaming import with_names
 from resumable._state.snapshot.restore import Restore
 from resumable._storage.reading.checkpoint import Checkpoint
 
@@ -51,7 +70,7 @@ class ProgramResume(Resume):
         record: RankRecord,
         ending: Ending | None,
     ) -> None:
-        super().__init__(context.state, record)
+        super().__init__(context.state, with_names(record, context.options.renamed))
         self._context, self._program, self._files = context, program, files
         self._checkpoint, self._ending = checkpoint, ending
         self._is_resized = context.ranks.size != len(checkpoint.ranks)
@@ -59,6 +78,9 @@ class ProgramResume(Resume):
         self.scan: Scan | None = None
         self._set_up: Scan | None = None  # keeps alive what the save refers to and the replay drops
         self._differences: list[Difference] = []
+        self._editing: Editing | None = None
+        self._changes: list[str] = []
+        self._has_other_batches = False
         program.is_itemized, files.checkpoint = record.is_itemized, checkpoint
 
     def baseline(self, key: str) -> tuple[Tracker, Scan]:
@@ -91,6 +113,8 @@ class ProgramResume(Resume):
             end = self._fitting(end)
         self._refuse_losses()
         check_program(RankRecord(end, objects=earlier.objects), program.tracker, scan, program.ignore)
+        differences = [it for it in compare_settings(earlier.settings, program.settings, set()) if not it.is_data]
+        editing = self._begin_editing(scan, earlier.settings, differences)
         self._files.resume()
         with restoring():
             for handler in program.restore(scan, end).apply():
@@ -101,6 +125,15 @@ class ProgramResume(Resume):
         if not self._is_resized:
             self._refuse_differences(restored, end)
         _set_silent(restored, False)
+        with restoring():
+            self._changes += editing.finish(lambda steps: steps, tells=False)
+
+    def _begin_editing(self, scan: Scan, saved: Settings, differences: list[Difference]) -> Editing:
+        heeded = [change for change in differences if not self._program.ignore.matches(change.path)]
+        return Editing(self._program, scan, saved, heeded, self.is_edited())
+
+    def is_edited(self) -> bool:
+        return self.record.program not in ("", self._program.digest)
 
     def check_program(self) -> None:
         program, scan = self._program, self._take_scan()
@@ -108,6 +141,8 @@ class ProgramResume(Resume):
         self._compare_settings(scan)
         self._follow_devices(0)
         check_program(self.record, program.tracker, scan, program.ignore)
+        if self.is_edited():
+            refuse_missing_keys(self.record, program, scan)
         if self._ending is not None:
             program.retrace = retrace(self._context.options.directory, self._differences, self._ending.steps)
         self._set_up = scan
@@ -128,16 +163,12 @@ class ProgramResume(Resume):
         return compare_settings(self.record.settings, self._program.settings, restored)
 
     def _compare_settings(self, scan: Scan) -> None:
-        program, saved = self._program, self.record.settings
-        self._differences = [
-            change for change in self._changed_settings(scan) if not program.ignore.matches(change.path)
-        ]
-        fed = tuple(f"{loop.data}." for loop in self.record.history.values() if loop.data is not None)
-        for change in self._differences:
-            if change.kind == SHAPE and change.path.startswith(fed):
-                refuse_change(change.path, change.saved, change.found)
-            if change.saved_wins:
-                program.settings[change.path] = saved[change.path]
+        changes = [it for it in self._changed_settings(scan) if not self._program.ignore.matches(it.path)]
+        self._differences = [it for it in changes if it.kind != ATTRIBUTE and not (it.is_data and it.is_restored)]
+        mergeable = [it for it in changes if not it.is_data or _is_one_number(scan.paths.get(it.path))]
+        self._editing = self._begin_editing(scan, self.record.settings, mergeable)
+        ranks = len(self._checkpoint.ranks), self._context.ranks.size
+        self._has_other_batches = check_sizes(self.record, self._program.settings, self._differences, ranks)
 
     def _follow_devices(self, depth: int) -> None:
         """Maps the saved devices to the present ones. It runs at each loop, as the code above may make the model."""
@@ -145,7 +176,7 @@ class ProgramResume(Resume):
             self._program.note_devices(depth, saved)
 
     def has_other_settings(self) -> bool:
-        return any(change.kind != VALUE or not change.saved_wins for change in self._differences)
+        return any(change.kind != VALUE or not change.is_restored for change in self._differences)
 
     def check_inputs(self, is_over: bool) -> None:
         if is_over:
@@ -180,13 +211,15 @@ class ProgramResume(Resume):
         if not self._is_resized:
             return past
         whole = {it.name: it for it in self.record.now.nodes if it.old}
-        nodes = [whole.get(it.name) if _has_shards(it) else it for it in past.nodes]
+        nodes = [whole.get(it.name) if has_shards(it) else it for it in past.nodes]
         return replace(past, nodes=[it for it in nodes if it is not None])
 
     # The arrival
 
     def arrive(self, chain: list[Level]) -> None:
         scan = self._take_scan()
+        if self.is_edited():
+            self.record = with_new_accumulators(self.record, self._program, scan)
         restore = self._program.restore(scan, self.record.now)
         restore.feeding, restore.calls_every_load = feeding(chain), self.is_older
         with self._files.arriving(scan), restoring():
@@ -197,24 +230,37 @@ class ProgramResume(Resume):
         self._program.tracker.made.clear()
         self._set_up = None
 
-    def tell_differences(self, is_over: bool) -> None:
-        told = [change for change in self._differences if not (change.is_data or (is_over and change.kind == VALUE))]
-        for change in sorted(told, key=lambda it: it.kind == VALUE)[:_MOST_TOLD]:
-            if change.saved_wins and change.kind != VALUE:
-                warn(str(change), page="setting-changed")
-            else:
-                notify(str(change))
-
     def check_restored(self, are_weights_finite: bool) -> None:
         scan = self._program.scan()
-        if not self._is_resized:  # else the shards are others now, and the user has consented to that
+        if self._has_other_batches:
+            refuse_held_iterators(self.record.now, scan)
+        if self._is_resized:  # the shards are others now, so they cannot be compared
+            self._join_ranks(scan)
+        else:
             self._refuse_differences(scan, self.record.now)
         _set_silent(scan, False)
         accept_what_loads_left(self._program.tracker, scan, self.record.now)
         if are_weights_finite:
             self._program.health.note_healthy(scan)
 
+    @restoring()
+    def _join_ranks(self, scan: Scan) -> None:
+        ranks = self._checkpoint.ranks
+        join_ranks(ranks, scan)
+        said = f"there were {len(ranks)} ranks and are {self._context.ranks.size}, so sums may round otherwise"
+        if paths := own_values(ranks):
+            said += f" and each goes on with one old rank's {listed(paths, 4)}"
+        self._changes.append(said)
+
+    @restoring()
+    def take_edits(self, stretch: Callable[[int], int]) -> list[str]:
+        editing, self._editing = self._editing, None
+        said = editing.finish(stretch, tells=self._context.ranks.rank == 0) if editing else []
+        return list(dict.fromkeys(self._changes + said))
+
     def _refuse_differences(self, scan: Scan, saved: SavedState) -> None:
+        reshaped = {change.path.rpartition(".")[0] for change in self._differences if change.kind == SHAPE}
+        saved = replace(saved, nodes=[record for record in saved.nodes if record.path not in reshaped])
         own = differences(self._program.tracker, scan, saved, self.is_older)
         paths = list(dict.fromkeys(path for found in self._context.ranks.gather(own) for path in found or ()))
         if paths:
@@ -222,17 +268,16 @@ class ProgramResume(Resume):
             refuse_inexact(cause, _mirroring(saved, paths), page="failed-check")
 
 
+def _is_one_number(node: Node | None) -> bool:
+    """As the rate is that Optax's `inject_hyperparams` keeps in an optimizer's state."""
+    return node is not None and node.array is not None and node.array.is_transient and not node.array.shape
+
+
 def _set_silent(scan: Scan, is_silent: bool) -> None:
     """A generator that a restore replaces is one that never ended in the saved run. So it must not clean up."""
     for node in scan.nodes:
         if type(node.value) is GeneratorType and node.kind is Kind.REDUCED:
             set_silent(node.value, is_silent)
-
-
-def _has_shards(record: Record) -> bool:
-    arrays: dict[Array, Array] = {}
-    map_arrays(record, lambda array: arrays.setdefault(array, array))
-    return any("shard" in array.meta for array in arrays)
 
 
 def _mirroring(saved: SavedState, paths: list[str]) -> str:

@@ -99,11 +99,13 @@ class Taker:
     def _first_objects(self) -> list[str]:
         return sorted(path for paths in self._program.tracker.aliases.values() for path in paths)
 
-    def for_snapshot(self, scan: Scan, chain: list[Level], ending: Ending | None, tracker: Tracker | None) -> Save:
+    def for_snapshot(
+        self, scan: Scan, chain: list[Level], ending: Ending | None, tracker: Tracker | None, memos: dict[str, str]
+    ) -> Save:
         """`tracker` is given if the loops have not begun."""
         skip = set() if ending else _logs(scan)
         saved = (capture(tracker, scan, skip) if tracker else self._capture(scan, skip)).saved
-        draft = self._without_credentials(RankRecord(saved, ending=ending), scan)
+        draft = self._without_credentials(RankRecord(saved, ending=ending, memos=memos), scan)
         progress = [level.loop.progress() for level in chain]
         return Save(draft, progress, alarms=self._program.health.alarms(scan))
 
@@ -174,6 +176,9 @@ class Taker:
             record,
             settings=program.settings,
             objects=self._first_objects(),
+            program=program.digest,
+            accumulators=sorted(program.accumulators()),
+            renamed=list(self._context.options.renamed),
             is_itemized=program.is_itemized,
             orders=program.orders,
             started_with=program.started_with,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from resumable._protocols.edits import Edits, Merge
 from resumable._protocols.handler import Handler
 from resumable._protocols.source import Source
 
@@ -60,6 +61,10 @@ class _Tensors:
 
     def is_pending(self, value: Any) -> bool | None:
         """True for a tensor that its device is still working on. A bar then shows the one before it."""
+        return None
+
+    def for_later(self, value: Any) -> Any | None:
+        """For a tensor that cannot be read without a wait for its device: one that will keep its present value."""
         return None
 
     def is_gone(self, value: Any) -> bool | None:
@@ -182,6 +187,10 @@ class _Job:
     def training_concerns(self, names: Collection[str]) -> list[str]:
         """Why a save here, in a loop that trains, would not be exact. `names` are those that the user's code has."""
         return []
+
+    def merge(self, edits: Edits) -> Merge | None:
+        """Called while the objects are as set-up code has made them. What it returns lets their edits take effect."""
+        return None
 
     def restoring(self) -> AbstractContextManager[object]:
         """Held while state is put back. It leaves any mode in which the arrays that are made could not be trained."""

@@ -94,6 +94,14 @@ class _Weights:
         """Whether each rank holds only a part of `state`."""
         return False
 
+    def joint_keys(self) -> list[str]:
+        """The keys of `state` that all ranks must agree on, if a job of another size is to take one rank's."""
+        return []
+
+    def join(self, key: str, values: list[Any]) -> bool:
+        """Loads what stands for all ranks' values of such a key, where they differ. False if nothing does."""
+        return False
+
     def guard(self) -> Guard | None:
         """Offer to have some arrays copied after the save point. Called before `state`."""
         return None
@@ -116,7 +124,11 @@ class _Verdicts:
         return False
 
     def settings(self) -> dict[str, Any]:
-        """Plain values that set the object up, to be compared on resume."""
+        """Plain values that set the object up, to be compared on resume. `Adapter.merge` lets a change take effect.
+
+        A data source may name its `workers`, its `batch_size` and the `ranks` that share it. The first may then change
+        freely, and the others so long as their product stays.
+        """
         return {}
 
     def concerns(self) -> list[str]:

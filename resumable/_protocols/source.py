@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 #: What a fetch gives when the source is exhausted.
 END: Any = object()
 
 
 Skip = Callable[[Iterator[Any], int], None]
+
+
+class Moved(NamedTuple):
+    """Where a saved position lies in a source of another shape."""
+
+    done: int
+    position: Any = None
+    #: Each step still has the same samples, over all ranks.
+    keeps_steps: bool = True
+    #: They come again, since the position lies inside a batch now.
+    samples_again: int = 0
 
 
 class Source:
@@ -61,6 +72,10 @@ class Source:
     def shape(self) -> dict[str, Any]:
         """What must be unchanged for a position to mean the same, by name."""
         return {"length": self.length()}
+
+    def moved(self, shape: dict[str, Any], index: int, position: Any, ranks: tuple[int, int]) -> Moved | None:
+        """For one that was saved with another `shape`, or other `ranks` (then, now). None if it has no such place."""
+        return None
 
     def concerns(self) -> list[str]:
         """Reasons why this pass will not resume exactly, each with its remedy."""

@@ -12,14 +12,15 @@ from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
-from resumable._errors import MALFORMED, BadOption, Damaged, ResumeError
+from resumable._errors import MALFORMED, BadOption, Damaged, ResumeError, listed
 from resumable._migration.bookkeeping import take_over_bookkeeping
+from resumable._storage.directory.history import HISTORY, read_history
 from resumable._storage.directory.identity import NOTES
 from resumable._storage.directory.load import copy_whole, load, locate
 from resumable._storage.directory.retention import last_good
 from resumable._storage.directory.status import STATUS
 from resumable._storage.directory.store import Store
-from resumable._tools import compare, overview, run_command
+from resumable._tools import compare, overview, plot, run_command
 from resumable._tools.drill import drill
 from resumable._tools.export import endings, export
 
@@ -59,6 +60,29 @@ def _status(arguments: argparse.Namespace) -> int:
         time.sleep(1)
 
 
+def _plot(arguments: argparse.Namespace) -> int:
+    stores = {str(run): run for path in arguments.runs for run in overview.runs_in(Store(path))}
+    names = plot.short_names(list(stores))
+    found = plot.panels(dict(zip(names, map(read_history, stores.values()))), arguments.metric or [])
+    drawn, rest = found[: plot.MOST_PANELS], [panel.metric for panel in found[plot.MOST_PANELS :]]
+    lines = [f"not drawn: {listed(rest)}. Name one with --metric"] if rest else []
+    if arguments.output:
+        target = _new_file(arguments.output, arguments.force)
+        target.write_bytes(plot.as_picture(drawn, target))
+        lines.append(f"wrote {target}")
+    elif not arguments.json:
+        print("\n".join(plot.as_text(drawn, has_colour=sys.stdout.isatty())), end="")
+    _report(arguments, [panel._asdict() | {"curves": [it._asdict() for it in panel.curves]} for panel in found], lines)
+    return 0
+
+
+def _new_file(path: str, may_replace: bool) -> Path:
+    target = Path(path).expanduser().absolute()
+    if target.exists() and not may_replace:
+        raise ResumeError(f"{target} exists; pass --force to replace it", page="not-found")
+    return target
+
+
 def _show(arguments: argparse.Namespace) -> int:
     contents = overview.checkpoint_contents(load(arguments.path))
     _report(arguments, contents, overview.contents_lines(contents))
@@ -88,9 +112,7 @@ def _diff(arguments: argparse.Namespace) -> int:
 
 
 def _export(arguments: argparse.Namespace) -> int:
-    target = Path(arguments.file).expanduser().absolute()
-    if target.exists() and not arguments.force:
-        raise ResumeError(f"{target} exists; pass --force to replace it", page="not-found")
+    target = _new_file(arguments.file, arguments.force)
     export(load(arguments.path), arguments.object, target)
     _report(arguments, {"file": str(target)}, [f"wrote {target}"])
     return 0
@@ -121,6 +143,7 @@ def _rollback(arguments: argparse.Namespace) -> int:
         take_over_bookkeeping(store)
         moved = [store.set_aside(name, "rolled-back") for name in reversed(names[names.index(target) + 1 :])]
         store.volume.remove(STATUS)
+        store.volume.remove(HISTORY)
         if moved:  # a tracker holds steps that may now come out otherwise
             store.volume.remove(NOTES)
     lines = [*(f"set aside as {name}" for name in moved), f"the run will resume from {target}"]
@@ -171,6 +194,11 @@ def _parser() -> argparse.ArgumentParser:
     command = add("status", _status, "say whether a run is running, where it stands and what it has saved")
     command.add_argument("run", help="the run's directory or URL; or a folder of runs, for a table")
     command.add_argument("--watch", action="store_true", help="follow a live job until it ends")
+    command = add("plot", _plot, "draw the metrics that runs have shown, with their resumes and changes marked")
+    command.add_argument("runs", nargs="+", metavar="RUN", help="a run's directory or URL, or a folder of runs")
+    command.add_argument("--metric", action="append", metavar="NAME", help="draw only this one; may be repeated")
+    command.add_argument("-o", "--output", metavar="FILE", help=f"a picture to write: {', '.join(plot.ENDINGS)}")
+    command.add_argument("--force", action="store_true", help="replace the file if it exists")
     add("show", _show, "list what a checkpoint holds").add_argument("path", help=_PATH)
     add("verify", _verify, "check every checksum").add_argument("path", help="a whole run, or one checkpoint")
     command = add("diff", _diff, "list what differs between two checkpoints")

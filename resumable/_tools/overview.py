@@ -3,7 +3,7 @@
 import json
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -13,10 +13,12 @@ import wcwidth
 from resumable._arrays import Array
 from resumable._consent import HOW_TO_CONSENT, way_back
 from resumable._errors import Damaged, ResumeError, listed
-from resumable._progress import Progress, describe
+from resumable._progress import Metric, Progress, describe
 from resumable._state.checks.report import size_text
+from resumable._storage.directory.history import MEMO, History, from_text, read_history
 from resumable._storage.directory.status import STATUS, read_status
-from resumable._storage.directory.store import Store
+from resumable._storage.directory.store import SNAPSHOTS, Store
+from resumable._storage.format.format import Manifest
 from resumable._storage.reading.checkpoint import Checkpoint
 from resumable._tools import compare
 
@@ -44,10 +46,25 @@ def _runs_below(store: Store, depth: int = 1) -> Iterator[Store]:
                 yield from [inner] if _is_run(inner) else _runs_below(inner, depth + 1)
 
 
+def runs_in(store: Store) -> list[Store]:
+    """The run itself, or those below a folder."""
+    runs = [] if not store.volume.list("") or _is_run(store) else list(_runs_below(store))
+    if not runs:
+        require_run(store)
+    return runs or [store]
+
+
 def folder_status(store: Store) -> dict[str, Any] | None:
     """Returns the status of every run below a folder. Returns None if the folder is itself a run, or holds none."""
     runs = [] if not store.volume.list("") or _is_run(store) else list(map(run_status, _runs_below(store)))
     return {"folder": str(store), "runs": runs} if runs else None
+
+
+def _last_in(manifest: Manifest) -> dict[str, Metric]:
+    with suppress(Damaged):  # it is only for show
+        series = from_text(manifest.ranks[0].record.memos.get(MEMO, "{}")).series
+        return {it.name: it.last for it in series if it.last is not None}
+    return {}
 
 
 def _entry(store: Store, name: str) -> dict[str, Any]:
@@ -60,10 +77,17 @@ def _entry(store: Store, name: str) -> dict[str, Any]:
         "age": max(time.time() - manifest.created, 0),
         "bytes": sum(seal.size for seal in manifest.files.values()),
         "progress": [loop.to_dict() for loop in manifest.progress],
+        "metrics": _last_in(manifest) | _shown(manifest.progress) if name.startswith(SNAPSHOTS) else {},
         "non_finite": list(manifest.non_finite),
         "is_exact": not any(rank.record.lost for rank in manifest.ranks),
         "lost": list(dict.fromkeys(lost.message for rank in manifest.ranks for lost in rank.record.lost)),
     }
+
+
+def _history(store: Store) -> History:
+    with suppress(Damaged):  # the list of checkpoints says so
+        return read_history(store)
+    return History()
 
 
 def run_status(store: Store) -> dict[str, Any]:
@@ -75,8 +99,11 @@ def run_status(store: Store) -> dict[str, Any]:
     state = "running" if writer else "finished" if posted and posted.state == "finished" else "stopped"
     saved: list[Any] = next((entry["progress"] for entry in reversed(checkpoints) if "progress" in entry), [])
     progress = [loop.to_dict() for loop in posted.progress] if posted and (state != "stopped" or not saved) else saved
+    history = _history(store)
     return {
         "run": str(store),
+        "metrics": {series.name: series.last for series in history.series if series.last is not None},
+        "changes": [{"where": it.where, "changes": it.changes} for it in history.resumes if it.changes],
         "state": state,
         "writer": writer,
         "failure": posted and posted.failure,
@@ -94,8 +121,17 @@ def _progress(loop: dict[str, Any]) -> Progress:
     return Progress(**{key: value for key, value in loop.items() if key != "eta"})
 
 
-def _metrics(progress: Progress) -> list[str]:
-    return [f"{name}={it:.4g}" if type(it) is float else f"{name}={it}" for name, it in progress.metrics.items()]
+def _metrics(metrics: Mapping[str, Metric]) -> list[str]:
+    return [f"{name}={it:.4g}" if type(it) is float else f"{name}={it}" for name, it in metrics.items()]
+
+
+def _shown(loops: list[Progress]) -> dict[str, Metric]:
+    return {name: value for loop in loops for name, value in loop.metrics.items()}
+
+
+def _last_shown(status: dict[str, Any]) -> dict[str, Metric]:
+    """The loops of a run that has not finished have their own."""
+    return status["metrics"] if status["state"] == "finished" else {}
 
 
 def _row(status: dict[str, Any], folder: str) -> list[str]:
@@ -113,7 +149,7 @@ def _row(status: dict[str, Any], folder: str) -> list[str]:
         _duration(loops[0].eta) if loops and loops[0].eta and status["state"] != "finished" else "",
         f"{_duration(newest['age'])} ago" if "age" in newest else "",
         size_text(newest["bytes"]) if "bytes" in newest else "",
-        ", ".join(metric for loop in loops for metric in _metrics(loop)),
+        ", ".join(_metrics(_last_shown(status) | _shown(loops))),
     ]
 
 
@@ -134,14 +170,18 @@ def status_lines(status: dict[str, Any]) -> list[str]:
         progress = _progress(loop)
         parts = [str(progress), f"{_duration(progress.elapsed)} elapsed"]
         parts += [f"{_duration(progress.eta)} left"] if progress.eta else []
-        lines.append("  " + ", ".join([*parts, *_metrics(progress)]))
+        lines.append("  " + ", ".join([*parts, *_metrics(progress.metrics)]))
+    if last := _last_shown(status):
+        lines.append(f"last shown: {', '.join(_metrics(last))}")
+    lines += [f"changed at {it['where']}: {'; '.join(it['changes'])}" for it in status["changes"]]
     for title in ("checkpoints", "snapshots"):
         lines += [f"{title}:"] if status[title] else []
         for entry in status[title]:
             if "damage" in entry:
                 lines.append(f"  {entry['name']}  damaged: {entry['damage']}")
             else:
-                where = describe([Progress(**loop) for loop in entry["progress"]])
+                loops = [Progress(**loop) for loop in entry["progress"]]
+                where = ", ".join([describe(loops), *_metrics(entry["metrics"])])
                 where += f"  NOT FINITE: {listed(entry['non_finite'])}" * bool(entry["non_finite"])
                 where += "  inexact" * (not entry["is_exact"])
                 lines.append(f"  {entry['name']}  {_duration(entry['age'])} ago  {size_text(entry['bytes'])}  {where}")

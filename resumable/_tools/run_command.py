@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import xxhash
 
 from resumable._errors import BadOption, notify
 from resumable._launcher.first_sight import FirstSight
+from resumable._launcher.near_runs import tell_of_a_near_run
 from resumable._launcher.script import Target, run_script
 from resumable._launcher.seeds import Seed
 from resumable._options import location
@@ -32,6 +35,13 @@ def _place(text: str) -> tuple[str, int]:
     return file, int(line)
 
 
+def _renaming(text: str) -> tuple[str, str]:
+    old, _, new = (part.strip() for part in text.partition("="))
+    if not old or not new:
+        raise argparse.ArgumentTypeError(f"{text!r} is not OLD=NEW, such as net=model")
+    return old, new
+
+
 def add_flags(command: argparse.ArgumentParser) -> None:
     def flag(*names: str, **details: Any) -> None:
         command.add_argument(*names, default=argparse.SUPPRESS, **details)
@@ -46,6 +56,7 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     flag("--start-from", metavar="PATH", help="another run's checkpoint to fork from")
     flag("--only", action="append", metavar="NAME", help="take just this object from there; may be repeated")
     flag("--ignore", action="append", metavar="NAME", help="a variable or a path to leave alone; may be repeated")
+    flag("--renamed", type=_renaming, action="append", metavar="OLD=NEW", help="a name in the script; may be repeated")
     flag("--signal", dest="signals", action="append", metavar="NAME", help="save and stop on it; may be repeated")
     flag("--allow-inexact", action="store_true", help="go on where a resume would be refused")
     flag("--loop", type=_place, action="append", metavar="FILE:LINE", help="choose this loop; may be repeated")
@@ -68,17 +79,23 @@ def run(arguments: argparse.Namespace) -> int:
     target = Target.find(words[0], arguments.is_module)
     # Now, since the script may change the working directory before its first loop.
     directory = str(Store(location("--dir", given.get("dir") or default_directory(target, words[1:]))))
-    the_run = Run(directory, **{name: given[name] for name in _OPTIONS if name in given})
+    options = {name: given[name] for name in _OPTIONS if name in given}
+    the_run = Run(directory, renamed=dict(given.get("renamed", ())), **options)
     seed = Seed(Store(directory), is_fresh="resume" in given)
     if seed.needs_a_new_interpreter:
         seed.start_again()
 
     sight = FirstSight(Store(directory), is_fresh="resume" in given)
 
-    def entered() -> Run:
-        if "dir" not in given and launched_rank() == 0:
+    @contextmanager
+    def entered() -> Iterator[None]:
+        is_named_by_us = "dir" not in given and launched_rank() == 0
+        if is_named_by_us:
             notify(f"this command's run is in {directory}")
-        return the_run
+        with the_run:
+            if is_named_by_us:
+                tell_of_a_near_run(Store(directory), words[1:])
+            yield
 
     launched_with[:] = sys.argv[1:]
     sys.orig_argv = [sys.orig_argv[0], *["-m"] * arguments.is_module, *words]

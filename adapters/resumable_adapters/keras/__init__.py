@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from resumable.adapter import Adapter, Switch, refuse_inexact
-from resumable_adapters.keras import attributes, backends, objects
+from resumable.adapter import Adapter, Edits, Merge, Switch, refuse_inexact
+from resumable_adapters.keras import attributes, backends, merging, objects
 from resumable_adapters.keras.structure import Structure, backend, keras_is
 
 _HANDLERS = {"jax": backends.OnJax, "numpy": backends.OnJax, "torch": backends.OnTorch}
@@ -54,6 +54,9 @@ class KerasAdapter(Adapter):
 
     def allows(self, module: str, name: str) -> bool | None:
         return f"{module}.".startswith(attributes.NAMEABLE + _FEEDING) if module.partition(".")[0] == "keras" else None
+
+    def merge(self, edits: Edits) -> Merge | None:
+        return merging.merge(edits)
 
     def random_state(self) -> Any:
         if backend() is None:

@@ -195,14 +195,22 @@ class VariablesHandler(Handler):
         return []
 
     def settings(self) -> dict[str, Any]:
-        if not keras_is(self.target, "Optimizer"):
-            return {}
-        optimizer = getattr(self.target, "inner_optimizer", self.target)
+        layers = self._structure.holders.items()
+        frozen = [path for path, it in layers if keras_is(it, "Layer") and not it.trainable]
+        found: dict[str, Any] = {"frozen_layers": len(frozen)} if keras_is(self.target, "Layer") else {}
+        if (optimizer := optimizer_of(self.target)) is None:
+            return found
         # Not `get_config`, which fails for a schedule that has none.
-        found = {key: it for key, it in vars(optimizer).items() if key[0] != "_" and key not in _NOT_SETTINGS}
+        found |= {key: it for key, it in vars(optimizer).items() if key[0] != "_" and key not in _NOT_SETTINGS}
         if keras_is(optimizer._learning_rate, "Variable"):
             found["learning_rate"] = float(optimizer._learning_rate.numpy())
         return {key: value for key, value in found.items() if isinstance(value, bool | int | float)}
+
+
+def optimizer_of(holder: Any) -> Any:
+    """That of a compiled model too, and the one inside a wrapper that scales the loss."""
+    optimizer = holder if keras_is(holder, "Optimizer") else vars(holder).get("optimizer")
+    return getattr(optimizer, "inner_optimizer", optimizer) if keras_is(optimizer, "Optimizer") else None
 
 
 def weights_mark(handlers: list[VariablesHandler]) -> Hashable | None:

@@ -76,6 +76,9 @@ class TensorFlowAdapter(EventsAdapter):
     def source(self, iterable: Any) -> Source | None:
         return data.source(iterable)
 
+    def for_later(self, value: Any) -> Any | None:
+        return value if isinstance(value, tf.Tensor) and "CPU" not in value.device else None
+
     def weights_mark(self, values: list[Any]) -> Hashable | None:
         return objects.weights_mark(values)
 

@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from resumable.adapter import Adapter, Array, Handler, LiveArray, Rows, Source, Switch, Team, windowed
+from resumable.adapter import Adapter, Array, Edits, Handler, LiveArray, Merge, Rows, Source, Switch, Team, windowed
 from resumable_adapters.torch import (
     devices,
     distributed,
     generators,
+    merging,
     modules,
     optimizers,
     parametrized,
     rows,
+    schedulers,
     switches,
     tensors,
 )
@@ -54,7 +56,7 @@ class TorchAdapter(Adapter):
         if issubclass(cls, torch.optim.Optimizer):
             return optimizers.OptimizerHandler(value)
         if issubclass(cls, torch.optim.lr_scheduler.LRScheduler):
-            return optimizers.SchedulerHandler(value)
+            return schedulers.SchedulerHandler(value)
         if issubclass(cls, torch.amp.GradScaler):
             return optimizers.ScalerHandler(value)
         if issubclass(cls, torch.Generator):
@@ -85,6 +87,9 @@ class TorchAdapter(Adapter):
 
     def array(self, value: Any) -> LiveArray | None:
         return windowed(tensors.TorchArray(value)) if tensors.is_dense(value) else None
+
+    def for_later(self, value: Any) -> Any | None:
+        return value.detach().clone() if isinstance(value, torch.Tensor) and not value.is_cpu else None
 
     def rows(self, sample: LiveArray) -> Rows | None:
         return (
@@ -145,6 +150,9 @@ class TorchAdapter(Adapter):
         is_on = any(map(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")))
         is_caching = is_on and torch.is_autocast_cache_enabled() and "clear_autocast_cache" not in names
         return [_STALE_CASTS] if is_caching and torch.is_grad_enabled() else []
+
+    def merge(self, edits: Edits) -> Merge | None:
+        return merging.merge(edits)
 
     def restoring(self) -> AbstractContextManager[object]:
         # Only if it is on, since entering it also turns gradients on, and leaving it undoes a restored grad mode.

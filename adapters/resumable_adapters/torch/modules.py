@@ -65,7 +65,7 @@ class ModuleHandler(Handler):
         found = ((prefix + name, it) for prefix, m in self._modules.items() for name, it in getattr(m, kind).items())
         return dict(found)
 
-    def _parameters(self) -> dict[str, Any]:
+    def parameters(self) -> dict[str, Any]:
         return {key: parameter for key, parameter in self._members("_parameters").items() if parameter is not None}
 
     def _state_dict(self) -> tuple[dict[str, Any], dict[str, str], Any]:
@@ -80,7 +80,7 @@ class ModuleHandler(Handler):
     def _modes(self) -> dict[str, Any]:
         return {
             "eval": [prefix for prefix, module in self._modules.items() if not module.training],
-            "frozen": [key for key, parameter in self._parameters().items() if not parameter.requires_grad],
+            "frozen": [key for key, parameter in self.parameters().items() if not parameter.requires_grad],
             "syncs": [[bool(getattr(holder, it)) for it in names] for holder, names in self._syncing()],
         }
 
@@ -88,7 +88,7 @@ class ModuleHandler(Handler):
         entries = {key: value for key, value in self._state_dict()[0].items() if not is_lazy(value)}
         return self._modes() | {
             "state_dict": entries,
-            "grads": {key: p.grad for key, p in self._parameters().items() if not is_lazy(p) and p.grad is not None},
+            "grads": {key: p.grad for key, p in self.parameters().items() if not is_lazy(p) and p.grad is not None},
             "buffers": {
                 key: it for key, it in self._members("_buffers").items() if key not in entries and not is_lazy(it)
             },
@@ -100,7 +100,7 @@ class ModuleHandler(Handler):
     def _omitted(self, entries: dict[str, Any]) -> dict[str, Any]:
         """The parameters that the program's own `state_dict` leaves out, and the members that it alters."""
         members = {key: it for key, it in self._tensors().items() if not is_lazy(it)}
-        left_out = {key: it for key, it in self._parameters().items() if key in members and key not in entries}
+        left_out = {key: it for key, it in self.parameters().items() if key in members and key not in entries}
         altered = {
             key: it for key, it in members.items() if key in entries and not sameness.is_itself(entries[key], it)
         }
@@ -200,7 +200,7 @@ class ModuleHandler(Handler):
         for _, _, module in _walk(self._outermost):
             if (name := _wrapped_name(module)) is not None:
                 module.training = getattr(module, name).training
-        for key, parameter in self._parameters().items():
+        for key, parameter in self.parameters().items():
             if not is_lazy(parameter) and parameter.requires_grad == (key in frozen):
                 parameter.requires_grad_(key not in frozen)
         for (holder, names), flags in zip(self._syncing(), state.get("syncs", ())):
@@ -210,7 +210,7 @@ class ModuleHandler(Handler):
             self._loaded = state
 
     def _load_grads(self, grads: dict[str, torch.Tensor]) -> None:
-        for key, parameter in self._parameters().items():
+        for key, parameter in self.parameters().items():
             if not is_lazy(parameter):
                 parameter.grad = tensors.placed_like(grads[key], parameter, parameter.grad) if key in grads else None
 
@@ -266,12 +266,12 @@ class ModuleHandler(Handler):
         )
 
     def _tensors(self) -> dict[str, Any]:
-        members = self._parameters() | self._members("_buffers")
+        members = self.parameters() | self._members("_buffers")
         return {key: tensor for key, tensor in members.items() if tensor is not None}
 
     def parts(self) -> dict[str, Any]:
         grads = {
-            f"{key}.grad": it.grad for key, it in self._parameters().items() if not is_lazy(it) and it.grad is not None
+            f"{key}.grad": it.grad for key, it in self.parameters().items() if not is_lazy(it) and it.grad is not None
         }
         return self._tensors() | grads | {prefix: it for prefix, it in self._modules.items() if it is not self.target}
 
@@ -279,6 +279,21 @@ class ModuleHandler(Handler):
         shapes = tuple((key, None if is_lazy(it) else (it.shape, it.dtype)) for key, it in self._tensors().items())
         # By the class that the user wrote: FSDP puts one of its own in front of it.
         return shapes, tuple(type(module).__name__.removeprefix("FSDP") for module in self._modules.values())
+
+    def settings(self) -> dict[str, Any]:
+        """A bit for each parameter, since there may be thousands."""
+        parameters = enumerate(self.parameters().values())
+        return {"frozen": sum(1 << place for place, it in parameters if not it.requires_grad)}
+
+    def joint_keys(self) -> list[str]:
+        return ["grads", "unreduced"]
+
+    def join(self, key: str, values: list[Any]) -> bool:
+        """Gradients that were gathered under `no_sync` would have been averaged at the next exchange."""
+        if key != "grads" or any(grads.keys() != values[0].keys() for grads in values):
+            return False
+        self._load_grads({name: torch.stack([grads[name] for grads in values]).mean(0) for name in values[0]})
+        return True
 
     def refusal(self) -> str | None:
         fsdp = sys.modules.get("torch.distributed.fsdp")
@@ -291,7 +306,7 @@ class ModuleHandler(Handler):
         return None
 
     def is_sharded(self) -> bool:
-        return any(map(tensors.is_split, self._parameters().values()))
+        return any(map(tensors.is_split, self.parameters().values()))
 
     def concerns(self) -> list[str]:
         found = [reason for module in self._replicated() for reason in distributed.concerns(module)]

@@ -1,10 +1,10 @@
-"""Optimizers, schedulers and the gradient scaler."""
+"""Optimizers, and the gradient scaler."""
 
 import numbers
 import sys
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from resumable.adapter import Mismatch, Role, StatefulHandler, preserving_genera
 from resumable_adapters.torch import devices, keys, sameness, tensors
 
 _SCALARS = (bool, int, float, str, tuple)
+_IF_FROZEN = ". To freeze a layer, leave it in the optimizer, which skips it"
 _rebuilt: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
@@ -31,6 +32,21 @@ def _is_option(value: Any) -> bool:
     if type(value) in (list, tuple):
         return all(map(_is_option, value))
     return value is None or isinstance(value, numbers.Number | str | torch.Tensor | torch.dtype | np.generic)
+
+
+def plain(value: Any) -> Any:
+    """A rate may be a tensor, for the sake of a compiled step."""
+    return value.item() if isinstance(value, torch.Tensor) and not value.dim() and not value.is_meta else value
+
+
+def group_settings(optimizer: Optimizer) -> Iterator[tuple[str, int, str, Any]]:
+    """The name of each, its group's place, its key and its value. Under a schedule, `lr` is the rate it began with."""
+    groups = optimizer.param_groups
+    for place, group in enumerate(groups):
+        for key, value in (group | {"lr": group.get("initial_lr", group.get("lr"))}).items():
+            value = plain(value) if key == "lr" else value
+            if isinstance(value, _SCALARS) and key != "initial_lr":
+                yield key if len(groups) == 1 else f"param_groups[{place}].{key}", place, key, value
 
 
 def _local_optimizer(optimizer: Any) -> Any:
@@ -94,7 +110,7 @@ class OptimizerHandler(StatefulHandler):
     def check(self, state: dict[str, Any]) -> None:
         saved = state.get("state_dict", {}).get("param_groups")
         if saved is not None and (sizes := [len(group["params"]) for group in saved]) != self._layout():
-            raise Mismatch("param_groups", f"groups of {sizes} parameters", f"groups of {self._layout()}")
+            raise Mismatch("param_groups", f"groups of {sizes} parameters", f"groups of {self._layout()}{_IF_FROZEN}")
 
     def load(self, state: dict[str, Any]) -> None:
         state = keys.by_parameter(state, _parameters(self.target))
@@ -216,12 +232,7 @@ class OptimizerHandler(StatefulHandler):
         return tuple(self._layout())
 
     def settings(self) -> dict[str, Any]:
-        groups, found = self.target.param_groups, {}
-        for place, group in enumerate(groups):
-            for key, value in (group | {"lr": group.get("initial_lr", group.get("lr"))}).items():
-                if isinstance(value, _SCALARS) and key != "initial_lr":
-                    found[key if len(groups) == 1 else f"param_groups[{place}].{key}"] = value
-        return found
+        return {name: value for name, _, _, value in group_settings(self.target)}
 
     def concerns(self) -> list[str]:
         values = (it for entry in self._own_state().values() if isinstance(entry, dict) for it in entry.values())
@@ -239,6 +250,9 @@ class OptimizerHandler(StatefulHandler):
 
     def is_sharded(self) -> bool:
         return self._local is not self.target
+
+    def joint_keys(self) -> list[str]:
+        return [] if self.is_sharded() else ["state_dict"]
 
 
 def _undo_copying(optimizer: Optimizer, before: dict[str, Any]) -> None:
@@ -280,18 +294,6 @@ def _placed(value: Any, parameter: torch.Tensor, existing: Any, follows: bool = 
     if type(value) is dict:
         return {key: _placed(item, parameter, None) for key, item in value.items()}
     return type(value)(_placed(item, parameter, None) for item in value) if type(value) in (list, tuple) else value
-
-
-class SchedulerHandler(StatefulHandler):
-    blind_attributes = frozenset({"step", "get_last_lr", "get_lr", "last_epoch"})
-
-    def state(self) -> dict[str, Any]:
-        # A function comes from the program, and `load_state_dict` leaves alone what it is not given.
-        return {"state_dict": {key: it for key, it in self.target.state_dict().items() if not callable(it)}}
-
-    def settings(self) -> dict[str, Any]:
-        plain = {key: it for key, it in vars(self.target).items() if isinstance(it, _SCALARS) and key[0] != "_"}
-        return plain | ({"milestones": sorted(self.target.milestones)} if hasattr(self.target, "milestones") else {})
 
 
 class ScalerHandler(StatefulHandler):

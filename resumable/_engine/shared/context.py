@@ -50,6 +50,8 @@ class Context:
     #: The top-level loops before it that a resume skips, and what their ends have lost.
     earlier: list[EarlierLoop] = field(default_factory=list)
     lost_earlier: list[Lost] = field(default_factory=list)
+    #: What a resume has found changed since the save, in words.
+    changes: list[str] = field(default_factory=list)
 
     @property
     def is_replaying(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from resumable._cpython.user_code import library_call
@@ -67,10 +67,11 @@ class Observer:
 
 
 class StatusFile(Observer):
-    """Keeps the run's status file up to date."""
+    """Keeps the run's files of status and history up to date."""
 
-    def __init__(self, store: Store) -> None:
-        self._status = status.Status(store)
+    def __init__(self, store: Store, history: Callable[[bool], str]) -> None:
+        """`history` gives the text of that, and is told whether it may wait for a device."""
+        self._status, self._history = status.Status(store), history
         self._next_post = 0.0
         self._is_first_rank = self._may_write = False
 
@@ -86,7 +87,8 @@ class StatusFile(Observer):
         if now >= self._next_post:
             self._next_post = now + status.INTERVAL
             if self._may_write:
-                self._status.post("running", [current.progress(may_wait=False) for current in loops])
+                progress = [current.progress(may_wait=False) for current in loops]
+                self._status.post("running", progress, self._history(False))
         return self._next_post
 
     def on_commit(self, name: str, progress: list[Progress]) -> None:
@@ -97,7 +99,7 @@ class StatusFile(Observer):
 
     def on_end(self, outcome: str, progress: list[Progress]) -> None:
         if self._may_write and progress:
-            self._status.post(outcome, progress)
+            self._status.post(outcome, progress, self._history(True))
 
 
 class NoLoopYet(Observer):

@@ -10,7 +10,7 @@ from typing import Any
 from resumable._consent import Concern, Lost
 from resumable._loops.passes import Pass
 from resumable._progress import Progress
-from resumable._protocols import Skip
+from resumable._protocols import Moved, Skip
 from resumable._records import EarlierLoop, LoopRecord, Opening, RankRecord, SavedState
 from resumable._storage.format.draft import Draft
 from resumable._storage.writing.save import Save
@@ -66,6 +66,10 @@ class Bookmark:
     def reopen(self, saved: LoopRecord, skip: Skip, is_used_up: bool) -> Iterator[Any]:
         """In place of `open`. A source that `is_used_up` need not be read."""
         return iter(()) if is_used_up else self.loop.source.reopen(saved.index, saved.position, skip)
+
+    def moved(self, saved: LoopRecord, ranks: tuple[int, int]) -> Moved | None:
+        """See `Source.moved`. Its position is as a record holds it."""
+        return None
 
     def has_other_items(self) -> bool:
         """Whether the items that `reopen` has passed differ from the saved run's."""

@@ -5,7 +5,7 @@ A `chain` is the open loops that have save points, from the top-level one down.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Protocol
 
 from resumable._arrays import Array
@@ -122,6 +122,10 @@ class Resume:
     def before_inner_loop(self, loop: Pass) -> None:
         """An inner loop is about to be reopened."""
 
+    def is_edited(self) -> bool:
+        """Whether the program's code or its arguments are others than at the save."""
+        return False
+
     def has_other_settings(self) -> bool:
         return False
 
@@ -137,8 +141,9 @@ class Resume:
         """Restores everything, which undoes whatever the replayed code did."""
         self._state.restore(self.record.now, chain)
 
-    def tell_differences(self, is_over: bool) -> None:
-        """Between the saved run's settings and this one's."""
-
     def check_restored(self, are_weights_finite: bool) -> None:
         """Refuses a state that is not the checkpoint's."""
+
+    def take_edits(self, stretch: Callable[[int], int]) -> list[str]:
+        """Lets what the user has changed take effect, and returns it in words. See `Merge` for `stretch`."""
+        return []

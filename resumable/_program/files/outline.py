@@ -13,7 +13,7 @@ from resumable._credentials.known import hide
 from resumable._records import Settings
 from resumable._state.base import slots
 from resumable._state.base.nodes import Kind, Node
-from resumable._state.changes.settings import VALUE
+from resumable._state.changes.settings import VALUE, without_paths
 from resumable._state.scan.graph import Scan
 
 _MOST_CONTAINERS = 1000
@@ -49,7 +49,7 @@ def _size(node: Node) -> object:
 
 def values(settings: Settings) -> Outline:
     """Counts and texts."""
-    plain = ((path, value) for path, (kind, value) in settings.items() if kind == VALUE)
+    plain = ((path, without_paths(value)) for path, (kind, value) in settings.items() if kind == VALUE)
     return {hide(path): str(value) for path, value in plain if type(value) is int or str(value).startswith("text #")}
 
 

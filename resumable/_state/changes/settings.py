@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import types
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
@@ -36,24 +39,63 @@ TURN = "turn"
 OBJECT, SHAPE = "object", "shape"
 #: Any other plain value that the loops read.
 VALUE = "value"
+#: A plain attribute of an object with a `state_dict`, which only that object's own code reads.
+ATTRIBUTE = "attribute"
 #: The hash of an array or a long container (`DATA`), or of one that is an argument or in a config (`GIVEN_DATA`).
 DATA, GIVEN_DATA = "data", "argument data"
 _UNREAD = ""
 
+_READABLE, _LONGEST_PATH = " is ", 1000
 MAX_SETTINGS = 10_000
 _BEHAVIOUR = ("__iter__", "__next__", "__getitem__", "__len__", "__enter__")
 
 
-def _shown(value: Any, depth: int = 0) -> Any:
-    """The form in which a setting is stored: numbers as they are, and text only as a hash, since it may be a secret."""
+def shown(value: Any, depth: int = 0) -> Any:
+    """The form in which a setting is stored: numbers as they are, and text as a hash, since it may be a secret."""
     if is_a(value, tuple | list) and depth < 8:
-        return [_shown(item, depth + 1) for item in slots.items(value)]
+        return [shown(item, depth + 1) for item in slots.items(value)]
     if value is None or type(value) is bool or type(value) is int:
         return value if value is None or abs(value) < 2**63 else hex(value)
     if is_a(value, str | bytes | PurePath):
         text = hide(text_of(value, repr)).encode("ascii", "backslashreplace")
-        return f"text #{xxhash.xxh3_64_hexdigest(text)[:8]}" + f" with a {HIDDEN}" * (HIDDEN.encode() in text)
+        hashed = f"text #{xxhash.xxh3_64_hexdigest(text)[:8]}" + f" with a {HIDDEN}" * (HIDDEN.encode() in text)
+        return hashed + _READABLE + hide(repr(str(value))) if _is_a_path(value) else hashed
     return text_of(value, str) if is_atom(value) else type(value).__name__
+
+
+def _is_a_path(value: Any) -> bool:
+    """Of something that is there, or in a folder that is. That is no secret."""
+    if type(value) is not str and not is_a(value, PurePath):
+        return False
+    text = os.path.expanduser(value) if 0 < len(str(value)) < _LONGEST_PATH and "\0" not in str(value) else ""
+    return os.path.exists(text) or os.path.isdir(os.path.dirname(text).rstrip(os.sep))
+
+
+def without_paths(setting: Any) -> Any:
+    """Whether a text is a path may differ from launch to launch. Its hash does not."""
+    if type(setting) is list:
+        return list(map(without_paths, setting))
+    return setting.partition(_READABLE)[0] if type(setting) is str and setting.startswith("text #") else setting
+
+
+def is_same(first: Any, second: Any) -> bool:
+    return bool(without_paths(first) == without_paths(second))
+
+
+def as_a_value(setting: Any) -> Any:
+    """The way back from `shown`, for numbers and tuples of them."""
+    if type(setting) is list:
+        return tuple(map(as_a_value, setting))
+    with suppress(ValueError):
+        if type(setting) is str:
+            return int(setting, 16) if "0x" in setting else float(setting)
+    return setting
+
+
+def _readable(setting: Any) -> Any:
+    if type(setting) is list:
+        return f"[{', '.join(str(_readable(item)) for item in setting)}]"
+    return setting.partition(_READABLE)[2] or setting if type(setting) is str else setting
 
 
 def _is_config(value: Any) -> bool:
@@ -82,7 +124,11 @@ class _Reader:
             waiting += self._visit(*waiting.popleft())
         for node in self._scan.nodes:
             self.found |= object_settings(node)
-        return self.found
+        holders = (
+            node for node, handler in self._scan.objects() if handler.role is Role.PLAIN and not handler.settings()
+        )
+        attributes = islice((found for node in holders for found in _attributes(node)), MAX_SETTINGS)
+        return self.found | {path: setting for path, setting in attributes if path not in self.found}
 
     def _variables(self) -> Iterator[tuple[str, Any, str]]:
         for node in self._scan.nodes:
@@ -92,9 +138,9 @@ class _Reader:
                 kind = TURN if name in scope.targets else SETTING if name in scope.arguments else VALUE * is_read
                 yield slots.join(node.path, key), value, kind
 
-    def _note(self, path: str, kind: str, shown: Any) -> None:
+    def _note(self, path: str, kind: str, setting: Any) -> None:
         if kind != _UNREAD and self.found.get(path, (VALUE,))[0] in (VALUE, DATA):
-            self.found[path] = kind, shown
+            self.found[path] = kind, setting
 
     def _visit(self, path: str, value: Any, kind: str) -> Iterable[tuple[str, Any, str]]:
         """Notes a value, or returns what is inside it."""
@@ -111,7 +157,7 @@ class _Reader:
             return self._held_by_iterator(node, kind)
         if (config := ask(Adapter.settings, value)) is not None:
             for name, item in config.items():
-                self._note(f"{node.path}.{name}", SETTING, _shown(item))
+                self._note(f"{node.path}.{name}", SETTING, shown(item))
             return ()
         return self._places(node, kind) if type(value) is not types.FunctionType else ()
 
@@ -121,12 +167,12 @@ class _Reader:
             return
         for name, value in live.arguments(node.content[1]).items():
             if is_atom(value) and not is_clock_reading(value):
-                self._note(f"{node.path}.{name}", DATA, _shown(value))
+                self._note(f"{node.path}.{name}", DATA, shown(value))
         yield from ((path, item, VALUE) for path, item in node.links.items() if not callable(item))
 
     def _note_plain(self, path: str, value: Any, kind: str) -> None:
         if not is_clock_reading(value):
-            self._note(path, kind, _shown(value))
+            self._note(path, kind, shown(value))
         elif kind != _UNREAD and is_stamped_output(value):  # out = f"runs/{datetime.now():%H%M}"
             self.stamped.setdefault(str(value), path)
 
@@ -170,10 +216,21 @@ def read_settings(scan: Scan, tracker: Tracker) -> tuple[Settings, list[str]]:
     ]
 
 
+def _attributes(node: Node) -> Iterator[tuple[str, tuple[str, Any]]]:
+    for key, value in node.slots.items():
+        numbers = value if type(value) is list and len(value) < 100 else [value]
+        if all(type(it) in (bool, int, float) and not is_clock_reading(it) for it in numbers) and numbers:
+            yield slots.join(node.path, key), (ATTRIBUTE, shown(value))
+
+
+def _is_a_layer(node: Node) -> bool:
+    return node.owner is not None and node.handler is not None and node.handler.role is Role.WEIGHTS
+
+
 def object_settings(node: Node) -> Settings:
-    settings = node.handler.settings() if node.handler else {}
+    settings = node.handler.settings() if node.handler and not _is_a_layer(node) else {}
     kind = SHAPE if node.handler and node.handler.role is Role.DATA else OBJECT
-    return {f"{node.path}.{name}": (kind, _shown(value)) for name, value in settings.items()}
+    return {f"{node.path}.{name}": (kind, shown(value)) for name, value in settings.items()}
 
 
 @dataclass
@@ -182,7 +239,8 @@ class Difference:
     kind: str
     saved: Any
     found: Any
-    saved_wins: bool
+    #: The checkpoint has a value for it.
+    is_restored: bool
 
     @property
     def is_data(self) -> bool:
@@ -191,25 +249,21 @@ class Difference:
     def plainly(self) -> str:
         if self.is_data:
             return f"the data in {self.path} differs from the first run's"
-        return f"{self.path} was {self.saved} and is {self.found}"
-
-    def __str__(self) -> str:
-        winner = f"the saved {self.saved} replaces" if self.saved_wins else "the run goes on with"
-        return f"{self.path} was {self.saved}; {winner} the program's {self.found}"
+        return f"{self.path} was {_readable(self.saved)} and is {_readable(self.found)}"
 
 
 def compare_settings(saved: Settings, found: Settings, restored: set[str]) -> list[Difference]:
     """`restored` holds the paths that the checkpoint overwrites anyway."""
-    differences = (
-        Difference(path, kind, saved[path][1], value, kind == OBJECT or path in restored)
+    return [
+        Difference(path, kind, saved[path][1], value, kind == OBJECT or path.removesuffix("[...]") in restored)
         for path, (kind, value) in found.items()
-        if path in saved and saved[path][1] != value
-    )
-    return [it for it in differences if not (it.is_data and it.path.removesuffix("[...]") in restored)]
+        if path in saved and not is_same(saved[path][1], value)
+    ]
 
 
 def refuse_reuse(directory: str, changes: list[Difference]) -> None:
     """For a finished run: raises if the changes show that another job uses its directory, or that one may."""
+    changes = [change for change in changes if change.kind != ATTRIBUTE]
     remedy = (
         "Give each job of a sweep or a k-fold its own directory, or list a setting that does not matter in ignore=."
     )

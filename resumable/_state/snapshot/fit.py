@@ -30,9 +30,10 @@ def counterpart(tracker: Tracker, record: Record) -> Any:
     return known.value() if known else None
 
 
-def _refusal(path: str, difference: str, name: str) -> ResumeError:
+def refusal(path: str, difference: str, name: str, may_be_renamed: bool = False) -> ResumeError:
+    renaming = f"If it has another name now, pass renamed={{{path!r}: 'NEW'}}. Else undo" if may_be_renamed else "Undo"
     return ResumeError(
-        f"cannot restore {path}: {difference}. Undo the change to the program, "
+        f"cannot restore {path}: {difference}. {renaming} the change to the program, "
         f"leave it out with ignore=[{name!r}], or use a new directory.",
         page="program-changed",
     )
@@ -43,7 +44,7 @@ def check_object(name: str, handler: Handler, tree: Tree, catalog: Catalog | Non
         with Decoder(catalog or Catalog(), borrow=True).disarmed() as decoder:
             handler.check(decoder.decode(tree))
     except Mismatch as mismatch:
-        raise _refusal(f"{name}.{mismatch.where}".rstrip("."), str(mismatch), name) from None
+        raise refusal(f"{name}.{mismatch.where}".rstrip("."), str(mismatch), name) from None
 
 
 def check_scope(scope: Scope | None, record: Record, ignore: Ignored) -> None:
@@ -51,7 +52,7 @@ def check_scope(scope: Scope | None, record: Record, ignore: Ignored) -> None:
         path = slots.join(record.path, ("name", variable))
         if not ignore.matches(path) and not (scope and scope.has(variable)):
             missing = "none of that name" if scope else f"no {record.path} around the loop"
-            raise _refusal(path, f"the checkpoint has this variable, the program has {missing}", path)
+            raise refusal(path, f"the checkpoint has this variable, the program has {missing}", path, True)
 
 
 def check_program(saved: RankRecord, tracker: Tracker, scan: Scan, ignore: Ignored) -> None:
@@ -74,7 +75,7 @@ def _refuse_new_objects(saved: RankRecord, scan: Scan) -> None:
         was_in_reach = not node.is_bystander and (saved.format != 1 or len(node.head) == 2)
         was_in_reach &= saved.format is None or not _is_under_an_iterator(node)
         if was_in_reach and first_objects.isdisjoint(node.aliases) and handler.role <= Role.PLAIN and handler.state():
-            raise _refusal(node.path, f"the checkpoint has nothing, the program has a {node.type_name}", node.path)
+            raise refusal(node.path, f"the checkpoint has nothing, the program has a {node.type_name}", node.path)
 
 
 def _is_under_an_iterator(node: Node | None) -> bool:
@@ -90,26 +91,26 @@ def _check_replaced(record: Record, tracker: Tracker) -> None:
         difference = (
             f"the saved run set it up as {record.was}, the program has {first.form if first else 'no such array'}"
         )
-        raise _refusal(record.path, difference, re.split(r"[.\[]", record.path)[0])
+        raise refusal(record.path, difference, re.split(r"[.\[]", record.path)[0])
 
 
 def _check_node(record: Record, tracker: Tracker, scan: Scan, ignore: Ignored) -> None:
     path, node = record.path, scan.node(counterpart(tracker, record))
     if node is None:
-        raise _refusal(path, f"the checkpoint has a {record.type}, the program has nothing", path)
+        raise refusal(path, f"the checkpoint has a {record.type}, the program has nothing", path, True)
     # A model's class may differ, since its state is checked key by key.
     is_like = node.handler is not None and node.handler.role is Role.WEIGHTS
     if node.type_name != record.type and not is_like:
-        raise _refusal(path, f"the checkpoint has a {record.type}, the program has a {node.type_name}", path)
+        raise refusal(path, f"the checkpoint has a {record.type}, the program has a {node.type_name}", path)
     if record.was is None:
         _check_state(record, node, tracker.catalog)
     elif record.was and record.was != digests.layout(node):
         _check_state(record, node, tracker.catalog)  # this often raises a more precise error than the one below
-        raise _refusal(path, "the program sets it up with another structure than it did", path)
+        raise refusal(path, "the program sets it up with another structure than it did", path)
     for attribute in record.had:
         place = f"{path}.{attribute}"
         if not _has(node, attribute, scan) and not ignore.matches(place):
-            raise _refusal(place, "the checkpoint has this attribute, the program has none", place)
+            raise refusal(place, "the checkpoint has this attribute, the program has none", place, True)
 
 
 def _check_state(record: Record, node: Node, catalog: Catalog) -> None:
@@ -117,7 +118,7 @@ def _check_state(record: Record, node: Node, catalog: Catalog) -> None:
         check_object(record.path, node.handler, record.state, catalog)
     saved = whole_of(record)
     if isinstance(saved, Array) and node.array and not node.array.fits(saved):
-        raise _refusal(record.path, f"the checkpoint has {saved}, the program has {node.array}", record.path)
+        raise refusal(record.path, f"the checkpoint has {saved}, the program has {node.array}", record.path)
 
 
 def _has(node: Node | None, attribute: str, scan: Scan) -> bool:

@@ -2,6 +2,7 @@
 
 from itertools import count
 
+from resumable._storage.directory.history import HISTORY
 from resumable._storage.directory.identity import ID, NOTES
 from resumable._storage.directory.ownership import INCOMPLETE
 from resumable._storage.directory.status import STATUS
@@ -24,7 +25,7 @@ def set_run_aside(store: Store) -> str | None:
     target = next(f"{SET_ASIDE}/{name}" for number in count(1) if (name := f"{_PREFIX}{number}") not in taken)
     for folder in folders:
         volume.move(folder, f"{target}/{folder}")
-    for file in set(store.listing("")) & {ID, NOTES, STATUS, INCOMPLETE}:
+    for file in set(store.listing("")) & {ID, NOTES, STATUS, HISTORY, INCOMPLETE}:
         if folders:
             store.put(f"{target}/{file}", store.file("", file, _MOST_BYTES).tobytes())
         volume.remove(file)

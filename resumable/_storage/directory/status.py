@@ -12,6 +12,7 @@ from resumable._arrays import PAGE
 from resumable._credentials.known import hide
 from resumable._errors import MALFORMED, Damaged, ResumeError, notify
 from resumable._progress import Progress
+from resumable._storage.directory.history import HISTORY
 from resumable._storage.directory.identity import ID
 from resumable._storage.directory.ownership import PREFIX
 from resumable._storage.directory.store import Store
@@ -36,11 +37,12 @@ class Status:
         self._store = store
         self._thread: threading.Thread | None = None
         self._has_failed = False
+        self._history = ""
         self.failure: str | None = None
         #: Set once another job has taken the directory over.
         self.refusal: ResumeError | None = None
 
-    def post(self, state: str, progress: list[Progress]) -> None:
+    def post(self, state: str, progress: list[Progress], history: str = "") -> None:
         """Writes the status in a thread, and waits for the write only if `state` is other than "running"."""
         if self._thread is not None and self._thread.is_alive():
             if state == "running":
@@ -48,20 +50,30 @@ class Status:
             self._thread.join()
         status = {"state": state, "updated": time.time(), "progress": [loop.to_dict() for loop in progress]}
         text = json.dumps(status | {"failure": self.failure and hide(self.failure)[:1000]}).encode()
-        self._thread = threading.Thread(target=self._write, args=[text], name="resumable-status")
+        self._thread = threading.Thread(target=self._write, args=[text, history], name="resumable-status")
         self._thread.start()
         if state != "running":
             self._thread.join()
 
-    def _write(self, text: bytes) -> None:
+    def _write(self, text: bytes, history: str) -> None:
         try:
             self._put(text + b" " * (-len(text) % PAGE))
+            if history != self._history:
+                self._put_history(history)
         except ResumeError as error:
             self.refusal = error
         except OSError as error:  # no reason to stop training
             if not self._has_failed:
                 notify(f"could not update {self._store}/{STATUS}: {error}")
             self._has_failed = True
+
+    def _put_history(self, history: str) -> None:
+        try:
+            self._store.put(HISTORY, history.encode(), durable=False)
+            self._history = history
+        except OSError as error:
+            if not is_out_of_room(error):  # which a save tells of
+                raise
 
     def _put(self, text: bytes) -> None:
         try:

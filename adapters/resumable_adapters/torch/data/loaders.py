@@ -1,12 +1,14 @@
 """`DataLoader`: a position within a pass, and what persistent workers carry between passes."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from resumable.adapter import Handler, Role, Skip, Source, StatefulSource, source_for
-from resumable_adapters.torch.data import workers
+from resumable.adapter import Handler, Moved, Role, Skip, Source, StatefulSource, source_for
+from resumable_adapters.torch.data import shares, workers
 
 _PARTS = ("dataset", "sampler", "batch_sampler", "generator", "collate_fn")
 
@@ -63,8 +65,12 @@ class LoaderHandler(Handler):
                 self.target.load_state_dict({})  # which drops that iterator
             return
         saved, kept = state["workers"], workers.kept_iterator(self.target)
-        if state["shape"] != _shape(self.target) or not _is_persistent(self.target):
-            return  # reported with the settings
+        if not _is_persistent(self.target):
+            return
+        if state["shape"] != _shape(self.target):  # which is told with the settings
+            if kept is None and saved is not None:
+                workers.plan(self.target, workers.position_of_others(saved, saved["done"]))
+            return
         if isinstance(kept, workers.Workers) and saved is not None:
             now = kept.position()
             if (now["passes"], now["done"]) == (saved["passes"], saved["done"]):
@@ -81,7 +87,8 @@ class LoaderHandler(Handler):
         return "torch", ["loader", {name: value for name, value in vars(self.target).items() if name not in _PARTS}]
 
     def settings(self) -> dict[str, Any]:
-        return {name.replace(" ", "_"): value for name, value in _shape(self.target).items()}
+        shape = _shape(self.target) | shares.share(self.target)
+        return {name.replace(" ", "_"): value for name, value in shape.items() if name != "order"}
 
     def concerns(self) -> list[str]:
         return _concerns(self.target)
@@ -140,19 +147,47 @@ class _Replayed(Source):
         return _shape(self.iterable) | super().shape()
 
 
+@contextmanager
+def _drawing_as_then(loader: DataLoader[Any], position: dict[str, Any]) -> Iterator[None]:
+    """`iter` draws a seed for workers, just before the sampler draws. It did not in a later pass of persistent ones."""
+    generator = loader.generator or torch.default_generator
+    state = generator.get_state()
+    yield
+    if position["passes"] > 1:
+        generator.set_state(state)
+
+
 class _Indexed(_Replayed):
     """Skips indices, so that no skipped sample is loaded."""
 
     _iterator: Any = None
+    #: Without workers, what is still needed of the position that this pass had with some.
+    _moved_to: Any = None
 
     def open(self) -> Iterator[Any]:
         self._iterator = super().open()
         return self._iterator  # type: ignore[no-any-return]
 
     def position(self) -> Any:
-        return self._iterator.position() if isinstance(self._iterator, workers.Workers) else None
+        return self._iterator.position() if isinstance(self._iterator, workers.Workers) else self._moved_to
+
+    def shape(self) -> dict[str, Any]:
+        found = shares.share(self.iterable)
+        return super().shape() | {"ranks": found["ranks"], "order": found["order"], "own batch": found["batch size"]}
+
+    def moved(self, shape: dict[str, Any], index: int, position: Any, ranks: tuple[int, int]) -> Moved | None:
+        found = shares.moved(shape, self.shape(), index, ranks)
+        if found is None or workers.have_changed_their_data(position):
+            return None
+        return found._replace(position=workers.position_of_others(position, found.done))
 
     def reopen(self, index: int, position: Any, skip: Skip) -> Iterator[Any]:
+        if position is not None and not self.iterable.num_workers:
+            self._moved_to = position
+            with _drawing_as_then(self.iterable, position):
+                self.open()
+            skip(workers.indices(self._iterator), index)
+            return self._iterator  # type: ignore[no-any-return]
         if position is not None:
             workers.plan(self.iterable, position, skip)
             return self.open()
@@ -172,6 +207,9 @@ class _Indexed(_Replayed):
 
 class _Counted(_Indexed):
     """torchdata's loader over a sampler that has no state."""
+
+    def moved(self, shape: dict[str, Any], index: int, position: Any, ranks: tuple[int, int]) -> Moved | None:
+        return None if shape["workers"] else shares.moved(shape, self.shape(), index, ranks)
 
     def reopen(self, index: int, position: Any, skip: Skip) -> Iterator[Any]:
         skip(workers.counted_indices(self.open()), index)

@@ -94,7 +94,11 @@ class Workers(_MultiProcessingDataLoaderIter):
     ) -> None:
         """If it `is_taken_up`, the workers are sent the batches that were in flight, and no others."""
         mid_pass, self._skip_items = skip is not None, skip
-        self._ahead = (loader.prefetch_factor or 0) * loader.num_workers
+        self._are_others = saved is not None and saved.get("are_others", False)
+        twin = copy(loader)
+        if saved is not None and is_taken_up:  # an iterator that the program holds keeps the workers that it had
+            vars(twin).update(zip(("num_workers", "prefetch_factor"), saved.get("workers", ())))
+        self._ahead = (twin.prefetch_factor or 0) * twin.num_workers
         self._seed = saved["seed"] if saved else None
         # By worker, its state after the batches handed out.
         self._states: dict[int, Any] = dict(saved["states"]) if saved else {}
@@ -103,7 +107,6 @@ class Workers(_MultiProcessingDataLoaderIter):
         self._passes = self._skip = self._rotation = 0
         self._replacements: deque[Any] = deque()
         self._is_mapped = not isinstance(loader.dataset, IterableDataset)
-        twin = copy(loader)
         self.keep_loader(loader)
         outdated = saved.get("outdated", {}) if saved else {}
         self._outdated = carried.Outdated(_roots(loader.dataset, loader.collate_fn), outdated)
@@ -212,7 +215,10 @@ class Workers(_MultiProcessingDataLoaderIter):
 
     def _next_index(self) -> Any:
         skip, rotation, self._skip, self._rotation = self._skip, self._rotation, 0, 0
-        if self._skip_items is not None and (skip or self._replacements):
+        if self._skip_items is not None and self._are_others:
+            self._skip_items(indices(self), skip)
+            self._skip_items = None
+        elif self._skip_items is not None and (skip or self._replacements):
             # As in the first pass: some are drawn ahead, and then one for each batch that is handed out.
             deque(islice(indices(self), self._ahead), 0)
             self._skip_items(indices(self), skip)
@@ -262,7 +268,20 @@ class Workers(_MultiProcessingDataLoaderIter):
             "seed": self._seed,
             "states": dict(sorted(states.items())),
             "in_flight": list(self._in_flight),
+            "workers": [self._num_workers, self._prefetch_factor],
         }
+
+
+def have_changed_their_data(position: dict[str, Any] | None) -> bool:
+    states = position["states"].values() if position else ()
+    return any(state.get("changes", {}).get("values") for state in states)
+
+
+def position_of_others(position: dict[str, Any] | None, done: int) -> dict[str, Any]:
+    """For new workers that take a pass over. Their seed is not the first ones', whose draws they would repeat."""
+    fresh: dict[str, Any] = {"passes": 1, "seed": None, "outdated": {}} | (position or {})
+    seed = None if fresh["seed"] is None else (fresh["seed"] + 1_000_003 * done) % 2**63
+    return fresh | {"done": done, "seed": seed, "states": {}, "in_flight": [], "are_others": True}
 
 
 def _stop_watching(held: Callable[[], Any]) -> None:

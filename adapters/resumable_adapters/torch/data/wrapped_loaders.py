@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Any
 
-from resumable.adapter import Skip, Source, source_for
+from resumable.adapter import Moved, Skip, Source, source_for
 from resumable_adapters.patch import replaced
 from resumable_adapters.torch.data import loaders
 
@@ -116,3 +116,9 @@ class WrappedLoader(Source):
 
     def shape(self) -> dict[str, Any]:
         return self._inner.shape() | super().shape()
+
+    def moved(self, shape: dict[str, Any], index: int, position: Any, ranks: tuple[int, int]) -> Moved | None:
+        if position is None or self.loads_everything or shape["length"] is None:
+            return None
+        found = self._inner.moved(shape, index, position["inner"], ranks)
+        return found and found._replace(position={"pulls": found.done, "inner": found.position})

@@ -1,0 +1,91 @@
+"""A resume with another number of ranks or workers, or another batch size: whether it may go on, and with what."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+from resumable._consent import refuse_inexact
+from resumable._cpython.looking import defines
+from resumable._engine.resuming.replay import SAME_SIZE, refuse_change
+from resumable._errors import listed
+from resumable._protocols import Role
+from resumable._records import ObjectRecord, RankRecord, SavedState, ScopeRecord, Settings, Tree, map_arrays
+from resumable._state.base import slots
+from resumable._state.changes.settings import SHAPE, Difference
+from resumable._state.codec.tree import Decoder, tree_digest
+from resumable._state.scan.graph import Scan
+
+#: The settings of a data source by which a position can move. See `Handler.settings`.
+WORKERS, BATCH_SIZE, RANKS = "workers", "batch_size", "ranks"
+_SAME_BATCH = "Keep the global batch, which is a loader's batch size times the ranks that share it, or undo the change."
+
+
+def check_sizes(saved: RankRecord, found: Settings, changes: list[Difference], ranks: tuple[int, int]) -> bool:
+    """Refuses what would change the samples of a step. Returns whether any rank gets other batches now."""
+    by_source: defaultdict[str, dict[str, Difference]] = defaultdict(dict)
+    for change in (change for change in changes if change.kind == SHAPE):
+        source, _, name = change.path.rpartition(".")
+        by_source[source][name] = change
+    loops = [loop for loop in saved.history.values() if loop.data is not None]
+    training = tuple(f"{loop.data}." for loop in [it for it in loops if it.trains] or loops)
+    kept = {source for source in by_source if _keeps_its_steps(source, saved.settings, found, ranks)}
+    fed = [source for source in by_source if f"{source}.".startswith(training)]
+    if ranks[0] != ranks[1] and not kept.intersection(fed if training else kept):
+        cause = f"the checkpoint's world size is {ranks[0]}, and now it is {ranks[1]}"
+        refuse_inexact(cause, _SAME_BATCH, page="size-changed")
+        return True
+    for source in fed:
+        free = (WORKERS, BATCH_SIZE, RANKS) if source in kept else (WORKERS,)
+        for change in (change for name, change in by_source[source].items() if name not in free):
+            refuse_change(change.path, change.saved, change.found)
+    return ranks[0] != ranks[1] or any(by_source[source].keys() - {WORKERS} for source in fed)
+
+
+def _keeps_its_steps(source: str, saved: Settings, found: Settings, ranks: tuple[int, int]) -> bool:
+    sizes, shares = (
+        [it.get(f"{source}.{name}", (SHAPE, None))[1] for it in (saved, found)] for name in (BATCH_SIZE, RANKS)
+    )
+    return tuple(shares) == ranks and None not in sizes and sizes[0] * shares[0] == sizes[1] * shares[1]
+
+
+def refuse_held_iterators(saved: SavedState, scan: Scan) -> None:
+    """One that the program holds goes on with the saved rank's samples, in batches of the saved size."""
+    paths = {record.path for record in saved.nodes}
+    iterators = (node for node in scan.nodes if defines(type(node.value), "__next__") and node.path in paths)
+    if held := [node.path for node in iterators if node.handler is None or node.handler.role is Role.DATA]:
+        cause = f"the iterator {listed(held[:1])} cannot be shared out in another way than it was at the save"
+        refuse_inexact(cause, SAME_SIZE, page="size-changed")
+
+
+def join_ranks(ranks: list[RankRecord], scan: Scan) -> None:
+    """Each new rank has got one old rank's state. Where those differed in what matters, that is combined or refused."""
+    by_rank = [{it.path: it.state for it in rank.now.nodes if isinstance(it, ObjectRecord)} for rank in ranks]
+    for node, handler in scan.objects():
+        for key in handler.joint_keys():
+            trees = [_entry(states[node.path], key) for states in by_rank if node.path in states]
+            if len(set(map(tree_digest, trees))) < 2 or any(map(has_shards, trees)):
+                continue
+            if not handler.join(key, [Decoder(on_host=True).decode(tree) for tree in trees]):
+                cause = f"the saved ranks each had their own {key} in {node.path}, which other ranks cannot take over"
+                refuse_inexact(cause, SAME_SIZE, page="size-changed")
+
+
+def _entry(state: Tree, key: str) -> Tree:
+    return dict(zip(*state["dict"])).get(key)
+
+
+def has_shards(tree: Any) -> bool:
+    arrays: dict[Any, Any] = {}
+    map_arrays(tree, lambda array: arrays.setdefault(array, array))
+    return any("shard" in array.meta for array in arrays)
+
+
+def own_values(ranks: list[RankRecord]) -> list[str]:
+    """The paths of the plain variables that differed from rank to rank, such as a sum of losses."""
+    seen: defaultdict[str, set[Any]] = defaultdict(set)
+    for record in (record for rank in ranks for record in rank.now.nodes if isinstance(record, ScopeRecord)):
+        for place, tree in record.slots:
+            if type(tree) in (int, float):
+                seen[slots.join(record.path, place)].add(tree)
+    return [path for path, values in seen.items() if len(values) > 1]
