@@ -95,6 +95,7 @@ IMPORTS = {
         "transformers.models.auto.tokenization_auto",
         "transformers.models.bert.modeling_bert",
     ],
+    "transformer ranks": ["torch._dynamo", "transformers.trainer"],
     "transformers": ["torch._dynamo", "transformers.trainer", "transformers.models.gpt2.modeling_gpt2"],
     "trl": ["torch._dynamo", "trl.trainer.sft_trainer", "transformers.models.gpt2.modeling_gpt2", "peft"],
     "lightning": ["torch._dynamo", "lightning.pytorch"],
@@ -124,7 +125,7 @@ def _server(imports):
     atexit.register(shutil.rmtree, compiled)
     caching = {"JAX_COMPILATION_CACHE_DIR": compiled, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     env = os.environ | ENVIRONMENT | caching | variables
-    server = subprocess.Popen(ISOLATED * (imports == "ranks") + command, env=env, **pipes)
+    server = subprocess.Popen(ISOLATED * imports.endswith("ranks") + command, env=env, **pipes)
     atexit.register(server.communicate)
     return server
 
@@ -196,10 +197,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start(size, argv, cwd, env=None, **options):
+def start(size, argv, cwd, env=None, imports="ranks", **options):
     """The ranks of a job."""
     world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)} | dict(env or {})
-    return [Child(argv, cwd, "ranks", world | {"RANK": str(rank)}, **options) for rank in range(size)]
+    return [Child(argv, cwd, imports, world | {"RANK": str(rank)}, **options) for rank in range(size)]
 
 
 def finish(ranks):

@@ -23,6 +23,8 @@ class Followed(NamedTuple):
     library: str
     unsaved: frozenset[str]
     before_a_look: Callable[[dict[str, Any]], None]
+    sizes: Callable[[dict[str, Any]], dict[str, int]]
+    share_anew: Callable[[dict[str, Any], int], dict[str, Any] | None]
 
 
 #: By their wrapped code, while the library trains.

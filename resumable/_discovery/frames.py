@@ -29,7 +29,8 @@ class Locals(Scope):
         packed = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
         count = code.co_argcount + code.co_kwonlyargcount + packed
         self.arguments = frozenset(code.co_varnames[:count] + code.co_freevars)
-        self._unsaved = followed_code[code].unsaved if code in followed_code else frozenset()
+        self.library = followed_code.get(code)
+        self._unsaved = self.library.unsaved if self.library else frozenset()
 
     def read(self) -> dict[str, Any]:
         return {name: value for name, value in read_locals(self._frame).items() if name not in self._unsaved}

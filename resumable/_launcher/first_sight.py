@@ -42,6 +42,8 @@ class _Sight(msgspec.Struct):
     made: list[Made] = []
     #: What was in a folder before set-up made its own there, whose name may follow from that.
     before_ours: dict[bytes, set[bytes]] = {}
+    #: What was in a folder that set-up wrote in first, and listed then.
+    listed: dict[bytes, set[bytes]] = {}
     stamps: dict[str, list[Any]] = {}
     loops_began: float = 0
 
@@ -61,6 +63,7 @@ class FirstSight:
         self._sight = self._stored() if self._is_resume else _Sight()
         #: What a first launch has looked at: each path with its entries, which are None if it was missing.
         self._looks: dict[bytes, set[bytes] | None] = {}
+        self._listed: dict[bytes, set[bytes] | None] = {}
         self._hidden: dict[bytes, None] = {}
         self._began = started_at()
         self._process: int | None = None
@@ -156,17 +159,26 @@ class FirstSight:
 
     def _lists(self, folder: bytes, name: str | bytes) -> bool:
         path = os.path.join(folder, os.fsencode(name))
+        is_new = os.fsencode(name) not in self._sight.listed.get(folder, {os.fsencode(name)})
+        if self._is_resume and is_new and not self._is_this_launchs(path):
+            self._hidden[path] = None
+            return False
         return not (path in self._to_make or self._is_later_than_ours(path) or self._hides(path))
 
     def _listdir(self, call: Callable[[], Any], folder: bytes) -> list[Any]:
-        self._note(folder)
+        self._note_listing(folder)
         return [name for name in call() if self._lists(folder, name)]
 
     def _scandir(self, call: Callable[[], Any], folder: bytes) -> Any:
-        self._note(folder)
+        self._note_listing(folder)
         if not self._is_resume:
             return call()
         return _Entries(call(), lambda entry: self._lists(folder, entry.name))
+
+    def _note_listing(self, folder: bytes) -> None:
+        self._note(folder)
+        if not self._is_resume and folder in self._looks and folder not in self._listed:
+            self._listed[folder] = _entries(folder)
 
     def _note(self, path: bytes, is_missing: bool = False) -> None:
         if not self._is_resume and len(self._looks) < MOST_PLACES and path not in self._looks:
@@ -219,6 +231,8 @@ class FirstSight:
                 sight.missing.add(path)
             elif now is not None and len(now) <= MOST_ENTRIES and path not in written_in and now == (before or set()):
                 sight.folders[path] = now
+            elif now is not None and len(now) <= MOST_ENTRIES and now == self._listed.get(path):
+                sight.listed[path] = now
             elif self._has_gained_only_our_folders(path, before or set(), now or set()):
                 sight.before_ours[path] = before or set()
         return sight

@@ -75,7 +75,7 @@ def _wrapping_loops(library: Library, has_bars: bool) -> Iterator[bool]:
     found = next(filter(None, map(wrapped_functions, library.shapes())), {})
     if not found:
         _tell_unknown(library)
-    followed = Followed(library.name, library.unsaved, library.before_a_look)
+    followed = Followed(library.name, library.unsaved, library.before_a_look, library.sizes, library.share_anew)
     with ExitStack() as stack:
         if HOOK not in vars(builtins):
             stack.enter_context(Hook(lambda: None, has_bars).installed())

@@ -43,12 +43,12 @@ class Editing:
             refuse_inexact(cause, _CONFLICT, page="setting-changed")
         for change in merged.conflicts + merged.kept:
             self._program.settings[change.path] = self._saved[change.path]
-        kept = [change for change in merged.kept if tells and not change.is_data and change.kind != ATTRIBUTE]
+        kept = [change for change in merged.kept if tells and change.kind != ATTRIBUTE]
         for change in [change for change in kept if change.kind != VALUE][:_MOST_TOLD]:
             warn(f"{change.plainly()} as the program sets it up, but the saved value holds", page="setting-changed")
         taken = sorted(merged.taken, key=lambda it: (not it[1], it[0].kind in (VALUE, OBJECT, ATTRIBUTE)))
         said = [outcome or change.plainly() for change, outcome in taken]
-        said += [f"{change.plainly()} at set-up, and goes on as saved" for change in kept if change.kind == VALUE]
+        said += [f"{change.plainly()} at set-up, but goes on as saved" for change in kept if change.kind == VALUE]
         return list(dict.fromkeys(said))
 
 

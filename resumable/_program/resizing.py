@@ -5,19 +5,24 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
+from msgspec.structs import replace
+
 from resumable._consent import refuse_inexact
 from resumable._cpython.looking import defines
 from resumable._engine.resuming.replay import SAME_SIZE, refuse_change
 from resumable._errors import listed
 from resumable._protocols import Role
-from resumable._records import ObjectRecord, RankRecord, SavedState, ScopeRecord, Settings, Tree, map_arrays
+from resumable._records import ObjectRecord, RankRecord, Record, SavedState, ScopeRecord, Settings, Tree, map_arrays
 from resumable._state.base import slots
-from resumable._state.changes.settings import SHAPE, Difference
+from resumable._state.base.ignoring import Ignored
+from resumable._state.changes.settings import SHAPE, TRAINER, Difference
+from resumable._state.changes.tracker import Tracker
 from resumable._state.codec.tree import Decoder, tree_digest
 from resumable._state.scan.graph import Scan
+from resumable._state.snapshot.fit import counterpart
 
 #: The settings of a data source by which a position can move. See `Handler.settings`.
-WORKERS, BATCH_SIZE, RANKS = "workers", "batch_size", "ranks"
+WORKERS, BATCH_SIZE, RANKS, ACCUMULATED = "workers", "batch_size", "ranks", "accumulated"
 _SAME_BATCH = "Keep the global batch, which is a loader's batch size times the ranks that share it, or undo the change."
 
 
@@ -29,6 +34,7 @@ def check_sizes(saved: RankRecord, found: Settings, changes: list[Difference], r
         by_source[source][name] = change
     loops = [loop for loop in saved.history.values() if loop.data is not None]
     training = tuple(f"{loop.data}." for loop in [it for it in loops if it.trains] or loops)
+    training = (f"{TRAINER}.",) if f"{TRAINER}.{RANKS}" in found else training
     kept = {source for source in by_source if _keeps_its_steps(source, saved.settings, found, ranks)}
     fed = [source for source in by_source if f"{source}.".startswith(training)]
     if ranks[0] != ranks[1] and not kept.intersection(fed if training else kept):
@@ -36,7 +42,7 @@ def check_sizes(saved: RankRecord, found: Settings, changes: list[Difference], r
         refuse_inexact(cause, _SAME_BATCH, page="size-changed")
         return True
     for source in fed:
-        free = (WORKERS, BATCH_SIZE, RANKS) if source in kept else (WORKERS,)
+        free = (WORKERS, BATCH_SIZE, RANKS, ACCUMULATED) if source in kept else (WORKERS,)
         for change in (change for name, change in by_source[source].items() if name not in free):
             refuse_change(change.path, change.saved, change.found)
     return ranks[0] != ranks[1] or any(by_source[source].keys() - {WORKERS} for source in fed)
@@ -47,6 +53,47 @@ def _keeps_its_steps(source: str, saved: Settings, found: Settings, ranks: tuple
         [it.get(f"{source}.{name}", (SHAPE, None))[1] for it in (saved, found)] for name in (BATCH_SIZE, RANKS)
     )
     return tuple(shares) == ranks and None not in sizes and sizes[0] * shares[0] == sizes[1] * shares[1]
+
+
+def without_what_differs(saved: SavedState, sources: list[str], tracker: Tracker) -> SavedState:
+    """On other ranks a loader may have other samplers. Set-up code and the replay give those all that they need."""
+    if not sources:
+        return saved
+    inside = tuple(f"{source}." for source in sources)
+
+    def is_gone(record: Record) -> bool:
+        is_inside = record.old and record.path.startswith(inside)
+        return is_inside and type(counterpart(tracker, record)).__qualname__ != record.type
+
+    gone = {record.name for record in saved.nodes if is_gone(record)}
+    recorded = {record.name for record in saved.nodes}
+
+    def leads_nowhere(tree: Tree) -> bool:
+        name = tree.get("ref", "") if type(tree) is dict else ""
+        return name in gone or (name.startswith(inside) and name not in recorded and tracker.find(name) is None)
+
+    kept = (record for record in saved.nodes if record.name not in gone)
+    nodes = [replace(it, slots=[slot for slot in it.slots if not leads_nowhere(slot[1])]) for it in kept]
+    return replace(saved, nodes=nodes)
+
+
+def shared_anew(saved: SavedState, scan: Scan, done: int) -> SavedState:
+    """Lets a library bring its data to the save point. The state then lacks the variables that it has set."""
+    scope = next((scope for scope in reversed(scan.reach.scopes) if scope.library), None)
+    values = scope.library.share_anew(scope.read(), done) if scope and scope.library else None
+    if scope is None or not values:
+        return saved
+    for name, value in values.items():
+        scope.write(name, value)
+    paths = Ignored(slots.join(scope.label, ("name", name)) for name in values)
+
+    def without_them(record: Record) -> Record:
+        is_theirs = isinstance(record, ScopeRecord) and record.name == scope.name
+        return (
+            replace(record, slots=[slot for slot in record.slots if slot[0][1] not in values]) if is_theirs else record
+        )
+
+    return replace(saved, nodes=[without_them(record) for record in saved.nodes if not paths.covers(record.path)])
 
 
 def refuse_held_iterators(saved: SavedState, scan: Scan) -> None:

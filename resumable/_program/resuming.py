@@ -21,7 +21,15 @@ from resumable._program.editing import Editing, refuse_missing_keys, with_new_ac
 from resumable._program.feeding import feeding
 from resumable._program.files.keeper import Files
 from resumable._program.program import Program
-from resumable._program.resizing import check_sizes, has_shards, join_ranks, own_values, refuse_held_iterators
+from resumable._program.resizing import (
+    check_sizes,
+    has_shards,
+    join_ranks,
+    own_values,
+    refuse_held_iterators,
+    shared_anew,
+    without_what_differs,
+)
 from resumable._protocols import Role
 from resumable._records import (
     EarlierLoop,
@@ -33,7 +41,7 @@ from resumable._records import (
     WholeRecord,
 )
 from resumable._state.base import slots
-from resumable._state.base.nodes import Kind, Node
+from resumable._state.base.nodes import Kind
 from resumable._state.changes.orders import put_in_order
 from resumable._state.changes.settings import (
     ATTRIBUTE,
@@ -139,6 +147,7 @@ class ProgramResume(Resume):
         program, scan = self._program, self._take_scan()
         self._refuse_losses()
         self._compare_settings(scan)
+        self.record = replace(self.record, now=self._for_these_sources(self.record.now))
         self._follow_devices(0)
         check_program(self.record, program.tracker, scan, program.ignore)
         if self.is_edited():
@@ -165,10 +174,14 @@ class ProgramResume(Resume):
     def _compare_settings(self, scan: Scan) -> None:
         changes = [it for it in self._changed_settings(scan) if not self._program.ignore.matches(it.path)]
         self._differences = [it for it in changes if it.kind != ATTRIBUTE and not (it.is_data and it.is_restored)]
-        mergeable = [it for it in changes if not it.is_data or _is_one_number(scan.paths.get(it.path))]
+        mergeable = [it for it in changes if not it.is_data]
         self._editing = self._begin_editing(scan, self.record.settings, mergeable)
         ranks = len(self._checkpoint.ranks), self._context.ranks.size
         self._has_other_batches = check_sizes(self.record, self._program.settings, self._differences, ranks)
+
+    def _for_these_sources(self, saved: SavedState) -> SavedState:
+        sources = [it.path.rpartition(".")[0] for it in self._differences if it.kind == SHAPE and self._is_resized]
+        return without_what_differs(saved, sources, self._program.tracker)
 
     def _follow_devices(self, depth: int) -> None:
         """Maps the saved devices to the present ones. It runs at each loop, as the code above may make the model."""
@@ -210,6 +223,7 @@ class ProgramResume(Resume):
         """If the world size has changed, a rank's shards no longer fit. The save's whole tensors stand in for them."""
         if not self._is_resized:
             return past
+        past = self._for_these_sources(past)
         whole = {it.name: it for it in self.record.now.nodes if it.old}
         nodes = [whole.get(it.name) if has_shards(it) else it for it in past.nodes]
         return replace(past, nodes=[it for it in nodes if it is not None])
@@ -220,6 +234,8 @@ class ProgramResume(Resume):
         scan = self._take_scan()
         if self.is_edited():
             self.record = with_new_accumulators(self.record, self._program, scan)
+        if self._has_other_batches:
+            self.record = replace(self.record, now=shared_anew(self.record.now, scan, chain[-1].loop.index))
         restore = self._program.restore(scan, self.record.now)
         restore.feeding, restore.calls_every_load = feeding(chain), self.is_older
         with self._files.arriving(scan), restoring():
@@ -266,11 +282,6 @@ class ProgramResume(Resume):
         if paths:
             cause = f"after the restore, {listed(paths)} is not as {self._checkpoint.name} has it"
             refuse_inexact(cause, _mirroring(saved, paths), page="failed-check")
-
-
-def _is_one_number(node: Node | None) -> bool:
-    """As the rate is that Optax's `inject_hyperparams` keeps in an optimizer's state."""
-    return node is not None and node.array is not None and node.array.is_transient and not node.array.shape
 
 
 def _set_silent(scan: Scan, is_silent: bool) -> None:

@@ -46,5 +46,16 @@ class Library:
         """Calls the entry, with whatever must be patched for that."""
         return entry(trainer, *args, **kwargs)
 
+    def sizes(self, variables: dict[str, Any]) -> dict[str, int]:
+        """A step's `batch_size` on one rank, the batches `accumulated` in it, and the `ranks`. See `share_anew`."""
+        return {}
+
+    def share_anew(self, variables: dict[str, Any], done: int) -> dict[str, Any] | None:
+        """With other sizes, brings the innermost loop's data to where so many steps are done. None if it cannot.
+
+        It returns the values of the variables that depend on the sizes, which a restore then leaves alone.
+        """
+        return None
+
     def before_a_look(self, variables: dict[str, Any]) -> None:
         """Called between two steps, before the program is saved or restored, with those of each loop's function."""

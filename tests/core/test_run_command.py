@@ -51,6 +51,26 @@ SCRIPTS = {
                 continue
             weight += 1
         """,
+    "an iterator over what has only items": """
+        class Sampler:
+            def __getitem__(self, index):
+                self.last = getattr(self, "last", 0) + index + rng.random()
+                return self.last
+        samples = iter(Sampler())
+        for _ in range(8):
+            weight += next(samples)
+            step_done()
+        """,
+    "a library that holds NumPy's global generator": """
+        import numpy as np, sys, types
+        library = sys.modules["statistical"] = types.ModuleType("statistical")
+        library.__file__ = "/site-packages/statistical.py"
+        library.known = [(np.random.mtrand._rand, iter(np.broadcast(1, 2)))]
+        np.random.seed(0)
+        for _ in range(8):
+            weight += np.random.rand() * bool(library)
+            step_done()
+        """,
     "a loop that only calls, after one that adds up": """
         class Machine:
             def __init__(self):
@@ -296,6 +316,9 @@ def test_a_debugger_stops_at_the_users_line_in_a_chosen_loop():
 LOOKING = {
     "by name": "['out/last.txt'] if os.path.exists('out/last.txt') else []",
     "by a pattern": "sorted(glob.glob('out/[0-9]*.txt'))",
+    "beside a copy of its settings": (
+        "os.makedirs('out', exist_ok=True) or shutil.copy('steps.py', 'out') and sorted(glob.glob('out/[0-9]*.txt'))"
+    ),
     "in a folder that it makes": "sorted(map(str, Path('out').iterdir())) if Path('out').is_dir() else []",
 }
 
@@ -305,7 +328,7 @@ def test_a_scripts_own_resume_code_finds_what_it_found_the_first_time(looking):
     write(
         "train.py",
         f"""
-        import glob, logging, os, random
+        import glob, logging, os, random, shutil
         from pathlib import Path
         from steps import step_done
         logging.basicConfig(filename="own.log", filemode="w", level=logging.INFO)
@@ -327,6 +350,14 @@ def test_a_scripts_own_resume_code_finds_what_it_found_the_first_time(looking):
     assert results(last.stdout) == results(plain.stdout) != [] and last.stdout.count("step\n") == 2, last.stderr
     assert "set-up was not shown" in second.stderr and "Warning" not in second.stderr + last.stderr
     assert "result: 6" in launch("--fresh", "train.py").stdout
+
+
+def test_lines_that_set_up_logs_with_the_time_are_there_once():
+    start = "import logging\nlogging.basicConfig(filename='log', format='%(asctime)s %(message)s')\n"
+    loop = "for step in range(5):\n    weight += 1; logging.error(step); step_done()"
+    write("train.py", f"{HEAD}{start}logging.error('header')\n{loop}")
+    assert [launch(*QUICKLY, "train.py", KILL_AT=kill_at).returncode for kill_at in "320"] == [-9, -9, 0]
+    assert [line.split()[-1] for line in Path("log").read_text().splitlines()] == ["header", *"01234"]
 
 
 def test_what_set_up_makes_once_is_not_hidden_from_it():

@@ -31,19 +31,21 @@ def numbers(output):
         ("ddp workers accumulated", (2, 1, 2)),
         ("fsdp", (2, 1, 2, 4)),
         ("accelerate", (2, 1, 2, 4)),
+        ("trainer", (2, 1, 2, 4)),
     ],
     ids=str,
 )
 def test_each_sample_is_seen_once_and_the_weights_differ_only_by_rounding(tmp_path, words, sizes):
-    command = [SCRIPT, *words.split()]
-    _, unbroken = finish(start(2, command, tmp_path / "plain"))
+    command = [TRAINERS / "resized_trainer.py"] if words == "trainer" else [SCRIPT, *words.split()]
+    imports = "transformer ranks" if words in ("trainer", "accelerate") else "ranks"
+    _, unbroken = finish(start(2, command, tmp_path / "plain", imports=imports))
     stops, said = ["0 1", "1 1", "2 1"][: len(sizes) - 1], []
     for size, stop in zip(sizes, [*stops, ""]):
-        codes, output = finish(start(size, [*LAUNCH, *command], tmp_path, {"STOP": stop}))
+        codes, output = finish(start(size, [*LAUNCH, *command], tmp_path, {"STOP": stop}, imports))
         assert set(codes) == {143 if stop else 0}, output
         said.append(output)
     assert all("sums may round otherwise" in output for output in said[1:])
-    assert any(re.search(r"resuming at epoch \d/3, loader [1-5]/6", output) for output in said[1:])
+    assert any(re.search(r"resuming at epoch \d/3, \w+ [1-5]/6", output) for output in said[1:])
     assert samples_by_step("".join(said)) == samples_by_step(unbroken)
     assert numbers(said[-1]) == pytest.approx(numbers(unbroken), abs=1e-4)
 
@@ -53,3 +55,13 @@ def test_another_global_batch_is_refused(tmp_path):
     finish(start(2, [*LAUNCH, script, "ddp"], tmp_path, {"STOP": "1 1"}))
     codes, output = finish(start(1, [*LAUNCH, script, "ddp"], tmp_path))
     assert codes == [1] and "Keep the global batch" in output and "samples" not in output, output
+
+
+def test_a_trainer_goes_on_with_smaller_batches_and_more_accumulation(tmp_path):
+    def run(folder, accumulated, stop=""):
+        env = {"ACCUMULATED": accumulated, "STOP": stop}
+        return finish(start(1, [*LAUNCH, TRAINERS / "resized_trainer.py"], folder, env, "transformer ranks"))[1]
+
+    unbroken, first, second = run(tmp_path / "plain", "1"), run(tmp_path, "1", "1 1"), run(tmp_path, "4")
+    assert samples_by_step(first + second) == samples_by_step(unbroken) and "step 2/6" in second
+    assert numbers(second) == pytest.approx(numbers(unbroken), abs=1e-4)

@@ -7,9 +7,12 @@ from functools import partial
 from inspect import signature
 from typing import Any
 
-from resumable.adapter import Launch, Library, TrainingLoop
+from resumable.adapter import Launch, Library, TrainingLoop, skip_items
 from resumable_adapters.fitting.own_checkpoints import as_at_first
 from resumable_adapters.patch import replaced
+
+#: The variables of an epoch that follow from the batch size, the accumulation and the ranks.
+_SIZED = ("epoch_iterator", "remainder", "steps_in_epoch", "num_update_steps_per_epoch", "total_updates")
 
 
 class Transformers(Library):
@@ -24,6 +27,21 @@ class Transformers(Library):
             [epochs, TrainingLoop(one_epoch, "for update_step in ", "step")],
             [epochs, TrainingLoop(whole, "for _ in range(total_updates)", "step")],
         ]
+
+    def sizes(self, variables: dict[str, Any]) -> dict[str, int]:
+        args = variables["self"].args
+        accumulated = args.gradient_accumulation_steps
+        return {"batch_size": args.train_batch_size * accumulated, "accumulated": accumulated, "ranks": args.world_size}
+
+    def share_anew(self, variables: dict[str, Any], done: int) -> dict[str, Any] | None:
+        from resumable_adapters.torch.data.shares import is_the_same_on_any_ranks
+
+        loader = getattr(variables.get("train_dataloader"), "base_dataloader", None)
+        if "epoch_iterator" not in variables or loader is None or not is_the_same_on_any_ranks(loader):
+            return None
+        batches = min(done * variables["self"].args.gradient_accumulation_steps, variables["steps_in_epoch"])
+        skip_items(variables["epoch_iterator"], batches)
+        return {name: variables[name] for name in _SIZED if name in variables} | {"step": batches - 1}
 
     def train(self, entry: Callable[..., Any], launch: Launch, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = signature(entry).bind(trainer, *args, **kwargs)

@@ -19,7 +19,7 @@ def merge(edits: Edits) -> Merge:
                 continue
             restored = float(optimizer._learning_rate.numpy())
             # In proportion, so that it keeps the decay that a callback has given it.
-            rate = edit.now if edit.is_ignored or restored == edit.was else restored * edit.now / edit.was
+            rate = edit.now if edit.is_ignored or restored == edit.was else restored / edit.was * edit.now
             optimizer.learning_rate = rate
             outcome = f"the rate was set to {edit.was:.6g} and is set to {edit.now:.6g}, which gives {rate:.6g} here"
             for each in (edit, *same):

@@ -120,7 +120,7 @@ class _Optimizer:
         if edit.is_ignored or _is_same(edit.was, restored):
             _write(group, key, edit.now)
         elif key == "lr" and edit.was:
-            _write(group, key, restored * edit.now / edit.was)  # so it keeps the decay that the loops have given it
+            _write(group, key, restored / edit.was * edit.now)  # so it keeps the decay that the loops have given it
         else:
             return
         if key == "lr" and "initial_lr" in fresh:

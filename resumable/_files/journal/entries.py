@@ -64,7 +64,7 @@ class Origin(Struct):
 
     size: Count
     lines: Count | None  # None for a large file
-    last_lines: list[str]  # their hashes
+    last_lines: list[str]  # their hashes, without dates and times
     #: The hash of its end, without the dates and times in it.
     timeless: str
     #: The loops do more than append to it. Then it may be a result that several jobs share.

@@ -52,12 +52,16 @@ def begins_with(path: str, start: str) -> bool:
         return all(file.read(len(block)) == block for block in iter(lambda: other.read(HASHED_BYTES), b""))
 
 
+def _timeless(data: bytes) -> str:
+    return digest(_TIME.sub(b"", data))
+
+
 def read_origin(path: str, found: Found) -> Origin:
     start = max(found.size - HASHED_BYTES, 0)
     content = read_range(path, start, found.size - start)
     lines = content.splitlines()
-    last_lines = [digest(line) for line in lines[-_MOST_LINES:]]
-    return Origin(found.size, None if start else len(lines), last_lines, digest(_TIME.sub(b"", content)))
+    last_lines = [_timeless(line) for line in lines[-_MOST_LINES:]]
+    return Origin(found.size, None if start else len(lines), last_lines, _timeless(content))
 
 
 def is_made_anew(origin: Origin, path: str, found: Found) -> bool:
@@ -71,5 +75,5 @@ def is_made_anew(origin: Origin, path: str, found: Found) -> bool:
 
 
 def is_repeated(origin: Origin, added: bytes) -> bool:
-    """Whether these lines are the very ones that set-up code had added the first time, such as a header."""
-    return set(map(digest, added.splitlines())) <= set(origin.last_lines)
+    """Whether these are lines that set-up code had added the first time, such as a header, but for dates and times."""
+    return set(map(_timeless, added.splitlines())) <= set(origin.last_lines)

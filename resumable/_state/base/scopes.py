@@ -7,6 +7,7 @@ from types import CellType, CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from resumable._consent import Line
+from resumable._cpython.user_code import Followed
 
 #: The scope of what `state=` names.
 GIVEN = "<state>"
@@ -29,6 +30,8 @@ class Scope:
     module: str | None = None
     #: Whether its values are the user's choices, to be compared on resume.
     holds_settings = True
+    #: Set if these are the variables of a library's function.
+    library: Followed | None = None
 
     def __init__(self, name: str, label: str, namespace: MutableMapping[str, Any]) -> None:
         self.name, self.label, self.namespace = name, label, namespace

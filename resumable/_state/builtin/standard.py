@@ -77,6 +77,8 @@ def _is_inert(maker: Any, arguments: tuple[Any, ...]) -> bool:
         return True
     if maker in (itertools.product, itertools.combinations, itertools.permutations):  # these read their sources at once
         return all(type(argument) in (tuple, int) for argument in arguments)
+    if maker is iter and len(arguments) == 1 and not defines(type(arguments[0]), "__iter__"):
+        return defines(type(arguments[0]), "__getitem__")  # Python's own iterator then counts the indices
     is_iterable = [
         (defines(type(it), "__iter__") or defines(type(it), "__getitem__")) and not is_a(it, Iterator)
         for it in arguments

@@ -16,7 +16,17 @@ from resumable._protocols import Adapter, Edit, Edits, Role
 from resumable._state.base import slots
 from resumable._state.base.ignoring import Ignored
 from resumable._state.base.nodes import Kind, Node, reachable
-from resumable._state.changes.settings import ATTRIBUTE, OBJECT, SETTING, SHAPE, Difference, as_a_value, is_same, shown
+from resumable._state.changes.settings import (
+    ATTRIBUTE,
+    OBJECT,
+    SETTING,
+    SHAPE,
+    Difference,
+    as_a_number,
+    as_a_value,
+    is_same,
+    shown,
+)
 from resumable._state.scan.graph import Scan
 
 Write = Callable[[Node, slots.Key, Any], None]
@@ -90,16 +100,16 @@ class Merger:
         if holder is None or key not in holder.slots or change.kind == SHAPE:
             restored = change.found
         else:
-            restored = _as_a_setting(holder.slots[key], change)
+            restored = shown(as_a_number(holder.slots[key]))
         if is_same(restored, change.found):
-            merged.taken += [(change, "")] if change.kind != ATTRIBUTE else []
+            merged.taken += [(change, "")] if change.kind != ATTRIBUTE or self._is_deliberate else []
         elif not self._is_deliberate:
             merged.kept.append(change)
-        elif holder is not None and is_same(restored, change.saved) and not ask(Adapter.is_gone, fresh):
+        elif holder is not None and _is_equal(restored, change.saved) and not ask(Adapter.is_gone, fresh):
             write(holder, key, fresh)
             merged.taken.append((change, ""))
-        elif change.kind == ATTRIBUTE or change.is_data:
-            merged.kept.append(change)  # no code of the user's is known to set it up
+        elif change.kind == ATTRIBUTE:
+            merged.taken.append((change, f"{change.plainly()} at set-up, but goes on as saved"))
         else:
             merged.conflicts.append(change)
 
@@ -117,14 +127,14 @@ def _containers_in(node: Node, scan: Scan) -> Iterator[Node]:
     return (child for child in scan.children(node.slots.values()) if type(child.value) in (list, dict))
 
 
+def _is_equal(first: Any, second: Any) -> bool:
+    """A library may turn an 8 into an 8.0 as it first uses it."""
+    return is_same(first, second) or bool(as_a_value(first) == as_a_value(second))
+
+
 def _kept(value: Any) -> Any:
     """A restore fills a list in place."""
     return copy(value) if type(value) is list else value
-
-
-def _as_a_setting(value: Any, change: Difference) -> Any:
-    array = ask(Adapter.array, value) if change.is_data else None
-    return shown(value) if array is None else array.digest()
 
 
 def _after_the_restore(node: Node | None, scan: Scan) -> Node | None:

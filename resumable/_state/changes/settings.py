@@ -20,6 +20,7 @@ from resumable._cpython.looking import defines, is_a, text_of
 from resumable._credentials.known import HIDDEN, hide
 from resumable._errors import ResumeError, warn
 from resumable._plugins import ask
+from resumable._progress import to_metric
 from resumable._protocols import Adapter, Role
 from resumable._records import Settings
 from resumable._state.base import slots
@@ -39,11 +40,13 @@ TURN = "turn"
 OBJECT, SHAPE = "object", "shape"
 #: Any other plain value that the loops read.
 VALUE = "value"
-#: A plain attribute of an object with a `state_dict`, which only that object's own code reads.
+#: A number inside an object, a closure or a pytree. Only an edit makes it matter that it differs.
 ATTRIBUTE = "attribute"
 #: The hash of an array or a long container (`DATA`), or of one that is an argument or in a config (`GIVEN_DATA`).
 DATA, GIVEN_DATA = "data", "argument data"
 _UNREAD = ""
+#: The source whose settings are the sizes of a library's steps.
+TRAINER = "the trainer"
 
 _READABLE, _LONGEST_PATH = " is ", 1000
 MAX_SETTINGS = 10_000
@@ -124,10 +127,10 @@ class _Reader:
             waiting += self._visit(*waiting.popleft())
         for node in self._scan.nodes:
             self.found |= object_settings(node)
-        holders = (
-            node for node, handler in self._scan.objects() if handler.role is Role.PLAIN and not handler.settings()
-        )
-        attributes = islice((found for node in holders for found in _attributes(node)), MAX_SETTINGS)
+        for scope in self._scan.reach.scopes:
+            sizes = scope.library.sizes(scope.read()) if scope.library else {}
+            self.found |= {f"{TRAINER}.{name}": (SHAPE, size) for name, size in sizes.items()}
+        attributes = islice((found for node in self._scan.nodes for found in _attributes(node)), MAX_SETTINGS)
         return self.found | {path: setting for path, setting in attributes if path not in self.found}
 
     def _variables(self) -> Iterator[tuple[str, Any, str]]:
@@ -217,10 +220,22 @@ def read_settings(scan: Scan, tracker: Tracker) -> tuple[Settings, list[str]]:
 
 
 def _attributes(node: Node) -> Iterator[tuple[str, tuple[str, Any]]]:
-    for key, value in node.slots.items():
+    """The numbers in an object with a `state_dict` or in a closure, and those that a pytree has as arrays."""
+    is_stateful = node.handler is not None and node.handler.role is Role.PLAIN and not node.handler.settings()
+    has_numbers = is_stateful or type(node.value) is types.FunctionType
+    for key, value in node.slots.items() if (has_numbers or type(node.value) is dict) and not node.is_bystander else ():
+        if not has_numbers and as_a_number(value) is value:
+            continue
+        value = as_a_number(value)
         numbers = value if type(value) is list and len(value) < 100 else [value]
-        if all(type(it) in (bool, int, float) and not is_clock_reading(it) for it in numbers) and numbers:
+        if numbers and all(type(it) in (bool, int, float) and not is_clock_reading(it) for it in numbers):
             yield slots.join(node.path, key), (ATTRIBUTE, shown(value))
+
+
+def as_a_number(value: Any) -> Any:
+    """For an array of one number that cannot change, as the rate is that Optax's `inject_hyperparams` keeps."""
+    array = None if is_atom(value) else ask(Adapter.array, value)
+    return to_metric(value) if array is not None and array.is_transient and not array.shape else value
 
 
 def _is_a_layer(node: Node) -> bool:

@@ -22,6 +22,7 @@ from resumable._state.base import slots
 from resumable._state.base.scopes import Scope
 from resumable._state.base.thresholds import LARGE_BYTES
 from resumable._state.builtin.harmless import is_harmless, is_harmless_module, is_plumbing
+from resumable._state.builtin.randomness import GLOBAL
 from resumable._state.codec.catalog import address, package_of
 from resumable._state.codec.tree import freeze, is_atom, tree_digest
 from resumable._state.scan.graph import Scan
@@ -88,6 +89,8 @@ class _Look:
 
     def _inside_object(self, item: Any) -> list[Any]:
         cls, handler = type(item), ask(Adapter.handler, item)
+        if any(item is generator for generator in GLOBAL.values()):  # which is saved in any case
+            return []
         if handler is not None and handler.role is Role.GENERATOR:
             self.results.append(tree_digest(freeze(handler.state())))
             self.has_arrays = True

@@ -28,6 +28,12 @@ def share(loader: DataLoader[Any]) -> dict[str, Any]:
     return {"batch size": size, "ranks": ranks, "order": _order(sampler)}
 
 
+def is_the_same_on_any_ranks(loader: DataLoader[Any]) -> bool:
+    """Whether its order follows from the epoch alone."""
+    order = share(loader)["order"]
+    return order is not None and not order.startswith("shuffled")
+
+
 def _order(sampler: Any) -> str | None:
     if type(sampler) is SequentialSampler or (type(sampler) is DistributedSampler and not sampler.shuffle):
         return "unshuffled"

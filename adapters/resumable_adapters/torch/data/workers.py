@@ -215,7 +215,7 @@ class Workers(_MultiProcessingDataLoaderIter):
 
     def _next_index(self) -> Any:
         skip, rotation, self._skip, self._rotation = self._skip, self._rotation, 0, 0
-        if self._skip_items is not None and self._are_others:
+        if self._skip_items is not None and self._are_others and skip:
             self._skip_items(indices(self), skip)
             self._skip_items = None
         elif self._skip_items is not None and (skip or self._replacements):
