@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 import shutil
+import textwrap
 from collections import Counter, defaultdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -114,14 +115,14 @@ def as_picture(found: list[Panel], target: Path) -> bytes:
         figure = Figure(figsize=(5.5 * columns, 3.2 * rows + 0.6), layout="constrained")
         named: dict[str, Any] = {}
         for place, panel in enumerate(found):
-            _draw(figure.add_subplot(rows, columns, place + 1), panel, runs, named)
+            _draw(figure.add_subplot(rows, columns, place + 1), panel, runs, named, columns)
         figure.legend(named.values(), list(named), loc="outside lower center", frameon=False, fontsize="small")
         picture = io.BytesIO()
         figure.savefig(picture, format=target.suffix[1:].lower(), dpi=110)
     return picture.getvalue()
 
 
-def _draw(axes: Any, panel: Panel, runs: list[str], named: dict[str, Any]) -> None:
+def _draw(axes: Any, panel: Panel, runs: list[str], named: dict[str, Any], columns: int) -> None:
     for curve in panel.curves:
         colour = f"C{runs.index(curve.run) % 10}"
         marker = "." if len(curve.steps) < 30 else ""
@@ -130,7 +131,7 @@ def _draw(axes: Any, panel: Panel, runs: list[str], named: dict[str, Any]) -> No
             named[f"{curve.run}: resumed"] = axes.axvline(step, color=colour, linestyle=":", linewidth=1)
         for number, (step, said) in enumerate(curve.changed, 1):
             line = axes.axvline(step, color=colour, linestyle="--", linewidth=1)
-            named[f"{curve.run}, change {number}: {said:.110}"] = line
+            named[f"{curve.run}, change {number}: {textwrap.shorten(said, 55 * columns, placeholder=' ...')}"] = line
             axes.annotate(f" {number}", (step, 0.97), xycoords=("data", "axes fraction"), color=colour, va="top")
     axes.set(title=panel.metric, xlabel=f"step of {panel.loop}")
     axes.xaxis.get_major_locator().set_params(integer=True)
