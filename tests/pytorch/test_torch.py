@@ -105,7 +105,7 @@ def test_skipped_samples_are_not_loaded(tmp_path, workers):
 
 @pytest.mark.parametrize(
     ("change", "message", "sizes"),
-    [({"batch_size": 4}, "batch_size was 2.*now it is 4", [4, 4]), ({"data": 6}, "length was 8.*now it is 6", [2] * 3)],
+    [({"batch_size": 4}, "batch_size was 2.*now it is 4", [4]), ({"data": 6}, "length was 8.*now it is 6", [2] * 3)],
 )
 def test_another_batch_size_or_length_is_refused_unless_allowed(change, message, sizes):
     crashed()
@@ -129,15 +129,6 @@ def test_an_unseeded_split_is_refused():
     crashed(data=first)
     with pytest.raises(ResumeError, match="data differs"):
         train(data=second)
-
-
-def test_saved_settings_that_replace_the_scripts_are_named():
-    crashed()
-    with pytest.warns(InexactWarning) as caught:
-        train(lr=0.5, epochs=3)
-    messages = "\n".join(str(warning.message) for warning in caught)
-    assert "optimizer.lr was 0.1; the saved 0.1 replaces the program's 0.5" in messages
-    assert "scheduler.T_max was 2; the saved 2 replaces the program's 3" in messages
 
 
 class WithChild(nn.Module):

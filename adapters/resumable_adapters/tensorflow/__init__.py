@@ -77,7 +77,7 @@ class TensorFlowAdapter(EventsAdapter):
         return data.source(iterable)
 
     def for_later(self, value: Any) -> Any | None:
-        return value if isinstance(value, tf.Tensor) and "CPU" not in value.device else None
+        return value if issubclass(type(value), tf.Tensor) and "CPU" not in value.device else None
 
     def weights_mark(self, values: list[Any]) -> Hashable | None:
         return objects.weights_mark(values)

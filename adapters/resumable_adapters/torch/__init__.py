@@ -89,7 +89,8 @@ class TorchAdapter(Adapter):
         return windowed(tensors.TorchArray(value)) if tensors.is_dense(value) else None
 
     def for_later(self, value: Any) -> Any | None:
-        return value.detach().clone() if isinstance(value, torch.Tensor) and not value.is_cpu else None
+        is_on_a_device = issubclass(type(value), torch.Tensor) and not value.is_cpu
+        return value.detach().clone() if is_on_a_device and value.numel() == 1 else None
 
     def rows(self, sample: LiveArray) -> Rows | None:
         return (

@@ -88,6 +88,8 @@ class Chronicle(Observer):
     def __init__(self, context: Context) -> None:
         self._context = context
         self._tracks: dict[tuple[str, str], _Track] = {}
+        #: The same, by names that may still have a credential in them.
+        self._as_named: dict[tuple[str, str], _Track] = {}
         self._resumes: list[Resumed] = []
         self._is_kept = False
 
@@ -96,24 +98,27 @@ class Chronicle(Observer):
         if loops:
             changes = [hide(change)[:_LONGEST_TEXT] for change in self._context.changes[:_MOST_CHANGES]]
             where = describe([loop.progress(may_wait=False) for loop in loops])
-            self._resumes.append(Resumed(where, self._context.steps(), changes))
+            steps = {hide(key): count for key, count in self._context.steps().items()}
+            self._resumes.append(Resumed(hide(where), steps, changes))
         if len(self._resumes) > MOST_RESUMES:
             self._resumes.remove(min(self._resumes, key=lambda it: bool(it.changes)))
 
     def note(self, loop: Pass, metrics: Mapping[str, Any]) -> None:
         """What replayed code shows is here already."""
         for name, value in metrics.items() if self._is_kept else ():
-            track = self._tracks.get((loop.key, name)) or self._begin(loop.key, name)
+            track = self._as_named.get((loop.key, name)) or self._find(loop.key, name)
             if track is None:
                 continue
             track.latest = value
             if (step := loop.step + 1) >= track.due:
                 track.add(step, value)
 
-    def _begin(self, loop: str, name: str) -> _Track | None:
-        if len(self._tracks) < MOST_SERIES:
-            self._tracks[loop, name] = _Track(Series(loop, name))
-        return self._tracks.get((loop, name))
+    def _find(self, loop: str, name: str) -> _Track | None:
+        key = hide(loop), hide(name)
+        if key not in self._tracks and len(self._tracks) >= MOST_SERIES:
+            return None
+        self._as_named[loop, name] = self._tracks.setdefault(key, _Track(Series(*key)))
+        return self._tracks[key]
 
     def text(self, may_wait: bool) -> str:
         """Empty if there is nothing to keep. It reads tensors, so it is called only when a bar's have just been."""

@@ -31,10 +31,10 @@ def counterpart(tracker: Tracker, record: Record) -> Any:
 
 
 def refusal(path: str, difference: str, name: str, may_be_renamed: bool = False) -> ResumeError:
-    renaming = f"If it has another name now, pass renamed={{{path!r}: 'NEW'}}. Else undo" if may_be_renamed else "Undo"
+    renaming = f" If it has another name now, pass renamed={{{path!r}: 'NEW'}}." if may_be_renamed else ""
     return ResumeError(
-        f"cannot restore {path}: {difference}. {renaming} the change to the program, "
-        f"leave it out with ignore=[{name!r}], or use a new directory.",
+        f"cannot restore {path}: {difference}. Undo the change to the program, "
+        f"leave it out with ignore=[{name!r}], or use a new directory.{renaming}",
         page="program-changed",
     )
 

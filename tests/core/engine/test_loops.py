@@ -180,7 +180,7 @@ def test_a_finished_run_restores_and_a_longer_range_goes_on(capsys, caplog):
     assert train(2) == ([(0, 2), (1, 2)], True)
     assert "the run is finished" in caplog.text
     assert train(3) == ([(0, 2), (1, 2), (2, 3)], True)
-    assert "epochs was 2; the run goes on with the program's 3" in caplog.text
+    assert "changed since the save: epochs was 2 and is 3" in caplog.text
 
 
 def test_break_takes_the_final_snapshot_and_a_rerun_decides_again():

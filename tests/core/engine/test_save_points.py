@@ -308,7 +308,7 @@ def test_the_count_of_an_enumerate_is_where_it_is_expected():
 
 def test_an_observer_hears_of_each_event_in_order(monkeypatch):
     class Listener(observers.Observer):
-        def __init__(self, store):
+        def __init__(self, store, history):
             self.note = lambda *event: print(*event, file=log)
 
         def on_start(self, loops, rank):
