@@ -62,7 +62,7 @@ class _Track:
 
 
 def _may_be_a_tensor(value: Any) -> bool:
-    return type(value) not in (int, float, str) and is_orderly(value)
+    return is_orderly(value) and type(value) not in (int, float, str)
 
 
 def _is_pending(value: Any) -> bool:
