@@ -18,14 +18,22 @@ rm -f "$RESUMABLE_EXIT_FILE"
 # How long torchrun lets its ranks save. Releases that do not know this allow 30 seconds.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-100}"
 
+# One task of an array has the id of the whole array.
+job=$SLURM_JOB_ID
+[ -z "$SLURM_ARRAY_TASK_ID" ] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+
 "$@" &
 trainer=$!
 launcher=$(basename "$1")
 
 # With SIGTERM, since torchrun passes that on and dies of SIGUSR1. But srun would turn it into SIGKILL.
+is_stopping=
 stop() {
+    # With a GraceTime both USR1 and TERM come, and a second signal would cancel the save.
+    [ -z "$is_stopping" ] || return
+    is_stopping=1
     if [ "$launcher" = srun ]; then
-        scancel --signal=TERM "$SLURM_JOB_ID"
+        scancel --signal=TERM "$job"
     else
         kill -TERM "$trainer"
     fi
@@ -48,6 +56,6 @@ case "$(cat "$RESUMABLE_EXIT_FILE" 2>/dev/null)" in
 esac
 rm -f "$RESUMABLE_EXIT_FILE"
 if [ "$status" -ne 0 ] && [ -n "$time_is_up" ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    scontrol requeue "$job"
 fi
 exit "$status"

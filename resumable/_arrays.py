@@ -144,6 +144,10 @@ class LiveArray(Array):
         """A few elements, cheaply: enough to notice a shuffle."""
         raise NotImplementedError
 
+    def mark(self) -> Hashable | None:
+        """For a tensor on a device: a strong hash of its bytes that is worked out there, and holds in this process."""
+        return None
+
     def view(self) -> Any:
         """Another tensor over the same memory."""
         raise NotImplementedError

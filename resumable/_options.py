@@ -28,7 +28,9 @@ Location = str | os.PathLike[str]
 DRILL_VARIABLE = "RESUMABLE_DRILL"
 #: This environment variable names a file to which the exit code of `Stopped` is written.
 EXIT_FILE_VARIABLE = "RESUMABLE_EXIT_FILE"
-DEFAULT_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name))
+#: A machine that shuts down sends SIGHUP to a login session, right after SIGTERM.
+_STOPPING = ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP")
+DEFAULT_SIGNALS = tuple(getattr(signal, name) for name in _STOPPING if hasattr(signal, name))
 #: SLURM writes a time limit as days-hours:minutes:seconds, and may leave out the last one or two.
 _SLURM_TIME = re.compile(r"(\d+)-(\d+)(?::(\d+))?(?::(\d+))?")
 _COUNT_OF_ITEMS = re.compile(r"(\d+) *(step|it|batch|epoch|update)", re.IGNORECASE)

@@ -28,8 +28,11 @@ class Bucket:
 
     def __init__(self, url: str) -> None:
         self.location = url.rstrip("/")
+        # The back end for SSH keeps no listings, and passes each option on to paramiko.
+        is_ssh = fsspec.utils.get_protocol(self.location) in ("sftp", "ssh")
+        options = {} if is_ssh else {"use_listings_cache": False}
         try:
-            self._fs, self._root = fsspec.url_to_fs(self.location, use_listings_cache=False)
+            self._fs, self._root = fsspec.url_to_fs(self.location, **options)
         except (ImportError, ValueError) as error:
             raise ResumeError(f"cannot open {url}: {error}", page="missing-package") from error
         self._token: str | None = None
@@ -92,7 +95,7 @@ class Bucket:
             self.remove(path)
 
     def _make_folder(self, folder: str) -> None:
-        if fsspec.utils.get_protocol(self.location) in ("file", "sftp", "smb"):  # a bucket has no folders
+        if fsspec.utils.get_protocol(self.location) in ("file", "sftp", "ssh", "smb"):  # a bucket has no folders
             self._fs.makedirs(self._path(folder), exist_ok=True)
 
     @contextmanager

@@ -31,6 +31,8 @@ def catching(numbers: Iterable[signal.Signals], on_signal: Callable[[signal.Sign
     _in_effect.append(entry := (handle, previous))
     try:
         for number in numbers if threading.current_thread() is threading.main_thread() else ():
+            if number.name == "SIGHUP" and signal.getsignal(number) is signal.SIG_IGN:  # as under `nohup`
+                continue
             previous[number] = signal.getsignal(number) or signal.SIG_DFL  # None, if it was set from C
             signal.signal(number, handle)
         yield

@@ -12,12 +12,13 @@ from typing import Any
 
 import xxhash
 
-from resumable._errors import BadOption, notify
+from resumable._errors import BadOption, Stopped, notify
 from resumable._launcher.first_sight import FirstSight
 from resumable._launcher.near_runs import tell_of_a_near_run
 from resumable._launcher.script import Target, run_script
 from resumable._launcher.seeds import Seed
-from resumable._options import location
+from resumable._launcher.slurm import Requeueing
+from resumable._options import location, seconds
 from resumable._run import Run
 from resumable._storage.directory.store import Store
 from resumable._storage.format.format import escape
@@ -59,6 +60,7 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     flag("--renamed", type=_renaming, action="append", metavar="OLD=NEW", help="a name in the script; may be repeated")
     flag("--signal", dest="signals", action="append", metavar="NAME", help="save and stop on it; may be repeated")
     flag("--allow-inexact", action="store_true", help="go on where a resume would be refused")
+    flag("--requeue", action="store_true", help="under SLURM, stop before the time limit and queue the job again")
     flag("--loop", type=_place, action="append", metavar="FILE:LINE", help="choose this loop; may be repeated")
     command.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m")
     command.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
@@ -80,7 +82,9 @@ def run(arguments: argparse.Namespace) -> int:
     # Now, since the script may change the working directory before its first loop.
     directory = str(Store(location("--dir", given.get("dir") or default_directory(target, words[1:]))))
     options = {name: given[name] for name in _OPTIONS if name in given}
-    the_run = Run(directory, renamed=dict(given.get("renamed", ())), **options)
+    options["renamed"] = dict(given.get("renamed", ()))
+    Run(directory, **options)  # so that a wrong option is told of before the script begins
+    queue = Requeueing() if "requeue" in given else None
     seed = Seed(Store(directory), is_fresh="resume" in given)
     if seed.needs_a_new_interpreter:
         seed.start_again()
@@ -92,7 +96,9 @@ def run(arguments: argparse.Namespace) -> int:
         is_named_by_us = "dir" not in given and launched_rank() == 0
         if is_named_by_us:
             notify(f"this command's run is in {directory}")
-        with the_run:
+        if queue is not None and (left := queue.seconds_left()) is not None:
+            options["max_time"] = min(left, seconds("max_time", options.get("max_time")))
+        with Run(directory, **options):
             if is_named_by_us:
                 tell_of_a_near_run(Store(directory), words[1:])
             yield
@@ -100,4 +106,9 @@ def run(arguments: argparse.Namespace) -> int:
     launched_with[:] = sys.argv[1:]
     sys.orig_argv = [sys.orig_argv[0], *["-m"] * arguments.is_module, *words]
     sys.argv = [target.file if target.module else words[0], *words[1:]]
-    return run_script(target, given.get("loop", ()), entered, seed, sight, has_bars="bar" in given)
+    try:
+        return run_script(target, given.get("loop", ()), entered, seed, sight, has_bars="bar" in given)
+    except Stopped as stop:
+        if queue is not None and launched_rank() == 0:
+            queue.after_a_stop(stop.code)
+        raise

@@ -389,3 +389,14 @@ def test_what_the_loops_seed_from_entropy_repeats_itself_too():
     shutil.copy("killed/resumable-seed-0.txt", "whole")
     rerun, whole = (launch("--dir", name, "train.py").stdout for name in ("killed", "whole"))
     assert rerun.count("step\n") == 2 and results(rerun) == results(whole) != []
+
+
+@pytest.mark.parametrize(("start", "steps"), [([], 2), (["nohup"], 5)])
+def test_a_hangup_right_after_a_stop_signal_or_by_itself_is_saved_but_under_nohup(start, steps):
+    loop = "for step in range(5):\n    weight += 1\n    step == 1 and [os.kill(os.getpid(), it) for it in SIGNALS]"
+    for name, signals in {"alone": [1], "shutdown": [15, 1]}.items():
+        write("train.py", f"import os\n{HEAD}SIGNALS = {signals}\n{loop}")
+        subprocess.run(
+            [*start, sys.executable, "-m", "resumable", "run", "--dir", name, "train.py"], capture_output=True
+        )
+    assert [resumable.load(name).progress[0].index for name in ("alone", "shutdown")] == [steps, 2]

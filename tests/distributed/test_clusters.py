@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 import resumable
-from harness import ENVIRONMENT, EXAMPLES, ISOLATED, TRAINERS, can_isolate, finish, results, start, wait_until
+from harness import ENVIRONMENT, EXAMPLES, ISOLATED, TRAINERS, Child, can_isolate, finish, results, start, wait_until
 from resumable_adapters.torch.distributed import TorchTeam
 
 CASES = TRAINERS / "rank_cases.py"
@@ -151,3 +151,27 @@ def test_the_slurm_script_saves_and_requeues(slurm, job, end):
 @pytest.mark.parametrize("code", [0, 1])
 def test_the_slurm_script_requeues_no_job_that_has_ended_by_itself(slurm, code):
     assert slurm("sh", "-c", f"exit {code}").wait() == code and Path("calls").read_text() == ""
+
+
+def test_the_slurm_script_requeues_only_its_own_task_and_stops_the_trainer_once(slurm):
+    batch = slurm(*JOBS["python"], PAUSE="1", SLURM_ARRAY_JOB_ID="42", SLURM_ARRAY_TASK_ID="7")
+    wait_until(lambda: "step 0.1" in Path("out").read_text())
+    batch.send_signal(signal.SIGUSR1), time.sleep(0.4), batch.send_signal(signal.SIGTERM)
+    assert batch.wait() != 0 and Path("calls").read_text() == "requeue 42_7\n"
+    assert resumable.load("run").progress[-1].step == 2
+
+
+@pytest.mark.parametrize(
+    ("end", "calls"), [("the time limit", "requeue 41_7\n"), ("SIGTERM", ""), ("the last step", "")]
+)
+def test_the_flag_requeues_a_job_whose_time_is_up(slurm, tmp_path, end, calls):
+    stop = "os.kill(os.getpid(), 15)" if end == "SIGTERM" else "time.sleep(0.01)"
+    steps = 3 if end == "the last step" else 9000
+    Path("train.py").write_text(f"import os, time\ntotal = 0\nfor step in range({steps}):\n    total += 1; {stop}")
+    now, left = int(time.time()), 123 if end == "the time limit" else 9000
+    env = {"SLURM_JOB_ID": "41", "SLURM_ARRAY_JOB_ID": "41", "SLURM_ARRAY_TASK_ID": "7"}
+    env |= {"SLURM_JOB_START_TIME": str(now - 900), "SLURM_JOB_END_TIME": str(now + left)}
+    env |= {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    child = Child(["-m", "resumable", "run", "--requeue", "--dir", "run", "train.py"], tmp_path, env=env).wait()
+    assert Path("calls").read_text() == calls, child.output
+    assert 0 < resumable.load("run").variables["total"] <= min(steps, 400)

@@ -51,7 +51,7 @@ with resumable.Run(
     "run",
     bar="none",
     background="blocking" not in options,
-    ignore=["simulated:_generators", "simulated:elsewhere", "simulated:_overwritten"],
+    ignore=["simulated:_generators", "simulated:elsewhere", "simulated:_overwritten", "simulated:to_host"],
 ):
     for epoch in resumable.loop(range(2), "epoch"):
         total = torch.zeros((), device=device)

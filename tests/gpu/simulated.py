@@ -22,6 +22,8 @@ _generators = [torch.Generator(), torch.Generator()]
 _current = threading.local()
 #: What threads other than the main one have done: `(action, index of its device, index of the thread's device)`.
 elsewhere = []
+#: The size of each copy from a device.
+to_host = []
 
 
 def _note(action, device):
@@ -65,6 +67,8 @@ def _run_on_the_cpu(operator, *args, **kwargs):
     device = kwargs.get("device") or next(it for it in found if it.type == "sim")
     device = torch.device("sim", _index(device))
     _note("use", device)
+    if operator is aten.copy_.default and args[0].is_cpu:
+        to_host.append(args[1].nbytes)
     host = torch.device("cpu")
     twins = {id(it): it if it.is_cpu else _relabelled(it, host) for it in tensors}
     args, kwargs = tree_map_only(torch.Tensor, lambda it: twins[id(it)], (args, kwargs))

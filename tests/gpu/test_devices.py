@@ -124,3 +124,21 @@ def test_a_restore_needs_no_room_on_cuda():
     torch.cuda.reset_peak_memory_stats()
     resumable.load("run").restore(model=other)
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated() and other.bias.equal(model.bias)
+
+
+@needs_simulation
+@pytest.mark.parametrize(
+    "case",
+    ["in_the_background", "while_training_waits", "handles_for_addresses", "overwritten_gradients", "paged_state"],
+)
+def test_what_is_particular_to_a_device(tmp_path, case):
+    child = Child([HERE / "device_cases.py", case], tmp_path, "devices").wait()
+    assert child.code == 0, child.output
+
+
+def test_dropout_that_cudnn_keeps_to_itself_is_warned_of(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda tensor: True)
+    model = torch.nn.LSTM(1, 1, 2, dropout=0.5)
+    with pytest.warns(resumable.InexactWarning, match="cuDNN keeps the state"), resumable.Run("run"):
+        for _ in resumable.loop(range(2), save_every=1):
+            model.bias_hh_l0.data.add_(1)

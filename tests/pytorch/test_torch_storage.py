@@ -199,3 +199,20 @@ def test_a_private_part_of_pytorch_that_is_missing_is_named_or_done_without(monk
     with pytest.raises(resumable.ResumeError, match=message), Run("other"):
         for _ in loop(range(2)):
             model(torch.ones(1)).backward()
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"])
+def test_other_readers_get_narrow_floats_as_what_they_are(name):
+    import safetensors
+
+    if not hasattr(torch, name):
+        pytest.skip("this PyTorch lacks it")
+    model = torch.nn.Module()
+    model.register_buffer("narrow", torch.arange(6, dtype=torch.uint8).view(2, 3).view(getattr(torch, name)))
+    with resumable.Run("run", {"model": model}):
+        for _ in resumable.loop(range(1)):
+            pass
+    with safetensors.safe_open("run/ckpt-00000001/model.safetensors", "pt") as file:
+        assert file.get_slice("narrow").get_dtype() != "U8"
+        assert file.get_slice("narrow").get_shape() == [2, 6 if name.endswith("x2") else 3]
+    assert resumable.load("run").state["model"]["narrow"].view(torch.uint8).flatten().tolist() == list(range(6))

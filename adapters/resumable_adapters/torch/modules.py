@@ -41,6 +41,12 @@ def _walk(module: Module, plain: str = "", real: str = "") -> Iterator[tuple[str
             yield from _walk(child, plain if name == wrapped else f"{plain}{name}.", f"{real}{name}.")
 
 
+_HIDDEN_DROPOUT = (
+    "cuDNN keeps the state of the dropout between an RNN's layers to itself. Stack single layers with nn.Dropout "
+    "between them, or set torch.backends.cudnn.enabled = False."
+)
+
+
 class ModuleHandler(Handler):
     role = Role.WEIGHTS
     unchecked = frozenset({"syncs", "buckets"})  # the model may be wrapped otherwise than at the save
@@ -88,7 +94,7 @@ class ModuleHandler(Handler):
         entries = {key: value for key, value in self._state_dict()[0].items() if not is_lazy(value)}
         return self._modes() | {
             "state_dict": entries,
-            "grads": {key: p.grad for key, p in self.parameters().items() if not is_lazy(p) and p.grad is not None},
+            "grads": self._grads(),
             "buffers": {
                 key: it for key, it in self._members("_buffers").items() if key not in entries and not is_lazy(it)
             },
@@ -96,6 +102,11 @@ class ModuleHandler(Handler):
             "buckets": [distributed.bucket_order(module) for module in self._replicated()],
             "unreduced": sharding.unreduced(self._groups()),
         }
+
+    def _grads(self) -> dict[str, Any]:
+        """But for those that a CUDA graph has overwritten, which no step can use."""
+        grads = ((key, it.grad) for key, it in self.parameters().items() if not is_lazy(it))
+        return {key: grad for key, grad in grads if grad is not None and not tensors.is_overwritten(grad)}
 
     def _omitted(self, entries: dict[str, Any]) -> dict[str, Any]:
         """The parameters that the program's own `state_dict` leaves out, and the members that it alters."""
@@ -270,9 +281,7 @@ class ModuleHandler(Handler):
         return {key: tensor for key, tensor in members.items() if tensor is not None}
 
     def parts(self) -> dict[str, Any]:
-        grads = {
-            f"{key}.grad": it.grad for key, it in self.parameters().items() if not is_lazy(it) and it.grad is not None
-        }
+        grads = {f"{key}.grad": grad for key, grad in self._grads().items()}
         return self._tensors() | grads | {prefix: it for prefix, it in self._modules.items() if it is not self.target}
 
     def layout(self) -> Hashable | None:
@@ -310,7 +319,14 @@ class ModuleHandler(Handler):
 
     def concerns(self) -> list[str]:
         found = [reason for module in self._replicated() for reason in distributed.concerns(module)]
+        found += [_HIDDEN_DROPOUT] * any(map(_has_hidden_dropout, self.target.modules()))
         return found + sharding.concerns(self._groups())
+
+
+def _has_hidden_dropout(module: Module) -> bool:
+    if not isinstance(module, torch.nn.RNNBase) or not module.dropout or module.num_layers < 2:
+        return False
+    return any(map(torch.backends.cudnn.is_acceptable, module.parameters()))
 
 
 def _write(member: torch.Tensor, saved: torch.Tensor) -> None:

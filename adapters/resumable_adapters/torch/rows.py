@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from resumable.adapter import LiveArray, Rows
 from resumable_adapters.torch.mapped import is_read_only
-from resumable_adapters.torch.tensors import TorchArray
+from resumable_adapters.torch.tensors import TorchArray, has_flat_addresses
 
 
 class TensorRows(Rows):
@@ -36,7 +36,7 @@ class TensorRows(Rows):
         ).tolist()
 
     def addresses(self, values: list[Any]) -> list[int]:
-        return list(map(torch.Tensor.data_ptr, values))
+        return list(map(torch.Tensor.data_ptr, values)) if values and has_flat_addresses(values[0]) else []
 
     def strides(self, values: list[Any]) -> Iterable[Hashable]:
         return map(torch.Tensor.stride, values)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from resumable.adapter import Array, Handler, LiveArray, Mismatch, Role, Span, empty_bytes
-from resumable_adapters.torch import devices, distributed
+from resumable_adapters.torch import devices, distributed, marks
 from resumable_adapters.torch.mapped import is_read_only
 
 _SAMPLES = 64
@@ -17,7 +17,22 @@ _LARGE, _CHUNK = 1 << 20, 32 << 20  # bytes
 _MAX_GRAPH = 2000
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _TORCHS_OWN = ("__", "_dynamo", "_is_", "_fsdp", "_ddp", "_local_", "_unpadded", "_original_")
+#: bitsandbytes would prefetch a copy that had these as if it were paged too, and exit when that failed.
+_OF_THE_MEMORY = ("is_paged", "page_deviceid")
 _CONSTANTS = (torch.qscheme, torch.layout, torch.memory_format)
+
+
+def has_flat_addresses(tensor: torch.Tensor) -> bool:
+    """On MPS, `data_ptr` is the address of a buffer's handle. Two that lie near each other share no memory."""
+    return tensor.is_cpu or tensor.is_cuda or tensor.is_xpu
+
+
+def _address_space(tensor: torch.Tensor) -> str:
+    if tensor.is_cpu:
+        return "cpu"
+    return (
+        str(tensor.device) if has_flat_addresses(tensor) else f"{tensor.device} {tensor.untyped_storage().data_ptr()}"
+    )
 
 
 def is_split(tensor: Any) -> bool:
@@ -128,7 +143,7 @@ class TorchArray(LiveArray):
         if tensor.numel():
             self.storage = (tensor.device, tensor.untyped_storage().data_ptr())
             view = (self.shape, tensor.stride(), self.dtype, tensor.is_conj(), tensor.is_neg())
-            self.identity = (tensor.device, tensor.data_ptr(), *view)
+            self.identity = (_address_space(tensor), tensor.data_ptr(), *view)
             self.mutable = not is_read_only(tensor)
             self.may_be_mapped = _may_be_mapped(tensor)
         if value.requires_grad:
@@ -143,6 +158,10 @@ class TorchArray(LiveArray):
     @property
     def nbytes(self) -> int:
         return self.tensor.nbytes
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.tensor.is_cpu
 
     def bytes(self) -> NDArray[np.uint8]:
         self._turn.wait()
@@ -179,6 +198,9 @@ class TorchArray(LiveArray):
             flat = flat[..., flat.shape[-1] // 2]
         return _bytes(flat.reshape(-1)[:: flat.numel() // _SAMPLES + 1]).tobytes()
 
+    def mark(self) -> Hashable | None:
+        return None if self.tensor.is_cpu else marks.mark(self.tensor)
+
     def view(self) -> Any:
         return self.value.detach()
 
@@ -201,7 +223,9 @@ class TorchArray(LiveArray):
     def structure(self) -> dict[str, Any]:
         value = self.value
         found = {
-            name: it for name, it in vars(value).items() if not name.startswith(_TORCHS_OWN) and not is_split(value)
+            name: it
+            for name, it in vars(value).items()
+            if not name.startswith(_TORCHS_OWN + _OF_THE_MEMORY) and not is_split(value)
         }
         for name in _HOOKS if value.is_leaf else ():
             hooks = getattr(value, name)
@@ -218,7 +242,7 @@ class TorchArray(LiveArray):
         if not tensor.numel() or is_split(self.value) or tensor.is_conj() or tensor.is_neg():
             return None
         reach = sum((size - 1) * stride for size, stride in zip(self.shape, tensor.stride())) + 1
-        return Span(str(tensor.device), tensor.data_ptr(), tensor.data_ptr() + reach * tensor.itemsize)
+        return Span(_address_space(tensor), tensor.data_ptr(), tensor.data_ptr() + reach * tensor.itemsize)
 
     def memory(self, span: Span | None = None) -> Any:
         tensor = self.tensor

@@ -24,6 +24,8 @@ _EARLIER_LOCK, _EARLIER_HOLDER = "writer.lock", "writer.txt"
 _TOKEN = re.compile(r"process \d+ on .* \([0-9a-f]{8}\)")
 #: Seconds without a sign of life, after which a writer that no lock vouches for counts as dead.
 SILENCE = 120.0
+#: gcsfuse allows one change a second to a file's times.
+_BETWEEN_SIGNS = 10.0
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL)
 _claims: weakref.WeakSet[Claim] = weakref.WeakSet()
 
@@ -38,6 +40,7 @@ class Claim:
         self._lock: int | None = None
         self._token: str | None = None
         self._is_locked = False
+        self._next_sign = 0.0
         _claims.add(self)
 
     def take(self) -> None:
@@ -74,6 +77,9 @@ class Claim:
             raise ResumeError(
                 f"{self._root} has been taken over by {holder}; this job must stop", page="directory-in-use"
             )
+        if time.monotonic() < self._next_sign:
+            return
+        self._next_sign = time.monotonic() + _BETWEEN_SIGNS
         with suppress(OSError):  # not every file system allows `utime`
             os.utime(self._root / HOLDER)  # shows that the writer is alive, also to tools that purge old files
 

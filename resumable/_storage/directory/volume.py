@@ -14,10 +14,11 @@ from typing import Protocol
 import numpy as np
 
 from resumable._arrays import Bytes
-from resumable._errors import Damaged
+from resumable._errors import Damaged, ResumeError
 from resumable._paths import local_path
 from resumable._storage.directory.claim import Claim
 from resumable._system.entry_points import load_plugin
+from resumable._system.mounts import mounted_by
 
 TEMPORARY = ".tmp"
 
@@ -151,11 +152,20 @@ class Disk:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        self._refuse_mountpoint()
         self.claim.take()
         try:
             yield
         finally:
             self.claim.release()
+
+    def _refuse_mountpoint(self) -> None:
+        if (folder := mounted_by("mountpoint-s3", self.root)) is not None:
+            raise ResumeError(
+                f"{folder} is mounted by mountpoint-s3, which cannot rename a file, so no save could succeed there. "
+                "Give the run the bucket's own URL, as in s3://bucket/run.",
+                page="bad-option",
+            )
 
     def writer(self) -> str | None:
         return self.claim.writer()

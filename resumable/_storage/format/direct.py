@@ -20,7 +20,6 @@ def write_file(path: Path, size: int, pieces: Iterable[Bytes]) -> None:
         for piece in pieces:
             sink.add(piece)
         sink.finish()
-        file.truncate(size)
 
 
 class _Sink:
@@ -59,7 +58,13 @@ class _Sink:
                 self._flush(self._used)
 
     def finish(self) -> None:
-        self._flush(self._used + -self._used % PAGE * self._is_direct)
+        """The last part of a page is not written directly, so the file needs no cut, which costs gcsfuse a copy."""
+        rest = self._used % PAGE if self._is_direct else 0
+        whole_pages = self._used - rest
+        self._flush(whole_pages)
+        if rest:
+            self._is_direct = self._set_direct(False)
+            self._write(self._buffer[whole_pages : whole_pages + rest])
 
     def _flush(self, count: int) -> None:
         self._write(self._buffer[:count])
@@ -70,7 +75,8 @@ class _Sink:
             try:
                 data = data[self._file.write(data.data) :]
             except OSError as error:
-                if error.errno != errno.EINVAL or not self._is_direct:
+                if error.errno not in (errno.EINVAL, errno.EFAULT) or not self._is_direct:
                     raise
-                # The file system needs blocks larger than a page, or refuses direct writes only now.
+                # The file system needs blocks larger than a page, refuses direct writes only now, or cannot
+                # take them from pinned memory.
                 self._is_direct = self._set_direct(False)

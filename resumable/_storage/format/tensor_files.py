@@ -21,7 +21,10 @@ MAX_HEADER_BYTES = 100_000_000
 _PIECE = 8 << 20
 _DTYPES = {"bool": "BOOL", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "complex64": "C64"}
 _DTYPES |= {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+_DTYPES |= {"float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2fnuz": "F8_E5M2FNUZ", "float8_e8m0fnu": "F8_E8M0"}
 _DTYPES |= {f"float{bits}": f"F{bits}" for bits in (16, 32, 64)}
+#: PyTorch has two 4-bit floats in each element, and safetensors counts them one by one.
+_PAIRS = "float4_e2m1fn_x2"
 
 
 class Seal(Struct, array_like=True):
@@ -56,6 +59,8 @@ def header_of(arrays: Mapping[str, Array]) -> bytes:
         dtype = None if "descr" in array.meta else _DTYPES.get(array.dtype)
         start, end = end, end + array.nbytes
         shape = array.shape if dtype else [end - start]
+        if array.dtype == _PAIRS and array.shape:
+            dtype, shape = "F4", [*array.shape[:-1], 2 * array.shape[-1]]
         fields[key] = {"dtype": dtype or "U8", "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % (PAGE if end >= direct.LARGE else 8))

@@ -2,44 +2,83 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
-from resumable._arrays import Array, Lent
+from resumable._arrays import Array, Lent, LiveArray
 from resumable._storage.format.draft import WORTH_SHARING, Entry
 from resumable._storage.writing.holdings import Holdings
+from resumable._system.memory import own_share_of_memory
+
+#: A save's new copies may fill so much of this process's share of the free memory.
+MOST_OF_FREE_MEMORY = 0.5
+#: Less than this is not worth asking for.
+_ALWAYS_AFFORDED = 16 << 20
+_Place = tuple[str, str]
 
 
 class Copies:
     def __init__(self, holdings: Holdings) -> None:
         self._holdings = holdings
         #: By file and key, the copies of what had changed at the last save.
-        self._spares: dict[tuple[str, str], Array] = {}
+        self._spares: dict[_Place, Array] = {}
+        #: For an array on a device, its mark at the last save and the hash that its bytes then had.
+        self._hashes: dict[_Place, tuple[Hashable, str]] = {}
+        self._marks: dict[Entry, Hashable] = {}
         self._made: list[Entry] = []
 
     def take(self, entries: list[Entry], later: Iterable[Entry]) -> None:
         """Copies the entries that are not stored already, while training waits. `copy` will be called for `later`."""
-        places = {(entry.file, entry.key) for entry in (*entries, *later)}
+        later = list(later)
+        places = {_place(entry) for entry in (*entries, *later)}
         self._spares = {place: spare for place, spare in self._spares.items() if place in places}
         # An array that changed last time is copied unhashed. Others are hashed in place, which is faster than copying.
-        quiet = (it for it in entries if _is_large(it) and it.array.mutable and (it.file, it.key) not in self._spares)
-        for entry in self._holdings.reusable(quiet):
+        quiet = [it for it in entries if _is_large(it) and it.array.mutable and _place(it) not in self._spares]
+        for entry in self._holdings.reusable([entry for entry in quiet if self._is_cheap_to_hash(entry)]):
             entry.is_live = True
-        self.copy([entry for entry in entries if not entry.is_live])
+        wanted = [entry for entry in entries if not entry.is_live]
+        self._require_room([*wanted, *later])
+        self.copy(wanted)
+
+    def _is_cheap_to_hash(self, entry: Entry) -> bool:
+        """On a device it is, if its mark shows that it has its last hash. Any other crosses the bus as a copy."""
+        mark = entry.array.mark() if isinstance(entry.array, LiveArray) else None
+        if mark is None:
+            return True
+        self._marks[entry] = mark
+        last_mark, last_hash = self._hashes.get(_place(entry), (None, ""))
+        if mark == last_mark:
+            vars(entry)["hash"] = last_hash
+        return mark == last_mark
+
+    def _require_room(self, entries: list[Entry]) -> None:
+        fresh = (it.array for it in entries if _place(it) not in self._spares and isinstance(it.array, LiveArray))
+        needed = sum(array.nbytes for array in fresh if array.mutable or not array.is_on_host)
+        if needed > _ALWAYS_AFFORDED and needed > (room := MOST_OF_FREE_MEMORY * own_share_of_memory()):
+            raise MemoryError(f"it would take {needed >> 20} MiB, and this process may fill {int(room) >> 20} MiB")
 
     def copy(self, entries: list[Entry]) -> None:
         for entry in entries:
             vars(entry).pop("hash", None)  # another thread may have changed the array since
-            if (copy := entry.array.copy(self._spares.pop((entry.file, entry.key), None))) is not entry.array:
+            if (copy := entry.array.copy(self._spares.pop(_place(entry), None))) is not entry.array:
                 entry.array = copy
                 self._made.append(entry)
 
     def keep_changed(self) -> None:
         """Keeps the copies of changed arrays as buffers for the next save. A first save cannot tell, and keeps none."""
         changed = (it for it in self._made if self._holdings and _is_large(it) and it not in self._holdings)
-        self._spares |= {(entry.file, entry.key): entry.array for entry in changed if not isinstance(entry.array, Lent)}
+        self._spares |= {_place(entry): entry.array for entry in changed if not isinstance(entry.array, Lent)}
+        self._hashes |= {_place(entry): (mark, entry.hash) for entry, mark in self._marks.items()}
 
     def release(self) -> None:
-        self._made = []
+        self._made, self._marks = [], {}
+
+
+def is_on_a_device(entry: Entry) -> bool:
+    return isinstance(entry.array, LiveArray) and not entry.array.is_on_host
+
+
+def _place(entry: Entry) -> _Place:
+    return entry.file, entry.key
 
 
 def _is_large(entry: Entry) -> bool:

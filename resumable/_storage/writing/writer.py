@@ -13,7 +13,7 @@ from resumable._errors import Abandoned, SaveError, notify
 from resumable._storage.directory import retention
 from resumable._storage.directory.store import Store
 from resumable._storage.format.draft import Entry
-from resumable._storage.writing.copies import Copies
+from resumable._storage.writing.copies import Copies, is_on_a_device
 from resumable._storage.writing.finite import Inspector
 from resumable._storage.writing.holdings import Holdings
 from resumable._storage.writing.save import Part, Save
@@ -74,6 +74,9 @@ class Writer:
             except MemoryError as error:
                 notify(f"there is no memory for a copy, so training waits for this save: {error}")
                 background, deferred = False, []
+        elif on_devices := list(filter(is_on_a_device, save.draft.entries)):
+            with suppress(MemoryError):  # then each crosses the bus in pieces, to be hashed and again to be written
+                self._copies.take(on_devices, [])
         for guard in save.guards:
             guard.hold()
         self._thread = threading.Thread(target=self._run, args=(save, deferred), name="resumable-writer")
