@@ -6,6 +6,7 @@ changed too is combined by an adapter, or else it is a conflict.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass, field
@@ -108,7 +109,7 @@ class Merger:
         elif holder is not None and _is_equal(restored, change.saved) and not ask(Adapter.is_gone, fresh):
             write(holder, key, fresh)
             merged.taken.append((change, ""))
-        elif change.kind == ATTRIBUTE:
+        elif change.kind == ATTRIBUTE or (_is_measured(change.saved) and _is_measured(change.found)):
             merged.taken.append((change, f"{change.plainly()} at set-up, but goes on as saved"))
         else:
             merged.conflicts.append(change)
@@ -130,6 +131,14 @@ def _containers_in(node: Node, scan: Scan) -> Iterator[Node]:
 def _is_equal(first: Any, second: Any) -> bool:
     """A library may turn an 8 into an 8.0 as it first uses it."""
     return is_same(first, second) or bool(as_a_value(first) == as_a_value(second))
+
+
+def _is_measured(setting: Any) -> bool:
+    """Whether it has more digits than anyone types, as a timing or a random number has."""
+    value = as_a_value(setting)
+    return (
+        type(value) is float and math.isfinite(value) and not math.isclose(value, float(f"{value:.6g}"), rel_tol=1e-12)
+    )
 
 
 def _kept(value: Any) -> Any:

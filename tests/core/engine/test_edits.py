@@ -156,6 +156,12 @@ def test_what_both_have_changed_is_refused_and_consent_keeps_the_saved_value(unb
     assert results(run("8.0", "4.0", options="allow_inexact=True", strict=False).output) == unbroken
 
 
+def test_a_first_value_that_was_only_drawn_is_no_conflict():
+    assert run("8.0", "np.random.default_rng().random()", die="1.2").code == -9
+    rerun = run("8.0", "np.random.default_rng().random()", "range(3)", "range(4)")
+    assert rerun.code == 0 and "at set-up, but goes on as saved" in rerun.output, rerun.output
+
+
 def test_a_path_is_shown_as_it_is_but_no_other_text():
     for name in ("rows.txt", "más filas.txt"):
         Path(name).touch()
