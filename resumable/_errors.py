@@ -22,7 +22,7 @@ from resumable._system.streams import leaving_nothing_behind, write_through
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, MsgspecError)
 _PAGE_NAME = re.compile(r" \(See: resumable help [a-z-]+\)")
 _is_launched = threading.Event()
-_IGNORE = re.compile(r"""ignore=(\[(?:'[^']*'|"[^"]*"|, )*\])""")
+_IGNORE = re.compile(r"""(ignore|anew)=(\[(?:'[^']*'|"[^"]*"|, )*\])""")
 _RENAMED = re.compile(r"""renamed=(\{(?:'[^']*'|"[^"]*"|: )*\})""")
 _FLAGS = {"allow_inexact=True": "--allow-inexact", "resume=False": "--fresh", "background=False": "--no-background"}
 
@@ -45,7 +45,7 @@ def _as_flags(message: str) -> str:
     message = _RENAMED.sub(_renaming_flags, message)
     for option, flag in _FLAGS.items():
         message = message.replace(option, flag)
-    return _IGNORE.sub(lambda found: " ".join(f"--ignore {quote(it)}" for it in literal_eval(found[1])), message)
+    return _IGNORE.sub(lambda found: " ".join(f"--{found[1]} {quote(it)}" for it in literal_eval(found[2])), message)
 
 
 def with_page(message: str, page: str | None) -> str:

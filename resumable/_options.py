@@ -54,6 +54,7 @@ class Options:
     resume: bool = True
     only: tuple[str, ...] = ()
     renamed: tuple[tuple[str, str], ...] = ()
+    anew: tuple[str, ...] = ()
 
 
 def seconds(option: str, value: Duration) -> float:

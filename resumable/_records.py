@@ -227,10 +227,11 @@ class RankRecord(Struct):
     files: SavedFiles | None = None
     #: By the label in its placeholders, where to read each credential again. See `references.py`.
     credentials: dict[str, list[str]] = {}
-    #: A hash of the program's code and arguments; the names that this code adds up; and the `renamed=` in effect.
+    #: A hash of the program's code and arguments; the names that this code adds up; and `renamed=` and `anew=`.
     program: str = ""
     accumulators: list[str] = []
     renamed: list[tuple[str, str]] = []
+    anew: list[str] = []
 
 
 def set_fields(record: Struct) -> dict[str, Any]:

@@ -57,6 +57,7 @@ class Run:
         resume: with False, set aside what `directory` holds and start afresh, at every launch.
         only: take just these objects from `start_from`, and start at step 0.
         renamed: by its name in the checkpoint, the name that a variable, a key, a function or a loop has now.
+        anew: objects or variables that the next resume leaves as set-up code makes them. They are saved from then on.
     """
 
     # The id and the directory of the latest launch. A run pickled by an earlier release lacks both.
@@ -81,6 +82,7 @@ class Run:
         resume: bool = True,
         only: str | Iterable[str] = (),
         renamed: Mapping[str, str] | None = None,
+        anew: str | Iterable[str] = (),
     ) -> None:
         _options.backend(bar)
         self._options = Options(
@@ -99,6 +101,7 @@ class Run:
             resume=_options.flag("resume", resume),
             only=_options.names("only", only),
             renamed=_options.renamings(renamed),
+            anew=_options.names("anew", anew),
         )
         if self._options.only and start_from is None:
             raise BadOption("only= names what to take from start_from=, so give that too")

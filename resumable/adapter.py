@@ -12,6 +12,7 @@ from resumable._loops.open_loops import is_looping, is_wrapped_by_hand, skip_ite
 from resumable._loops.sources import source_for
 from resumable._plugins import live_array
 from resumable._protocols import (
+    ANEW,
     Adapter,
     Edit,
     Edits,
@@ -43,6 +44,7 @@ from resumable._system.signals import blocked, catching, stop_signals
 from resumable._system.streams import is_terminal, write_through
 
 __all__ = [
+    "ANEW",
     "Adapter",
     "Array",
     "Edit",

@@ -112,10 +112,11 @@ def test_the_fixtures_of_format_2_fill_every_field_of_its_records():
     unfilled = {(kind.__name__, name) for kind in kinds for name in kind.__annotations__} - filled
     assert {f"{kind}.{name}" for kind, name in unfilled} == {
         "RankRecord.is_itemized",  # of a run that began in format 1
-        "RankRecord.orders",  # these ten are new in format 3
+        "RankRecord.orders",  # these eleven are new in format 3
         "RankRecord.program",
         "RankRecord.accumulators",
         "RankRecord.renamed",
+        "RankRecord.anew",
         "RankRecord.files",
         "RankRecord.earlier",
         "RankRecord.credentials",

@@ -181,7 +181,7 @@ class Engine:
             self._history.watch_for_training(level)
             return END
         if not replay.reopens(current):
-            raise replay.astray(f"the program began the loop {current.key!r} instead")
+            raise replay.astray(f"the program began the loop {current.key!r} instead", current)
         if level.parent is None:
             self._give_save_points(level)
             replay.check_program()

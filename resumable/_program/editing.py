@@ -20,17 +20,23 @@ from resumable._state.snapshot.renaming import with_names
 from resumable._state.snapshot.restore import write_place
 
 _MOST_TOLD = 12
-_CONFLICT = "Undo that change; to have another value from here on, set it inside the loops. Else the saved one holds."
+_CONFLICT = "Undo that change, or pass anew={} to go on from the new value. Consent keeps the saved one."
 
 
 class Editing:
     """For one top-level loop. It is made as that begins, and finished once its state has been restored."""
 
     def __init__(
-        self, program: Program, scan: Scan, saved: Settings, differences: list[Difference], is_edited: bool
+        self,
+        program: Program,
+        scan: Scan,
+        saved: Settings,
+        differences: list[Difference],
+        is_edited: bool,
+        anew: dict[Node, dict[str, int]],
     ) -> None:
         self._program, self._saved = program, saved
-        self._merger = Merger(scan, differences, is_edited, program.ignore)
+        self._merger = Merger(scan, differences, is_edited, program.ignore, anew)
 
     def finish(self, stretch: Callable[[int], int], tells: bool) -> list[str]:
         """Returns what to say has changed."""
@@ -40,7 +46,9 @@ class Editing:
         if merged.conflicts:
             conflicts = "; ".join(change.plainly() for change in merged.conflicts[:_MOST_TOLD])
             cause = f"{conflicts}, but the checkpoint has a value of its own for that"
-            refuse_inexact(cause, _CONFLICT, page="setting-changed")
+            refuse_inexact(
+                cause, _CONFLICT.format([it.path for it in merged.conflicts[:_MOST_TOLD]]), page="setting-changed"
+            )
         for change in merged.conflicts + merged.kept:
             self._program.settings[change.path] = self._saved[change.path]
         kept = [change for change in merged.kept if tells and change.kind != ATTRIBUTE]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from resumable._consent import refuse_inexact, way_back
 from resumable._cpython.suspended import set_silent
-from resumable._engine.resuming.replay import SAME_DATA
+from resumable._engine.resuming.replay import same_data
 from resumable._engine.shared.context import Context
 from resumable._engine.shared.levels import Level
 from resumable._engine.shared.prospects import Prospects
@@ -41,7 +41,8 @@ from resumable._records import (
     WholeRecord,
 )
 from resumable._state.base import slots
-from resumable._state.base.nodes import Kind
+from resumable._state.base.ignoring import Ignored
+from resumable._state.base.nodes import Kind, Node
 from resumable._state.changes.orders import put_in_order
 from resumable._state.changes.settings import (
     ATTRIBUTE,
@@ -58,8 +59,9 @@ from resumable._state.scan.graph import Scan
 from resumable._state.snapshot.fit import check_program
 from resumable._state.snapshot.own_loads import accept_what_loads_left, owners
 from resumable._state.snapshot.references import with_credentials
-from resumable._state.snapshot.renaming import with_names
+from resumable._state.snapshot.renaming import in_each_function, with_names
 from resumable._state.snapshot.restore import Restore
+from resumable._state.snapshot.starting_anew import counts_of, without
 from resumable._storage.reading.checkpoint import Checkpoint
 
 _MOST_TOLD = 20
@@ -87,7 +89,9 @@ class ProgramResume(Resume):
         self._set_up: Scan | None = None  # keeps alive what the save refers to and the replay drops
         self._differences: list[Difference] = []
         self._editing: Editing | None = None
-        self._changes: list[str] = []
+        self._anew = Ignored(name for name in context.options.anew if name not in record.anew)
+        self._counts: dict[str, dict[str, int]] = {}
+        self._changes = [f"{name} starts anew" for name in self._anew.names]
         self._has_other_batches = False
         program.is_itemized, files.checkpoint = record.is_itemized, checkpoint
 
@@ -96,9 +100,23 @@ class ProgramResume(Resume):
         program = self._program
         tracker, scan = program.baseline()
         self.record = with_credentials(self.record, program.credentials, is_told=self._context.ranks.rank == 0)
+        self._take_declared_edits(scan)
         program.left_to_loads = {it.path for it in self.record.now.nodes if it.shared is not None}
         orders = next((earlier.orders for earlier in self.record.earlier if earlier.key == key), self.record.orders)
         return program.baseline() if put_in_order(scan, orders) else (tracker, scan)
+
+    def _take_declared_edits(self, scan: Scan) -> None:
+        """Those of `renamed=` that need a look at the code, and `anew=`. A later top-level loop finds them done."""
+        options, code = self._context.options, (code for code, _ in scan.reach.code)
+        record = with_names(self.record, in_each_function(self.record, options.renamed, code))
+        self._counts |= counts_of(record, self._anew)
+        self.record = without(record, self._anew)
+
+    def _may_be_new(self, node: Node) -> bool:
+        """Also a layer without weights that the user has added, such as an augmentation or a loss."""
+        handler = node.handler
+        is_bare = handler is not None and handler.role is Role.WEIGHTS and handler.is_complete and not handler.parts()
+        return self._anew.covers(node.path) or (is_bare and self.is_edited())
 
     def _take_scan(self) -> Scan:
         scan, self.scan = self.scan, None
@@ -120,7 +138,7 @@ class ProgramResume(Resume):
         if self._is_resized:
             end = self._fitting(end)
         self._refuse_losses()
-        check_program(RankRecord(end, objects=earlier.objects), program.tracker, scan, program.ignore)
+        check_program(RankRecord(end, objects=earlier.objects), program.tracker, scan, program.ignore, self._may_be_new)
         differences = [it for it in compare_settings(earlier.settings, program.settings, set()) if not it.is_data]
         editing = self._begin_editing(scan, earlier.settings, differences)
         self._files.resume()
@@ -138,7 +156,8 @@ class ProgramResume(Resume):
 
     def _begin_editing(self, scan: Scan, saved: Settings, differences: list[Difference]) -> Editing:
         heeded = [change for change in differences if not self._program.ignore.matches(change.path)]
-        return Editing(self._program, scan, saved, heeded, self.is_edited())
+        anew = {node: self._counts.get(node.path, {}) for node, _ in scan.objects() if self._anew.matches(node.path)}
+        return Editing(self._program, scan, saved, heeded, self.is_edited(), anew)
 
     def is_edited(self) -> bool:
         return self.record.program not in ("", self._program.digest)
@@ -149,7 +168,7 @@ class ProgramResume(Resume):
         self._compare_settings(scan)
         self.record = replace(self.record, now=self._for_these_sources(self.record.now))
         self._follow_devices(0)
-        check_program(self.record, program.tracker, scan, program.ignore)
+        check_program(self.record, program.tracker, scan, program.ignore, self._may_be_new)
         if self.is_edited():
             refuse_missing_keys(self.record, program, scan)
         if self._ending is not None:
@@ -196,7 +215,7 @@ class ProgramResume(Resume):
             refuse_reuse(self._context.options.directory, self._differences)
         changes = [it for it in self._differences if it.is_data and not self._files.vouches_for(it.path)]
         for change in changes[:_MOST_TOLD]:
-            refuse_inexact(change.plainly(), SAME_DATA, page="data-changed")
+            refuse_inexact(change.plainly(), same_data(self.is_edited()), page="data-changed")
 
     # The replay
 

@@ -179,6 +179,7 @@ class Taker:
             program=program.digest,
             accumulators=sorted(program.accumulators()),
             renamed=list(self._context.options.renamed),
+            anew=list(self._context.options.anew),
             is_itemized=program.is_itemized,
             orders=program.orders,
             started_with=program.started_with,

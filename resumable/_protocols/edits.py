@@ -25,6 +25,8 @@ class Edit:
     outcome: str = ""
 
 
+#: The name of the edit of an object that `anew=` has left as it was set up. It `was` its saved counts, by name.
+ANEW = "<anew>"
 #: The handler of each object from set-up, with its edits by name.
 Edits = list[tuple[Handler, dict[str, Edit]]]
 #: Called after the restore. It is given what a count of steps has become, which differs with another batch size.

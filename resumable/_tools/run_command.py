@@ -26,7 +26,7 @@ from resumable._system.process import launched_rank, launched_with
 
 FOLDER = "resumable-runs"
 #: The flags that are options of `Run` under the same names.
-_OPTIONS = "every keep bar max_time start_from only ignore signals allow_inexact background resume".split()
+_OPTIONS = "every keep bar max_time start_from only ignore signals allow_inexact background resume anew".split()
 
 
 def _place(text: str) -> tuple[str, int]:
@@ -58,6 +58,7 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     flag("--only", action="append", metavar="NAME", help="take just this object from there; may be repeated")
     flag("--ignore", action="append", metavar="NAME", help="a variable or a path to leave alone; may be repeated")
     flag("--renamed", type=_renaming, action="append", metavar="OLD=NEW", help="a name in the script; may be repeated")
+    flag("--anew", action="append", metavar="NAME", help="an object that starts afresh at this resume; may be repeated")
     flag("--signal", dest="signals", action="append", metavar="NAME", help="save and stop on it; may be repeated")
     flag("--allow-inexact", action="store_true", help="go on where a resume would be refused")
     flag("--requeue", action="store_true", help="under SLURM, stop before the time limit and queue the job again")

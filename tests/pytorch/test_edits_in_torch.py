@@ -84,6 +84,20 @@ def test_the_run_goes_on_with_the_rate_that_the_new_settings_give(schedule, edit
     assert rates == launch(schedule=schedule, directory="straight", **edit)[5:]
 
 
+def test_a_scheduler_of_another_class_takes_over_at_the_same_step():
+    launch(schedule="milestones", crash_at=5)
+    with pytest.raises(ResumeError, match=r"pass anew=\['scheduler'\]"):
+        launch(schedule="cosine")
+    rates = [rate for at in (7, None) for rate in launch(schedule="cosine", anew="scheduler", crash_at=at)]
+    assert rates == launch(schedule="cosine", directory="straight")[5:]
+
+
+def test_an_optimizer_that_starts_anew_follows_the_saved_schedule():
+    launch(schedule="cosine", crash_at=5)
+    rates = [rate for at in (7, None) for rate in launch(schedule="cosine", lr=0.2, anew="optimizer", crash_at=at)]
+    assert rates == launch(schedule="cosine", lr=0.2, directory="straight")[5:]
+
+
 def test_a_finished_run_trains_for_longer_on_the_longer_schedule():
     launch(schedule="cosine")
     assert launch(schedule="cosine", steps=20) == launch(schedule="cosine", steps=20, directory="straight")[12:]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from resumable.adapter import Edit, Edits, Merge
+from resumable.adapter import ANEW, Edit, Edits, Merge
 from resumable_adapters.torch.modules import ModuleHandler
 from resumable_adapters.torch.optimizers import OptimizerHandler, group_settings, plain
 from resumable_adapters.torch.schedulers import SchedulerHandler
@@ -69,6 +69,7 @@ class _Optimizer:
         self._optimizer, self._schedulers = optimizer, schedulers
         self._groups = [_copy_of(group) for group in optimizer.param_groups]
         self._edits = [(place, key, edits[name]) for name, place, key, _ in group_settings(optimizer) if name in edits]
+        self._is_anew = ANEW in edits
         if self._has_loaded():
             for edit in [*edits.values(), *self._schedule_edits()]:
                 edit.is_deliberate = False
@@ -76,7 +77,7 @@ class _Optimizer:
         inner = {child for it in self._schedulers for child in _children(it)}
         self._outermost = [it for it in self._schedulers if it not in inner and not isinstance(it, ReduceLROnPlateau)]
         kept = {id(it): it for scheduler in self._schedulers for it in (scheduler, scheduler.optimizer)}
-        has_edits = bool(self._edits or self._schedule_edits())
+        has_edits = bool(self._edits or self._schedule_edits() or self._is_anew)
         self._fresh = {it: deepcopy(vars(it), dict(kept)) for it in self._schedulers if has_edits}
         self._begun_at = {it: _count(it) for it in self._outermost}
 
@@ -134,9 +135,10 @@ class _Optimizer:
         (scheduler,) = self._outermost
         of_the_schedule = [edit for it in (scheduler, *_children(scheduler)) for edit in self._edits_of(it)]
         of_the_groups = [edit for _, key, edit in self._edits if key in self._scheduled()]
-        if not of_the_schedule and not of_the_groups:
+        if not of_the_schedule and not of_the_groups and not self._is_anew:
             return False
-        steps = _count(scheduler) - self._begun_at[scheduler]
+        anew = self._schedulers[scheduler].get(ANEW)  # it takes over at the step that the old one had reached
+        steps = (_count(scheduler) if anew is None else anew.was.get("last_epoch", 0)) - self._begun_at[scheduler]
         if not self._step_anew(scheduler, stretch(steps) if of_the_schedule else steps):
             return False
         for edit in of_the_schedule + of_the_groups:

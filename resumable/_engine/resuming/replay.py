@@ -23,10 +23,14 @@ from resumable._storage.reading.checkpoint import Checkpoint
 
 _MOST_TOLD = 12
 SAME_SIZE = "Undo the change, or consent. The pass then goes on from the same sample if it can, and else begins again."
-SAME_DATA = (
+_SAME_DATA = (
     "Seed whatever builds or splits the data, sort what comes from a set or a folder, and do not change it between "
     "launches."
 )
+
+
+def same_data(is_edited: bool) -> str:
+    return "That is to be expected if you have changed the data or its augmentation." if is_edited else _SAME_DATA
 
 
 def refuse_change(what: str, saved: Any, found: Any) -> None:
@@ -79,7 +83,10 @@ class Replay:
         context, current = self._context, level.loop
         if level.parent is None or not self._resume.is_edited():
             return False
-        if Prospects(context.state.functions(), context.levels, context.guards).trains_inside(current.driver):
+        prospects = Prospects(context.state.functions(), context.levels, context.guards)
+        if prospects.trains_inside(current.driver) or not prospects.is_loop_after(
+            current.driver, level.parent.loop.driver
+        ):
             return False
         self._added.add(current.key)
         context.changes.append(f"the loop {current.spec.label!r} is new")
@@ -88,11 +95,14 @@ class Replay:
     def is_last(self, current: Pass) -> bool:
         return current.depth == self._innermost
 
-    def astray(self, instead: str) -> ResumeError:
+    def astray(self, instead: str, begun: Pass | None = None) -> ResumeError:
+        renaming = ""
+        if begun is not None and begun.depth <= self._innermost:
+            old, new = (key.rpartition("/")[2] for key in (self._saved_loops[begun.depth].key, begun.key))
+            renaming = f" If that is the same loop under another name, pass renamed={{{old!r}: {new!r}}}."
         return ResumeError(
             f"the checkpoint was saved at {describe(self.checkpoint.progress)}, but on the way back {instead}. "
-            "The code above an inner loop must lead to it again: undo the change, or use a new directory. "
-            "If the loop has another name now, pass renamed={'OLD': 'NEW'}.",
+            f"The code above an inner loop must lead to it again: undo the change, or use a new directory.{renaming}",
             page="way-back",
         )
 
@@ -269,4 +279,6 @@ class Replay:
         return level.bookmark is not None and not level.bookmark.is_same(expected, item)
 
     def _refuse_other_data(self, what: str) -> None:
-        refuse_inexact(f"{what} that the saved run had: the data differs", SAME_DATA, page="data-changed")
+        refuse_inexact(
+            f"{what} that the saved run had: the data differs", same_data(self._resume.is_edited()), page="data-changed"
+        )

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from resumable._plugins import adapters, ask
-from resumable._protocols import Adapter, Edit, Edits, Role
+from resumable._protocols import ANEW, Adapter, Edit, Edits, Role
 from resumable._state.base import slots
 from resumable._state.base.ignoring import Ignored
 from resumable._state.base.nodes import Kind, Node, reachable
@@ -44,7 +44,14 @@ class Merged:
 
 
 class Merger:
-    def __init__(self, scan: Scan, differences: list[Difference], is_edited: bool, ignore: Ignored) -> None:
+    def __init__(
+        self,
+        scan: Scan,
+        differences: list[Difference],
+        is_edited: bool,
+        ignore: Ignored,
+        anew: dict[Node, dict[str, int]],
+    ) -> None:
         """`scan` is of the program as set-up code has made it. `is_edited` says that its code or arguments differ."""
         self._is_deliberate = is_edited or any(it.kind == SETTING for it in differences)
         self._differences = {it.path: it for it in differences}
@@ -53,8 +60,10 @@ class Merger:
         self._of_optimizers = reachable(optimizers, lambda node: _containers_in(node, scan))
         self._places = {path: (node, key, _kept(value)) for path, node, key, value in self._places_in(scan)}
         self._edits = (
-            {node: self._edits_of(node, ignore) for node, _ in scan.objects()} if differences or ignore else {}
+            {node: self._edits_of(node, ignore) for node, _ in scan.objects()} if differences or ignore or anew else {}
         )
+        for node, counts in anew.items():
+            self._edits[node][ANEW] = Edit(counts, None, is_deliberate=True, is_ignored=True)
         edits: Edits = [(node.handler, found) for node, found in self._edits.items() if node.handler]
         has_any = any(self._edits.values())
         self._merges = [merge for it in adapters() if has_any and (merge := it.merge(edits)) is not None]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from resumable._arrays import Array
@@ -31,10 +32,12 @@ def counterpart(tracker: Tracker, record: Record) -> Any:
 
 
 def refusal(path: str, difference: str, name: str, may_be_renamed: bool = False) -> ResumeError:
-    renaming = f" If it has another name now, pass renamed={{{path!r}: 'NEW'}}." if may_be_renamed else ""
+    renaming = f" If it has another name now, pass renamed={{{path.rpartition(':')[2]!r}: 'NEW'}}." * may_be_renamed
     return ResumeError(
         f"cannot restore {path}: {difference}. Undo the change to the program, "
-        f"leave it out with ignore=[{name!r}], or use a new directory.{renaming}",
+        f"leave it out with ignore=[{name!r}], or use a new directory.{renaming}"
+        + f" To have it start afresh here and be saved from now on, pass anew=[{name!r}]."
+        * (not may_be_renamed),
         page="program-changed",
     )
 
@@ -55,7 +58,13 @@ def check_scope(scope: Scope | None, record: Record, ignore: Ignored) -> None:
             raise refusal(path, f"the checkpoint has this variable, the program has {missing}", path, True)
 
 
-def check_program(saved: RankRecord, tracker: Tracker, scan: Scan, ignore: Ignored) -> None:
+def check_program(
+    saved: RankRecord,
+    tracker: Tracker,
+    scan: Scan,
+    ignore: Ignored,
+    may_be_new: Callable[[Node], bool] = lambda node: False,
+) -> None:
     """Raises `ResumeError` unless the program fits the checkpoint. `scan` is from the start of the top-level loop."""
     scopes = scan.scopes()
     for record in saved.now.nodes:
@@ -65,15 +74,16 @@ def check_program(saved: RankRecord, tracker: Tracker, scan: Scan, ignore: Ignor
             _check_node(record, tracker, scan, ignore)
         elif record.was and not ignore.covers(record.path):
             _check_replaced(record, tracker)
-    _refuse_new_objects(saved, scan)
+    _refuse_new_objects(saved, scan, may_be_new)
 
 
-def _refuse_new_objects(saved: RankRecord, scan: Scan) -> None:
+def _refuse_new_objects(saved: RankRecord, scan: Scan, may_be_new: Callable[[Node], bool]) -> None:
     first_objects = set(saved.objects)
     for node, handler in scan.objects():
         # Format 1 was written without looking into libraries' objects.
         was_in_reach = not node.is_bystander and (saved.format != 1 or len(node.head) == 2)
         was_in_reach &= saved.format is None or not _is_under_an_iterator(node)
+        was_in_reach &= not may_be_new(node)
         if was_in_reach and first_objects.isdisjoint(node.aliases) and handler.role <= Role.PLAIN and handler.state():
             raise refusal(node.path, f"the checkpoint has nothing, the program has a {node.type_name}", node.path)
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ast
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from resumable._cpython.bytecode import nested_code
 from resumable._records import (
     EarlierLoop,
     LoopRecord,
@@ -36,6 +39,23 @@ def with_names(record: RankRecord, renamed: Iterable[tuple[str, str]]) -> RankRe
     return record
 
 
+def in_each_function(
+    record: RankRecord, renamed: Iterable[tuple[str, str]], code: Iterable[CodeType]
+) -> list[tuple[str, str]]:
+    """A name without a function means that variable in each function that no longer has it."""
+    variables: defaultdict[str, set[str]] = defaultdict(set)
+    for inner in (inner for outer in code for inner in nested_code(outer)):
+        variables[inner.co_name] |= {*inner.co_varnames, *inner.co_cellvars}
+    labels = {node.path.partition(":")[0] for node in record.now.nodes if ":" in node.path}
+    labels |= {node.path for node in record.now.nodes if isinstance(node, ScopeRecord) and node.path}
+    found = []
+    for old, new in (pair for pair in renamed if pair not in record.renamed and ":" not in pair[0]):
+        variable, stays = (re.split(r"[.\[]", path)[0] for path in (old, new))
+        lacking = (label for label in sorted(labels) if variable == stays or variable not in variables[label])
+        found += [(f"{label}:{old}", new if ":" in new else f"{label}:{new}") for label in lacking]
+    return found
+
+
 def _split(path: str) -> tuple[str, Any]:
     """The path of a place's holder, and its name or key there."""
     found = _LAST_STEP.fullmatch(path)
@@ -46,6 +66,8 @@ def _split(path: str) -> tuple[str, Any]:
 
 class _Renaming:
     def __init__(self, old: str, new: str) -> None:
+        label, colon, _ = old.rpartition(":")
+        new = new if ":" in new else label + colon + new
         self._old, self._new = old, new
         (self._old_holder, self._old_key), (self._new_holder, self._new_key) = _split(old), _split(new)
 
@@ -58,7 +80,8 @@ class _Renaming:
         return _with_start(text, self._old, self._new)
 
     def _loop(self, key: str) -> str:
-        return "/".join(self._new if name == self._old else name for name in key.split("/"))
+        old, new = (name.rpartition("/")[2] for name in (self._old, self._new))
+        return "/".join(new if name == old else name for name in key.split("/"))
 
     def record(self, record: RankRecord) -> RankRecord:
         files = record.files

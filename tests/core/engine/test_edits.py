@@ -156,6 +156,41 @@ def test_what_both_have_changed_is_refused_and_consent_keeps_the_saved_value(unb
     assert results(run("8.0", "4.0", options="allow_inexact=True", strict=False).output) == unbroken
 
 
+def test_what_starts_anew_is_saved_from_then_on(unbroken):
+    assert "pass anew=['noise']" in run("8.0", "4.0").output
+    run("8.0", "4.0", die="2.1", options="anew='noise'")
+    weights = sum(8 / 2**step for step in range(6)) + sum(4 / 2**step for step in range(6))
+    assert str([weights] * 2) in run("8.0", "4.0", options="anew='noise'").output
+
+
+def test_a_short_name_is_renamed_in_each_function_that_has_lost_it():
+    script = """
+import os, numpy as np
+def train(model):
+    for batch in range(3):
+        model += batch
+        if os.environ.get("DIE") == str(model[0]):
+            os.kill(os.getpid(), 9)
+def main():
+    model = np.zeros(1)
+    for epoch in range(2):
+        train(model)
+    print("result:", model)
+main()
+"""
+    head, _, main = script.partition("def main")
+    for folder, edited in {
+        "both": script.replace("model", "net"),
+        "one": f"{head}def main{main.replace('model', 'net')}",
+    }.items():
+        Path("train.py").write_text(script)
+        launch("--dir", folder, "train.py", die="4.0")
+        Path("train.py").write_text(edited)
+        assert "--renamed model=NEW" in launch("--dir", folder, "train.py")
+        rerun = launch("--dir", folder, "--renamed", "model=net", "train.py")
+        assert results(rerun) == ["result: [6.]"] and "batch 1/3" in rerun, rerun
+
+
 def test_a_first_value_that_was_only_drawn_is_no_conflict():
     assert run("8.0", "np.random.default_rng().random()", die="1.2").code == -9
     rerun = run("8.0", "np.random.default_rng().random()", "range(3)", "range(4)")
