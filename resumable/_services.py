@@ -26,8 +26,9 @@ from resumable._system.entry_points import load_plugin, registered
 from resumable._system.imports import watching_imports
 
 
-def _program() -> str:
-    script = Path(getattr(sys.modules["__main__"], "__file__", ""))
+def program_digest(file: str = "") -> str:
+    """Of the script and its arguments."""
+    script = Path(file or getattr(sys.modules["__main__"], "__file__", ""))
     return checksum(to_hash(sys.argv) + (script.read_bytes() if script.is_file() else b""))
 
 
@@ -36,7 +37,7 @@ class _Launch:
 
     def __init__(self, context: Context, may_write: bool) -> None:
         self._may_write = may_write
-        self._context, self._notes, self._process = context, Notes(context.store, _program()), os.getpid()
+        self._context, self._notes, self._process = context, Notes(context.store, program_digest()), os.getpid()
         self._named: Counter[str] = Counter()
 
     @property

@@ -22,9 +22,11 @@ from resumable._cpython.frames import module_of, outward
 from resumable._cpython.user_code import is_user_module
 from resumable._errors import Damaged, ResumeError, listed, notify
 from resumable._files.hearing.bounds import Bounds
+from resumable._launcher.numbered_logs import NumberedLogs, are_ours, made_after
 from resumable._launcher.own_folders import Made, still_ours
 from resumable._launcher.stamps import Stamps
 from resumable._options import DRILL_VARIABLE
+from resumable._services import program_digest
 from resumable._storage.directory.ownership import PREFIX
 from resumable._storage.directory.status import read_status
 from resumable._storage.directory.store import Store
@@ -44,6 +46,9 @@ class _Sight(msgspec.Struct):
     before_ours: dict[bytes, set[bytes]] = {}
     #: What was in a folder that set-up wrote in first, and listed then.
     listed: dict[bytes, set[bytes]] = {}
+    #: The numbered files that set-up made, each with what was in its folder before; and a hash of the program.
+    numbered: dict[bytes, set[bytes]] = {}
+    program: str = ""
     stamps: dict[str, list[Any]] = {}
     loops_began: float = 0
 
@@ -56,7 +61,7 @@ class _Sight(msgspec.Struct):
 
 
 class FirstSight:
-    def __init__(self, store: Store, is_fresh: bool) -> None:
+    def __init__(self, store: Store, is_fresh: bool, script: str) -> None:
         self._store, self._file = store, f"{PREFIX}first-sight-{launched_rank()}.json"
         self._is_drilled = bool(os.environ.get(DRILL_VARIABLE))  # whose runs are in other directories
         self._is_resume = not is_fresh and not self._is_drilled and bool(store.names())
@@ -72,12 +77,22 @@ class FirstSight:
         #: The folders that set-up has made in this launch, and those that a resume's has yet to make again.
         self._made: dict[bytes, None] = {}
         self._to_make = set(self._own_folders())
+        self._program = program_digest(script)
+        self._numbered = NumberedLogs(self._sight.numbered if self._may_number_again() else {})
+
+    def _last_alive(self) -> float:
+        status = read_status(self._store)
+        return status.updated if status else 0
+
+    def _may_number_again(self) -> bool:
+        """No call tells that a file is about to be opened. So only the very same program is sure to find its own."""
+        is_the_same = bool(self._sight.numbered) and self._sight.program == self._program
+        return is_the_same and are_ours(self._sight.numbered, self._sight.loops_began, self._last_alive())
 
     def _own_folders(self) -> list[bytes]:
         if not self._sight.made:
             return []
-        status = read_status(self._store)
-        ours = still_ours(self._sight.made, self._sight.loops_began, status.updated if status else 0)
+        ours = still_ours(self._sight.made, self._sight.loops_began, self._last_alive())
         # Where a folder is no longer ours, the script must see all that is there to find a free name.
         others = {os.path.abspath(it.path) for it in self._sight.made if os.path.isdir(it.path)}.difference(ours)
         for path in others:
@@ -131,7 +146,7 @@ class FirstSight:
             raise
         if path in self._to_make and path in self._sight.folders:  # it may be looking for its own checkpoint
             self._hidden[path] = None
-        if path in self._to_make or self._hides(path):
+        if path in self._to_make or self._numbered.hides(path) or self._hides(path):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fsdecode(path))
         return found
 
@@ -163,7 +178,8 @@ class FirstSight:
         if self._is_resume and is_new and not self._is_this_launchs(path):
             self._hidden[path] = None
             return False
-        return not (path in self._to_make or self._is_later_than_ours(path) or self._hides(path))
+        is_named_by_number = self._is_later_than_ours(path) or self._numbered.hides(path)
+        return not (path in self._to_make or is_named_by_number or self._hides(path))
 
     def _listdir(self, call: Callable[[], Any], folder: bytes) -> list[Any]:
         self._note_listing(folder)
@@ -203,8 +219,10 @@ class FirstSight:
             notify(f"set-up was not shown what has come since the run began: {listed(names, 3)}", page="own-resume")
         if not self._is_resume and not self._is_drilled:
             self._sight = self._first_sight()
-        elif not self._sight.made and not self._made:
+        elif not self._sight.made and not self._made and not self._sight.numbered:
             return
+        else:
+            self._sight.numbered = self._numbered.before
         if not self._is_drilled:
             self._note_folders()
             self._store.put(self._file, msgspec.json.encode(self._sight))
@@ -235,6 +253,9 @@ class FirstSight:
                 sight.listed[path] = now
             elif self._has_gained_only_our_folders(path, before or set(), now or set()):
                 sight.before_ours[path] = before or set()
+        listings = ((folder, before, _entries(folder)) for folder, before in self._listed.items())
+        sight.numbered = {file: it for file, it in made_after(listings) if bounds.covers(os.fsdecode(file))}
+        sight.program = self._program if sight.numbered else ""
         return sight
 
     def _has_gained_only_our_folders(self, folder: bytes, before: set[bytes], now: set[bytes]) -> bool:

@@ -1,4 +1,4 @@
-"""The folders that the first launch's set-up code made for its output. A resume's makes the same ones again.
+"""The folders that the first launch's set-up code made for its output. A resume makes the same ones.
 
 Each looks missing until it does so, and then it is simply there. So the script finds the same free name as at first.
 """

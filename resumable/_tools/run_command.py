@@ -90,8 +90,6 @@ def run(arguments: argparse.Namespace) -> int:
     if seed.needs_a_new_interpreter:
         seed.start_again()
 
-    sight = FirstSight(Store(directory), is_fresh="resume" in given)
-
     @contextmanager
     def entered() -> Iterator[None]:
         is_named_by_us = "dir" not in given and launched_rank() == 0
@@ -107,6 +105,7 @@ def run(arguments: argparse.Namespace) -> int:
     launched_with[:] = sys.argv[1:]
     sys.orig_argv = [sys.orig_argv[0], *["-m"] * arguments.is_module, *words]
     sys.argv = [target.file if target.module else words[0], *words[1:]]
+    sight = FirstSight(Store(directory), is_fresh="resume" in given, script=target.file)
     try:
         return run_script(target, given.get("loop", ()), entered, seed, sight, has_bars="bar" in given)
     except Stopped as stop:

@@ -95,6 +95,38 @@ def test_an_edited_script_is_not_led_into_a_later_jobs_folder():
     assert logs()["out/1"] == WHOLE
 
 
+WITH_A_LOG = """
+import os
+from steps import step_done
+os.makedirs("logs", exist_ok=True)
+log, total = open(f"logs/{NAME}.csv", "w"), 0
+for step in range(4):
+    total += step
+    print(total, file=log, flush=True)
+    step_done()
+"""
+
+
+def rows():
+    return {path.stem: path.read_text().split() for path in Path("logs").iterdir()}
+
+
+def test_a_numbered_log_stays_the_same_and_another_jobs_is_left_alone():
+    write("train.py", WITH_A_LOG.replace("NAME", "len(next(os.walk('logs'))[2])"))
+    assert launch(*QUICKLY, "train.py", KILL_AT="2").returncode == -9
+    Path("logs/1.csv").write_text("another")
+    assert [launch(*QUICKLY, "train.py", KILL_AT=kill_at).returncode for kill_at in "20"] == [-9, 0]
+    assert rows() == {"0": WHOLE[:4], "1": ["another"]}
+
+
+def test_a_log_whose_name_cannot_be_repeated_is_whole_and_the_earlier_one_is_named():
+    write("train.py", WITH_A_LOG.replace("NAME", "os.urandom(4).hex() + 'x'"))
+    assert launch(*QUICKLY, "train.py", KILL_AT="3").returncode == -9
+    (earlier,) = rows()
+    assert f"those in {earlier}.csv are there twice" in launch(*QUICKLY, "train.py").stderr
+    assert WHOLE[:4] in rows().values()
+
+
 def test_a_seed_from_the_clock_repeats():
     write(
         "train.py",

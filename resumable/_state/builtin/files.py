@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from resumable._arrays import Array, Bytes, LiveArray
-from resumable._errors import SaveError, Unstorable, notify
+from resumable._errors import SaveError, Unstorable, notify, warn
 from resumable._files.journal.origins import unnoticed
 from resumable._protocols import Handler, Role
 from resumable._state.codec.tree import MAX_PIECES_BYTES, Pieces
@@ -130,12 +130,20 @@ class OutputFile(Handler):
 
     def state(self) -> dict[str, Any]:
         self.target.flush()
-        return {"content": read_content(self.path()), "position": os.lseek(_descriptor(self.target), 0, os.SEEK_CUR)}
+        path, position = self.path(), os.lseek(_descriptor(self.target), 0, os.SEEK_CUR)
+        return {"content": read_content(path), "position": position, "name": path.name}
 
     def load(self, state: dict[str, Any]) -> None:
         self.target.flush()
         put_back(self.path(), state["content"])
         self.target.seek(min(state["position"], self.path().stat().st_size))
+        earlier = self.path().parent / state.get("name", self.path().name)
+        if earlier != self.path() and earlier.exists():
+            warn(
+                f"{self.path()} has another name than at the save. It now has all its rows, so those in {earlier.name} "
+                "are there twice. Delete that one, and give the file a name that stays the same.",
+                page="time-stamp",
+            )
 
     def flush(self) -> None:
         self.target.flush()
