@@ -85,12 +85,6 @@ del model
 dist.destroy_process_group()
 """
 
-# What a release from 23.02 on would have set.
-TIMES_FROM_SQUEUE = """\
-export SLURM_JOB_START_TIME=$(SLURM_TIME_FORMAT=%s squeue -h -j $SLURM_JOB_ID -o %S)
-export SLURM_JOB_END_TIME=$(SLURM_TIME_FORMAT=%s squeue -h -j $SLURM_JOB_ID -o %e)
-"""
-
 
 @dataclass
 class Scenario:
@@ -125,7 +119,7 @@ def scenarios(folder, tells_its_limit):
     yield Scenario("time limit, srun, twice", timed(f"STOPS=2 srun {python} {one}"), requeues=(2,))
     yield Scenario("time limit, no srun", timed(f"{python} {one}"))
     if not tells_its_limit:
-        yield Scenario("time limit, read from squeue", wrapped(f"{TIMES_FROM_SQUEUE}srun {python} {one}", minutes=1))
+        yield Scenario("time limit, asked of scontrol", wrapped(f"srun {python} {one}", minutes=1))
 
     # The last task is the one that has the id of the whole array. The others are still running when its time is up.
     tasks = 'if [ $SLURM_ARRAY_TASK_ID = 2 ]; then LIMIT="--max-time 5s"; else export STOPS=0 PAUSE=0.1; fi'

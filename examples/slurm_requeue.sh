@@ -9,8 +9,8 @@
 #        sbatch --nodes 2 slurm_requeue.sh srun torchrun ... train.py
 #
 # Two minutes before the time limit, SLURM sends SIGUSR1 to this shell alone. The trainer then saves, and the job goes
-# back into the queue; likewise at the run's max_time. On SIGTERM (preemption, scancel) the trainer saves too, and
-# SLURM itself decides whether to requeue.
+# back into the queue; likewise at the run's max_time. On SIGTERM (preemption, scancel) the trainer saves too. A
+# preempted job goes back into the queue, and a cancelled one does not.
 
 # torchrun exits with 1 whatever its ranks did, so they leave their code in a file that all nodes can reach.
 export RESUMABLE_EXIT_FILE="$PWD/.resumable-exit-$SLURM_JOB_ID"
@@ -55,6 +55,10 @@ case "$(cat "$RESUMABLE_EXIT_FILE" 2>/dev/null)" in
 124 | $((128 + $(kill -l USR1)))) time_is_up=1 ;;
 esac
 rm -f "$RESUMABLE_EXIT_FILE"
+# A preempted job that ends within its GraceTime would count as failed.
+if [ "$status" -ne 0 ] && scontrol show job "$job" | grep -q 'PreemptTime=[0-9]'; then
+    time_is_up=1
+fi
 if [ "$status" -ne 0 ] && [ -n "$time_is_up" ]; then
     scontrol requeue "$job"
 fi

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -24,15 +25,26 @@ class Requeueing:
         self._job = f"{array}_{task}" if array and task else os.environ["SLURM_JOB_ID"]
 
     def seconds_left(self) -> float | None:
-        """To train in. None for a SLURM before 23.02, which does not tell."""
+        """To train in. None if SLURM does not tell."""
         start, end = (os.environ.get(f"SLURM_JOB_{name}_TIME", "") for name in ("START", "END"))
+        if not end:  # as before SLURM 23.02
+            times = self._times()
+            start, end = times.get("Start", ""), times.get("End", "")
         if not start.isdecimal() or not end.isdecimal():
             return None
         return max(int(end) - min(MARGIN, (int(end) - int(start)) / 3) - time.time(), 0)
 
+    def _times(self) -> dict[str, str]:
+        """Those that the job has, in seconds, by names such as `End`."""
+        command, variables = ["scontrol", "show", "job", self._job], os.environ | {"SLURM_TIME_FORMAT": "%s"}
+        done = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            notify(f"scontrol could not show the job {self._job}: {done.stderr.strip()}")
+        return dict(re.findall(r"\b(Start|End|Preempt)Time=(\d+)\s", done.stdout))
+
     def after_a_stop(self, code: object) -> None:
-        """On SIGTERM, SLURM itself decides: it requeues a job that it preempts, and not one that was cancelled."""
-        if code not in (TIME_IS_UP, 128 + signal.SIGUSR1):
+        """A cancelled job stays so. A preempted one that ends within its GraceTime would count as failed."""
+        if code not in (TIME_IS_UP, 128 + signal.SIGUSR1) and "Preempt" not in self._times():
             return
         notify(f"putting the job {self._job} back in the queue")
         done = subprocess.run(["scontrol", "requeue", self._job], capture_output=True, text=True, errors="replace")

@@ -108,7 +108,7 @@ def test_two_agents_whose_restart_counts_differ_resume_exactly(tmp_path):
 def slurm(tmp_path):
     """Its commands note their arguments. `srun` and `scancel` also do what SLURM's source has them do."""
     bodies = {
-        "scontrol": 'echo "$@" >> calls',
+        "scontrol": 'if [ "$1" = show ]; then echo "PreemptTime=${PREEMPTED:-None} "; else echo "$@" >> calls; fi',
         "srun": '"$@" & echo $! > step; trap "kill -KILL $!" TERM; wait $!',
         "scancel": '[ "$*" = "--signal=TERM 42" ] && kill -TERM $(cat step)',
     }
@@ -162,16 +162,17 @@ def test_the_slurm_script_requeues_only_its_own_task_and_stops_the_trainer_once(
 
 
 @pytest.mark.parametrize(
-    ("end", "calls"), [("the time limit", "requeue 41_7\n"), ("SIGTERM", ""), ("the last step", "")]
+    ("end", "calls"),
+    [("the time limit", "requeue 41_7\n"), ("SIGTERM", ""), ("preemption", "requeue 41_7\n"), ("the last step", "")],
 )
 def test_the_flag_requeues_a_job_whose_time_is_up(slurm, tmp_path, end, calls):
-    stop = "os.kill(os.getpid(), 15)" if end == "SIGTERM" else "time.sleep(0.01)"
+    stop = "os.kill(os.getpid(), 15)" if end in ("SIGTERM", "preemption") else "time.sleep(0.01)"
     steps = 3 if end == "the last step" else 9000
     Path("train.py").write_text(f"import os, time\ntotal = 0\nfor step in range({steps}):\n    total += 1; {stop}")
     now, left = int(time.time()), 123 if end == "the time limit" else 9000
     env = {"SLURM_JOB_ID": "41", "SLURM_ARRAY_JOB_ID": "41", "SLURM_ARRAY_TASK_ID": "7"}
     env |= {"SLURM_JOB_START_TIME": str(now - 900), "SLURM_JOB_END_TIME": str(now + left)}
-    env |= {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    env |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PREEMPTED": "17" * (end == "preemption")}
     child = Child(["-m", "resumable", "run", "--requeue", "--dir", "run", "train.py"], tmp_path, env=env).wait()
     assert Path("calls").read_text() == calls, child.output
     assert 0 < resumable.load("run").variables["total"] <= min(steps, 400)

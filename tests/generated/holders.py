@@ -598,7 +598,7 @@ LIVE_LOADER = Holder(
 )
 SOURCELESS_GENERATOR = Holder(
     "generator without a source",
-    "eval('(random.random() for _ in range(500))')",
+    "eval('(random.random() for _ in range(500))', {'random': random})",
     "next($x)",
     "next($x)",
     can_be_saved=False,
