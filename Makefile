@@ -25,7 +25,9 @@ quick: lint
 
 test: lint
 	@# One more than the cores of a small machine, since many tests wait for a disk or a child.
-	@printf '%s\n' $(PARTS) | xargs -P 3 -I PART sh -c 'said=$$($(BIN)/pytest -q PART 2>&1); code=$$?; printf "== PART\n%s\n" "$$said"; [ $$code = 0 ]'
+	@# A part prints to a file. A pipe would be waited for as long as any worker that a kill left behind holds it open.
+	@printf '%s\n' $(PARTS) | xargs -P 3 -I PART sh -c \
+		'said=$$(mktemp); $(BIN)/pytest -q --durations 5 PART >$$said 2>&1; code=$$?; echo "== PART"; cat $$said; rm $$said; [ $$code = 0 ]'
 
 fast: lint
 	$(BIN)/pytest -q -n 3 --dist worksteal -m "not slow"
