@@ -60,7 +60,7 @@ def ask(question: Callable[Concatenate[Adapter, P], T | None], *arguments: P.arg
 
 def array_of(value: Any) -> LiveArray:
     """For a value that is known to be a tensor."""
-    array = ask(Adapter.array, value)
+    array = live_array(value)
     if array is None:
         raise TypeError(f"a {type(value).__name__} is no array")
     return array
@@ -98,9 +98,21 @@ def hearing_writers() -> Iterator[None]:
         yield
 
 
+#: By the identity of a class, what last had an array for one. It only decides who is asked first.
+_last_asked: dict[int, Callable[[Any], LiveArray | None]] = {}
+
+
 def live_array(value: Any) -> LiveArray | None:
     """A view of any framework's tensor. None for anything else."""
-    return ask(Adapter.array, value)
+    last = _last_asked.get(id(type(value)))
+    if last is not None and (array := last(value)) is not None:
+        return array
+    methods: list[Callable[[Any], LiveArray | None]] = _methods(adapters(), "array")
+    for method in methods:
+        if (array := method(value)) is not None:
+            _last_asked[id(type(value))] = method
+            return array
+    return None
 
 
 def blame_version(error: AttributeError | ImportError) -> None:

@@ -11,7 +11,7 @@ import xxhash
 from resumable._cpython.looking import is_a
 from resumable._cpython.user_code import is_user_module
 from resumable._credentials.known import to_hash
-from resumable._plugins import ask
+from resumable._plugins import ask, live_array
 from resumable._protocols import END, Adapter
 from resumable._state.base import slots
 from resumable._state.base.thresholds import ITEM_DEPTH, ITEM_MOST_ITEMS, ITEM_MOST_PARTS, ITEM_SMALL_BYTES, LARGE_BYTES
@@ -45,7 +45,7 @@ class _Hash:
             self._hasher.update(ascii(hex(value)).encode())
         elif is_atom(value):
             self._hasher.update(ascii(value).encode() if type(value) is float else to_hash(value))
-        elif (array := ask(Adapter.array, value)) is not None:
+        elif (array := live_array(value)) is not None:
             self._add_array(array)
         elif is_a(value, Mapping | list | tuple) and depth < ITEM_DEPTH:
             for part in islice(self._values(value) if is_a(value, Mapping) else value, ITEM_MOST_ITEMS):
@@ -83,7 +83,7 @@ class _Hash:
             it
             for it in held
             if type(it) in (slots.SCALARS if is_users else (int, bool))
-            or (not is_atom(it) and ask(Adapter.array, it) is not None)
+            or (not is_atom(it) and live_array(it) is not None)
         ]
 
 
@@ -101,7 +101,7 @@ def next_item(item: Any, iterable: Any, sorts_keys: bool = True) -> str:
     """Hashes the item that follows a checkpoint, and a sample of all items if they are in a list, tuple or array."""
     if item is END:
         return "end"
-    is_at_hand = type(iterable) in (list, tuple) or ask(Adapter.array, iterable) is not None
+    is_at_hand = type(iterable) in (list, tuple) or live_array(iterable) is not None
     others = iterable[:: len(iterable) // ITEM_MOST_ITEMS + 1] if type(iterable) in (list, tuple) else iterable
     rest = fingerprint(others, quick=True, sorts_keys=sorts_keys) if is_at_hand else ""
     return f"{fingerprint(item, sorts_keys=sorts_keys)} {rest}"

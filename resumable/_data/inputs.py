@@ -17,7 +17,7 @@ from resumable._cpython.frames import read_locals
 from resumable._cpython.looking import defines, is_a
 from resumable._cpython.user_code import is_user_module
 from resumable._errors import Unstorable
-from resumable._plugins import adapter_named, ask
+from resumable._plugins import adapter_named, ask, live_array
 from resumable._protocols import Adapter, Handler, Role
 from resumable._state.base import slots
 from resumable._state.base.in_flight import is_awaited
@@ -107,7 +107,7 @@ class Inputs:
             self._add_instance(value, label)
 
     def _add_instance(self, value: Any, label: str) -> None:
-        if ask(Adapter.array, value) is not None:
+        if live_array(value) is not None:
             self._watch(value, "", label)
         elif (handler := ask(Adapter.handler, value)) is not None and handler.role is not Role.PLAIN:
             self._add_object(handler, label)
@@ -220,7 +220,7 @@ def _digest_if_short(value: Any) -> Hashable:
 
 
 def _may_run(value: Any) -> bool:
-    is_data = issubclass(type(value), _CONTAINERS) or is_atom(value) or ask(Adapter.array, value) is not None
+    is_data = issubclass(type(value), _CONTAINERS) or is_atom(value) or live_array(value) is not None
     return not is_data and (callable(value) or is_a(value, Iterable) or defines(type(value), "__getitem__"))
 
 
@@ -240,7 +240,7 @@ def _read(holder: Any, name: str) -> Any:
 
 
 def _content(holder: Any) -> Hashable:
-    if (array := ask(Adapter.array, holder)) is not None:
+    if (array := live_array(holder)) is not None:
         is_cheap = array.nbytes <= _HASHED_BYTES
         return (array.digest() if is_cheap else ascii(array.sample())) if array.mutable else None
     if _reduced_by_adapters.get(type(holder)):

@@ -11,9 +11,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import xxhash
 
-from resumable._plugins import ask
+from resumable._plugins import live_array
 from resumable._probe.parts import Parts, generator_state, is_from_library, is_ours, parts_of, unwrapped
-from resumable._protocols import Adapter
 
 MAX_SECONDS = 30.0
 MAX_DEPTH = 32
@@ -173,7 +172,7 @@ class Walk:
             if data.dtype.hasobject:
                 return None
             form = f"{data.dtype} {data.shape}"
-        elif (array := ask(Adapter.array, value)) is not None:
+        elif (array := live_array(value)) is not None:
             form, data = f"{array.dtype} {array.shape}", array.bytes()
             data = data.view(array.dtype) if array.dtype in ("float32", "float64") else data
         else:

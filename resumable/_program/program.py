@@ -35,6 +35,7 @@ from resumable._state.scan.surroundings import Surroundings
 from resumable._state.scan.transient import Replacements
 from resumable._state.snapshot.generators import Generators
 from resumable._state.snapshot.restore import Restore
+from resumable._system.collector import collector_paused
 
 
 class Program:
@@ -69,6 +70,7 @@ class Program:
         #: By depth and adapter: where the weights were as that loop last opened.
         self.devices: list[dict[str, list[str]]] = []
 
+    @collector_paused()
     def scan(
         self, as_at_set_up: bool = False, full: bool = False, held: Iterable[Any] = (), defers: Defers | None = None
     ) -> Scan:
@@ -126,6 +128,7 @@ class Program:
             return self.scan(as_at_set_up=True, full=full)
         return scan
 
+    @collector_paused()
     def baseline(self) -> tuple[Tracker, Scan]:
         """The program as set-up code has made it."""
         adopt_importers()
@@ -134,6 +137,7 @@ class Program:
         tracker.catalog.freeze()
         return tracker, scan
 
+    @collector_paused()
     def begin(self, tracker: Tracker, scan: Scan) -> None:
         """Take a `baseline` as the one that saves are compared with."""
         for node, handler in scan.objects():

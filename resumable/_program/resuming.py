@@ -63,6 +63,7 @@ from resumable._state.snapshot.renaming import in_each_function, with_names
 from resumable._state.snapshot.restore import Restore
 from resumable._state.snapshot.starting_anew import counts_of, without
 from resumable._storage.reading.checkpoint import Checkpoint
+from resumable._system.collector import collector_paused
 
 _MOST_TOLD = 20
 
@@ -162,6 +163,7 @@ class ProgramResume(Resume):
     def is_edited(self) -> bool:
         return self.record.program not in ("", self._program.digest)
 
+    @collector_paused()
     def check_program(self) -> None:
         program, scan = self._program, self._take_scan()
         self._refuse_losses()
@@ -249,6 +251,7 @@ class ProgramResume(Resume):
 
     # The arrival
 
+    @collector_paused()
     def arrive(self, chain: list[Level]) -> None:
         scan = self._take_scan()
         if self.is_edited():
@@ -265,6 +268,7 @@ class ProgramResume(Resume):
         self._program.tracker.made.clear()
         self._set_up = None
 
+    @collector_paused()
     def check_restored(self, are_weights_finite: bool) -> None:
         scan = self._program.scan()
         if self._has_other_batches:

@@ -13,7 +13,7 @@ import msgspec
 
 from resumable._engine.shared.context import Context
 from resumable._errors import Damaged, ResumeError, notify
-from resumable._plugins import array_of, ask
+from resumable._plugins import array_of, ask, live_array
 from resumable._program.program import Program
 from resumable._protocols import Adapter
 from resumable._state.base import slots
@@ -89,7 +89,7 @@ def _read_names(store: Store, folder: str) -> list[str]:
 
 def _rebuilt(checkpoint: Checkpoint, name: str, like: object) -> object:
     """Returns the saved value of `name`. A mutable array is filled in place, since an optimizer may hold it."""
-    value, array = checkpoint.rebuild(name, like), ask(Adapter.array, like)
+    value, array = checkpoint.rebuild(name, like), live_array(like)
     return like if array is not None and array.mutable and array.fill(array_of(value)) else value
 
 

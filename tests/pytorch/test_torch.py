@@ -20,7 +20,7 @@ from resumable._program.earlier_runs import forget_earlier_runs
 from resumable._storage.format import tensor_files
 from resumable._tools.cli import main
 from resumable.testing import AdapterConformance
-from resumable_adapters.torch import tensors
+from resumable_adapters.torch import arrays, making
 
 
 class TestConformance(AdapterConformance):
@@ -193,9 +193,9 @@ def test_an_object_that_is_missing_or_new_is_refused():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_a_tensor_saved_on_a_gpu_comes_back_on_the_cpu():
-    saved = tensors.TorchArray(torch.ones(2)).copy()
+    saved = arrays.TorchArray(torch.ones(2)).copy()
     saved.meta = {"device": "cuda:3"}
-    assert tensors.make(saved, borrow=False).tolist() == [1, 1]
+    assert making.make(saved, borrow=False).tolist() == [1, 1]
 
 
 def test_training_that_has_no_save_points_is_warned_of():

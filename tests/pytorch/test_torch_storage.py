@@ -51,8 +51,8 @@ def test_a_tensor_that_was_hashed_can_still_be_resized():
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 def test_a_tensor_over_a_read_only_memory_map_is_never_read(monkeypatch):
     np.save("data.npy", np.arange(1 << 20, dtype="f8").reshape(2048, 512))
-    read = tensors._bytes
-    monkeypatch.setattr(tensors, "_bytes", lambda tensor: read(tensor) if tensor.dtype != torch.float64 else 1 / 0)
+    read = tensors.bytes_of
+    monkeypatch.setattr(tensors, "bytes_of", lambda tensor: read(tensor) if tensor.dtype != torch.float64 else 1 / 0)
 
     def trainer(run, loop):
         data, total = torch.from_numpy(np.load("data.npy", mmap_mode="r")), 0.0

@@ -10,12 +10,15 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from resumable.adapter import Adapter, Array, Edits, Handler, LiveArray, Merge, Rows, Source, Switch, Team, windowed
 from resumable_adapters.torch import (
+    arrays,
     devices,
     distributed,
     generators,
+    making,
     merging,
     modules,
     optimizers,
+    other_values,
     parametrized,
     rows,
     schedulers,
@@ -63,7 +66,7 @@ class TorchAdapter(Adapter):
             return generators.GeneratorHandler(value)
         if issubclass(cls, DataLoader):
             return loaders.LoaderHandler(value)
-        return tensors.SparseHandler(value) if tensors.is_sparse(value) else iterators.handler(value)
+        return other_values.SparseHandler(value) if tensors.is_sparse(value) else iterators.handler(value)
 
     def is_transparent(self, value: Any) -> bool | None:
         return False if workers.is_unreadable_iterator(value) else issubclass(type(value), Dataset | Sampler) or None
@@ -86,7 +89,7 @@ class TorchAdapter(Adapter):
         return optimizers.blank(cls) if issubclass(cls, torch.optim.Optimizer) else None
 
     def array(self, value: Any) -> LiveArray | None:
-        return windowed(tensors.TorchArray(value)) if tensors.is_dense(value) else None
+        return windowed(arrays.TorchArray(value)) if tensors.is_dense(value) else None
 
     def for_later(self, value: Any) -> Any | None:
         is_on_a_device = issubclass(type(value), torch.Tensor) and not value.is_cpu
@@ -94,21 +97,21 @@ class TorchAdapter(Adapter):
 
     def rows(self, sample: LiveArray) -> Rows | None:
         return (
-            rows.TensorRows() if isinstance(sample, tensors.TorchArray) and type(sample.value) is torch.Tensor else None
+            rows.TensorRows() if isinstance(sample, arrays.TorchArray) and type(sample.value) is torch.Tensor else None
         )
 
     def make_array(self, saved: Array, borrow: bool) -> Any:
-        return tensors.make(saved, borrow)
+        return making.make(saved, borrow)
 
     def make_view(self, memory: Any, offset: int, strides: list[int], like: Array) -> Any:
-        return tensors.make_view(memory, offset, strides, like)
+        return making.make_view(memory, offset, strides, like)
 
     def reduce(self, value: Any) -> Any | None:
         if value is torch.default_generator:
             return ["global"]
         if type(value) is torch.Generator:
             return ["generator", devices.saved_name(value.device), value.get_state().numpy()]
-        return tensors.reduce(value) or parametrized.reduce(value)
+        return other_values.reduce(value) or parametrized.reduce(value)
 
     def rebuild(self, data: Any) -> Any:
         if data[0] == "global":
@@ -119,7 +122,7 @@ class TorchAdapter(Adapter):
             return workers.blank_loader(data[1])
         if data[0] == "generator":
             return torch.Generator(devices.named(data[1])).set_state(torch.from_numpy(data[2].copy()))
-        return parametrized.rebuild(*data[1:]) if data[0] == "parametrized" else tensors.rebuild(data)
+        return parametrized.rebuild(*data[1:]) if data[0] == "parametrized" else other_values.rebuild(data)
 
     def random_state(self) -> Any:
         return generators.global_state()

@@ -25,9 +25,14 @@ def by_parameter(state: Any, parameters: list[torch.Tensor]) -> Any:
     return _rekeyed(state, parameter)
 
 
+def _is_plain(mapping: dict[Any, Any]) -> bool:
+    """As is the state of each of thousands of parameters: tensors by name."""
+    return {str}.issuperset(map(type, mapping)) and {torch.Tensor}.issuperset(map(type, mapping.values()))
+
+
 def _rekeyed(value: Any, rename: Callable[[Any], Any]) -> Any:
     """Only the dictionaries on the way to such a key are copied."""
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or _is_plain(value):
         return value
     pairs = [(rename(key), _rekeyed(item, rename)) for key, item in value.items()]
     if all(new[0] is old[0] and new[1] is old[1] for new, old in zip(pairs, value.items())):

@@ -2,17 +2,18 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from copy import copy
 from typing import Any
 
 import torch
-from torch.nn import DataParallel, Module
+from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from resumable.adapter import Handler, Mismatch, Role
-from resumable_adapters.torch import devices, distributed, sameness, sharding, tensors
+from resumable_adapters.torch import arrays, devices, distributed, mapped, placing, sameness, sharding, tensors
+from resumable_adapters.torch.members import Members, wrapped_name
 
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 #: A made-up attribute that holds the names in each of `_MEMBERS`, in order, and those of non-persistent buffers.
@@ -22,23 +23,6 @@ _BOOKKEEPING = frozenset({*_MEMBERS, "training", "_non_persistent_buffers_set", 
 _HOOKS = _BARE.keys() - _BOOKKEEPING
 #: Hooks of PyTorch's own that compute an attribute before each forward pass, and where they keep its name.
 _COMPUTED = ("_tensor_name", "name")
-
-
-def _wrapped_name(module: Module) -> str | None:
-    """The child that `module` merely wraps. By type, since a real child may be called `module` too."""
-    dynamo = sys.modules.get("torch._dynamo.eval_frame")
-    if dynamo is not None and isinstance(module, dynamo.OptimizedModule):
-        return "_orig_mod"
-    return "module" if isinstance(module, DataParallel | DistributedDataParallel) else None
-
-
-def _walk(module: Module, plain: str = "", real: str = "") -> Iterator[tuple[str, str, Module]]:
-    """Every module with two key prefixes: as if there were no wrappers, and as `state_dict` has it."""
-    wrapped = _wrapped_name(module)
-    yield plain, real, module
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from _walk(child, plain if name == wrapped else f"{plain}{name}.", f"{real}{name}.")
 
 
 _HIDDEN_DROPOUT = (
@@ -54,7 +38,7 @@ class ModuleHandler(Handler):
 
     def __init__(self, module: Module) -> None:
         self._outermost = module
-        while (name := _wrapped_name(module)) is not None:
+        while (name := wrapped_name(type(module))) is not None:  # type: ignore[arg-type]
             if isinstance(module, DistributedDataParallel):
                 distributed.watch(module)
             module = getattr(module, name)
@@ -63,128 +47,107 @@ class ModuleHandler(Handler):
         # Not TorchScript, which keeps its members in C++.
         self.is_complete = type(vars(module).get("_modules")) in (dict, OrderedDict)
 
-    @property
-    def _modules(self) -> dict[str, Module]:
-        return {plain: module for plain, _, module in _walk(self.target) if _wrapped_name(module) is None}
-
-    def _members(self, kind: str) -> dict[str, Any]:
-        found = ((prefix + name, it) for prefix, m in self._modules.items() for name, it in getattr(m, kind).items())
-        return dict(found)
+    def _members(self) -> Members:
+        """As they are now. The program's code may change them, and so does FSDP's `state_dict`."""
+        return Members(self.target)
 
     def parameters(self) -> dict[str, Any]:
-        return {key: parameter for key, parameter in self._members("_parameters").items() if parameter is not None}
+        return self._members().parameters
 
-    def _state_dict(self) -> tuple[dict[str, Any], dict[str, str], Any]:
-        """By plain key: the entries, and their real keys. Also the versions of the modules."""
-        prefixes = {real: plain for plain, real, _ in _walk(self.target)}
-        state, keys = self.target.state_dict(), {}
-        for key in state:
-            prefix = key[: key.rfind(".") + 1]
-            keys[prefixes.get(prefix, prefix) + key[len(prefix) :]] = key
-        return {plain: state[real] for plain, real in keys.items()}, keys, getattr(state, "_metadata", None)
-
-    def _modes(self) -> dict[str, Any]:
-        return {
-            "eval": [prefix for prefix, module in self._modules.items() if not module.training],
-            "frozen": [key for key, parameter in self.parameters().items() if not parameter.requires_grad],
-            "syncs": [[bool(getattr(holder, it)) for it in names] for holder, names in self._syncing()],
-        }
+    def _state_dict(self) -> tuple[dict[str, Any], Members]:
+        """The entries by plain key, and the members as they are after that call."""
+        state, members = self.target.state_dict(), self._members()
+        if not members.plain_prefixes:
+            return dict(state), members
+        return {members.plain_key(key): value for key, value in state.items()}, members
 
     def state(self) -> dict[str, Any]:
-        entries = {key: value for key, value in self._state_dict()[0].items() if not is_lazy(value)}
-        return self._modes() | {
+        entries, members = self._state_dict()
+        entries = {key: value for key, value in entries.items() if not is_lazy(value)}
+        return {
+            "eval": [prefix for prefix, module in members.modules.items() if not module.training],
+            "frozen": [key for key, parameter in members.parameters.items() if not parameter.requires_grad],
+            "syncs": [[bool(getattr(holder, it)) for it in names] for holder, names in self._syncing(members)],
             "state_dict": entries,
-            "grads": self._grads(),
-            "buffers": {
-                key: it for key, it in self._members("_buffers").items() if key not in entries and not is_lazy(it)
-            },
-            "omitted": self._omitted(entries),
-            "buckets": [distributed.bucket_order(module) for module in self._replicated()],
-            "unreduced": sharding.unreduced(self._groups()),
+            "grads": members.grads(),
+            "buffers": {key: it for key, it in members.buffers.items() if key not in entries and not is_lazy(it)},
+            "omitted": _omitted(members, entries),
+            "buckets": [distributed.bucket_order(module) for module in self._replicated(members)],
+            "unreduced": sharding.unreduced(sharding.groups_in(self.target)),
         }
 
-    def _grads(self) -> dict[str, Any]:
-        """But for those that a CUDA graph has overwritten, which no step can use."""
-        grads = ((key, it.grad) for key, it in self.parameters().items() if not is_lazy(it))
-        return {key: grad for key, grad in grads if grad is not None and not tensors.is_overwritten(grad)}
-
-    def _omitted(self, entries: dict[str, Any]) -> dict[str, Any]:
-        """The parameters that the program's own `state_dict` leaves out, and the members that it alters."""
-        members = {key: it for key, it in self._tensors().items() if not is_lazy(it)}
-        left_out = {key: it for key, it in self.parameters().items() if key in members and key not in entries}
-        altered = {
-            key: it for key, it in members.items() if key in entries and not sameness.is_itself(entries[key], it)
-        }
-        return left_out | altered
-
-    def _syncing(self) -> list[tuple[Any, tuple[str, ...]]]:
+    def _syncing(self, members: Members) -> list[tuple[Any, tuple[str, ...]]]:
         """What exchanges data with other ranks, and its flags that say whether it next will."""
-        return [(it, distributed.SYNCS) for it in self._replicated()] + [(it, sharding.SYNCS) for it in self._groups()]
+        replicated, groups = self._replicated(members), sharding.groups_in(self.target)
+        return [(it, distributed.SYNCS) for it in replicated] + [(it, sharding.SYNCS) for it in groups]
 
-    def _groups(self) -> list[Any]:
-        return sharding.groups_in(self.target.modules())
+    def _with_wrappers(self, members: Members) -> Members:
+        return members if self._outermost is self.target else Members(self._outermost)
 
-    def _replicated(self) -> list[DistributedDataParallel]:
-        return [module for _, _, module in _walk(self._outermost) if isinstance(module, DistributedDataParallel)]
+    def _replicated(self, members: Members) -> list[DistributedDataParallel]:
+        return self._with_wrappers(members).replicated()
 
     def check(self, state: dict[str, Any]) -> None:
         if "eval" not in state:
             raise Mismatch("", "no module", "a module")
-        live, buffers = self._state_dict()[0], self._members("_buffers")
+        live, members = self._state_dict()
         saved = state.get("state_dict", live)
         for key, value in saved.items():
-            if key not in live and key not in buffers:
+            if key not in live and key not in members.buffers:
                 raise Mismatch(key, tensors.describe(value), "nothing")
-            tensors.check_fit(key, value, live.get(key))
+            placing.check_fit(key, value, live.get(key))
         for key, value in live.items():
             if key not in saved and not is_lazy(value) and key not in state["buffers"]:
                 raise Mismatch(key, "nothing", tensors.describe(value))
 
     def _load_members(self, state: dict[str, Any]) -> None:
-        buffers = self._members("_buffers")
-        unset = {key: value for key, value in state["state_dict"].items() if buffers.get(key, key) is None}
-        modules = self._modules
+        members, entries = self._members(), state["state_dict"]
+        unset = {key: value for key, value in entries.items() if members.buffers.get(key, key) is None}
         for key, value in (state["buffers"] | unset).items():
             prefix, name = key[: key.rfind(".") + 1], key[key.rfind(".") + 1 :]
-            if prefix in modules:
-                self._set_buffer(modules[prefix], name, value)
-        for key, member in self._tensors().items():
-            if is_lazy(member) and key in state["state_dict"]:  # its module may have its final class already
-                member.materialize(state["state_dict"][key].shape, dtype=state["state_dict"][key].dtype)
-        self._write_members(state)
-        if self.is_loaded_alone or self._differs(state["state_dict"]):
-            self._call_own_load(state["state_dict"])
+            if prefix in members.modules:
+                self._set_buffer(members.modules[prefix], name, value)
+        for key, member in self._members().tensors.items():
+            if is_lazy(member) and key in entries:  # its module may have its final class already
+                member.materialize(entries[key].shape, dtype=entries[key].dtype)
+        is_whole = self._write_members(state)
+        if self.is_loaded_alone or not (is_whole or self._has_come_back(entries)):
+            self._call_own_load(entries)
             self._write_members(state, only_omitted=True)
 
-    def _write_members(self, state: dict[str, Any], only_omitted: bool = False) -> None:
-        live = self._state_dict()[0]  # first, since it makes FSDP put its own parameters back
-        entries, omitted = {} if only_omitted else state["state_dict"], state.get("omitted", {})
-        for key, member in self._tensors().items():
-            if key in omitted:
-                _write(member, omitted[key])
-            elif key in entries and sameness.is_itself(live.get(key), member):
-                _write(member, entries[key])
+    def _write_members(self, state: dict[str, Any], only_omitted: bool = False) -> bool:
+        """Returns whether each saved entry of `state_dict` is a member itself, and so has been written."""
+        live, members = self._state_dict()
+        unwritten, omitted = {} if only_omitted else dict(state["state_dict"]), state.get("omitted", {})
+        with mapped.at_one_look():
+            for key, member in members.tensors.items():
+                if key in omitted:
+                    _write(member, omitted[key])
+                elif key in unwritten and sameness.is_itself(live.get(key), member):
+                    _write(member, unwritten.pop(key))
+        return not unwritten
 
-    def _differs(self, saved: dict[str, Any]) -> bool:
-        """Whether `state_dict` has something that the members and attributes have not brought back."""
-        live, members = self._state_dict()[0], self._tensors()
+    def _has_come_back(self, saved: dict[str, Any]) -> bool:
+        """Whether the members and attributes have brought back all that `state_dict` has."""
+        live, members = self._state_dict()
         # Before a replay that is yet to change the structure, it has entries that were not saved.
-        others = (key for key in live if key in saved and not sameness.is_itself(live[key], members.get(key)))
-        return not all(sameness.is_same(live[key], saved[key]) for key in others)
+        others = (key for key in live if key in saved and not sameness.is_itself(live[key], members.tensors.get(key)))
+        return all(sameness.is_same(live[key], saved[key]) for key in others)
 
     def _call_own_load(self, saved: dict[str, Any]) -> None:
-        live, keys, metadata = self._state_dict()
+        live, members = self.target.state_dict(), self._members()
         entries: Any = OrderedDict()
-        for key, value in live.items():
+        for real, value in live.items():
+            key = members.plain_key(real)
             if key not in saved:
                 continue
-            if tensors.is_split(value) or tensors.is_constant(value) or tensors.is_held_back(value, saved[key]):
-                tensors.assign(value, saved[key])
+            if tensors.is_split(value) or tensors.is_constant(value) or arrays.is_held_back(value, saved[key]):
+                arrays.assign(value, saved[key])
             elif isinstance(value, torch.Tensor):
-                entries[keys[key]] = saved[key]
+                entries[real] = saved[key]
             else:  # from `get_extra_state`, which the module keeps
-                entries[keys[key]] = torch.utils._pytree.tree_map_only(torch.Tensor, devices.owned, saved[key])
-        entries._metadata = metadata
+                entries[real] = torch.utils._pytree.tree_map_only(torch.Tensor, devices.owned, saved[key])
+        entries._metadata = getattr(live, "_metadata", None)
         self.target.load_state_dict(entries, strict=False)  # `check` has compared the keys
 
     def _set_buffer(self, module: Module, name: str, saved: Any) -> None:
@@ -192,7 +155,7 @@ class ModuleHandler(Handler):
         if (
             tensors.is_dense(live)
             and tensors.is_dense(saved)
-            and tensors.TorchArray(live).fill(tensors.TorchArray(saved))
+            and arrays.TorchArray(live).fill(arrays.TorchArray(saved))
         ):
             return
         beside = live if live is not None else next(self.target.parameters(), saved)
@@ -205,16 +168,16 @@ class ModuleHandler(Handler):
     def load(self, state: dict[str, Any]) -> None:
         if "state_dict" in state:
             self._load_members(state)
-        in_eval, frozen = set(state["eval"]), set(state["frozen"])
-        for prefix, module in self._modules.items():
-            module.training = prefix not in in_eval
-        for _, _, module in _walk(self._outermost):
-            if (name := _wrapped_name(module)) is not None:
-                module.training = getattr(module, name).training
-        for key, parameter in self.parameters().items():
+        members, in_eval, frozen = self._members(), set(state["eval"]), set(state["frozen"])
+        for prefix, module in members.modules.items():
+            if module.training == (prefix in in_eval):
+                module.training = prefix not in in_eval
+        for wrapper, name in self._with_wrappers(members).wrappers:
+            wrapper.training = getattr(wrapper, name).training
+        for key, parameter in members.parameters.items():
             if not is_lazy(parameter) and parameter.requires_grad == (key in frozen):
                 parameter.requires_grad_(key not in frozen)
-        for (holder, names), flags in zip(self._syncing(), state.get("syncs", ())):
+        for (holder, names), flags in zip(self._syncing(members), state.get("syncs", ())):
             vars(holder).update(zip(names, flags))
         if "grads" in state:
             self._load_grads(state["grads"])
@@ -223,11 +186,11 @@ class ModuleHandler(Handler):
     def _load_grads(self, grads: dict[str, torch.Tensor]) -> None:
         for key, parameter in self.parameters().items():
             if not is_lazy(parameter):
-                parameter.grad = tensors.placed_like(grads[key], parameter, parameter.grad) if key in grads else None
+                parameter.grad = placing.placed_like(grads[key], parameter, parameter.grad) if key in grads else None
 
     def settle(self) -> None:
         state, self._loaded = self._loaded, {}
-        pairs = zip(self._replicated(), state.get("buckets", ()))
+        pairs = zip(self._replicated(self._members()), state.get("buckets", ()))
         if sum(distributed.order_buckets(*pair) for pair in pairs):
             self._load_grads(state["grads"])
         if state:
@@ -247,7 +210,7 @@ class ModuleHandler(Handler):
 
     def set_attribute(self, name: str, value: Any) -> None:
         prefix = name[: name.rfind(".") + 1]  # format 1 has a child's attributes on the outermost module
-        own, name = vars(self._modules[prefix] if prefix else self.target), name[len(prefix) :]
+        own, name = vars(self._members().modules[prefix] if prefix else self.target), name[len(prefix) :]
         if name == _NAMES:
             _arrange(own, value)
         elif name not in _BOOKKEEPING and not name.startswith("__"):
@@ -255,7 +218,7 @@ class ModuleHandler(Handler):
             replaced = home.get(name)
             if devices.refuge() and replaced is None and home is not own:
                 replaced = next(self.target.parameters(), None)
-            home[name] = tensors.beside(value, replaced) if home is not own or devices.refuge() else value
+            home[name] = placing.beside(value, replaced) if home is not own or devices.refuge() else value
 
     def drop_attribute(self, name: str) -> None:
         if name in _BARE and name not in _BOOKKEEPING:
@@ -276,18 +239,16 @@ class ModuleHandler(Handler):
             name
         )
 
-    def _tensors(self) -> dict[str, Any]:
-        members = self.parameters() | self._members("_buffers")
-        return {key: tensor for key, tensor in members.items() if tensor is not None}
-
     def parts(self) -> dict[str, Any]:
-        grads = {f"{key}.grad": grad for key, grad in self._grads().items()}
-        return self._tensors() | grads | {prefix: it for prefix, it in self._modules.items() if it is not self.target}
+        members = self._members()
+        grads = {f"{key}.grad": grad for key, grad in members.grads().items()}
+        return members.tensors | grads | {prefix: it for prefix, it in members.modules.items() if it is not self.target}
 
     def layout(self) -> Hashable | None:
-        shapes = tuple((key, None if is_lazy(it) else (it.shape, it.dtype)) for key, it in self._tensors().items())
+        members = self._members()
+        shapes = tuple((key, None if is_lazy(it) else (it.shape, it.dtype)) for key, it in members.tensors.items())
         # By the class that the user wrote: FSDP puts one of its own in front of it.
-        return shapes, tuple(type(module).__name__.removeprefix("FSDP") for module in self._modules.values())
+        return shapes, tuple(type(module).__name__.removeprefix("FSDP") for module in members.modules.values())
 
     def settings(self) -> dict[str, Any]:
         """A bit for each parameter, since there may be thousands."""
@@ -306,7 +267,8 @@ class ModuleHandler(Handler):
 
     def refusal(self) -> str | None:
         fsdp = sys.modules.get("torch.distributed.fsdp")
-        wrappers = (it for it in self._modules.values() if fsdp and isinstance(it, fsdp.FullyShardedDataParallel))
+        modules = self._members().modules.values()
+        wrappers = (it for it in modules if fsdp and isinstance(it, fsdp.FullyShardedDataParallel))
         if any(it.world_size > 1 for it in wrappers):
             return (
                 "the state_dict of FullyShardedDataParallel needs every rank at once, and would hang a save. "
@@ -318,9 +280,17 @@ class ModuleHandler(Handler):
         return any(map(tensors.is_split, self.parameters().values()))
 
     def concerns(self) -> list[str]:
-        found = [reason for module in self._replicated() for reason in distributed.concerns(module)]
-        found += [_HIDDEN_DROPOUT] * any(map(_has_hidden_dropout, self.target.modules()))
-        return found + sharding.concerns(self._groups())
+        members = self._members()
+        found = [reason for module in self._replicated(members) for reason in distributed.concerns(module)]
+        found += [_HIDDEN_DROPOUT] * any(map(_has_hidden_dropout, members.modules.values()))
+        return found + sharding.concerns(sharding.groups_in(self.target))
+
+
+def _omitted(members: Members, entries: dict[str, Any]) -> dict[str, Any]:
+    """The parameters that the program's own `state_dict` leaves out, and the members that it alters."""
+    left_out = {key: it for key, it in members.parameters.items() if key not in entries and not is_lazy(it)}
+    shown = ((key, it) for key, it in members.tensors.items() if key in entries and not is_lazy(it))
+    return left_out | {key: it for key, it in shown if not sameness.is_itself(entries[key], it)}
 
 
 def _has_hidden_dropout(module: Module) -> bool:
@@ -330,9 +300,9 @@ def _has_hidden_dropout(module: Module) -> bool:
 
 
 def _write(member: torch.Tensor, saved: torch.Tensor) -> None:
-    tensors.reshape(member, saved)
+    placing.reshape(member, saved)
     if tensors.is_dense(member):
-        tensors.assign(member, saved)
+        arrays.assign(member, saved)
         return
     with torch.no_grad():  # a sparse or quantized tensor knows how to take another's content
         member.copy_(saved)

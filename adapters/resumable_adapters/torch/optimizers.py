@@ -12,7 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from resumable.adapter import Mismatch, Role, StatefulHandler, preserving_generators
-from resumable_adapters.torch import devices, keys, sameness, tensors
+from resumable_adapters.torch import arrays, devices, keys, mapped, placing, sameness, tensors
 
 _SCALARS = (bool, int, float, str, tuple)
 _IF_FROZEN = ". To freeze a layer, leave it in the optimizer, which skips it"
@@ -133,7 +133,7 @@ class OptimizerHandler(StatefulHandler):
         for group, saved in zip(self.target.param_groups, state["groups"]):
             for key, value in saved.items():
                 if isinstance(value, torch.Tensor) and isinstance(group.get(key), torch.Tensor):
-                    tensors.assign(group[key], value)
+                    arrays.assign(group[key], value)
                 else:
                     group[key] = devices.owned(value) if isinstance(value, torch.Tensor) else value
         if state["has_stepped"]:  # or a scheduler would warn that it was stepped first
@@ -158,6 +158,7 @@ class OptimizerHandler(StatefulHandler):
             self._load_state(state["raw"])
         self._load_options(state)
 
+    @mapped.at_one_look()
     def _load_state(self, saved: dict[Any, Any]) -> None:
         """Loads the state in place, down to each tensor, since the program may hold any of them."""
         self._held = held = self._own_state() if self._found is None else self._found
@@ -285,10 +286,10 @@ def _placed(value: Any, parameter: torch.Tensor, existing: Any, follows: bool = 
     if tensors.is_wrapper(value):
         return value.to(parameter.device)
     if isinstance(value, torch.Tensor) and value.dim() and devices.home(value, parameter.device) == parameter.device:
-        return tensors.placed_like(value, parameter, existing)
+        return placing.placed_like(value, parameter, existing)
     if isinstance(value, torch.Tensor):
         if tensors.is_dense(existing) and (existing.shape, existing.dtype) == (value.shape, value.dtype):
-            tensors.assign(existing, value)
+            arrays.assign(existing, value)
             return existing
         return devices.owned(value, parameter.device if follows else value.device)
     if type(value) is dict:
@@ -329,4 +330,4 @@ def weights_mark(values: list[Any]) -> Hashable | None:
     if not found:
         return None
     sampled = found[:: len(found) // 3 + 1] + found[-2:]
-    return sum(p._version for p in found), *(tensors.TorchArray(p).sample() for p in sampled)
+    return sum(p._version for p in found), *(arrays.TorchArray(p).sample() for p in sampled)

@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from resumable.adapter import LiveArray, Rows
+from resumable_adapters.torch.arrays import TorchArray
 from resumable_adapters.torch.mapped import is_read_only
-from resumable_adapters.torch.tensors import TorchArray, has_flat_addresses
+from resumable_adapters.torch.tensors import has_flat_addresses
 
 
 class TensorRows(Rows):

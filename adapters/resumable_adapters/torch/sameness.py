@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from resumable_adapters.torch import tensors
+from resumable_adapters.torch import arrays, other_values, tensors
 
 _DEEPEST = 32  # objects may refer to each other
 
@@ -43,13 +43,15 @@ def is_itself(entry: Any, member: Any) -> bool:
     if entry is member:
         return True
     if tensors.is_dense(entry) and tensors.is_dense(member):
-        return _place(tensors.local(entry)) == _place(tensors.local(member))
+        return _place(entry) == _place(member)
     # Other kinds show no address.
     is_tensor = isinstance(entry, torch.Tensor) and isinstance(member, torch.Tensor)
     return is_tensor and not tensors.is_dense(entry) and not tensors.is_dense(member)
 
 
 def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    if type(tensor) not in tensors.USUAL:
+        tensor = tensors.local(tensor)
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
@@ -59,10 +61,10 @@ def _fingerprint(array: Any) -> tuple[Any, ...]:
 
 def _is_same_tensor(live: torch.Tensor, saved: torch.Tensor, rounded: bool) -> bool:
     if not (tensors.is_dense(live) and tensors.is_dense(saved)):
-        parts = tensors.reduce(live)
-        return parts is not None and is_same(parts, tensors.reduce(saved), rounded)
-    mine = tensors.TorchArray(live)
-    other = tensors.TorchArray(saved.to(live.dtype) if rounded else saved)
+        parts = other_values.reduce(live)
+        return parts is not None and is_same(parts, other_values.reduce(saved), rounded)
+    mine = arrays.TorchArray(live)
+    other = arrays.TorchArray(saved.to(live.dtype) if rounded else saved)
     if (mine.dtype, mine.shape) != (other.dtype, other.shape):
         return False
     return np.array_equal(mine.bytes(), other.bytes())

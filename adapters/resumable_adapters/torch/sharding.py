@@ -1,7 +1,6 @@
 """FSDP2 under `set_requires_gradient_sync(False)`: it then keeps whole gradients where no parameter shows them."""
 
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 from resumable_adapters.torch import devices, tensors
@@ -10,14 +9,14 @@ from resumable_adapters.torch import devices, tensors
 SYNCS = ("reduce_grads", "all_reduce_grads")
 
 
-def _sharded(modules: Iterable[Any]) -> list[Any]:
+def _sharded(model: Any) -> list[Any]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    return [it for it in modules if isinstance(it, fsdp.FSDPModule)] if fsdp else []
+    return [it for it in model.modules() if isinstance(it, fsdp.FSDPModule)] if fsdp else []
 
 
-def groups_in(modules: Iterable[Any]) -> list[Any]:
+def groups_in(model: Any) -> list[Any]:
     """The groups of parameters that FSDP gathers and reduces together."""
-    states = [vars(it._get_fsdp_state()) for it in _sharded(modules)]
+    states = [vars(it._get_fsdp_state()) for it in _sharded(model)]
     # Older releases have one group for a module.
     return [group for it in states for group in it.get("_fsdp_param_groups", [it.get("_fsdp_param_group")]) if group]
 
@@ -39,10 +38,10 @@ def unreduced(groups: list[Any]) -> dict[str, Any]:
 
 def set_unreduced(model: Any, saved: dict[str, Any]) -> None:
     """Restores the gradients that FSDP had not yet reduced. All ranks must call this together."""
-    for module in _sharded(model.modules()) if saved else ():  # a whole parameter is made as it is first gathered
+    for module in _sharded(model) if saved else ():  # a whole parameter is made as it is first gathered
         module.unshard()
         module.reshard()
-    for key, parameter in _parameters(groups_in(model.modules())).items():
+    for key, parameter in _parameters(groups_in(model)).items():
         gradient = devices.owned(saved[key], parameter.device) if key in saved else None
         if "unsharded_accumulated_grad" in vars(parameter):  # older releases accept a gradient of any dtype here
             parameter.unsharded_accumulated_grad, gradient = gradient, None

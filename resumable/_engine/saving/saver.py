@@ -24,6 +24,7 @@ from resumable._storage.directory.volume import Disk
 from resumable._storage.writing.save import Save
 from resumable._storage.writing.shelf import Shelf
 from resumable._storage.writing.writer import Writer
+from resumable._system.collector import collector_paused
 
 #: The snapshot of a run that left its loop by `break`.
 FINAL = "final"
@@ -132,6 +133,7 @@ class Saver:
         self._note_failure(SaveError(text_of(error)))
         self._context.wake_up()
 
+    @collector_paused()
     def _draft(self, chain: list[Level]) -> Save:
         self._check_pasts(chain)
         problem, last = chain[-1].source_problem(), chain[-1].record()
@@ -159,6 +161,7 @@ class Saver:
             chain[-1].lose_save_points(Obstacle.LOST_PAST, inside=chain[0])
             raise PutOff
 
+    @collector_paused()
     def rehearse(self, chain: list[Level]) -> None:
         """Find out what a save would hold and lose here, and tell the user. Nothing is copied or written."""
         try:

@@ -1,8 +1,6 @@
 """Works on many values at once, in C. A Python loop over a million of them would stall training for seconds."""
 
-import gc
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
 from itertools import count
 from operator import countOf
 from typing import Any
@@ -69,15 +67,3 @@ def interleave(tags: list[int], parts: list[list[Any]]) -> list[Any]:
     """Undoes a split by label."""
     waiting = [part[::-1] for part in parts]
     return [waiting[tag].pop() for tag in tags]
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Pauses garbage collection, which would walk all of the program's objects and could run their finalizers."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -9,8 +9,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from resumable._arrays import LiveArray, map_guards
-from resumable._plugins import ask
-from resumable._protocols import Adapter
+from resumable._plugins import live_array
 from resumable._system.process import Mapping, mappings
 
 #: Shared memory has a name too, but a new one in each launch.
@@ -54,5 +53,5 @@ def _as_numpy_tells(array: LiveArray) -> list[Mapping]:
 
 def is_left_as_it_is(value: Any) -> bool:
     """Whether the user has chosen that the resume does not write to this array's file."""
-    place = place_of(ask(Adapter.array, value)) if map_guards else None
+    place = place_of(live_array(value)) if map_guards else None
     return place is not None and place.path in map_guards[-1].left

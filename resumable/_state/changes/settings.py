@@ -19,7 +19,7 @@ from resumable._consent import refuse_inexact
 from resumable._cpython.looking import defines, is_a, text_of
 from resumable._credentials.known import HIDDEN, hide
 from resumable._errors import ResumeError, warn
-from resumable._plugins import ask
+from resumable._plugins import ask, live_array
 from resumable._progress import to_metric
 from resumable._protocols import Adapter, Role
 from resumable._records import Settings
@@ -234,7 +234,7 @@ def _attributes(node: Node) -> Iterator[tuple[str, tuple[str, Any]]]:
 
 def as_a_number(value: Any) -> Any:
     """For an array of one number that cannot change, as the rate is that Optax's `inject_hyperparams` keeps."""
-    array = None if is_atom(value) else ask(Adapter.array, value)
+    array = None if is_atom(value) else live_array(value)
     return to_metric(value) if array is not None and array.is_transient and not array.shape else value
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from resumable._cpython.looking import is_a
-from resumable._plugins import ask
-from resumable._protocols import Adapter
+from resumable._plugins import live_array
 from resumable._state.base import slots
-from resumable._state.base.batches import all_same, collector_paused, places_by_label, take
+from resumable._state.base.batches import all_same, places_by_label, take
 from resumable._state.builtin.ndarrays import as_numpy
 from resumable._state.changes.matching import Matcher
 from resumable._state.codec.rows import Stack
+from resumable._system.collector import collector_paused
 
 
 class TableMatcher:
@@ -44,7 +44,7 @@ class TableMatcher:
             return self._same_contents(contents, slots.attributes_of(values) if form == "instance" else values)
         if made_from is None:  # they are constants
             return True
-        first = ask(Adapter.array, values[0])
+        first = live_array(values[0])
         return first is not None and self._matcher.same_array(made_from, Stack(values, first))
 
     def _same_contents(self, contents: Any, holders: list[Any]) -> bool:

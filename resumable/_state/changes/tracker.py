@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from resumable._cpython.looking import is_a
 from resumable._state.base import in_flight, slots
@@ -30,8 +30,7 @@ _STEP = re.compile(r"(?=[.\[])")
 _COSTLY = 64 << 20
 
 
-@dataclass(frozen=True, slots=True)
-class Named:
+class Named(NamedTuple):
     """Stands for a named value in `Known.places`, so that the value itself is not kept alive."""
 
     name: str
@@ -260,10 +259,10 @@ class Tracker(EarlierScans):
 
     def _stand_in(self, value: Any, scan: Scan, replaced: set[Node], depth: int = 0) -> Any:
         """What to compare to tell whether a place holds the same as before."""
-        if is_atom(value):
-            return value
         node = scan.node(value)
         if node is None:
+            if is_atom(value):
+                return value
             if depth >= MAX_DEPTH or not is_inline(value):
                 return object()
             items = (self._stand_in(item, scan, replaced, depth + 1) for item in slots.items(value))
@@ -301,8 +300,8 @@ class Tracker(EarlierScans):
 
     def _compare_places(self, node: Node, known: Known, places: dict[Key, Any]) -> None:
         before, changed = known.places or {}, self.changed[known.name]
-        changed.update(key for key in places if not same(before.get(key, self), places[key]))
-        changed.update(key for key in before.keys() - places.keys() if node.has_lost(key))
+        changed.update([key for key, it in places.items() if not same(before.get(key, self), it)])
+        changed.update([key for key in before.keys() - places.keys() if node.has_lost(key)])
         if is_a(node.value, dict) and list(before) != list(places):
             changed.add(ORDER)
 

@@ -87,7 +87,7 @@ def _holders(scan: Scan) -> list[Node]:
 def _weight_arrays(scan: Scan) -> list[_Weight]:
     trained, holders, found = _trained(scan), set(_holders(scan)), []
     for owner, key, part in scan.parts():
-        if owner in holders and (array := ask(Adapter.array, part)) is not None:
+        if owner in holders and (array := scan.array(part)) is not None:
             found.append(_Weight(f"{owner.path}.{key}", array, id(part) in trained))
     is_any_possible = not trained and not _models(scan)
     for node in scan.nodes:

@@ -13,7 +13,7 @@ from typing import Any
 
 from resumable._arrays import Array
 from resumable._cpython.looking import is_a
-from resumable._plugins import ask
+from resumable._plugins import ask, live_array
 from resumable._protocols import Adapter, Handler, Role
 from resumable._records import (
     ObjectRecord,
@@ -261,6 +261,6 @@ def _places(value: Any, handler: Handler | None) -> dict[Any, Any]:
         return {("name", name): it for name, it in {**value.namespace, **value.read()}.items()}
     if handler is not None:
         return {("attr", name): it for name, it in handler.attributes().items()}
-    if (array := ask(Adapter.array, value)) is not None:
+    if (array := live_array(value)) is not None:
         return {("attr", name): it for name, it in (array.attributes() | array.structure()).items()}
     return slots.read_by_key(value)

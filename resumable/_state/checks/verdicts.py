@@ -55,13 +55,17 @@ class Account:
         self._tracker = tracker
         #: What the save itself finds in flight. What was so as an iteration began stays lost until that ends.
         self._in_flight = [loss for loss in now.losses if loss.is_in_flight]
-        self._scan, self._now, self._readable = scan, now, _readable(scan, replayed, now)
+        self._scan, self._now, self._replayed = scan, now, replayed
         self._losses: dict[Node, Loss] = {}
         self._iterators = Inherited[Node](lambda node, outer: outer or (node if node.is_iterator else None))
         self._only_logged = Inherited[bool](lambda node, outer: outer or ask(Adapter.is_only_logged, node.value))
         for captured, fed in [(now, replayed), *starts]:
             if captured.losses:
                 self._add_losses(captured, self._readable if captured is now else _readable(scan, fed, captured))
+
+    @cached_property
+    def _readable(self) -> set[Node]:
+        return _readable(self._scan, self._replayed, self._now)
 
     def _add_losses(self, captured: Captured, readable: Collection[Node]) -> None:
         """Only what the program may still read is a loss."""
@@ -128,13 +132,16 @@ class Account:
         """What is lost, and what will come back but not behave the same."""
         yield from self.lost()
         for node in self._scan.nodes:
-            yield from self._own_concerns(node)
+            if node.kind is not Kind.PART:
+                yield from self._own_concerns(node)
         yield from self._shared_with_threads()
 
     def _own_concerns(self, node: Node) -> Iterator[Concern]:
         subject = node.handler or (node.array if node.kind is Kind.ARRAY else None)
-        reasons = subject.concerns() if subject and (node in self._readable or node.handler) else []
-        if node in self._readable and _is_keyed_by_id(node, self._scan) and node in self._leading_to_saved:
+        reasons = subject.concerns() if subject else []
+        if reasons and not node.handler and node not in self._readable:
+            return
+        if _is_keyed_by_id(node, self._scan) and node in self._readable and node in self._leading_to_saved:
             reasons = ["it is keyed by id(), which differs in every process. Key it by the object or its name."]
         role = node.handler.role if node.handler else None
         page = "data-order" if role is Role.DATA else "will-differ"

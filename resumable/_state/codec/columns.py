@@ -10,8 +10,7 @@ import numpy as np
 
 from resumable._arrays import Array, LiveArray
 from resumable._cpython.looking import defines, is_a
-from resumable._plugins import ask
-from resumable._protocols import Adapter
+from resumable._plugins import live_array
 from resumable._state.base import slots
 from resumable._state.base.batches import all_same, interleave, labels, narrow, places_by_label, take
 from resumable._state.base.thresholds import PACKED_LEAST_ROWS, PACKED_ROW_BYTES
@@ -64,7 +63,7 @@ def _alike(values: list[Any], encode: Encode, keep: Callable[[LiveArray], Array]
         if 0 < len(first) < PACKED_LEAST_ROWS:
             return ["rows", encode(first), [encode(list(column)) for column in zip(*values)]]
         return None
-    array = ask(Adapter.array, first)
+    array = live_array(first)
     if array is None or not 0 < array.nbytes <= PACKED_ROW_BYTES:
         return None
     (_, row), *others = like_arrays(values, array)

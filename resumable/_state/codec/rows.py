@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from resumable._arrays import Array, Bytes, LiveArray, Rows, reused_bytes
-from resumable._plugins import adapter_named, array_of, ask
-from resumable._protocols import Adapter
+from resumable._plugins import adapter_named, array_of, live_array
 from resumable._state.base.batches import Integers, labels, places_by_label
 from resumable._state.base.maps import place_of
 from resumable._state.base.thresholds import TABLE_ROW_BYTES
@@ -77,7 +76,7 @@ def like_arrays(values: list[Any], sample: LiveArray) -> list[Like]:
     # Merge the groups that are alike: an adapter may split more finely than needed, and differently in each process.
     groups: dict[Hashable, tuple[list[Integers], LiveArray | None]] = {}
     for places in sorted(places_by_label(found), key=lambda places: places[0]):
-        array = ask(Adapter.array, values[places[0]])
+        array = live_array(values[places[0]])
         row = array if array is not None and _can_be_row(array) else None
         likeness = row and (row.kind, row.dtype, row.shape, repr(row.meta), row.mutable)
         groups.setdefault(likeness, ([], row))[0].append(places)

@@ -26,7 +26,7 @@ import xxhash
 from resumable._arrays import MAX_DIMENSIONS, Array, LiveArray
 from resumable._cpython.looking import defines, text_of
 from resumable._errors import ResumeError, Unstorable
-from resumable._plugins import adapter_named, adapters, ask
+from resumable._plugins import adapter_named, adapters, ask, live_array
 from resumable._protocols import Adapter
 from resumable._state.base import slots
 from resumable._state.base.stopwatches import moved_on
@@ -105,6 +105,9 @@ class Pieces(list[LiveArray]):
     """Stands for the `bytes` of these arrays, one after another."""
 
 
+_BUILT_IN = frozenset({list, deque, defaultdict, Encoded, Pieces, *_TAGS, *_ATOM_TAGS})
+
+
 class Encoder:
     """`keep` decides how an array is held, `reference` may name a value instead of storing it."""
 
@@ -131,26 +134,10 @@ class Encoder:
         """Encode `value` itself, even if `reference` has a name for it."""
         if depth > MAX_DEPTH:
             raise Unstorable(f"{path[:80]} is nested more than {MAX_DEPTH} deep, or holds itself")
-        cls, depth = type(value), depth + 1
-        if cls is list:
-            return self._items(value, path, depth)
-        if cls is Encoded:
-            return {"encoded": value.tree}
-        if cls is Pieces:
-            return {"pieces": list(map(self.keep, value))}
-        if cls in _ATOM_TAGS:
-            return {_ATOM_TAGS[cls]: self.encode(_ATOMS[_ATOM_TAGS[cls]][1](value), path, depth)}
-        if cls is frozenset:
-            return self._frozen(value, path, depth)
-        if cls in _TAGS:
-            encode = self._pairs if issubclass(cls, dict) else self._items
-            return {_TAGS[cls]: encode(value, path, depth)}
-        if cls is deque:
-            return {"deque": [self._items(value, path, depth), value.maxlen]}
-        if cls is defaultdict:
-            factory = self.encode(value.default_factory, f"{path}.default_factory", depth)
-            return {"defaultdict": [self._pairs(value, path, depth), factory]}
-        if (array := ask(Adapter.array, value)) is not None:
+        depth += 1
+        if type(value) in _BUILT_IN:
+            return self._built_in(value, path, depth)
+        if (array := live_array(value)) is not None:
             if len(array.shape) >= MAX_DIMENSIONS:  # one is kept free, for stacking rows and for an element's bytes
                 raise Unstorable(f"{path} has over {MAX_DIMENSIONS - 1} dimensions", "Drop those of size 1")
             kept = self.keep(array)
@@ -160,6 +147,26 @@ class Encoder:
             if (data := adapter.reduce(value)) is not None:
                 return self.reduced((adapter.name, data), path, depth)
         return self._by_name(value, path, depth)
+
+    def _built_in(self, value: Any, path: str, depth: int) -> Any:
+        cls = type(value)
+        if cls is list:
+            return self._items(value, path, depth)
+        if cls is frozenset:
+            return self._frozen(value, path, depth)
+        if cls in _TAGS:
+            encode = self._pairs if issubclass(cls, dict) else self._items
+            return {_TAGS[cls]: encode(value, path, depth)}
+        if cls is Encoded:
+            return {"encoded": value.tree}
+        if cls is Pieces:
+            return {"pieces": list(map(self.keep, value))}
+        if cls is deque:
+            return {"deque": [self._items(value, path, depth), value.maxlen]}
+        if cls is defaultdict:
+            factory = self.encode(value.default_factory, f"{path}.default_factory", depth)
+            return {"defaultdict": [self._pairs(value, path, depth), factory]}
+        return {_ATOM_TAGS[cls]: self.encode(_ATOMS[_ATOM_TAGS[cls]][1](value), path, depth)}
 
     def reduced(self, content: tuple[str, Any], path: str, depth: int = 0) -> Any:
         """`content` is an adapter's name, and the data that it gave."""
@@ -219,16 +226,17 @@ class Encoder:
 
     def _pairs(self, mapping: Any, path: str, depth: int) -> Any:
         pairs = slots.pairs(mapping)
-        keys, values = [key for key, _ in pairs], [item for _, item in pairs]
-        if len(keys) > MOST_NAMED_PAIRS:
+        if len(pairs) > MOST_NAMED_PAIRS:
+            keys, values = [key for key, _ in pairs], [item for _, item in pairs]
             return [self._items(keys, path, depth), self._items(values, path, depth)]
         encoded = [self.encode(item, _child(path, key), depth) for key, item in pairs]
-        return [[self.encode(key, path, depth) for key in keys], encoded]
+        return [[key if type(key) is str else self.encode(key, path, depth) for key, _ in pairs], encoded]
 
 
 def _child(path: str, key: Any) -> str:
-    name = text_of(key, str) if type(key) in (str, int) else type(key).__name__
-    return f"{path}.{name}" if path else str(name)
+    if type(key) is not str:
+        key = text_of(key, str) if type(key) is int else type(key).__name__
+    return f"{path}.{key}" if path else str(key)
 
 
 def _base_content(value: Any, base: Any, filled: bool) -> Any:
@@ -258,6 +266,7 @@ class Decoder:
         self.catalog, self.borrow, self._is_for_object = catalog, borrow, for_object
         self.resolve, self._has_records = resolve or "<{}>".format, resolve is not None
         self._arrays: dict[Array, Any] = {}  # keeps tied arrays tied
+        self._makers: dict[str, Adapter] = {}  # by the kind of array
         self._stand_ins = 0  # how often a name has stood for what was not looked up
         self._factories: dict[Callable[[], Any], Any] | None = None
         #: By identity, the instances it has made that have a `load_state_dict`.
@@ -322,8 +331,9 @@ class Decoder:
         return self.resolve(payload) if tag == "ref" else self._tagged(tag, self.decode(payload, depth + 1))
 
     def array(self, saved: Array) -> Any:
-        adapter = adapter_named(saved.kind) or adapter_named("numpy")
+        adapter = self._makers.get(saved.kind) or adapter_named(saved.kind) or adapter_named("numpy")
         assert adapter is not None
+        self._makers[saved.kind] = adapter
         if self._is_for_object and saved.meta:
             saved = Array(saved.kind, saved.dtype, saved.shape, saved.meta | {"detached": True}, saved.bytes())
         if self._is_on_host and "device" in saved.meta:

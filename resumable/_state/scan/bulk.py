@@ -13,7 +13,7 @@ from typing import Any
 
 from resumable._cpython.looking import is_a
 from resumable._cpython.user_code import is_user_module
-from resumable._plugins import ask
+from resumable._plugins import ask, live_array
 from resumable._protocols import Adapter
 from resumable._state.base import slots
 from resumable._state.base.thresholds import (
@@ -96,7 +96,7 @@ class _Census:
         self.is_plain = False
         if ask(Adapter.handler, value) is not None or callable(value):
             raise _NotData
-        if (array := ask(Adapter.array, value)) is not None and not (array.attributes() or array.structure()):
+        if (array := live_array(value)) is not None and not (array.attributes() or array.structure()):
             return []
         if cls is SimpleNamespace or (is_user_module(cls.__module__) and slots.plain_base(cls) is object):
             return self._values(slots.attributes(value))

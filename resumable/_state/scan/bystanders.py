@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from resumable._cpython.bytecode import accumulated, all_names
 from resumable._cpython.looking import is_orderly
 from resumable._cpython.user_code import has_adapter, is_user_module
-from resumable._plugins import adapters, ask
+from resumable._plugins import adapters, ask, live_array
 from resumable._protocols import Adapter, Role
 from resumable._state.base import slots
 from resumable._state.base.scopes import Scope
@@ -80,7 +80,7 @@ class _Look:
             return [part for pair in slots.first_pairs(item, MOST_OBJECTS) for part in pair]
         if cls in _CONTAINERS and len(item) <= MOST_OBJECTS:
             return slots.items(item)
-        if (array := ask(Adapter.array, item)) is not None:
+        if (array := live_array(item)) is not None:
             is_small = array.nbytes <= LARGE_BYTES
             self.results.append(array.digest() if is_small else array.sample())
             self.has_arrays, self.is_plain = True, self.is_plain and (is_small or self._is_in_reach(item))

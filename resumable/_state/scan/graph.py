@@ -11,10 +11,11 @@ from typing import Any
 
 import xxhash
 
+from resumable._arrays import LiveArray
 from resumable._cpython.looking import is_a, is_orderly
 from resumable._cpython.user_code import is_user_module
 from resumable._credentials.known import hide, to_hash
-from resumable._plugins import ask
+from resumable._plugins import ask, live_array
 from resumable._protocols import Adapter, Handler
 from resumable._state.base import maps, slots
 from resumable._state.base.ignoring import Ignored, ends_in
@@ -33,6 +34,8 @@ from resumable._state.scan.tables import Table
 
 #: A path, the value there, and the node and the place that hold it.
 _Visit = tuple[str, Any, Node | None, Key | None]
+_SETS = (set, frozenset)
+_NEVER_HANDLED = frozenset({*reading.CONTAINERS, *weakref.ProxyTypes})
 
 
 class EarlierScans:
@@ -120,6 +123,10 @@ class Scan:
 
     def node(self, value: Any) -> Node | None:
         return self._by_id.get(id(value))
+
+    def array(self, value: Any) -> LiveArray | None:
+        node = self._by_id.get(id(value))
+        return live_array(value) if node is None else node.array
 
     def scopes(self) -> dict[str, Scope]:
         return {node.value.name: node.value for node in self.nodes if node.kind is Kind.SCOPE}
@@ -224,14 +231,18 @@ class Scan:
         value, parent = node.value, node.parent
         if parent is not None:
             node.is_given = parent.is_given and parent.kind is not Kind.OBJECT and node.place is not None
-            node.is_unnamed = parent.is_unnamed or (is_a(parent.value, set | frozenset) and not callable(value))
+            node.is_unnamed = parent.is_unnamed or (is_a(parent.value, _SETS) and not callable(value))
         node.is_large = id(value) in self._earlier.large
         try:
-            handler = None if type(value) in (*reading.CONTAINERS, *weakref.ProxyTypes) else ask(Adapter.handler, value)
+            if id(value) in self._parts and (array := live_array(value)) is not None:
+                self._make_part(node, array)  # as are thousands, so no adapter is asked for a handler
+                self._enter(node)
+                return node
+            handler = None if type(value) in _NEVER_HANDLED else ask(Adapter.handler, value)
             if handler is not None:
                 return self._add_object(node, handler)
             if id(value) in self._parts:
-                self._make_part(node)
+                self._make_part(node, None)
             elif self._is_read_again(value):
                 node.reason = "which a resume reads again"
             else:
@@ -288,16 +299,20 @@ class Scan:
         value, found, node.slots = node.value, node.slots, {}
         for key, item in found.items():
             self._add_slot(node, key, item)
-        node.links |= {f"{node.path}.keys()[{position}]": key for position, key in node.keys.items()}
-        node.links = {path: item for path, item in node.links.items() if self._admits(path, item)}
-        queue = self._in_sets if is_a(value, set | frozenset) else self._waiting
-        queue.extend((path, item, node, None) for path, item in node.links.items())
+        if node.keys or node.links:
+            self._follow_links(node)
         if node.kind is Kind.TABLE:
             self._tables.append(node)
         self._follow_code(node)
         if type(value) not in reading.CONTAINERS:
             for cls in value.__bases__ if is_a(value, type) and node.kind is Kind.SLOTS else [type(value)]:
                 self._link_class(node, cls)
+
+    def _follow_links(self, node: Node) -> None:
+        node.links |= {f"{node.path}.keys()[{position}]": key for position, key in node.keys.items()}
+        node.links = {path: item for path, item in node.links.items() if self._admits(path, item)}
+        queue = self._in_sets if is_a(node.value, _SETS) else self._waiting
+        queue.extend((path, item, node, None) for path, item in node.links.items())
 
     def _link_class(self, node: Node, cls: type) -> None:
         if self.reach.scopes and is_user_module(cls.__module__) and self._admits(cls.__qualname__, cls):
@@ -308,14 +323,15 @@ class Scan:
         for key, part in handler.parts().items():
             self._parts.setdefault(id(part), (owner, key, part))
             if (node := self._by_id.get(id(part))) is not None and node.handler is None:
-                self._make_part(node)
+                self._make_part(node, live_array(part))
 
-    def _make_part(self, node: Node) -> None:
-        node.kind, node.owner, node.array = Kind.PART, self._parts[id(node.value)][:2], ask(Adapter.array, node.value)
-        structure = {("attr", name): it for name, it in node.array.structure().items()} if node.array else {}
-        node.slots = {
-            key: it for key, it in structure.items() if key in node.slots or id(node.value) not in self._by_id
-        }
+    def _make_part(self, node: Node, array: LiveArray | None) -> None:
+        node.kind, node.owner, node.array = Kind.PART, self._parts[id(node.value)][:2], array
+        structure = array.structure() if array else {}
+        if structure or node.slots:
+            is_new = id(node.value) not in self._by_id
+            places = ((("attr", name), it) for name, it in structure.items())
+            node.slots = {key: it for key, it in places if is_new or key in node.slots}
         node.keys, node.is_large, node.is_deferred = {}, False, False
 
     def _finish(self) -> None:
@@ -343,7 +359,7 @@ class Scan:
         is_shared = len(places) < node.holders or any(_overlap(node, other) for other in self.nodes)
         for holder, key in places:
             holder.slots[key] = copy
-        node.value, node.array, node.is_deferred = copy, ask(Adapter.array, copy), False
+        node.value, node.array, node.is_deferred = copy, live_array(copy), False
         self._by_id[id(copy)] = self._by_id.pop(id(array))
         if is_shared:
             node.give_up("which the code resizes in place, though a view or a tuple holds it too")

@@ -19,7 +19,7 @@ import xxhash
 
 from resumable._cpython.looking import class_member, is_a
 from resumable._cpython.user_code import is_user_module
-from resumable._plugins import adapters, ask
+from resumable._plugins import adapters, ask, live_array
 from resumable._protocols import Adapter
 from resumable._state.base import slots
 from resumable._state.base.nodes import Kind, Node
@@ -82,7 +82,7 @@ def read(node: Node, defers: Defers) -> None:
         node.kind = Kind.HARMLESS
     elif cls in CONTAINERS:
         _read_container(node, defers)
-    elif (array := ask(Adapter.array, value)) is not None:
+    elif (array := live_array(value)) is not None:
         node.kind, node.array, node.is_large = Kind.ARRAY, array, array.nbytes > LARGE_BYTES
         node.is_deferred = node.is_large and defers(node)
         node.slots = {("attr", name): item for name, item in (array.attributes() | array.structure()).items()}
@@ -239,7 +239,7 @@ def _link_held(node: Node, owner: Any, data: Any, depth: int) -> int:
             members = [*item, *item.values()] if cls is dict else item
             size += 64 * len(members)
             waiting += () if is_flat(members) else members
-        elif (array := ask(Adapter.array, item)) is not None:
+        elif (array := live_array(item)) is not None:
             size += array.nbytes
         elif ask(Adapter.handler, item) is None and (inner := _reduce(item)) is not None:
             size += _link_held(node, item, inner[1], depth + 1)

@@ -20,13 +20,12 @@ from resumable._cpython.looking import defines, is_a
 from resumable._cpython.user_code import is_user_module
 from resumable._credentials.known import hide, hiding, to_hash
 from resumable._errors import Unstorable
-from resumable._plugins import array_of, ask
+from resumable._plugins import array_of, ask, live_array
 from resumable._protocols import Adapter
 from resumable._state.base import in_flight, slots
 from resumable._state.base.batches import (
     Integers,
     all_same,
-    collector_paused,
     identities,
     labels,
     narrow,
@@ -39,6 +38,7 @@ from resumable._state.codec.rows import Stack, like_arrays, rows_of
 from resumable._state.codec.tree import Encoder, is_atom_type
 from resumable._state.scan import reading
 from resumable._state.scan.members import Members, find_sorted
+from resumable._system.collector import collector_paused
 
 _MAPPINGS = (dict, OrderedDict, defaultdict)
 _SEQUENCES = (list, deque)
@@ -205,7 +205,7 @@ class Table:
     def _add_rows(self, numbers: Integers, values: list[Any]) -> Integers:
         """Returns the numbers, with 0 for what is no row: one with a gradient, say, or a new view of another array."""
         members, kept = self._members, np.zeros_like(numbers)
-        sample = next(filter(None, (ask(Adapter.array, value) for value in values)), None)
+        sample = next(filter(None, (live_array(value) for value in values)), None)
         for places, first in like_arrays(values, sample) if sample else ():
             if first is None:
                 continue
@@ -323,7 +323,7 @@ def _form_of(sample: Any) -> str:
         return "mapping" if cls in _MAPPINGS else "sequence"
     if ask(Adapter.handler, sample) is not None:
         return "loose"
-    if ask(Adapter.array, sample) is not None:
+    if live_array(sample) is not None:
         return "array"
     if slots.plain_base(cls) not in (object, SimpleNamespace) or defines(cls, "__del__") or in_flight.is_future(sample):
         return "loose"

@@ -9,8 +9,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from resumable._cpython.looking import is_a
-from resumable._plugins import ask
-from resumable._protocols import Adapter
+from resumable._plugins import live_array
 from resumable._state.base import slots
 from resumable._state.base.nodes import Kind, Node
 from resumable._state.base.scopes import HELD, Scope
@@ -67,9 +66,7 @@ class Replacements:
         for node in (it for it in scan.nodes if it.kind is Kind.SCOPE and it.value.name != HELD):
             scope = node.value
             for (_, name), value in node.slots.items():
-                is_left_out = scan.reach.is_idle(scope, name) or (
-                    only_containers and ask(Adapter.array, value) is not None
-                )
+                is_left_out = scan.reach.is_idle(scope, name) or (only_containers and live_array(value) is not None)
                 if (scope.name, name) not in self._variables and not is_left_out:
                     for steps, array in _some(list(_floats(scan, value, (), set()))):
                         self._variables.add((scope.name, name))
@@ -81,7 +78,7 @@ class Replacements:
         values |= {name: dict(scope.namespace) for name, scope in self._modules.items()}
         changed = []
         for place, sample in self._samples.items():
-            array = ask(Adapter.array, _follow(values.get(place.scope, {}).get(place.variable), place.steps))
+            array = live_array(_follow(values.get(place.scope, {}).get(place.variable), place.steps))
             if array is not None and (now := array.sample()) != sample:
                 self._samples[place] = now
                 changed.append(place)

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from resumable._arrays import LiveArray, Span
-from resumable._plugins import array_of, ask
-from resumable._protocols import Adapter
+from resumable._plugins import array_of, live_array
 from resumable._state.base.nodes import Kind, Node
 from resumable._state.base.windows import as_seen, bytes_before
 from resumable._state.scan.graph import Scan
@@ -33,7 +32,7 @@ def find_views(scan: Scan, is_old: Callable[[Node], bool]) -> dict[Node, View]:
     if all(node.kind is Kind.PART or is_old(node) for node in arrays):
         return {}
     for owner, key, part in scan.parts():
-        if scan.node(part) is None and (array := ask(Adapter.array, part)) is not None:
+        if scan.node(part) is None and (array := live_array(part)) is not None:
             arrays.append(Node(f"{owner.path}.{key}", part, Kind.PART, array=array, owner=(owner, key)))
     views: dict[Node, View] = {}
     for cluster in _overlapping(_placed(arrays)):

@@ -117,7 +117,7 @@ class _Capture:
             random = random_state()
             tracker.compare(scan)
             for node in scan.nodes:
-                if tracker.name(node, scan) is not None or _is_held(node):
+                if not self._is_covered(node) and (tracker.name(node, scan) is not None or _is_held(node)):
                     self._add_or_lose(node)
             while self._waiting:
                 self._add_or_lose(self._waiting.popleft())
@@ -135,6 +135,17 @@ class _Capture:
         names = {id(node.value): record.name for node, record in records.items()}
         saved = SavedState(list(records.values()), random, bars=read_bars(scan), row_views=self._row_views())
         return Captured(saved, self._losses, names, self._by_attributes)
+
+    def _is_covered(self, node: Node) -> bool:
+        """Whether it is an unchanged part of a model, which the model's own record says all about. Most nodes are."""
+        if node.owner is None or node.is_given or isinstance(node.handler, StatefulHandler):
+            return False
+        known = self._tracker.known(node)
+        if known is None or known.depth or known.kind is not node.kind or known.cls is not type(node.value):
+            return False
+        if self._tracker.changed[known.name]:
+            return False
+        return node.kind is Kind.OBJECT or (node.kind is Kind.PART and not node.slots)
 
     def _row_views(self) -> Tree:
         try:

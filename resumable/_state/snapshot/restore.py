@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from resumable._arrays import Array
 from resumable._cpython.looking import defines, is_a
 from resumable._errors import MALFORMED, ResumeError
-from resumable._plugins import adapter_named, array_of, ask
+from resumable._plugins import adapter_named, array_of, ask, live_array
 from resumable._protocols import Adapter, Handler, Role
 from resumable._records import (
     ObjectRecord,
@@ -307,7 +307,7 @@ class Restore:
             return self._decoder.decode(record.whole) if _set_items(record) is None else set()
         if record.like is not None:
             like = self._resolve(record.like)
-            return like if ask(Adapter.array, like) or ask(Adapter.is_gone, like) else copy.deepcopy(like)
+            return like if live_array(like) or ask(Adapter.is_gone, like) else copy.deepcopy(like)
         if isinstance(record.shell, dict) and "function" in record.shell:
             return make_function(record.shell["function"], self._scan, self._tracker.catalog, self._decoder)
         value = self._decoder.decode(record.shell)
@@ -324,7 +324,7 @@ class Restore:
         """Whether `value` can stand for the record. An array or an adapter's value is filled here."""
         whole = whole_of(record)
         if isinstance(whole, Array):
-            array = ask(Adapter.array, value)
+            array = live_array(value)
             return array is not None and (array.fill(whole) or (record.old and not array.mutable and array.fits(whole)))
         if isinstance(whole, dict) and "foreign" in whole:
             name, data = whole["foreign"]
@@ -515,7 +515,7 @@ def _drop_place(holder: Any, handler: Handler | None, key: slots.Key) -> None:
         handler.drop_attribute(key[1])
         return
     slots.drop(holder, key)
-    if key[0] == "attr" and (array := ask(Adapter.array, holder)) is not None:
+    if key[0] == "attr" and (array := live_array(holder)) is not None:
         array.drop_attribute(key[1])
 
 

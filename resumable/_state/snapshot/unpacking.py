@@ -8,13 +8,13 @@ from typing import Any
 
 from resumable._arrays import Array
 from resumable._cpython.looking import is_a
-from resumable._plugins import ask
-from resumable._protocols import Adapter
+from resumable._plugins import live_array
 from resumable._state.base import slots
-from resumable._state.base.batches import collector_paused, interleave
+from resumable._state.base.batches import interleave
 from resumable._state.codec.tree import Decoder, listed
 from resumable._state.scan.members import member_name
 from resumable._state.snapshot.row_views import RowViews
+from resumable._system.collector import collector_paused
 
 
 class Unpacker:
@@ -42,7 +42,7 @@ class Unpacker:
             row = Array(stack.kind, stack.dtype, stack.shape[1:], stack.meta, data)
             if views is not None and number in views:
                 self._members[number] = views.make(number, row)
-            live = ask(Adapter.array, self._members[number]) if number in self._members else None
+            live = live_array(self._members[number]) if number in self._members else None
             if live is None or not (live.fill(row) or (not live.mutable and live.digest() == row.digest())):
                 self._members[number] = self._decoder.array(row)
 

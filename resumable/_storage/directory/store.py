@@ -33,6 +33,7 @@ from resumable._storage.format.format import MANIFEST
 from resumable._storage.format.tensor_files import Seal, TensorFile
 from resumable._storage.reading.checkpoint import Checkpoint
 from resumable._storage.reading.reader import Needs, Opener, read_checkpoint
+from resumable._system.collector import collector_paused
 from resumable._system.retry import PAUSES, retrying
 
 SNAPSHOTS = "snapshots"
@@ -135,6 +136,7 @@ class Store:
         except _Missing:
             raise Damaged(f"{file} is missing") from None
 
+    @collector_paused()
     def manifest(self, name: str) -> format.Manifest:
         return format.read_manifest(self.manifest_text(name))
 
@@ -199,6 +201,7 @@ class Store:
         folder = f"{self}/{name}".replace(os.sep, "/").rstrip("/")
         return open_volume(re.sub(rf"(/({series}))?/[^/]*$", "", folder, count=1))
 
+    @collector_paused()
     def read(self, name: str, needs: Needs | None = None) -> Checkpoint:
         """A checkpoint, with every checksum verified. Raises `ResumeError` if it is damaged or too new."""
         self.mended.pop(name, None)

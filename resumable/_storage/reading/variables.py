@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from resumable._arrays import Array, LiveArray
 from resumable._errors import ResumeError
-from resumable._plugins import ask
-from resumable._protocols import Adapter
+from resumable._plugins import live_array
 from resumable._records import Record, TableRecord, WholeRecord
 from resumable._state.base import slots
 from resumable._state.base.thresholds import MAX_DEPTH
@@ -96,8 +95,8 @@ class Variables:
 
     def _graft(self, like: Any, saved: Any, path: str, copies: dict[int, Any], depth: int) -> Any:
         if (array := _as_array(saved)) is not None:
-            return _placed(array, ask(Adapter.array, like), path)
-        if is_atom(like) or ask(Adapter.array, like) is not None:
+            return _placed(array, live_array(like), path)
+        if is_atom(like) or live_array(like) is not None:
             if isinstance(saved, _FromSetUp) or isinstance(like, enum.Enum):
                 return like
             if not is_atom(saved) or not is_atom(like):
@@ -134,7 +133,7 @@ class Variables:
 
 
 def _as_array(value: Any) -> Array | None:
-    return value if isinstance(value, Array) else None if is_atom(value) else ask(Adapter.array, value)
+    return value if isinstance(value, Array) else None if is_atom(value) else live_array(value)
 
 
 def _leaves(value: Any, key: str, above: set[int]) -> Iterator[tuple[str, Array]]:

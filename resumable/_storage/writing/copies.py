@@ -29,10 +29,10 @@ class Copies:
     def take(self, entries: list[Entry], later: Iterable[Entry]) -> None:
         """Copies the entries that are not stored already, while training waits. `copy` will be called for `later`."""
         later = list(later)
-        places = {_place(entry) for entry in (*entries, *later)}
-        self._spares = {place: spare for place, spare in self._spares.items() if place in places}
+        for place in self._spares.keys() - {entry.place for entry in (*entries, *later)}:
+            del self._spares[place]
         # An array that changed last time is copied unhashed. Others are hashed in place, which is faster than copying.
-        quiet = [it for it in entries if _is_large(it) and it.array.mutable and _place(it) not in self._spares]
+        quiet = [it for it in entries if it.place not in self._spares and _is_large(it) and it.array.mutable]
         for entry in self._holdings.reusable([entry for entry in quiet if self._is_cheap_to_hash(entry)]):
             entry.is_live = True
         wanted = [entry for entry in entries if not entry.is_live]
@@ -45,29 +45,30 @@ class Copies:
         if mark is None:
             return True
         self._marks[entry] = mark
-        last_mark, last_hash = self._hashes.get(_place(entry), (None, ""))
+        last_mark, last_hash = self._hashes.get(entry.place, (None, ""))
         if mark == last_mark:
-            vars(entry)["hash"] = last_hash
+            entry.known_hash = last_hash
         return mark == last_mark
 
     def _require_room(self, entries: list[Entry]) -> None:
-        fresh = (it.array for it in entries if _place(it) not in self._spares and isinstance(it.array, LiveArray))
+        fresh = [it.array for it in entries if it.place not in self._spares and isinstance(it.array, LiveArray)]
         needed = sum(array.nbytes for array in fresh if array.mutable or not array.is_on_host)
         if needed > _ALWAYS_AFFORDED and needed > (room := MOST_OF_FREE_MEMORY * own_share_of_memory()):
             raise MemoryError(f"it would take {needed >> 20} MiB, and this process may fill {int(room) >> 20} MiB")
 
     def copy(self, entries: list[Entry]) -> None:
         for entry in entries:
-            vars(entry).pop("hash", None)  # another thread may have changed the array since
-            if (copy := entry.array.copy(self._spares.pop(_place(entry), None))) is not entry.array:
+            entry.known_hash = None  # another thread may have changed the array since
+            if (copy := entry.array.copy(self._spares.pop(entry.place, None))) is not entry.array:
                 entry.array = copy
                 self._made.append(entry)
 
     def keep_changed(self) -> None:
         """Keeps the copies of changed arrays as buffers for the next save. A first save cannot tell, and keeps none."""
-        changed = (it for it in self._made if self._holdings and _is_large(it) and it not in self._holdings)
-        self._spares |= {_place(entry): entry.array for entry in changed if not isinstance(entry.array, Lent)}
-        self._hashes |= {_place(entry): (mark, entry.hash) for entry, mark in self._marks.items()}
+        # A small array is copied at every save, whether it has changed or not.
+        changed = (it for it in self._made if self._holdings and not (_is_large(it) and it in self._holdings))
+        self._spares |= {entry.place: entry.array for entry in changed if not isinstance(entry.array, Lent)}
+        self._hashes |= {entry.place: (mark, entry.hash) for entry, mark in self._marks.items()}
 
     def release(self) -> None:
         self._made, self._marks = [], {}
@@ -75,10 +76,6 @@ class Copies:
 
 def is_on_a_device(entry: Entry) -> bool:
     return isinstance(entry.array, LiveArray) and not entry.array.is_on_host
-
-
-def _place(entry: Entry) -> _Place:
-    return entry.file, entry.key
 
 
 def _is_large(entry: Entry) -> bool:
