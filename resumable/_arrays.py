@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import mmap
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from operator import add, lt
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -38,8 +39,9 @@ class Array:
     """Bytes that will not change, in row-major order, with what is needed to make a tensor of them.
 
     `kind` names the adapter, and `meta` is that adapter's JSON data. The core reads one key of it:
-    `"shard"`, the `[whole shape, offset]` of a tensor that is split over ranks. It adds `"detached"` when the tensor
-    is for a `load_state_dict`, and takes out `"device"` when it is wanted in host memory.
+    `"shard"`, the `[whole shape, offset]` of a tensor that is split over ranks. With no offset or several, the array
+    has one more axis in front, along which those blocks lie. The core adds `"detached"` when the tensor is for a
+    `load_state_dict`, and takes out `"device"` when it is wanted in host memory.
     """
 
     key = ""  # its name in a file
@@ -102,8 +104,35 @@ class Array:
         """The bytes in this array's shape, with one more axis for those of an element."""
         return self.bytes().reshape(*self.shape, self.nbytes // max(math.prod(self.shape), 1))
 
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return tuple(self.meta["shard"][0]) if "shard" in self.meta else self.shape
+
+    def blocks(self) -> dict[tuple[int, ...], Bytes]:
+        """The `elements` of each part of the whole tensor that this array holds, by its offset."""
+        offsets = self.meta["shard"][1:] if "shard" in self.meta else [[0] * len(self.shape)]
+        if len(offsets) == 1:
+            return {tuple(offsets[0]): self.elements()}
+        return dict(zip(map(tuple, offsets), self.elements(), strict=True))
+
+    def copy_block(self, offset: Sequence[int], target: Bytes) -> bool:
+        """Fills `target` with the `elements` of the whole tensor from `offset` on. False if some are not here."""
+        missing = target.size
+        for start, block in self.blocks().items():
+            lows = list(map(max, start, offset))
+            highs = list(map(min, map(add, start, block.shape), map(add, offset, target.shape)))
+            if all(map(lt, lows, highs)):
+                part = block[_between(lows, highs, start)]
+                target[_between(lows, highs, offset)] = part
+                missing -= part.size
+        return not missing
+
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+def _between(lows: list[int], highs: list[int], origin: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(low - start, high - start) for low, high, start in zip(lows, highs, origin))
 
 
 class Lent(Array):

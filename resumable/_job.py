@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -33,10 +34,13 @@ from resumable._state.base.scopes import Reach
 from resumable._state.builtin.layouts import require_known_layouts
 from resumable._state.changes.tracker import Tracker
 from resumable._state.scan.graph import Scan
-from resumable._storage.directory.identity import establish_id
+from resumable._storage.directory.identity import establish_id, read_id
 from resumable._storage.directory.store import Store
 from resumable._system.entry_points import load_plugin
 from resumable._system.retry import PAUSES, retrying
+
+#: Seconds for which NFS may go on saying that a new file is not there.
+_SHARING_DELAY = 65.0
 
 
 def _reach(options: Options) -> Callable[[], Reach]:
@@ -53,6 +57,11 @@ def _note_exit_code(path: Path, code: int) -> None:
         path.write_text(str(code))
     except OSError as error:
         notify(f"could not write {EXIT_FILE_VARIABLE}={path}: {error}")
+
+
+def _has_shards(scan: Scan) -> bool:
+    in_objects = any(handler.is_sharded() for _, handler in scan.objects())
+    return in_objects or any(node.array is not None and "shard" in node.array.meta for node in scan.nodes)
 
 
 class Job:
@@ -145,7 +154,24 @@ class Job:
             return Solo()
         from resumable._ranks.several import Several
 
-        return Several(team)
+        ranks = Several(team)
+        self._require_one_directory(ranks)
+        return ranks
+
+    def _require_one_directory(self, ranks: Ranks) -> None:
+        """Else each would write its shards where no resume finds them. A path may differ from machine to machine."""
+        store, deadline = self._context.store, time.monotonic() + _SHARING_DELAY
+        first_path, first_id = ranks.gather([str(store), read_id(store)])[0] or ("", None)
+        while first_id and read_id(store) is None and str(store) == first_path and time.monotonic() < deadline:
+            time.sleep(0.1)
+        strays = ranks.gather(str(store) if first_id and read_id(store) != first_id else None)
+        for rank, path in enumerate(strays):
+            if path is not None:
+                raise ResumeError(
+                    f"rank 0 saves to {first_path}, and rank {rank} to {path}, which is another directory. Give all "
+                    "ranks one that they share; with `resumable run`, by --dir.",
+                    page="ranks",
+                )
 
     def request_save(self) -> None:
         if not self._context.is_replaying:
@@ -162,7 +188,7 @@ class Job:
     def _snapshot(
         self, name: str, scan: Scan, chain: list[Level], ending: Ending | None = None, tracker: Tracker | None = None
     ) -> None:
-        is_sharded = self._context.ranks.size > 1 and any(handler.is_sharded() for _, handler in scan.objects())
+        is_sharded = self._context.ranks.size > 1 and _has_shards(scan)
         take = partial(self._state.taker.for_snapshot, scan, chain, ending, tracker, self._chronicle.memos())
         self.engine.saver.snapshot(name, take, is_sharded)
 

@@ -2,11 +2,10 @@
 
 import os
 import subprocess
-import sys
 
 import pytest
 
-from harness import ENVIRONMENT, EXAMPLES, ISOLATED, ROOT, assert_exact, can_isolate, python_without
+from harness import ENVIRONMENT, EXAMPLES, ROOT, assert_exact, python_without
 
 pytestmark = pytest.mark.slow
 
@@ -33,17 +32,3 @@ def test_the_flax_trainer_is_exact_at_every_save_point(tmp_path):
     arguments = ["--epochs", 2, "--batch-size", 800]
     points = assert_exact(tmp_path, EXAMPLES / "flax_digits.py", *arguments, imports="jax")
     assert {"epoch 0, train 1", "epoch 1, train 0", "epoch 1, train 1"} <= set(points)
-
-
-def test_jax_on_several_hosts_is_refused_before_anything_is_written(tmp_path):
-    if not can_isolate():
-        pytest.skip("needs `unshare` and `ip`, to keep JAX's server on loopback")
-    host = (
-        "import sys, jax, resumable; jax.distributed.initialize('127.0.0.1:4321', 2, int(sys.argv[1]));"
-        "resumable.Run('run').__enter__()"
-    )
-    both = ["sh", "-c", '"$0" -c "$1" 0 2> 0.txt & "$0" -c "$1" 1 2> 1.txt; wait', sys.executable, host]
-    subprocess.run([*ISOLATED, *both], check=True, timeout=120)
-    for output in ((tmp_path / f"{rank}.txt").read_text() for rank in range(2)):
-        assert "ResumeError: this is one of 2 JAX processes" in output, output
-    assert not (tmp_path / "run").exists()

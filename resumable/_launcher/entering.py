@@ -13,13 +13,14 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from resumable._cpython.frames import module_of, outward
 from resumable._cpython.user_code import has_adapter, is_namesake
 from resumable._engine.shared.observers import NoLoopYet
+from resumable._errors import BadOption
 from resumable._launcher.first_sight import FirstSight
 from resumable._loops.open_loops import beginning_later
 from resumable._plugins import ask
 from resumable._protocols import Adapter
 from resumable._system.entry_points import load_plugin, registered
 from resumable._system.imports import watching_imports
-from resumable._system.process import launched_rank
+from resumable._system.process import launched_rank, rank_in_the_environment
 
 #: Each is over 1 in a job of several processes, whose script may work out its rank by itself.
 _SIZES = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -57,6 +58,7 @@ class Entrance:
         self._set_up.close()
         if not self._is_entered:
             self._is_entered = True
+            _require_a_known_rank()
             self._enter()
         self._sight.keep()
         for begin in self._rest:
@@ -73,4 +75,13 @@ def _may_enter_now() -> bool:
 
 def _is_rank_known() -> bool:
     is_alone = "TF_CONFIG" not in os.environ and all(os.environ.get(name, "1") == "1" for name in _SIZES)
-    return is_alone or ask(Adapter.team) is not None
+    return (is_alone and not launched_rank()) or ask(Adapter.team) is not None
+
+
+def _require_a_known_rank() -> None:
+    """Each rank's seed, and what its set-up saw, are read before the script has begun."""
+    if rank_in_the_environment() is None and (team := ask(Adapter.team)) is not None:
+        raise BadOption(
+            f"this is process {team.rank} of {team.size}, which `resumable run` must know before the script begins. "
+            f"Put RANK={team.rank} in its environment, and the like in each other's."
+        )

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from resumable._plugins import ask
-from resumable._protocols import END, Adapter, Moved, Skip, Source
+from resumable._protocols import END, Adapter, Skip, Source
 
 
 def source_for(iterable: Iterable[Any]) -> Source:
@@ -47,10 +47,6 @@ class _Sequence(Source):
         iterator: Any = self.open()
         iterator.__setstate__(index)
         yield from iterator
-
-    def moved(self, shape: dict[str, Any], index: int, position: Any, ranks: tuple[int, int]) -> Moved | None:
-        """One of the same length, such as a list of phases, is not shared out among the ranks."""
-        return Moved(index) if shape == self.shape() else None
 
 
 class _Enumerated(Source):

@@ -12,7 +12,7 @@ from resumable._cpython.looking import defines
 from resumable._engine.resuming.replay import SAME_SIZE, refuse_change
 from resumable._errors import listed
 from resumable._protocols import Role
-from resumable._records import ObjectRecord, RankRecord, Record, SavedState, ScopeRecord, Settings, Tree, map_arrays
+from resumable._records import ObjectRecord, RankRecord, Record, SavedState, ScopeRecord, Settings, Tree
 from resumable._state.base import slots
 from resumable._state.base.ignoring import Ignored
 from resumable._state.changes.settings import SHAPE, TRAINER, Difference
@@ -20,6 +20,7 @@ from resumable._state.changes.tracker import Tracker
 from resumable._state.codec.tree import Decoder, tree_digest
 from resumable._state.scan.graph import Scan
 from resumable._state.snapshot.fit import counterpart
+from resumable._storage.reading.merge import has_shards
 
 #: The settings of a data source by which a position can move. See `Handler.settings`.
 WORKERS, BATCH_SIZE, RANKS, ACCUMULATED = "workers", "batch_size", "ranks", "accumulated"
@@ -120,12 +121,6 @@ def join_ranks(ranks: list[RankRecord], scan: Scan) -> None:
 
 def _entry(state: Tree, key: str) -> Tree:
     return dict(zip(*state["dict"])).get(key)
-
-
-def has_shards(tree: Any) -> bool:
-    arrays: dict[Any, Any] = {}
-    map_arrays(tree, lambda array: arrays.setdefault(array, array))
-    return any("shard" in array.meta for array in arrays)
 
 
 def own_values(ranks: list[RankRecord]) -> list[str]:

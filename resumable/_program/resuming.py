@@ -23,7 +23,6 @@ from resumable._program.files.keeper import Files
 from resumable._program.program import Program
 from resumable._program.resizing import (
     check_sizes,
-    has_shards,
     join_ranks,
     own_values,
     refuse_held_iterators,
@@ -208,6 +207,8 @@ class ProgramResume(Resume):
         """Maps the saved devices to the present ones. It runs at each loop, as the code above may make the model."""
         for saved in self.record.devices[depth : depth + 1]:
             self._program.note_devices(depth, saved)
+            if self._program.devices[depth] != saved:
+                self.record = self._checkpoint.with_no_shards(self.record)
 
     def has_other_settings(self) -> bool:
         return any(change.kind != VALUE or not change.is_restored for change in self._differences)
@@ -241,13 +242,7 @@ class ProgramResume(Resume):
         return self._program.restore(scan, past, named)
 
     def _fitting(self, past: SavedState) -> SavedState:
-        """If the world size has changed, a rank's shards no longer fit. The save's whole tensors stand in for them."""
-        if not self._is_resized:
-            return past
-        past = self._for_these_sources(past)
-        whole = {it.name: it for it in self.record.now.nodes if it.old}
-        nodes = [whole.get(it.name) if has_shards(it) else it for it in past.nodes]
-        return replace(past, nodes=[it for it in nodes if it is not None])
+        return self._for_these_sources(past) if self._is_resized else past
 
     # The arrival
 

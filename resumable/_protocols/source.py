@@ -75,7 +75,8 @@ class Source:
 
     def moved(self, shape: dict[str, Any], index: int, position: Any, ranks: tuple[int, int]) -> Moved | None:
         """For one that was saved with another `shape`, or other `ranks` (then, now). None if it has no such place."""
-        return None
+        is_as_long = self.length() is not None and shape == self.shape()
+        return Moved(index) if is_as_long and position is None else None
 
     def concerns(self) -> list[str]:
         """Reasons why this pass will not resume exactly, each with its remedy."""

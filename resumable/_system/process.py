@@ -1,5 +1,6 @@
 """What the system knows of this process. Linux tells in `/proc`; elsewhere it takes psutil."""
 
+import json
 import os
 import signal
 import sys
@@ -175,7 +176,19 @@ def launch_command() -> list[str] | None:
     return [sys.executable, "-m", "resumable", *launched_with] if launched_with else None
 
 
+_RANKS = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "JAX_PROCESS_ID", "TPU_WORKER_ID")
+
+
 def launched_rank() -> int:
     """As far as it can be told before the script has run."""
-    names = ("RANK", "LOCAL_RANK", "SLURM_PROCID")
-    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), 0)
+    return rank_in_the_environment() or 0
+
+
+def rank_in_the_environment() -> int | None:
+    return next((int(os.environ[name]) for name in _RANKS if os.environ.get(name, "").isdecimal()), _tensorflows_rank())
+
+
+def _tensorflows_rank() -> int | None:
+    config = json.loads(os.environ.get("TF_CONFIG") or "{}")
+    task, chiefs = config.get("task", {}), config.get("cluster", {}).get("chief", ())
+    return int(task.get("index", 0)) + len(chiefs) * (task.get("type") != "chief") if task else None

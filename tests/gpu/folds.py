@@ -13,9 +13,8 @@ if sys.argv[1].startswith("sim"):
 
 torch.manual_seed(0)
 scores = []
-with Run(
-    "run", bar="none", background=False, ignore=["simulated:_generators", "simulated:elsewhere", "simulated:to_host"]
-):
+ignored = [f"simulated:{name}" for name in ("_generators", "elsewhere", "to_host")]
+with Run("run", bar="none", background=False, ignore=ignored):
     for fold in loop(range(2), "fold"):
         model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1)).to(sys.argv[1])
         optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)

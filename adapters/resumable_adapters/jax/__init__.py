@@ -6,9 +6,8 @@ from typing import Any
 
 import jax
 
-from resumable import ResumeError
 from resumable.adapter import Adapter, Array, Handler, LiveArray, Rows, Switch, Team, is_user_module
-from resumable_adapters.jax import arrays, placement, switches, values
+from resumable_adapters.jax import arrays, placement, switches, team, values
 
 _Jitted = type(jax.jit(abs))
 #: Where a checkpoint may name classes and functions.
@@ -76,14 +75,7 @@ class JaxAdapter(Adapter):
         return placement.follow([value.sharding for value in values if arrays.is_storable(value)], saved)
 
     def team(self) -> Team | None:
-        # Counting the processes starts the back end, after which the program could not join any.
-        if jax.distributed.is_initialized() and jax.process_count() > 1:
-            raise ResumeError(
-                f"this is one of {jax.process_count()} JAX processes, and resumable saves only a job of one, with any "
-                "number of devices. Nothing has been written. Save a job of several hosts with Orbax.",
-                page="unsupported",
-            )
-        return None
+        return team.find_team()
 
     def running(self) -> AbstractContextManager[object]:
         return placement.following()

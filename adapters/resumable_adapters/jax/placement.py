@@ -20,7 +20,10 @@ _moves: list[dict[str, str] | None] = [None]
 def name_of(where: Any) -> str:
     """Returns the JSON text by which a checkpoint names a device or a mesh."""
     if not isinstance(where, Mesh):
-        return json.dumps([[], [], [], where.platform, [where.id]])
+        own = jax.local_devices(backend=where.platform)
+        if where in own:  # by its place among this process's, which holds for another process too
+            return json.dumps([[], [], [], where.platform, [own.index(where)]])
+        return json.dumps([[], [where.process_index], [], where.platform, [where.id]])
     kinds, devices = [kind.name for kind in where.axis_types], list(where.devices.flat)
     return json.dumps([where.axis_names, where.axis_sizes, kinds, devices[0].platform, [it.id for it in devices]])
 
@@ -28,6 +31,8 @@ def name_of(where: Any) -> str:
 def named(name: str) -> Any:
     axes, sizes, kinds, platform, ids = json.loads((_moves[0] or {}).get(name, name))
     present = {device.id: device for device in _devices(platform)}
+    if not axes and not sizes:
+        present = dict(enumerate(it for it in present.values() if it.process_index == jax.process_index()))
     if not present.keys() >= set(ids):
         raise ResumeError(
             f"the checkpoint has an array on the {platform} devices {ids}, and this process has {sorted(present)}. "

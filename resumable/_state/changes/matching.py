@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from resumable._arrays import Array, LiveArray
+from resumable._arrays import Array, Bytes, LiveArray
 from resumable._errors import Unstorable
 from resumable._plugins import ask
 from resumable._protocols import Adapter
@@ -106,7 +106,11 @@ class Matcher:
     def same_array(self, saved: Array, live: Array) -> bool:
         if isinstance(live, LiveArray) and WINDOWS not in saved.meta:
             live = as_seen(live)
-        if (saved.dtype, saved.shape) != (live.dtype, live.shape):
+        if saved.dtype != live.dtype:
+            return False
+        if "shard" in live.meta and "shard" not in saved.meta and saved.shape == live.whole_shape:
+            return all(_has_block(saved, *pair) for pair in live.blocks().items())
+        if saved.shape != live.shape:
             return False
         return self._hash(saved) == self._hash(live) or _same_but_for_padding(saved, live)
 
@@ -164,6 +168,11 @@ class Matcher:
             (place for place, key in enumerate(keys) if key in compared), key=lambda place: repr(keys[place])
         )
         return [[keys[place] for place in order], [values[place] for place in order]]
+
+
+def _has_block(whole: Array, offset: tuple[int, ...], block: Bytes) -> bool:
+    found = np.empty_like(block)
+    return whole.copy_block(offset, found) and np.array_equal(found, block)
 
 
 def _same_members(saved: Tree, members: list[Any]) -> bool:

@@ -84,7 +84,7 @@ def like_arrays(values: list[Any], sample: LiveArray) -> list[Like]:
 
 
 def _can_be_row(array: LiveArray) -> bool:
-    if WINDOWS in array.meta:
+    if WINDOWS in array.meta or "shard" in array.meta:
         return False
     is_special = array.attributes() or array.structure() or array.subclass or place_of(array) or array.concerns()
     return not is_special and (array.nbytes <= TABLE_ROW_BYTES or not array.mutable)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from msgspec.structs import replace
@@ -30,7 +31,7 @@ from resumable._state.snapshot.fit import check_object
 from resumable._state.snapshot.references import for_objects
 from resumable._state.snapshot.restore import load_object
 from resumable._state.snapshot.unpacking import Unpacker
-from resumable._storage.reading.merge import merge_ranks
+from resumable._storage.reading.merge import Wholes, find_wholes, has_shards, merge_ranks, with_wholes
 from resumable._storage.reading.variables import Variables
 
 
@@ -55,10 +56,23 @@ class Checkpoint:
     ranks: list[RankRecord] = field(repr=False)
     name: str = ""
     created: float = 0.0
+    #: For a resume, which has read only one rank's arrays at first.
+    _read_the_rest: Callable[[], None] = field(default=lambda: None, repr=False, compare=False)
+
+    @cached_property
+    def _wholes(self) -> Wholes:
+        self._read_the_rest()
+        return find_wholes(self.ranks) if len(self.ranks) > 1 else {}
 
     def _records(self, rank: int | None = None) -> dict[str, Record]:
-        parts = [{record.name: record for record in part.now.nodes} for part in self.ranks]
-        return parts[rank] if rank is not None else merge_ranks(parts)
+        """One rank's records, or else rank 0's with all ranks' keys. Either have whole tensors in place of shards."""
+        if rank is None:
+            return merge_ranks([self._records(rank) for rank in range(len(self.ranks))])
+        return {record.name: with_wholes(record, self._wholes) for record in self.ranks[rank].now.nodes}
+
+    def with_no_shards(self, record: RankRecord) -> RankRecord:
+        """One rank's record, for devices that need other parts of each tensor than they had."""
+        return with_wholes(record, self._wholes) if has_shards(record) else record
 
     def _stages(self) -> list[Checkpoint]:
         """The ends of the earlier top-level loops, and then this. Each has what changed since the one before it."""
@@ -67,7 +81,7 @@ class Checkpoint:
 
     def resharded(self, rank: int) -> RankRecord:
         """The record for `rank` in a job of another size: that rank's own or else rank 0's, with whole tensors."""
-        own, whole = self.ranks[rank if rank < len(self.ranks) else 0], self._records()
+        own, whole = self.with_no_shards(self.ranks[rank if rank < len(self.ranks) else 0]), self._records()
 
         def made_whole(record: Record) -> Record:
             merged = whole.get(record.name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from resumable._arrays import MAX_DIMENSIONS, Array, Bytes
 from resumable._errors import MALFORMED, Damaged
 from resumable._records import RankRecord, map_arrays
-from resumable._storage.format.format import MANIFEST, Manifest, Slot
+from resumable._storage.format.format import MANIFEST, Manifest, Rank, Slot
 from resumable._storage.format.tensor_files import TensorFile
 from resumable._storage.reading.checkpoint import Checkpoint
 
@@ -31,7 +32,15 @@ class Needs(NamedTuple):
 def read_checkpoint(name: str, manifest: Manifest, open_file: Opener, needs: Needs | None) -> Checkpoint:
     """Give the records their arrays, as verified views of the files. With `needs`, other ranks' stay blank."""
     is_own = needs is not None and needs.size == len(manifest.ranks)
-    ranks = [manifest.ranks[needs.rank]] if needs and is_own else manifest.ranks
+    own = [manifest.ranks[needs.rank]] if needs and is_own else manifest.ranks
+    others = [rank for rank in manifest.ranks if rank is not own[0]] if is_own else []
+    _read_ranks(own, manifest, open_file, needs)
+    read_the_rest = cache(partial(_read_ranks, others, manifest, open_file, needs)) if others else lambda: None
+    records = [rank.record for rank in manifest.ranks]
+    return Checkpoint(manifest.progress, records, name, manifest.created, read_the_rest)
+
+
+def _read_ranks(ranks: list[Rank], manifest: Manifest, open_file: Opener, needs: Needs | None) -> None:
     try:
         found = _read_arrays(manifest, {entry[:2] for rank in ranks for entry in rank.arrays}, open_file, needs)
         for rank in ranks:
@@ -44,7 +53,6 @@ def read_checkpoint(name: str, manifest: Manifest, open_file: Opener, needs: Nee
                 raise ValueError("its loops are not those of its progress")
     except MALFORMED as error:
         raise Damaged(f"{MANIFEST} is malformed: {error!r}") from error
-    return Checkpoint(manifest.progress, [rank.record for rank in manifest.ranks], name, manifest.created)
 
 
 def _read_arrays(

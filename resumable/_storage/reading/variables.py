@@ -146,7 +146,7 @@ def _leaves(value: Any, key: str, above: set[int]) -> Iterator[tuple[str, Array]
 
 def _placed(saved: Array, live: LiveArray | None, path: str) -> Any:
     """Builds the saved array on the devices of `live`, or else in host memory."""
-    if live is not None and as_seen(live).shape != dense(saved).shape:
+    if live is not None and as_seen(live).whole_shape != dense(saved).whole_shape:
         raise _misfit(path, str(saved), str(live))
     where = {"device": live.meta["device"]} if live and live.kind == saved.kind and "device" in live.meta else {}
     return Decoder(on_host=not where).array(
