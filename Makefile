@@ -44,10 +44,10 @@ bounds: .venv/bounds.installed
 # It installs nothing, since a machine with a GPU often has no network. See docs/versions.md for what it needs.
 gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/adapters:$(CURDIR)/.gpu$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu:
-	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch finds no GPU")'
+	$(PYTHON) tests/gpu/needs.py
 	$(PYTHON) tests/gpu/entry_points.py .gpu
 	$(PYTHON) -m pytest tests/gpu -k cuda
-	$(PYTHON) benchmarks/saving.py --rounds 1 dense frozen
+	$(PYTHON) benchmarks/saving.py --rounds 1 --alone dense frozen
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -71,7 +71,9 @@ def clocks():
 
 def wait_for_checkpoint(run, number):
     """Until it is durable. Without a busy wait, which would count as CPU time."""
+    deadline = time.monotonic() + 300
     while not Path(run, f"ckpt-{number:08d}", "manifest.json").exists():
+        assert time.monotonic() < deadline, f"save {number} was never committed"
         time.sleep(0.005)
 
 

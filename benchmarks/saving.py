@@ -196,6 +196,8 @@ def measure_restore():
 
 def row(workload, way, rounds):
     errors = [found["error"] for found in rounds if "error" in found]
+    if errors and way == "resumable":
+        sys.exit(f"a save of the {workload} state failed: {errors[0]}")
     if errors:
         return workload, way, errors[0]
     found = {key: statistics.median(it[key] for it in rounds) for key in rounds[0]}
@@ -209,10 +211,10 @@ def row(workload, way, rounds):
     )
 
 
-def rows(workloads, count):
+def rows(workloads, count, is_alone):
     """In rounds, since a disk's speed drifts."""
     for workload in workloads:
-        is_compared = workload in ("dense", "frozen")
+        is_compared = workload in ("dense", "frozen") and not is_alone
         ways = ["resumable", *(PEERS if is_compared else ["the floor"] * workload.startswith("dense"))]
         rounds = [
             [in_new_process(__file__, "--one", workload, way) for way in ways]
@@ -228,9 +230,12 @@ elif __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=f"any of: {list(WORKLOADS)}")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--alone", action="store_true", help="without the peers")
     args = parser.parse_args()
     print(f"On {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}")
     times = "blocked, ms", "CPU, ms", "CPU of the dearest save, ms", "durable, ms"
-    table(["state", "way", *times, "written, MB", "held, MB", "peak, MB"], rows(args.workloads, args.rounds))
+    table(
+        ["state", "way", *times, "written, MB", "held, MB", "peak, MB"], rows(args.workloads, args.rounds, args.alone)
+    )
     ours, theirs = (f"{seconds * 1e3:.0f}" for seconds in in_new_process(__file__, "--one"))
     table(["restore of the dense state", "ms"], [["resumable", ours], ["torch.load, load_state_dict", theirs]])

@@ -147,6 +147,8 @@ class Handler(_Attributes, _Weights, _Verdicts):
 
     #: `load` copies what it keeps, so it may be given arrays that are views of the checkpoint's files.
     borrows = False
+    #: It does so as long as its framework's tensors lie in nothing but dictionaries, lists and tuples.
+    borrows_if_plain = False
 
     #: Set before `load` if the object's own load must run: `state=` names it, or no `attributes` come back.
     is_loaded_alone = False

@@ -135,6 +135,11 @@ class Agreement:
                 self._changed.wait(POLL)
             return self._verdict
 
+    def is_agreed_within(self, seconds: float) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._claimed is None or self.broken, seconds)
+            return self._claimed is None and self._verdict
+
     def give_up_in(self, seconds: float) -> None:
         self._deadline = time.monotonic() + seconds
 

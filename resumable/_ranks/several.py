@@ -15,7 +15,7 @@ from resumable._ranks.exchange import POLL, Exchange
 from resumable._ranks.pulse import Pulse
 from resumable._storage.writing.save import Save
 
-_HASTE = 2.0  # seconds
+_HASTE, _LATEST_ARRIVAL = 2.0, 5.0  # seconds
 
 
 class Several:
@@ -69,6 +69,9 @@ class Several:
             raise Abandoned(self._agreement.broken)
         save.rank, save.is_agreed, save.wait_for = self.rank, self._agreement.verdict, self._wait_for
         save.gather = partial(self._exchange.gather, "checkpoint")
+        if self.rank:
+            # Not before all are at the save point. One that is not may need this rank in a collective.
+            save.may_ask = partial(self._agreement.is_agreed_within, _LATEST_ARRIVAL)
         self._agreement.claim(place)
 
     def share_snapshot(self, save: Save) -> None:

@@ -3,17 +3,28 @@
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 MOUNTS = Path("/proc/self/mounts")
 
 
+class Mount(NamedTuple):
+    source: str
+    folder: str
+    kind: str
+
+
+def mount_of(path: Path) -> Mount | None:
+    lines = MOUNTS.read_bytes().splitlines() if os.access(MOUNTS, os.R_OK) else []
+    mounts = {mount.folder: mount for mount in (Mount(*map(_unescaped, line.split()[:3])) for line in lines)}
+    real = Path(os.path.realpath(path))
+    return next((mounts[str(above)] for above in (real, *real.parents) if str(above) in mounts), None)
+
+
 def mounted_by(source: str, path: Path) -> str | None:
     """The mount that holds the path, if its source has this name."""
-    lines = MOUNTS.read_bytes().splitlines() if os.access(MOUNTS, os.R_OK) else []
-    sources = {_unescaped(words[1]): _unescaped(words[0]) for words in map(bytes.split, lines)}
-    real = Path(os.path.realpath(path))
-    folder = next((str(above) for above in (real, *real.parents) if str(above) in sources), "")
-    return folder if sources.get(folder) == source else None
+    mount = mount_of(path)
+    return mount.folder if mount and mount.source == source else None
 
 
 def _unescaped(word: bytes) -> str:

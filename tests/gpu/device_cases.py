@@ -47,6 +47,47 @@ def while_training_waits():
     frozen_weights_stay_on_the_device(False)
 
 
+def copies_in_pieces():
+    weights = torch.zeros(1_000_003).to("sim")
+    with resumable.Run("run", bar="none", ignore=IGNORED, keep=9):
+        for _ in resumable.loop(range(5), save_every=1):
+            weights += torch.arange(1_000_003.0).to("sim")
+    for steps in range(1, 6):
+        assert resumable.load(f"run/ckpt-{steps:08}").variables["weights"].equal(steps * torch.arange(1_000_003.0))
+    assert simulated.to_host[-5:].count(1 << 21) == 1, simulated.to_host
+
+
+class OwnLoad(torch.optim.Adam):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
+def an_optimizer_with_its_own_load():
+    def train(crash):
+        model = nn.Linear(300, 300, bias=False).to("sim")
+        optimizer = OwnLoad(model.parameters(), foreach=False)
+        made.clear()
+        with suppress(Crash), run():
+            for step in resumable.loop(range(3), save_every=1):
+                if step == 2:
+                    if crash:
+                        raise Crash
+                    break
+                model.weight.grad = torch.ones(300, 300).to("sim")
+                optimizer.step()
+                optimizer.zero_grad()
+        return optimizer.state[model.weight]["exp_avg"].cpu()
+
+    def counted(make):
+        return lambda *given, **named: (made.append(it := make(*given, **named)), it)[1]
+
+    made = []
+    IGNORED.append("made")
+    torch.empty_like, torch.empty_permuted = counted(torch.empty_like), counted(torch.empty_permuted)
+    assert train(True).equal(train(False))
+    assert sum(not it.is_cpu and it.dim() == 2 for it in made) == 2
+
+
 def handles_for_addresses():
     """As on MPS, where the handles of two buffers lie 16 bytes apart however large those are."""
     handles, real = {}, torch.UntypedStorage.data_ptr

@@ -1,16 +1,21 @@
 """Tensors on an accelerator. Each test runs on a simulated one, and on CUDA where there is a GPU."""
 
 import ast
+import os
+import re
 import shutil
 import subprocess
 import sys
+import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 
 import resumable
-from harness import TRAINERS, Child, assert_exact, results
+from harness import ENVIRONMENT, TRAINERS, Child, assert_exact, results
+from resumable_adapters.torch import host_copies
 
 HERE = Path(__file__).parent
 TRAINER = HERE / "device_trainer.py"
@@ -115,6 +120,56 @@ def test_state_on_cuda(tmp_path, case):
 
 
 @needs_gpus(1)
+def test_later_saves_go_through_pinned_memory_on_cuda(monkeypatch):
+    pinned, take = [], host_copies._Pieces.take
+
+    def noting(copy, live):
+        pinned.append(all(piece.is_pinned() for piece in copy._pieces))
+        take(copy, live)
+
+    monkeypatch.setattr(host_copies._Pieces, "take", noting)
+    weights, change = torch.zeros(3_000_001, device="cuda"), torch.arange(3_000_001.0)
+    with resumable.Run("run", keep=9, ignore="pinned"):
+        for _ in resumable.loop(range(5), save_every=1):
+            weights += change.cuda()
+    assert len(pinned) >= 2 and all(pinned)
+    for steps in range(1, 6):
+        assert resumable.load(f"run/ckpt-{steps:08}").variables["weights"].equal(steps * change)
+
+
+@needs_gpus(1)
+def test_dropout_between_the_layers_of_an_rnn_on_cuda():
+    model = torch.nn.LSTM(1, 1, 2, dropout=0.5).cuda()
+    with pytest.warns(resumable.InexactWarning, match="cuDNN keeps the state"), resumable.Run("run"):
+        for _ in resumable.loop(range(2), save_every=1):
+            model.bias_hh_l0.data.add_(model(torch.ones(2, 1, 1, device="cuda"))[0].detach().sum())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=needs_gpus(1))])
+@pytest.mark.parametrize("script", ["unchanged_ddp.py", "unchanged_jax.py"])
+def test_a_script_with_no_changed_line(kind, script):
+    """On the CPU it only shows that the test is sound."""
+    if "jax" in script and find_spec("jax") is None:
+        pytest.skip("needs JAX")
+
+    def job(*words, **variables):
+        size = min(max(torch.cuda.device_count(), 1), 2) if kind == "cuda" and "ddp" in script else 1
+        command = [sys.executable, *words, HERE / script, kind]
+        # They meet through a file. NCCL and gloo would otherwise listen on every interface.
+        own = ENVIRONMENT | {"NCCL_SOCKET_IFNAME": "lo", "WORLD_SIZE": str(size), "MEETING": tempfile.mkdtemp(dir=".")}
+        environments = [os.environ | own | variables | {"RANK": str(rank)} for rank in range(size)]
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        ranks = [subprocess.Popen(command, env=env, **options) for env in environments]
+        return "".join(rank.communicate()[0] for rank in ranks)
+
+    wrapped = "-m", "resumable", "run", "--dir", "run"
+    plain, stopped, rerun = job(), job(*wrapped, STOP="1"), job(*wrapped)
+    assert "saved and stopped" in stopped and "Warning: " not in "".join(re.findall(".*resumable.*", stopped)), stopped
+    assert results(rerun) == results(plain) != [] and "step 0.0" not in rerun, plain + rerun
+
+
+@needs_gpus(1)
 def test_a_restore_needs_no_room_on_cuda():
     model = torch.nn.Linear(1, 1 << 20).cuda()
     with resumable.Run("run", {"model": model}):
@@ -129,7 +184,8 @@ def test_a_restore_needs_no_room_on_cuda():
 @needs_simulation
 @pytest.mark.parametrize(
     "case",
-    ["in_the_background", "while_training_waits", "handles_for_addresses", "overwritten_gradients", "paged_state"],
+    """in_the_background while_training_waits copies_in_pieces an_optimizer_with_its_own_load handles_for_addresses
+    overwritten_gradients paged_state""".split(),
 )
 def test_what_is_particular_to_a_device(tmp_path, case):
     child = Child([HERE / "device_cases.py", case], tmp_path, "devices").wait()

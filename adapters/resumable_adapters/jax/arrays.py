@@ -103,7 +103,7 @@ class JaxArray(LiveArray):
 
     def sample(self) -> Hashable:
         flat = self.bytes().view(self._numbers.dtype)  # slicing it on the device would compile something
-        return flat[:: flat.size // _SAMPLES + 1].tobytes()
+        return bytes(flat[:: flat.size // _SAMPLES + 1].tobytes())
 
     def fits(self, saved: Array) -> bool:
         return saved.dtype == self.dtype and saved.whole_shape == self.whole_shape
@@ -166,7 +166,7 @@ def _own_block(saved: Array, offset: Offset, shape: tuple[int, ...], dtype: Any)
             "Give each process the devices that it had, or make the mesh and the weights before the loops.",
             page="other-device",
         )
-    return own.view(dtype).reshape(shape)
+    return np.asarray(own.view(dtype).reshape(shape))
 
 
 def _put(kind: Any, sharding: Any, parts: dict[Any, NDArray[Any]], is_committed: bool) -> Any:

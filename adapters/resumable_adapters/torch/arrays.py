@@ -1,4 +1,4 @@
-"""A tensor as the core sees it, and its copy in host memory. A save makes one of each for thousands of tensors."""
+"""A tensor as the core sees it, and writing to one in place. A save makes thousands of these."""
 
 from collections.abc import Hashable, Iterator
 from functools import cached_property, lru_cache
@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from resumable.adapter import Array, LiveArray, Span, empty_bytes
+from resumable.adapter import Array, LiveArray, Span
 from resumable_adapters.torch import devices, distributed, marks, tensors
+from resumable_adapters.torch.host_copies import HostCopy, host_copy
 from resumable_adapters.torch.making import make
 from resumable_adapters.torch.mapped import is_read_only
 from resumable_adapters.torch.tensors import is_constant, is_dense, is_split, local
 
 _SAMPLES = 64
-_LARGE = 1 << 20  # bytes
 _MAX_GRAPH = 2000
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _TORCHS_OWN = ("__", "_dynamo", "_is_", "_fsdp", "_ddp", "_local_", "_unpadded", "_original_")
@@ -148,13 +148,10 @@ class TorchArray(LiveArray):
     def copy(self, spare: Array | None = None) -> Array:
         self._wait()
         # Pinning is slow, and PyTorch never gives such memory back. So it waits until a copy is made again.
-        is_pinned = spare is not None and self.tensor.is_cuda
-        if type(spare) is not _HostCopy or spare.form != (self.dtype, self.shape, self.meta, is_pinned):
-            try:
-                spare = _HostCopy(self, is_pinned)
-            except RuntimeError as error:  # as PyTorch's allocators say it
-                raise MemoryError(str(error)) from error
-        spare.tensor.copy_(self.tensor)
+        is_pinned = spare is not None and not self.tensor.is_cpu
+        if not isinstance(spare, HostCopy) or spare.form != (self.dtype, self.shape, self.meta, is_pinned):
+            spare = host_copy(self, self.tensor, is_pinned)
+        spare.take(self.tensor)
         return spare
 
     def sample(self) -> Hashable:
@@ -242,28 +239,6 @@ def _awaits_backward(tensor: torch.Tensor) -> bool:
         seen.update(fresh)
         nodes += fresh if len(nodes) < _MAX_GRAPH else []
     return holds_tensors
-
-
-class _HostCopy(Array):
-    def __init__(self, source: TorchArray, is_pinned: bool) -> None:
-        super().__init__(source.kind, source.dtype, source.shape, source.meta)
-        self.form, live = (source.dtype, source.shape, source.meta, is_pinned), source.tensor
-        with torch.inference_mode(False):
-            if is_pinned or not live.is_contiguous() or live.nbytes < _LARGE:
-                # With the tensor's own strides, a copy from the device needs no room there.
-                self.tensor = torch.empty_like(live, device="cpu", pin_memory=is_pinned)
-            else:
-                self.tensor = torch.from_numpy(empty_bytes(live.nbytes)).view(live.dtype).view(live.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.tensor.nbytes
-
-    def bytes(self) -> NDArray[np.uint8]:
-        return tensors.bytes_of(self.tensor)
-
-    def chunks(self) -> Iterator[NDArray[np.uint8]]:
-        return tensors.chunks_of(self.tensor)
 
 
 def is_held_back(value: Any, saved: torch.Tensor) -> bool:

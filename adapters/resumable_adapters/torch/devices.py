@@ -127,6 +127,10 @@ def owned(saved: torch.Tensor, otherwise: torch.device | None = None) -> torch.T
     return saved.to(home(saved, fallback), copy=True)
 
 
+def owned_if_borrowed(saved: torch.Tensor) -> torch.Tensor:
+    return owned(saved) if saved in _homes else saved
+
+
 class Turn:
     """Lets another thread wait for the training thread's stream. A new thread starts on device 0's default stream."""
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from resumable.adapter import Mismatch, Role, StatefulHandler, preserving_generators
 from resumable_adapters.torch import arrays, devices, keys, mapped, placing, sameness, tensors
@@ -60,6 +61,7 @@ class OptimizerHandler(StatefulHandler):
     program may hold. So it is called only if a subclass's `state_dict` shows that something is still missing."""
 
     role = Role.OPTIMIZER
+    borrows_if_plain = True
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
@@ -149,7 +151,7 @@ class OptimizerHandler(StatefulHandler):
             return
         groups = self.target.param_groups
         before = [(it, dict(vars(it))) for it in (self.target, *self._wrapped())]
-        self.target.load_state_dict(state["state_dict"])
+        self.target.load_state_dict(tree_map_only(torch.Tensor, devices.owned_if_borrowed, state["state_dict"]))
         for optimizer, attributes in before:
             _undo_copying(optimizer, attributes)
         if "raw" in state:

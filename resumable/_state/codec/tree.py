@@ -462,6 +462,20 @@ def _mapping(pairs: Any) -> dict[Any, Any]:
     return dict(zip(shared, listed(values), strict=True))
 
 
+def is_plain(tree: Any) -> bool:
+    """Whether it holds only numbers, texts and a framework's tensors, in dictionaries, lists and tuples."""
+    if isinstance(tree, Array):
+        return tree.kind != "numpy" and WINDOWS not in tree.meta
+    if isinstance(tree, list):
+        return all(map(is_plain, tree))
+    if not isinstance(tree, dict):
+        return True
+    ((tag, payload),) = tree.items()
+    if tag == "columns":
+        return payload[0] == "numbers" or is_plain(payload)
+    return tag in ("dict", "tuple", "float", "int") and is_plain(payload)
+
+
 def freeze(value: Any) -> Any:
     """Encode `value` with copies of its arrays."""
     return Encoder(lambda array: array.copy()).encode(value)

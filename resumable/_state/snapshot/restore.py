@@ -37,7 +37,7 @@ from resumable._state.base.scopes import Scope
 from resumable._state.changes.tracker import Tracker
 from resumable._state.codec import sets
 from resumable._state.codec.catalog import Catalog
-from resumable._state.codec.tree import Decoder, listed
+from resumable._state.codec.tree import Decoder, is_plain, listed
 from resumable._state.scan.graph import Scan
 from resumable._state.scan.members import member_number
 from resumable._state.snapshot.bars import move_bars
@@ -76,7 +76,8 @@ def preserving_generators() -> Iterator[None]:
 
 
 def load_object(handler: Handler, tree: Tree, catalog: Catalog | None = None) -> None:
-    with Decoder(catalog or Catalog(), borrow=handler.borrows, for_object=True).disarmed() as decoder:
+    borrow = handler.borrows or (handler.borrows_if_plain and is_plain(tree))
+    with Decoder(catalog or Catalog(), borrow=borrow, for_object=True).disarmed() as decoder:
         handler.load(decoder.decode(tree))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 
 from resumable._arrays import Array, Lent, LiveArray
 from resumable._storage.format.draft import WORTH_SHARING, Entry
@@ -13,6 +13,8 @@ from resumable._system.memory import own_share_of_memory
 MOST_OF_FREE_MEMORY = 0.5
 #: Less than this is not worth asking for.
 _ALWAYS_AFFORDED = 16 << 20
+#: For less than this a rank makes its own copy, which holds training up for less time than asking rank 0 does.
+WORTH_WAITING_FOR = 64 << 20
 _Place = tuple[str, str]
 
 
@@ -26,8 +28,13 @@ class Copies:
         self._marks: dict[Entry, Hashable] = {}
         self._made: list[Entry] = []
 
-    def take(self, entries: list[Entry], later: Iterable[Entry]) -> None:
-        """Copies the entries that are not stored already, while training waits. `copy` will be called for `later`."""
+    def take(
+        self, entries: list[Entry], later: Iterable[Entry], may_ask: Callable[[], bool] = lambda: False
+    ) -> list[Entry]:
+        """Copies the entries that are not stored already, while training waits. `copy` will be called for `later`.
+
+        If it `may_ask` rank 0, it leaves out what that may have too, and returns it for `take_what_is_own`.
+        """
         later = list(later)
         for place in self._spares.keys() - {entry.place for entry in (*entries, *later)}:
             del self._spares[place]
@@ -36,8 +43,28 @@ class Copies:
         for entry in self._holdings.reusable([entry for entry in quiet if self._is_cheap_to_hash(entry)]):
             entry.is_live = True
         wanted = [entry for entry in entries if not entry.is_live]
+        undecided = self._worth_asking_about(wanted)
+        if undecided and not may_ask():
+            undecided = set()
+        wanted = [entry for entry in wanted if entry not in undecided]
         self._require_room([*wanted, *later])
         self.copy(wanted)
+        return [entry for entry in entries if entry in undecided]
+
+    def _worth_asking_about(self, entries: list[Entry]) -> set[Entry]:
+        """One that has a spare was this rank's own at the last save."""
+        fresh = (it for it in entries if it.place not in self._spares and "shard" not in it.array.meta)
+        costly = {entry for entry in fresh if _is_large(entry) and _needs_memory(entry.array)}
+        return costly if sum(entry.array.nbytes for entry in costly) > WORTH_WAITING_FOR else set()
+
+    def take_what_is_own(self, entries: list[Entry], shared: Container[str]) -> None:
+        """`shared` has the hashes of what rank 0 writes. Training has waited for them, so the entries are as saved."""
+        for entry in entries:
+            entry.is_live = entry.hash in shared
+        own = [entry for entry in entries if not entry.is_live]
+        self._require_room(own)
+        self.copy(own)
+        self.keep_changed()
 
     def _is_cheap_to_hash(self, entry: Entry) -> bool:
         """On a device it is, if its mark shows that it has its last hash. Any other crosses the bus as a copy."""
@@ -51,8 +78,7 @@ class Copies:
         return mark == last_mark
 
     def _require_room(self, entries: list[Entry]) -> None:
-        fresh = [it.array for it in entries if it.place not in self._spares and isinstance(it.array, LiveArray)]
-        needed = sum(array.nbytes for array in fresh if array.mutable or not array.is_on_host)
+        needed = sum(it.array.nbytes for it in entries if it.place not in self._spares and _needs_memory(it.array))
         if needed > _ALWAYS_AFFORDED and needed > (room := MOST_OF_FREE_MEMORY * own_share_of_memory()):
             raise MemoryError(f"it would take {needed >> 20} MiB, and this process may fill {int(room) >> 20} MiB")
 
@@ -72,6 +98,10 @@ class Copies:
 
     def release(self) -> None:
         self._made, self._marks = [], {}
+
+
+def _needs_memory(array: Array) -> bool:
+    return isinstance(array, LiveArray) and (array.mutable or not array.is_on_host)
 
 
 def is_on_a_device(entry: Entry) -> bool:

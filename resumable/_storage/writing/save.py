@@ -33,6 +33,8 @@ class Save:
     rank: int = 0
     gather: Gather | None = None  # None for a process that saves alone
     is_agreed: Callable[[], bool] = lambda: True
+    #: Whether this rank may hold training up until rank 0 has said what it writes. Asking may take a moment.
+    may_ask: Callable[[], bool] = lambda: False
     #: Waits for one of this save's events, and raises if the event will not come.
     wait_for: Callable[[threading.Event], object] = threading.Event.wait
     alarms: Alarms = field(default_factory=dict)
@@ -47,6 +49,9 @@ class Save:
     non_finite: list[str] = field(default_factory=list)
     error: BaseException | None = None
     is_cancelled: bool = False
+    #: The entries that are copied only if rank 0 turns out to lack them. Training waits until that is `decided`.
+    undecided: list[Entry] = field(default_factory=list)
+    decided: threading.Event = field(default_factory=threading.Event)
     written: threading.Event = field(default_factory=threading.Event)
     complete: threading.Event = field(default_factory=threading.Event)  # the `Writer.saving` block has ended
     ended: threading.Event = field(default_factory=threading.Event)
@@ -80,7 +85,8 @@ class Part:
     def _write_file(self, name: str, file: str, entries: dict[str, Entry]) -> None:
         if file in self._seals or self._save.is_cancelled:  # an earlier attempt may have written it
             return
-        hashes = {key: entry.hash for key, entry in entries.items()} if self._save.is_copied else None
+        is_copied = self._save.is_copied and (self._save.decided.is_set() or not self._save.undecided)
+        hashes = {key: entry.hash for key, entry in entries.items()} if is_copied else None
         arrays = {key: entry.as_saved() for key, entry in entries.items()}
         self._seals[file] = self._store.write(name, file, arrays, hashes)
 
@@ -96,6 +102,7 @@ class Part:
             self._write_file(name, file, fresh)
         if save.is_cancelled:
             raise Abandoned("the save was cancelled")
+        save.decided.set()
         save.written.set()
         save.complete.wait()
         return {

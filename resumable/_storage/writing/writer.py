@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -69,7 +69,8 @@ class Writer:
             deferred = [e for e in save.draft.entries if any(guard.covers(e.array) for guard in save.guards)]
             later = set(deferred)
             try:
-                self._copies.take([entry for entry in save.draft.entries if entry not in later], later)
+                now = [entry for entry in save.draft.entries if entry not in later]
+                save.undecided = self._copies.take(now, later, save.may_ask)
                 save.is_copied = True
             except MemoryError as error:
                 notify(f"there is no memory for a copy, so training waits for this save: {error}")
@@ -84,6 +85,10 @@ class Writer:
         self._thread.start()
         if not background:
             self._wait_for(save, save.written)
+        elif save.undecided:
+            # If a rank is silent the save is cancelled, and the writing thread tells of that.
+            with nullcontext() if save.is_required else suppress(Abandoned):
+                self._wait_for(save, save.decided)
 
     def _wait_for(self, save: Save, event: threading.Event) -> None:
         try:
@@ -136,8 +141,10 @@ class Writer:
             save.error = error
         finally:
             save.draft.entries.clear()
+            save.undecided = []
             self._copies.release()
             self.holdings.close()
+            save.decided.set()
             save.written.set()
         try:
             self._on_done(save)
@@ -150,7 +157,7 @@ class Writer:
         part = Part(store, self.holdings, save, self.inspector.inspect(save.draft.entries, save.alarms))
         try:
             name, shared = self._step(save, part.begin)[0]
-            parts = self._step(save, lambda: part.write(name, shared))
+            parts = self._step(save, lambda: self._write_part(save, part, name, shared))
             self._step(save, lambda: store.commit(name, save.progress, parts) if is_first else None)
         except SaveError as error:
             # Clear what the failed save left, unless another rank may still be writing there.
@@ -163,6 +170,13 @@ class Writer:
         self.last_seconds = time.perf_counter() - began
         if is_first:
             self._tidy(save)
+
+    def _write_part(self, save: Save, part: Part, name: str, shared: dict[str, list[str]]) -> dict[str, Any]:
+        if save.undecided and not save.decided.is_set():
+            with suppress(MemoryError):  # then training waits until they are written from where they lie
+                self._copies.take_what_is_own(save.undecided, shared)
+                save.decided.set()
+        return part.write(name, shared)
 
     def _tidy(self, save: Save) -> None:
         try:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import resumable
+from resumable._storage.directory import claim
 from resumable._storage.format import direct
 from resumable._storage.writing import copies
 from resumable._system import memory, mounts
@@ -86,3 +87,33 @@ def test_memory_that_cannot_be_written_directly_is_written_in_the_ordinary_way()
         sink._is_direct = True
         sink.add(data), sink.finish()
     assert Path("file").read_bytes() == data.tobytes()
+
+
+@pytest.fixture
+def on_nfs(tmp_path, monkeypatch):
+    Path("mounts").write_text(f"/dev/sda / ext4 rw 0 0\nserver:/home {tmp_path} nfs4 rw 0 0\n")
+    monkeypatch.setattr(mounts, "MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr(claim, "SILENCE", 1.0)
+    monkeypatch.setattr(claim, "_BETWEEN_SIGNS", 0.05)
+    other = claim.Claim(tmp_path / "run")
+    with monkeypatch.context() as patch:
+        patch.setattr(claim, "this_process", lambda: "process 7 on another-machine")
+        other.take()
+    yield other
+    other.release()
+
+
+def test_on_nfs_a_job_on_another_machine_keeps_its_directory(on_nfs):
+    with pytest.raises(resumable.ResumeError, match="being written by process 7"), resumable.Run("run"):
+        pass
+    on_nfs.check()
+
+
+def test_on_nfs_the_lock_of_a_dead_machine_is_no_obstacle(on_nfs):
+    on_nfs._stop_signs()
+    with resumable.Run("run", bar="none"):
+        for step in resumable.loop(range(2)):
+            last = step
+        with pytest.raises(resumable.ResumeError, match="taken over"):
+            on_nfs.check()
+    assert resumable.load("run").variables["last"] == last
