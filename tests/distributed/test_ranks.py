@@ -156,13 +156,11 @@ def test_a_write_that_fails_on_one_rank_fails_on_all(tmp_path):
     assert resumable.Store(tmp_path / "run").names() == []
 
 
-@pytest.mark.parametrize(
-    ("manner", "copied"), [("", "[2, 2, 2, 8, 8, 2]"), ("cramped", "[]"), ("late", "[8, 2, 8, 2, 8, 2, 8, 2]")]
-)
+@pytest.mark.parametrize(("manner", "copied"), [("", [2, 2, 2, 8, 8, 2, 8, 2]), ("cramped", []), ("late", [8, 2] * 5)])
 def test_replicated_state_is_copied_by_rank_0_alone(tmp_path, manner, copied):
     codes, output = finish(start(2, [TRAINERS / "replicated.py", manner], tmp_path))
     assert codes == [0, 0], output
-    assert results(output) == [f"result: rank 0 copied {[8, 2] * 4}", f"result: rank 1 copied {copied}"]
+    assert results(output) == [f"result: rank 0 copied {[8, 2] * 5}", f"result: rank 1 copied {copied}"]
     for steps in range(1, 5):
         trees = dict(resumable.load(f"run/ckpt-{steps:08}").variable_trees(rank=1))
         common, own = (trees[name].bytes().view("float32") for name in ("common", "own"))
