@@ -11,17 +11,18 @@ import msgspec
 import pytest
 
 import resumable
-from harness import ROOT, Child, results
+from harness import LAUNCH, ROOT, Child, results
 from resumable import _records as records
 
 FIXTURES = sorted((ROOT / "tests/fixtures").glob("format-*/*/"))
-FORMAT_1, FORMAT_2 = (ROOT / f"tests/fixtures/format-{version}" for version in (1, 2))
+FORMAT_1, FORMAT_2, FORMAT_3 = (ROOT / f"tests/fixtures/format-{version}" for version in (1, 2, 3))
 #: How many steps a rerun skips. The others were saved after seven, in the third epoch.
 STEPS_SAVED = {"python-log-origins": 0, "python-finished": 12, "python-first-epoch": 1}
 
 
 def run_script(fixture, cwd, **options):
-    child = Child([fixture / "train.py"], cwd, fixture.name.partition("-")[0], **options).wait()
+    launcher = LAUNCH if fixture.name == "python-unchanged" and "unwrapped" not in options else ()
+    child = Child([*launcher, fixture / "train.py"], cwd, fixture.name.partition("-")[0], **options).wait()
     assert child.code == 0, child.output
     return child.output
 
@@ -42,7 +43,8 @@ def test_a_released_checkpoint_resumes_exactly(tmp_path, fixture):
     expected = run_script(fixture, tmp_path / "plain", unwrapped=True)
     resumed = resume(fixture, tmp_path / "resumed")
     assert steps(resumed) == steps(expected)[STEPS_SAVED.get(fixture.name, 7) :]
-    assert fixture.name in STEPS_SAVED or "resuming at epoch 2/4, train 1/3" in resumed
+    place = "resuming at" if fixture.name == "python-unchanged" else "resuming at epoch 2/4, train 1/3"
+    assert fixture.name in STEPS_SAVED or place in resumed
     # Not bit for bit: the first half was computed on another machine, perhaps with other kernels.
     found, wanted = (json.loads(results(output)[0].removeprefix("result:")) for output in (resumed, expected))
     assert found["order"] == wanted["order"]
@@ -90,10 +92,11 @@ def test_released_snapshots_and_finished_runs_load(folder, path, order):
 
 def test_there_is_a_fixture_for_each_framework():
     assert {path.name for path in FORMAT_1.iterdir()} >= {"python", "torch", "tensorflow"}
-    assert {path.name for path in FORMAT_2.iterdir()} >= {"python", "torch", "tensorflow", "jax", "torch-keras"}
+    for folder in (FORMAT_2, FORMAT_3):
+        assert {path.name for path in folder.iterdir()} >= {"python", "torch", "tensorflow", "jax", "torch-keras"}
 
 
-def test_the_fixtures_of_format_2_fill_every_field_of_its_records():
+def test_the_fixtures_since_format_2_fill_every_field_of_the_records():
     filled = set()
 
     def visit(value):
@@ -104,26 +107,15 @@ def test_the_fixtures_of_format_2_fill_every_field_of_its_records():
             if isinstance(item, msgspec.Struct | list | tuple | dict):
                 visit(list(item.values()) if isinstance(item, dict) else item)
 
-    for path in FORMAT_2.rglob("manifest.json"):
+    for path in (*FORMAT_2.rglob("manifest.json"), *FORMAT_3.rglob("manifest.json")):
         visit(resumable.load(path.parent).ranks)
     kinds = [it for it in vars(records).values() if isinstance(it, type) and it.__module__ == records.__name__]
-    new_in_format_3 = (records.SavedFiles, records.CarriedFile, records.EarlierLoop)
-    kinds = [it for it in kinds if it not in new_in_format_3]
     unfilled = {(kind.__name__, name) for kind in kinds for name in kind.__annotations__} - filled
     assert {f"{kind}.{name}" for kind, name in unfilled} == {
         "RankRecord.is_itemized",  # of a run that began in format 1
-        "RankRecord.orders",  # these eleven are new in format 3
-        "RankRecord.program",
-        "RankRecord.accumulators",
-        "RankRecord.renamed",
-        "RankRecord.anew",
-        "RankRecord.files",
-        "RankRecord.earlier",
-        "RankRecord.credentials",
-        "Record.position",
-        "LoopRecord.is_stored",
-        "SavedState.row_views",
-        "RankRecord.memos",  # a tracker's, which a resume would need its store for
+        "CarriedFile.is_shared",  # these three need another job, or code in C
+        "CarriedFile.is_unseen",
+        "SavedFiles.held",
     }
 
 

@@ -24,6 +24,7 @@ from resumable._errors import Damaged, ResumeError, listed, notify
 from resumable._files.hearing.bounds import Bounds
 from resumable._launcher.numbered_logs import NumberedLogs, are_ours, made_after
 from resumable._launcher.own_folders import Made, still_ours
+from resumable._launcher.sight import Sight
 from resumable._launcher.stamps import Stamps
 from resumable._options import DRILL_VARIABLE
 from resumable._services import program_digest
@@ -38,41 +39,20 @@ MOST_ENTRIES, MOST_PLACES = 1000, 1000
 _MOST_BYTES = 1 << 28
 
 
-class _Sight(msgspec.Struct):
-    missing: set[bytes] = msgspec.field(default_factory=set)
-    folders: dict[bytes, set[bytes]] = msgspec.field(default_factory=dict)
-    made: list[Made] = []
-    #: What was in a folder before set-up made its own there, whose name may follow from that.
-    before_ours: dict[bytes, set[bytes]] = {}
-    #: What was in a folder that set-up wrote in first, and listed then.
-    listed: dict[bytes, set[bytes]] = {}
-    #: The numbered files that set-up made, each with what was in its folder before; and a hash of the program.
-    numbered: dict[bytes, set[bytes]] = {}
-    program: str = ""
-    stamps: dict[str, list[Any]] = {}
-    loops_began: float = 0
-
-    def lacks(self, path: bytes) -> bool:
-        folder, name = os.path.split(path)
-        if not name:
-            return False
-        is_new = folder in self.folders and name not in self.folders[folder]
-        return is_new or path in self.missing or self.lacks(folder)
-
-
 class FirstSight:
     def __init__(self, store: Store, is_fresh: bool, script: str) -> None:
         self._store, self._file = store, f"{PREFIX}first-sight-{launched_rank()}.json"
         self._is_drilled = bool(os.environ.get(DRILL_VARIABLE))  # whose runs are in other directories
         self._is_resume = not is_fresh and not self._is_drilled and bool(store.names())
-        self._sight = self._stored() if self._is_resume else _Sight()
+        self._home, self._run = os.getcwdb(), os.fsencode(str(store))
+        self._sight = self._stored() if self._is_resume else Sight()
+        self._sight.follow_the_project(self._home, self._run)
         #: What a first launch has looked at: each path with its entries, which are None if it was missing.
         self._looks: dict[bytes, set[bytes] | None] = {}
         self._listed: dict[bytes, set[bytes] | None] = {}
         self._hidden: dict[bytes, None] = {}
         self._began = started_at()
         self._process: int | None = None
-        self._home = os.getcwdb()
         self._stamps = Stamps(self._sight.stamps, self._is_resume)
         #: The folders that set-up has made in this launch, and those that a resume's has yet to make again.
         self._made: dict[bytes, None] = {}
@@ -99,11 +79,11 @@ class FirstSight:
             self._sight.before_ours.pop(os.path.dirname(path), None)
         return ours
 
-    def _stored(self) -> _Sight:
+    def _stored(self) -> Sight:
         if self._file not in self._store.listing(""):
-            return _Sight()
+            return Sight()
         try:
-            return msgspec.json.decode(self._store.file("", self._file, _MOST_BYTES).tobytes(), type=_Sight)
+            return msgspec.json.decode(self._store.file("", self._file, _MOST_BYTES).tobytes(), type=Sight)
         except msgspec.DecodeError as error:
             raise Damaged(f"{self._store}/{self._file} is damaged ({error}). Delete it to go on") from error
 
@@ -235,10 +215,11 @@ class FirstSight:
         paths = (os.path.relpath(path, self._home) for path in kept)
         self._sight.made = [Made(path, path in unique or self._stamps.is_in(os.fsdecode(path))) for path in paths]
 
-    def _first_sight(self) -> _Sight:
+    def _first_sight(self) -> Sight:
         """It leaves out a folder in which set-up has looked and then made a file. That may be to find a free name,
         and a resume must not take one that another job has since."""
-        bounds, sight = Bounds([os.getcwd()]), _Sight(stamps=self._sight.stamps, loops_began=time.time())
+        bounds, sight = Bounds([os.getcwd()]), Sight(stamps=self._sight.stamps, loops_began=time.time())
+        sight.home, sight.run = self._home, self._run
         made = {path for path, entries in self._looks.items() if entries is None and os.path.lexists(path)}
         written_in = set(map(os.path.dirname, made))
         for path, before in self._looks.items():
