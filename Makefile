@@ -36,7 +36,7 @@ thorough: lint
 	EVERY_KILL_POINT=1 $(BIN)/pytest -n 3 --dist worksteal --timeout 1800 -o faulthandler_timeout=1900
 
 bench: .venv/bench.installed
-	for name in saving pasts scopes checks overhead unchanged file_costs tf_costs jax_costs ranks faults peers fit_peers; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in real_models save_memory saving pasts scopes checks overhead unchanged file_costs tf_costs jax_costs ranks faults peers fit_peers; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 bounds: .venv/bounds.installed
 	$(BIN)/python benchmarks/bounds.py
