@@ -43,12 +43,14 @@ from resumable._system.retry import PAUSES, retrying
 _SHARING_DELAY = 65.0
 
 
-def _reach(options: Options) -> Callable[[], Reach]:
+def _reach(options: Options, at_the_end: ExitStack) -> Callable[[], Reach]:
     if not options.discover:
         return Reach
     from resumable._discovery.frames import Stack
 
-    return Stack().reach
+    stack = Stack()
+    at_the_end.callback(stack.forget)
+    return stack.reach
 
 
 def _note_exit_code(path: Path, code: int) -> None:
@@ -78,7 +80,8 @@ class Job:
         self._context = Context(options, store, ledger, observers, Setbacks(str(store)))
         chronicle = self._chronicle = Chronicle(self._context)
         observers.append(self._probe or StatusFile(store, chronicle.text))
-        self._context.state = self._state = ProgramState(self._context, _reach(options))
+        self._stack = ExitStack()
+        self._context.state = self._state = ProgramState(self._context, _reach(options, self._stack))
         team = ask(Adapter.team)
         self._rank = team.rank if team else 0
         bar = backend(options.bar)
@@ -89,7 +92,6 @@ class Job:
         observers += [self._services, chronicle, self._no_loop_yet, self._state.files]
         #: Only rank 0 sets the run's id here. The other ranks read it from the directory when `Run.id` is used.
         self.id: str | None = None
-        self._stack = ExitStack()
         self._active: set[object] = set()
         self._signals = SignalHandler(self._context, self.engine)
         observers.append(self._signals)

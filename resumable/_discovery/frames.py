@@ -224,6 +224,10 @@ class Stack:
         """Notes the frames that are running as the run is entered. `reach` goes no further out than those."""
         self._entered = list(outward(_entered_from.get() or sys._getframe(1)))
 
+    def forget(self) -> None:
+        """A frame that is held keeps its variables after its function has returned, and they may fill a device."""
+        self._entered = []
+
     def reach(self) -> CodeReach:
         entered = set(map(id, self._entered))
         frames = []

@@ -14,6 +14,10 @@ if sys.argv[1].startswith("sim"):
     import simulated
 
 device, options = torch.device(sys.argv[1]), sys.argv[2:]
+if "cramped" in options:
+    from resumable._storage.writing import copies
+
+    copies._ALWAYS_AFFORDED, copies.own_share_of_memory = 0, lambda: 0
 torch.get_device_module(device).set_device(device)
 
 

@@ -95,8 +95,8 @@ def test_weights_that_are_not_finite_are_noticed(kind):
 
 
 @needs_simulation
-def test_the_writer_sets_its_device_and_waits_for_the_stream_before_it_reads():
-    actions = ast.literal_eval(launch("sim:1").rpartition("elsewhere:")[2].strip())
+def test_with_no_room_for_a_copy_the_writer_sets_its_device_and_waits_for_the_stream_before_it_reads():
+    actions = ast.literal_eval(launch("sim:1", "cramped").rpartition("elsewhere:")[2].strip())
     assert actions[0] == ("wait", 1, 1) and set(actions) == {("wait", 1, 1), ("use", 1, 1)}
 
 

@@ -65,7 +65,7 @@ if rank == 1 and (faults := {"full_disk", "briefly_full_disk", "slow_disk", "stu
 if "slow_disk" in options:
     from resumable._ranks import pulse
 
-    pulse.SILENCE = 2
+    pulse.SILENCE = 5  # the save takes 9 s
 if os.environ.get("DIE_IN_SAVE", "").startswith(f"{rank}:"):
     folder = os.environ["DIE_IN_SAVE"][2:]
     sys.addaudithook(lambda event, given: event == "open" and folder in str(given[0]) and os.kill(os.getpid(), 9))

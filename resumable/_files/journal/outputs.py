@@ -22,8 +22,8 @@ MOST_FILES = 1000
 MOST_BYTES = 1 << 30
 
 _END_BYTES = 4096
-#: So many of the newest files get times that differ by a tick of a disk's clock, in nanoseconds.
-_MOST_ORDERED, _TICK = 10, 4_100_000
+#: So many of the newest files get times that differ, if their clock ticks within so many seconds.
+_MOST_ORDERED, _LONGEST_TICK = 10, 0.05
 _FOLDER, _INDEX = "outputs", "outputs.json"
 
 
@@ -143,9 +143,18 @@ class Outputs:
         for place, path in enumerate(due):
             kind = os.path.dirname(path), os.path.splitext(path)[1]
             if place >= len(due) - _MOST_ORDERED and kind in last_of_kind:
-                time.sleep(max(last_of_kind[kind] + _TICK - time.time_ns(), 0) / 1e9)
+                self._wait_until_files_are_stamped_after(last_of_kind[kind])
             self._link(path, self.files[path])
-            last_of_kind[kind] = time.time_ns()
+            if self.files[path].link:
+                last_of_kind[kind] = look(path).touched or 0
+
+    def _wait_until_files_are_stamped_after(self, moment: int) -> None:
+        """Their clock moves in ticks, and those come late on a busy machine."""
+        deadline = time.monotonic() + _LONGEST_TICK
+        while os.stat(self._folder).st_ctime_ns <= moment and time.monotonic() < deadline:
+            time.sleep(0.001)
+            with suppress(OSError):  # as where times cannot be set; then the deadline ends this
+                os.utime(self._folder)
 
     def _link(self, path: str, output: Output) -> None:
         self._links += 1

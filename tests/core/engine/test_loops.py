@@ -1,4 +1,5 @@
 import copy
+import gc
 import importlib
 import inspect
 import json
@@ -339,6 +340,28 @@ def test_an_innermost_loop_reads_no_frame_and_no_generator_between_saves():
             sys.setprofile(note if 10 < item < 4999 else None)
     assert len(calls) < 5000 + 800
     assert not {"scan", "random_state", "scopes"} & set(calls)
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_function_that_has_trained_frees_its_values_as_it_ends(crashes):
+    def train():
+        weights = np.zeros(10)
+        watchers.append(weakref.ref(weights))
+        with Run("run", ignore="watchers"):
+            for _ in loop(range(2)):
+                for step in loop(range(2), save_every=1):
+                    weights += 1
+                    if crashes and step:
+                        raise Crash
+
+    watchers = []
+    gc.disable()
+    try:
+        with suppress(Crash):
+            train()
+        assert watchers[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_reading_frames_keeps_nothing_alive_and_spares_a_held_locals():
