@@ -4,7 +4,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 QUICK := api cli habits identity loops pasts save_points settings variables warm_start
 # Each part has a process of its own. So it imports only its own libraries, and their threads meet no other part's forks.
-LONGEST := tests/pytorch tests/libraries tests/fit tests/tf tests/distributed tests/test_install.py tests/test_apart.py
+LONGEST := tests/pytorch tests/libraries tests/core/state tests/fit tests/distributed tests/tf tests/test_install.py tests/test_apart.py
 FOLDERS := $(sort $(patsubst %/,%,$(dir $(wildcard tests/*/test_*.py tests/core/*/test_*.py))))
 PARTS := $(LONGEST) $(filter-out $(LONGEST) tests/apart tests/core,$(FOLDERS) $(wildcard tests/core/test_*.py tests/test_*.py))
 

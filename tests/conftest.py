@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import Phase, settings
@@ -8,6 +9,16 @@ from resumable._program.earlier_runs import forget_earlier_runs
 from resumable._state.iterators import generators
 
 pytest.register_assert_rewrite("every_type", "file_trials", "harness", "replaying")
+
+# Several processes share the cores, and PyTorch's threads spin while they wait for one.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_modifyitems(items):
+    left_out = set(Path(__file__).with_name("thorough_only.txt").read_text().splitlines())
+    for item in items:
+        if item.nodeid in left_out and "EVERY_KILL_POINT" not in os.environ:
+            item.add_marker(pytest.mark.skip(reason="`make thorough` runs it"))
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -88,7 +88,7 @@ def test_the_core_passes_with_no_framework_on(tmp_path, wheel, version):
     files = "left_behind one_that_python_makes idle_worker is_set_aside_and_told"
     others = "iterators cached_draws swapped_functions built_in_types"
     wanted = " or ".join(f"{wanted} {files} {others}".split())
-    slow = "growing_buffer or any_tree or (twice_over and 50) or body_draws_from"  # and the same everywhere
+    slow = "growing_buffer or any_tree or any_nesting or body_draws_from"  # and the same everywhere
     command += ["-k", f"({wanted}) and not ({slow})"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:]
