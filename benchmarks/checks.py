@@ -12,7 +12,7 @@ import numpy as np
 from common import Measured, in_new_process, table
 
 from resumable import Run, loop
-from resumable._engine.resuming import replay
+from resumable._program import resuming
 
 ROUNDS, TARGET = 5, 0.2
 
@@ -52,7 +52,7 @@ CASES = {
 
 def launch(name, directory):
     """The seconds from entering the run to its first new step, and those of them that went to the check."""
-    step, stock, checking = CASES[name](), replay.differences, []
+    step, stock, checking = CASES[name](), resuming.differences, []
 
     def timed_check(*arguments, **options):
         start = time.perf_counter()
@@ -60,7 +60,7 @@ def launch(name, directory):
         checking.append(time.perf_counter() - start)
         return found
 
-    replay.differences = timed_check
+    resuming.differences = timed_check
     start = time.perf_counter()
     with suppress(Measured), Run(directory, bar="none", background=False, ignore=["checking", "start"]):
         for number in loop(range(3), save_every=1):
