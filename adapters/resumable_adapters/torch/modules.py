@@ -64,22 +64,18 @@ class ModuleHandler(Handler):
     def state(self) -> dict[str, Any]:
         entries, members = self._state_dict()
         entries = {key: value for key, value in entries.items() if not is_lazy(value)}
+        replicated, groups = self._replicated(members), sharding.groups_in(self.target)
         return {
             "eval": [prefix for prefix, module in members.modules.items() if not module.training],
             "frozen": [key for key, parameter in members.parameters.items() if not parameter.requires_grad],
-            "syncs": [[bool(getattr(holder, it)) for it in names] for holder, names in self._syncing(members)],
+            "syncs": [[bool(getattr(holder, it)) for it in names] for holder, names in _syncing(replicated, groups)],
             "state_dict": entries,
             "grads": members.grads(),
             "buffers": {key: it for key, it in members.buffers.items() if key not in entries and not is_lazy(it)},
             "omitted": _omitted(members, entries),
-            "buckets": [distributed.bucket_order(module) for module in self._replicated(members)],
-            "unreduced": sharding.unreduced(sharding.groups_in(self.target)),
+            "buckets": [distributed.bucket_order(module) for module in replicated],
+            "unreduced": sharding.unreduced(groups),
         }
-
-    def _syncing(self, members: Members) -> list[tuple[Any, tuple[str, ...]]]:
-        """What exchanges data with other ranks, and its flags that say whether it next will."""
-        replicated, groups = self._replicated(members), sharding.groups_in(self.target)
-        return [(it, distributed.SYNCS) for it in replicated] + [(it, sharding.SYNCS) for it in groups]
 
     def _with_wrappers(self, members: Members) -> Members:
         return members if self._outermost is self.target else Members(self._outermost)
@@ -177,7 +173,8 @@ class ModuleHandler(Handler):
         for key, parameter in members.parameters.items():
             if not is_lazy(parameter) and parameter.requires_grad == (key in frozen):
                 parameter.requires_grad_(key not in frozen)
-        for (holder, names), flags in zip(self._syncing(members), state.get("syncs", ())):
+        syncing = _syncing(self._replicated(members), sharding.groups_in(self.target))
+        for (holder, names), flags in zip(syncing, state.get("syncs", ())):
             vars(holder).update(zip(names, flags))
         if "grads" in state:
             self._load_grads(state["grads"])
@@ -284,6 +281,11 @@ class ModuleHandler(Handler):
         found = [reason for module in self._replicated(members) for reason in distributed.concerns(module)]
         found += [_HIDDEN_DROPOUT] * any(map(_has_hidden_dropout, members.modules.values()))
         return found + sharding.concerns(sharding.groups_in(self.target))
+
+
+def _syncing(replicated: list[DistributedDataParallel], groups: list[Any]) -> list[tuple[Any, tuple[str, ...]]]:
+    """What exchanges data with other ranks, and its flags that say whether it next will."""
+    return [(it, distributed.SYNCS) for it in replicated] + [(it, sharding.SYNCS) for it in groups]
 
 
 def _omitted(members: Members, entries: dict[str, Any]) -> dict[str, Any]:

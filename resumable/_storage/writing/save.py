@@ -56,6 +56,10 @@ class Save:
     complete: threading.Event = field(default_factory=threading.Event)  # the `Writer.saving` block has ended
     ended: threading.Event = field(default_factory=threading.Event)
 
+    @property
+    def has_undecided(self) -> bool:
+        return bool(self.undecided) and not self.decided.is_set()
+
 
 class Part:
     """One rank's files. An array that rank 0 has too is left to that rank. Each step may be tried again."""
@@ -85,7 +89,7 @@ class Part:
     def _write_file(self, name: str, file: str, entries: dict[str, Entry]) -> None:
         if file in self._seals or self._save.is_cancelled:  # an earlier attempt may have written it
             return
-        is_copied = self._save.is_copied and (self._save.decided.is_set() or not self._save.undecided)
+        is_copied = self._save.is_copied and not self._save.has_undecided
         hashes = {key: entry.hash for key, entry in entries.items()} if is_copied else None
         arrays = {key: entry.as_saved() for key, entry in entries.items()}
         self._seals[file] = self._store.write(name, file, arrays, hashes)

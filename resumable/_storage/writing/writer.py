@@ -172,7 +172,7 @@ class Writer:
             self._tidy(save)
 
     def _write_part(self, save: Save, part: Part, name: str, shared: dict[str, list[str]]) -> dict[str, Any]:
-        if save.undecided and not save.decided.is_set():
+        if save.has_undecided:
             with suppress(MemoryError):  # then training waits until they are written from where they lie
                 self._copies.take_what_is_own(save.undecided, shared)
                 save.decided.set()
