@@ -15,9 +15,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_collection_modifyitems(items):
+    from harness import is_thorough  # only once its assertions are to be rewritten
+
     left_out = set(Path(__file__).with_name("thorough_only.txt").read_text().splitlines())
     for item in items:
-        if item.nodeid in left_out and "EVERY_KILL_POINT" not in os.environ:
+        if item.nodeid in left_out and not is_thorough():
             item.add_marker(pytest.mark.skip(reason="`make thorough` runs it"))
 
 
