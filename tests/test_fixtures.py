@@ -6,7 +6,6 @@ A folder holds a script and what it left behind. Its name begins with the import
 import json
 import re
 import shutil
-import time
 
 import msgspec
 import pytest
@@ -30,7 +29,6 @@ def run_script(fixture, cwd, **options):
 
 def resume(fixture, cwd):
     shutil.copytree(fixture, cwd)
-    time.sleep(0.1)  # a process's start is known only to a tick, and files of that tick count as its own
     if fixture.name == "python-lost":
         return run_script(fixture, cwd, strict=False, env={"RESUMABLE_ALLOW_INEXACT": "1"})
     return run_script(fixture, cwd)

@@ -32,7 +32,7 @@ from resumable._storage.directory.ownership import PREFIX
 from resumable._storage.directory.status import read_status
 from resumable._storage.directory.store import Store
 from resumable._system.patching import in_os
-from resumable._system.process import launched_rank, started_at
+from resumable._system.process import START_ROUNDING, launched_rank, started_at
 
 #: Past these, a folder or a path is not noted, and a rerun sees it as it is.
 MOST_ENTRIES, MOST_PLACES = 1000, 1000
@@ -51,7 +51,7 @@ class FirstSight:
         self._looks: dict[bytes, set[bytes] | None] = {}
         self._listed: dict[bytes, set[bytes] | None] = {}
         self._hidden: dict[bytes, None] = {}
-        self._began = started_at()
+        self._began = started_at() + START_ROUNDING  # what was made just before the launch is not its own
         self._process: int | None = None
         self._stamps = Stamps(self._sight.stamps, self._is_resume)
         #: The folders that set-up has made in this launch, and those that a resume's has yet to make again.

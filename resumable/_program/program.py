@@ -90,7 +90,7 @@ class Program:
         loops = self._loops() if self._options.discover else None
         scan = Scan(given, reach, self.ignore, past, defers, full, self.is_itemized, last, loops)
         self.weights, self.generators = Weights(scan), Generators(scan)
-        self.in_reach, self.code = {id(node.value) for node in scan.nodes}, reach.code
+        self.in_reach, self.code = {node.identity for node in scan.nodes}, reach.code
         return scan
 
     @property
@@ -100,7 +100,8 @@ class Program:
     def scan_whole(self, defers: Defers | None = None) -> Scan:
         """A full scan, once the work that the loops have handed to others is done. A rerun submits the rest again."""
         scan = self.scan(full=True, defers=defers)
-        has_waited = in_flight.wait_for(node.value for node in scan.nodes if self.tracker.known(node) is None)
+        new = (node for node in scan.nodes if node.owner is None and self.tracker.known(node) is None)
+        has_waited = in_flight.wait_for(node.value for node in new)
         return self.scan(full=True, defers=defers) if has_waited else scan
 
     def weights_stamp(self) -> Hashable | None:

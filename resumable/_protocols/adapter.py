@@ -47,6 +47,10 @@ class _Tensors:
         """A view of one of the framework's tensors."""
         return None
 
+    def arrays(self, values: list[Any]) -> list[LiveArray] | None:
+        """What `array` gives for each, if that can be had more quickly for all at once. None if any would give None."""
+        return None
+
     def make_array(self, saved: Array, borrow: bool) -> Any:
         """A tensor from a stored one. With `borrow` it may share the stored bytes."""
         raise NotImplementedError(f"the adapter {self.name!r} has no arrays")

@@ -158,6 +158,10 @@ def is_a_fork() -> bool:
     return bool(flags & 0x40)  # PF_FORKNOEXEC
 
 
+#: The system counts in ticks, so `started_at` is early by up to this many seconds. No script has begun within them.
+START_ROUNDING = 0.01
+
+
 def started_at() -> float:
     if sys.platform != "linux":
         import psutil

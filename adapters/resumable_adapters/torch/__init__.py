@@ -15,6 +15,7 @@ from resumable_adapters.torch import (
     distributed,
     generators,
     making,
+    many,
     merging,
     modules,
     optimizers,
@@ -90,6 +91,9 @@ class TorchAdapter(Adapter):
 
     def array(self, value: Any) -> LiveArray | None:
         return windowed(arrays.TorchArray(value)) if tensors.is_dense(value) else None
+
+    def arrays(self, values: list[Any]) -> list[LiveArray] | None:
+        return many.arrays_of(values)
 
     def for_later(self, value: Any) -> Any | None:
         is_on_a_device = issubclass(type(value), torch.Tensor) and not value.is_cpu

@@ -1,8 +1,8 @@
 """A tensor as the core sees it, and writing to one in place. A save makes thousands of these."""
 
 from collections.abc import Hashable, Iterator
-from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from resumable.adapter import Array, LiveArray, Span
 from resumable_adapters.torch import devices, distributed, marks, tensors
+from resumable_adapters.torch.forms import address_space, form_of, kind_of_gradient
 from resumable_adapters.torch.host_copies import HostCopy, host_copy
 from resumable_adapters.torch.making import make
 from resumable_adapters.torch.mapped import is_read_only
@@ -23,55 +24,6 @@ _TORCHS_OWN = ("__", "_dynamo", "_is_", "_fsdp", "_ddp", "_local_", "_unpadded",
 _OF_THE_MEMORY = ("is_paged", "page_deviceid")
 
 
-class _Form(NamedTuple):
-    """All that many tensors have in common. They share it, so nothing may change its `meta`."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    meta: dict[str, Any]
-    #: How it lies in memory, as a text, since that remembers its hash.
-    layout: str
-    #: The bytes from its first element to the end of its last. 0 if it is empty.
-    reach: int
-
-
-@lru_cache(maxsize=4096)
-def _form(
-    dtype: torch.dtype,
-    shape: torch.Size,
-    strides: tuple[int, ...],
-    is_contiguous: bool,
-    device: str | None,
-    grad: str | None,
-) -> _Form:
-    meta: dict[str, Any] = {}
-    if device:
-        meta["device"] = device
-    if not is_contiguous:
-        meta["order"] = sorted(range(len(shape)), key=lambda axis: -strides[axis])
-    if grad:
-        meta["grad"] = grad
-    elements = sum((size - 1) * stride for size, stride in zip(shape, strides)) + 1 if shape.numel() else 0
-    layout = f"{dtype} {shape} {strides}"
-    return _Form(tensors.dtype_name(dtype), tuple(shape), meta, layout, elements * dtype.itemsize)
-
-
-def _kind_of_gradient(value: torch.Tensor) -> str | None:
-    cls = type(value)
-    is_parameter = cls is not torch.Tensor and (cls is torch.nn.Parameter or isinstance(value, torch.nn.Parameter))
-    if not value.requires_grad:
-        return "frozen" if is_parameter else None
-    if is_parameter:
-        return "parameter"
-    return "leaf" if value.is_leaf else "result"
-
-
-def _address_space(tensor: torch.Tensor) -> str:
-    if tensors.has_flat_addresses(tensor):
-        return str(tensor.device)
-    return f"{tensor.device} {tensor.untyped_storage().data_ptr()}"
-
-
 def _may_be_mapped(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and not tensor.untyped_storage().resizable()
 
@@ -80,6 +32,7 @@ class TorchArray(LiveArray):
     kind = "torch"
     _space = "cpu"
     _turn: devices.Turn | None = None
+    _is_as_stored = True
 
     def __init__(self, value: torch.Tensor) -> None:
         is_usual = type(value) in tensors.USUAL
@@ -88,9 +41,9 @@ class TorchArray(LiveArray):
         device = None
         if not tensor.is_cpu:
             device, self._turn = devices.saved_name(tensor.device), devices.Turn(tensor.device)
-            self._space = _address_space(tensor)
-        grad = _kind_of_gradient(value)
-        form = _form(tensor.dtype, tensor.shape, tensor.stride(), tensor.is_contiguous(), device, grad)
+            self._space = address_space(tensor)
+        grad = kind_of_gradient(value)
+        form = form_of(tensor.dtype, tensor.shape, tensor.stride(), tensor.is_contiguous(), device, grad)
         self.dtype, self.shape, self.meta, layout, self._reach = form
         self._is_as_stored = not tensor.is_conj() and not tensor.is_neg()
         if self._reach:
@@ -146,9 +99,11 @@ class TorchArray(LiveArray):
         return frozenset() if is_finite else super().non_finite()
 
     def copy(self, spare: Array | None = None) -> Array:
-        self._wait()
-        # Pinning is slow, and PyTorch never gives such memory back. So it waits until a copy is made again.
-        is_pinned = spare is not None and not self.tensor.is_cpu
+        is_pinned = False
+        if self._turn is not None:
+            self._turn.wait()
+            # Pinning is slow, and PyTorch never gives such memory back. So it waits until a copy is made again.
+            is_pinned = spare is not None
         if not isinstance(spare, HostCopy) or spare.form != (self.dtype, self.shape, self.meta, is_pinned):
             spare = host_copy(self, self.tensor, is_pinned)
         spare.take(self.tensor)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from copy import copy
+from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,8 +13,8 @@ _TAG = "<parameter>"
 
 def by_place(state: Any, parameters: list[torch.Tensor]) -> Any:
     """`state` with a tagged number for each such key."""
-    places = {id(parameter): (_TAG, place) for place, parameter in enumerate(parameters)}
-    return _rekeyed(state, lambda key: places.get(id(key), key))
+    places = cache(lambda: {id(parameter): (_TAG, place) for place, parameter in enumerate(parameters)})
+    return _rekeyed(state, lambda key: places().get(id(key), key) if isinstance(key, torch.Tensor) else key)
 
 
 def by_parameter(state: Any, parameters: list[torch.Tensor]) -> Any:
@@ -26,8 +28,11 @@ def by_parameter(state: Any, parameters: list[torch.Tensor]) -> Any:
 
 
 def _is_plain(mapping: dict[Any, Any]) -> bool:
-    """As is the state of each of thousands of parameters: tensors by name."""
-    return {str}.issuperset(map(type, mapping)) and {torch.Tensor}.issuperset(map(type, mapping.values()))
+    """As is the state of thousands of parameters: for each one's number, tensors by name."""
+    if not {int}.issuperset(map(type, mapping)) or not {dict}.issuperset(map(type, mapping.values())):
+        return False
+    names, values = chain.from_iterable(mapping.values()), chain.from_iterable(map(dict.values, mapping.values()))
+    return {str}.issuperset(map(type, names)) and {torch.Tensor, int, float}.issuperset(map(type, values))
 
 
 def _rekeyed(value: Any, rename: Callable[[Any], Any]) -> Any:

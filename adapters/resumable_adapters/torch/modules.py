@@ -201,7 +201,7 @@ class ModuleHandler(Handler):
             return {name: it for name, it in found.items() if not name.startswith("_")}
         # As one text, which is quick to compare. No member's name has a dot.
         kinds = (own["_parameters"], own["_buffers"], own["_modules"], sorted(own["_non_persistent_buffers_set"]))
-        names = "\0".join(map(".".join, kinds))
+        names = sys.intern("\0".join(map(".".join, kinds)))
         parameters = {} if _is_swapped_by_fsdp(self.target) else own["_parameters"]
         return {_NAMES: names, **parameters, **own["_buffers"], **own["_modules"], **found}
 
@@ -321,7 +321,7 @@ def _is_set(hooks: Any) -> bool:
 
 def _is_swapped_by_fsdp(module: Module) -> bool:
     """FSDP gives a module whole parameters as it runs, and takes them back for `state_dict`."""
-    return getattr(module, "_is_fsdp_managed_module", False) is True
+    return vars(module).get("_is_fsdp_managed_module") is True
 
 
 def _arrange(own: dict[str, Any], names: str) -> None:

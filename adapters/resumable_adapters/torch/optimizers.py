@@ -16,6 +16,7 @@ from resumable.adapter import Mismatch, Role, StatefulHandler, preserving_genera
 from resumable_adapters.torch import arrays, devices, keys, mapped, placing, sameness, tensors
 
 _SCALARS = (bool, int, float, str, tuple)
+_OPTIONS = (torch.Tensor, str, numbers.Number, torch.dtype, np.generic)
 _IF_FROZEN = ". To freeze a layer, leave it in the optimizer, which skips it"
 _rebuilt: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
@@ -31,8 +32,10 @@ def _options(group: dict[str, Any]) -> dict[str, Any]:
 
 def _is_option(value: Any) -> bool:
     if type(value) in (list, tuple):
-        return all(map(_is_option, value))
-    return value is None or isinstance(value, numbers.Number | str | torch.Tensor | torch.dtype | np.generic)
+        one_of_each_type = dict(zip(map(type, value), value))  # a group may list thousands of parameters
+        is_nested = list in one_of_each_type or tuple in one_of_each_type
+        return all(map(_is_option, value if is_nested else one_of_each_type.values()))
+    return value is None or isinstance(value, _OPTIONS)
 
 
 def plain(value: Any) -> Any:
@@ -102,7 +105,7 @@ class OptimizerHandler(StatefulHandler):
         """The state just as it is held, by each parameter's place."""
         held = self._own_state()
         places = {id(parameter): place for place, parameter in enumerate(_parameters(self.target))}
-        found = {places[id(key)]: entry for key, entry in held.items() if id(key) in places}
+        found = {place: entry for key, entry in held.items() if (place := places.get(id(key))) is not None}
         # A number that is itself a key goes in a tuple, to tell it from a place.
         return found | {(key,) if type(key) is int else key: it for key, it in held.items() if type(key) in (str, int)}
 
@@ -223,9 +226,12 @@ class OptimizerHandler(StatefulHandler):
     def parts(self) -> dict[str, Any]:
         found = {"state": self._own_state()}
         for place, entry in self._raw().items():
-            values = entry.items() if isinstance(entry, dict) else ()
-            found |= {f"state.{place}": entry} if isinstance(entry, dict) else {}
-            found |= {f"state.{place}.{key}": it for key, it in values if isinstance(it, torch.Tensor)}
+            if not isinstance(entry, dict):
+                continue
+            found[prefix := f"state.{place}"] = entry
+            for key, value in entry.items():
+                if isinstance(value, torch.Tensor):
+                    found[f"{prefix}.{key}"] = value
         return found
 
     def trained(self) -> list[Any]:

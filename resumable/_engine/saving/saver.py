@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -90,11 +90,11 @@ class Saver:
         a resume from here would not be exact, and one from a later save point may be.
         """
         began = time.perf_counter()
-        if (save := self._prepare(chain, place, manner)) is None:
-            yield None
-            return
-        with self.writer.saving(save, manner.in_background, manner.is_awaited):
-            self.last_pause = time.perf_counter() - began
+        with ExitStack() as stack:
+            with collector_paused():  # until the copies are made, by when little is left for it to look at
+                if (save := self._prepare(chain, place, manner)) is not None:
+                    stack.enter_context(self.writer.saving(save, manner.in_background, manner.is_awaited))
+                    self.last_pause = time.perf_counter() - began
             yield save
 
     def _prepare(self, chain: list[Level], place: Place, manner: Manner) -> Save | None:
@@ -133,7 +133,6 @@ class Saver:
         self._note_failure(SaveError(text_of(error)))
         self._context.wake_up()
 
-    @collector_paused()
     def _draft(self, chain: list[Level]) -> Save:
         self._check_pasts(chain)
         problem, last = chain[-1].source_problem(), chain[-1].record()

@@ -26,6 +26,8 @@ class Ignored:
         self.names = tuple(names)
         #: By name, the one path that it means.
         self._pinned: dict[str, str] = {}
+        is_any_hidden = any(HIDDEN in name for name in self.names)
+        self._endings = ("",) if is_any_hidden else (*self.names, *(f"[{name!r}]" for name in self.names))
 
     def __bool__(self) -> bool:
         return bool(self.names)
@@ -42,8 +44,12 @@ class Ignored:
                     values.setdefault(name, {**scope.namespace, **scope.read()}.get(name))
         return values
 
+    def may_match(self, path: str) -> bool:
+        """A quick look at its end, which rules out nearly every path."""
+        return path.endswith(self._endings) or HIDDEN in path
+
     def matches(self, path: str) -> bool:
-        return any(self._matches(path, name) for name in self.names)
+        return self.may_match(path) and any(self._matches(path, name) for name in self.names)
 
     def _matches(self, path: str, name: str) -> bool:
         pinned = self._pinned.get(name)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, cast
+
+from msgspec import Struct, field
 
 from resumable._arrays import LiveArray
 from resumable._cpython.looking import defines, text_of
@@ -32,13 +33,14 @@ class Kind(enum.Enum):
     HARMLESS = enum.auto()  # not read, since nothing depends on it
 
 
-@dataclass(eq=False, slots=True)
-class Node:
+class Node(Struct, eq=False):
     """A value that a scan has found and follows by its identity: a scope, an object, a container or an array."""
 
     path: str
     value: Any
     kind: Kind = Kind.OPAQUE
+    #: `id(value)`, for a node that a scan has entered. Each call of `id` runs the audit hook that hears files.
+    identity: int = 0
     #: The node through which the scan came to it, and the place there.
     parent: Node | None = None
     place: Key | None = None
@@ -68,16 +70,23 @@ class Node:
     aliases: list[str] = field(default_factory=list)
     owner: tuple[Node, str] | None = None  # the object whose state covers it, and its key there
 
-    #: The first few of the nodes above it, from its scope down.
-    _above: tuple[Node, ...] = field(init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        self._above = self.parent.head if self.parent else ()
+    #: The first few of the nodes above it, from its scope down. None until `head` is asked for.
+    _above: tuple[Node, ...] | None = None
 
     @property
     def head(self) -> tuple[Node, ...]:
         """The start of its `lineage`, at a cost that does not grow with the depth."""
-        return self._above if len(self._above) == _HEAD else (*self._above, self)
+        unknown, node = [], cast(Node | None, self)
+        while node is not None and node._above is None:
+            unknown.append(node)
+            node = node.parent
+        for node in reversed(unknown):
+            node._above = node.parent.head if node.parent else ()
+        above = self._above or ()
+        return above if len(above) == _HEAD else (*above, self)
+
+    def __repr__(self) -> str:
+        return f"<{self.kind.name} {self.path}>"
 
     @property
     def type_name(self) -> str:

@@ -53,13 +53,15 @@ class Exposure:
 
         `self.best = copy.deepcopy(state["best"])` in a load would part such a value from its other holder.
         """
+        if (node := self._scan.node(value)) is not None:
+            return self._needs_its_place(node, keeps_state, depth)
         return any(self._needs_its_place(node, keeps_state, depth) for node in self._scan.children([value]))
 
     def _needs_its_place(self, node: Node, keeps_state: bool, depth: int) -> bool:
         # The holders of a table's members and of an object's parts are not counted.
+        if node.kind is Kind.PART:
+            return bool(depth) or keeps_state
         if node.kind is Kind.TABLE:
-            return True
-        if node.kind is Kind.PART and (depth or keeps_state):
             return True
         if is_a(node.value, type | types.FunctionType) or node.kind not in (Kind.OBJECT, Kind.SLOTS, *digests.HASHED):
             return False

@@ -7,8 +7,9 @@ import os
 import re
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
+from operator import is_
 from typing import Any, NamedTuple
 
 from resumable._cpython.looking import is_a
@@ -60,6 +61,11 @@ class Known:
     is_inert: bool = False
     #: See `in_flight.activity`.
     activity: str | None = None
+    #: One for all places that hold it, so that they compare at a glance.
+    stand_in: Named = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.stand_in = Named(self.name)
 
     def had(self, key: Key, value: Any) -> bool:
         """Whether a place held this plain value."""
@@ -115,14 +121,18 @@ class Tracker(EarlierScans):
         self.made: dict[int, Any] = {}
 
     def known(self, node: Node) -> Known | None:
-        if node.kind is Kind.SCOPE:
+        if not node.identity and node.kind is Kind.SCOPE:
             return self._names.get(node.value.name)
-        known: Known | None = self.named.get(id(node.value))
+        known: Known | None = self.named.get(node.identity or id(node.value))
         return known if known is not None and known.value() is node.value else None
 
     def is_old(self, value: Any) -> bool:
         known = self.named.get(id(value))
         return known is not None and known.depth == 0 and (known.value() is value or known.wrapper() is value)
+
+    def _is_from_set_up(self, node: Node) -> bool:
+        known = self.known(node)
+        return known is not None and known.depth == 0
 
     def knows_wrapper(self, wrapper: Any) -> bool:
         return id(wrapper) in self.named and self.named[id(wrapper)].wrapper() is wrapper
@@ -176,10 +186,11 @@ class Tracker(EarlierScans):
                 self._index(node.wrapper, self._add(node, depth, is_only_wrapper=True), depth)
         found = forms(scan) if depth == 0 else {}
         self._has_forms |= bool(found)
+        stand_ins = {node.identity: known.stand_in for node in scan.nodes if (known := self.known(node)) is not None}
         for node, known in fresh:
             known.form = found.get(node)
             known.activity = in_flight.activity(node.value) if node.kind is Kind.HARMLESS else None
-            known.places = self._places(node, scan, set())
+            known.places = self._places(node, scan, stand_ins, set())
             if node.kind is Kind.SEALED or depth == 0:
                 self._remember(node, known, scan)
 
@@ -249,9 +260,12 @@ class Tracker(EarlierScans):
         except Exception:  # so it counts as changed, and the save says what is wrong with it
             return digests.Digest(None)
 
-    def _places(self, node: Node, scan: Scan, replaced: set[Node]) -> dict[Key, Any]:
-        stand_in = self._stand_in
-        places = {key: it if type(it) in IMMUTABLE else stand_in(it, scan, replaced) for key, it in node.slots.items()}
+    def _places(self, node: Node, scan: Scan, stand_ins: dict[int, Named], replaced: set[Node]) -> dict[Key, Any]:
+        """`stand_ins` has, by identity, what `_stand_in` would give for most values."""
+        places = {
+            key: it if type(it) in IMMUTABLE else stand_ins.get(id(it)) or self._stand_in(it, scan, replaced)
+            for key, it in node.slots.items()
+        }
         for position, key in node.keys.items():
             if ("nth", position) in places:
                 places["nth", position] = self._stand_in(key, scan, replaced), places["nth", position]
@@ -284,13 +298,16 @@ class Tracker(EarlierScans):
         """Add to `changed` what now differs from depth 0."""
         old = [(node, known) for node in scan.nodes if (known := self.known(node)) is not None and not known.depth]
         replaced = {node for node, known in old if self._compare_content(node, known, scan)}
+        stand_ins = {node.identity: known.stand_in for node, known in old if node not in replaced}
         for node, known in old:
             if known.places or node.slots:
-                self._compare_places(node, known, self._places(node, scan, replaced))
+                self._compare_places(node, known, self._places(node, scan, stand_ins, replaced))
 
     def _compare_content(self, node: Node, known: Known, scan: Scan) -> bool:
         """Returns whether a restore may have to replace the value. Then it must be put back wherever it is held."""
         changed = self.changed.setdefault(known.name, set())
+        if node.owner is not None and node.kind is known.kind:  # as thousands are, whose content is their owner's
+            return False
         if None not in changed and self._has_other_content(node, known, scan):
             changed.add(None)
         if node.kind is Kind.REDUCED and node.is_large:
@@ -300,6 +317,8 @@ class Tracker(EarlierScans):
 
     def _compare_places(self, node: Node, known: Known, places: dict[Key, Any]) -> None:
         before, changed = known.places or {}, self.changed[known.name]
+        if all(map(is_, before.values(), places.values())) and list(before) == list(places):
+            return
         changed.update([key for key, it in places.items() if not same(before.get(key, self), it)])
         changed.update([key for key in before.keys() - places.keys() if node.has_lost(key)])
         if is_a(node.value, dict) and list(before) != list(places):
@@ -320,13 +339,13 @@ class Tracker(EarlierScans):
 
         Each is filled in place, so a resume would share memory as set-up code did.
         """
-        old = [node for node in scan.nodes if node.array is not None and self.is_old(node.value)]
+        old = [node for node in scan.nodes if node.array is not None and self._is_from_set_up(node)]
         found = clusters(old)
         joined = (it[-1] for it in found if len({self._clusters.get(id(node.value), node) for node in it}) > 1)
         # Compare storages, not overlap: neighbouring arrays may have been grouped only through one that is now gone.
         together = {node for it in found for node in it}
         storages: dict[int, Hashable] = {}
-        placed = ((node, self._clusters.get(id(node.value)), node.array) for node in old)
+        placed = ((node, self._clusters.get(node.identity), node.array) for node in old)
         parted = (
             node
             for node, place, array in placed

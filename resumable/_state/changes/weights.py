@@ -6,19 +6,20 @@ from typing import Any, NamedTuple
 from resumable._arrays import LiveArray
 from resumable._plugins import adapters, ask
 from resumable._protocols import Adapter, Role
+from resumable._state.base.batches import identities
 from resumable._state.base.nodes import Kind, Node
 from resumable._state.changes.tracker import Tracker, hold
 from resumable._state.scan.graph import Scan
 
 #: Which of `"nan"` and `"inf"` an array must not hold: by its identity, or else by the path of its owner.
 Alarms = Mapping[Hashable, frozenset[str]]
-_NAN = frozenset({"nan"})
+_NAN, _NAN_OR_INFINITY = frozenset({"nan"}), frozenset({"nan", "inf"})
 
 
 class Weights:
     def __init__(self, scan: Scan | None = None) -> None:
         nodes = scan.nodes if scan else []
-        self._held = [hold(node.value) for node in nodes if node.kind in (Kind.OBJECT, Kind.ARRAY) and not node.owner]
+        self._held = [hold(node.value) for node in nodes if not node.owner and node.kind in (Kind.OBJECT, Kind.ARRAY)]
 
     def values(self) -> list[Any]:
         """The objects and arrays of that scan that are still alive."""
@@ -57,8 +58,8 @@ class Health:
             first = self._tracker.replaced_by(name) if array.is_transient else None
             usual = self._by_identity.get(array.identity, self._by_name.get(first.name if first else name))
             if usual is not None or not is_guess:  # else the loops have made it, and it is a result such as a loss
-                alarming = (_NAN | {"inf"} if is_trained else _NAN) - (usual or frozenset())
-                found[name if array.identity is None else array.identity] = alarming
+                alarming = _NAN_OR_INFINITY if is_trained else _NAN
+                found[name if array.identity is None else array.identity] = alarming - usual if usual else alarming
         return found
 
 
@@ -74,7 +75,7 @@ def _models(scan: Scan) -> list[Node]:
 
 
 def _trained(scan: Scan) -> set[int]:
-    return {id(tensor) for _, handler in scan.objects() for tensor in handler.trained()}
+    return set(identities([tensor for _, handler in scan.objects() for tensor in handler.trained()]).tolist())
 
 
 def _holders(scan: Scan) -> list[Node]:
@@ -91,7 +92,7 @@ def _weight_arrays(scan: Scan) -> list[_Weight]:
             found.append(_Weight(f"{owner.path}.{key}", array, id(part) in trained))
     is_any_possible = not trained and not _models(scan)
     for node in scan.nodes:
-        if node.kind is not Kind.ARRAY or node.array is None:
+        if node.array is None or node.kind is not Kind.ARRAY:
             continue
         if id(node.value) in trained:
             found.append(_Weight(node.path, node.array, is_trained=True))

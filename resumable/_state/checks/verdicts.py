@@ -132,7 +132,7 @@ class Account:
         """What is lost, and what will come back but not behave the same."""
         yield from self.lost()
         for node in self._scan.nodes:
-            if node.kind is not Kind.PART:
+            if node.owner is None or not (node.handler is None or _is_spoken_for(node, node.owner[0])):
                 yield from self._own_concerns(node)
         yield from self._shared_with_threads()
 
@@ -169,6 +169,11 @@ class Account:
                 )
                 cause, lasts = f"{shared.path} in a thread", self._lifetime(shared)
                 yield Concern(cause, message, _line(shared), "shared-with-thread", _ignorable(shared), lasts)
+
+
+def _is_spoken_for(node: Node, owner: Node) -> bool:
+    """A model's handler has looked at all its layers."""
+    return type(node.handler) is type(owner.handler)
 
 
 def _common_path(paths: list[str]) -> str:

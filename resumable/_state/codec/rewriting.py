@@ -48,7 +48,8 @@ def is_in_array(substitution: Substitution, array: Array) -> bool:
 
 def may_be_in(substitution: Substitution, text: str, arrays: Iterable[Array]) -> bool:
     """A quick test on a tree as JSON, and its arrays, for whether a rewrite is needed."""
-    return substitution.occurs_in_json(text) or any(is_in_array(substitution, it) for it in arrays)
+    searched = (array for array in arrays if array.kind == "numpy")
+    return substitution.occurs_in_json(text) or any(is_in_array(substitution, array) for array in searched)
 
 
 def with_bytes(array: Array, data: bytes | bytearray, meta: dict[str, Any], shape: tuple[int, ...]) -> Array:

@@ -24,7 +24,7 @@ import numpy as np
 import xxhash
 
 from resumable._arrays import MAX_DIMENSIONS, Array, LiveArray
-from resumable._cpython.looking import defines, text_of
+from resumable._cpython.looking import defines
 from resumable._errors import ResumeError, Unstorable
 from resumable._plugins import adapter_named, adapters, ask, live_array
 from resumable._protocols import Adapter
@@ -32,8 +32,9 @@ from resumable._state.base import slots
 from resumable._state.base.stopwatches import moved_on
 from resumable._state.base.thresholds import MAX_DEPTH, MOST_NAMED_PAIRS, PACKED_LEAST_ROWS
 from resumable._state.base.windows import WINDOWS, make_windows
-from resumable._state.codec import columns, sets
+from resumable._state.codec import columns, sets, state_dicts
 from resumable._state.codec.catalog import Catalog, address
+from resumable._state.codec.state_dicts import child_path
 from resumable._state.iterators import live
 
 MAX_PIECES_BYTES = 4 << 30
@@ -211,7 +212,7 @@ class Encoder:
                 return {"columns": packed}
             if (tag := _ATOM_TAGS.get(type(values[0]))) and len(set(map(type, values))) == 1:
                 return {"each": [tag, self._items(map(_ATOMS[tag][1], values), path, depth)]}
-        return [self.encode(item, _child(path, place), depth) for place, item in enumerate(values)]
+        return [self.encode(item, child_path(path, place), depth) for place, item in enumerate(values)]
 
     def _frozen(self, value: frozenset[Any], path: str, depth: int) -> Any:
         """With its hash table, if that is needed to give its order, and if its hashes are the same in every process."""
@@ -229,14 +230,11 @@ class Encoder:
         if len(pairs) > MOST_NAMED_PAIRS:
             keys, values = [key for key, _ in pairs], [item for _, item in pairs]
             return [self._items(keys, path, depth), self._items(values, path, depth)]
-        encoded = [self.encode(item, _child(path, key), depth) for key, item in pairs]
+        may_be_many = len(pairs) >= state_dicts.MANY and depth <= MAX_DEPTH - 2
+        encoded = state_dicts.encode_values(pairs, path, self.keep, self.reference) if may_be_many else None
+        if encoded is None:
+            encoded = [self.encode(item, child_path(path, key), depth) for key, item in pairs]
         return [[key if type(key) is str else self.encode(key, path, depth) for key, _ in pairs], encoded]
-
-
-def _child(path: str, key: Any) -> str:
-    if type(key) is not str:
-        key = text_of(key, str) if type(key) is int else type(key).__name__
-    return f"{path}.{key}" if path else str(key)
 
 
 def _base_content(value: Any, base: Any, filled: bool) -> Any:

@@ -7,6 +7,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import xxhash
@@ -18,6 +19,7 @@ from resumable._credentials.known import hide, to_hash
 from resumable._plugins import ask, live_array
 from resumable._protocols import Adapter, Handler
 from resumable._state.base import maps, slots
+from resumable._state.base.batches import identities
 from resumable._state.base.ignoring import Ignored, ends_in
 from resumable._state.base.nodes import Kind, Node
 from resumable._state.base.scopes import GIVEN, LoopIterators, Reach, Scope, Variable
@@ -34,8 +36,13 @@ from resumable._state.scan.tables import Table
 
 #: A path, the value there, and the node and the place that hold it.
 _Visit = tuple[str, Any, Node | None, Key | None]
+#: An object, the key of a part in its state, and that part.
+_Claim = tuple[Node, str, Any]
 _SETS = (set, frozenset)
-_NEVER_HANDLED = frozenset({*reading.CONTAINERS, *weakref.ProxyTypes})
+_CONTAINERS = frozenset(reading.CONTAINERS)
+_MAY_BE_CODE = (Kind.SLOTS, Kind.CODE)
+_PROXIES = frozenset(weakref.ProxyTypes)
+_NEVER_HANDLED = _CONTAINERS | _PROXIES
 
 
 class EarlierScans:
@@ -86,13 +93,14 @@ class Scan:
         self.ignore, self._earlier, self._defers = ignore or Ignored(), earlier or EarlierScans(), defers
         self._by_id: dict[int, Node] = {}
         self._scopes: dict[Scope, Node] = {}
-        self._parts: dict[int, tuple[Node, str, Any]] = {}
+        self._parts: dict[int, _Claim] = {}
         self._waiting: deque[_Visit] = deque()
         self._in_sets: list[_Visit] = []
         self._tables: list[Node] = []
         self._stand_ins: dict[int, reading.ValueWithAnOddMetaclass] = {}
         self._asked: set[Node] = set()
         self._loops = loops
+        self._is_users = cache(is_user_module)
         self.members = Members(self._earlier.members, self._by_id, self._earlier.named)
         self._ignored_variables = self.ignore.pin([*given, *self.reach.scopes])
         for scope in given:
@@ -135,7 +143,7 @@ class Scan:
         """The nodes that have a handler, except those that another object's state covers."""
         return ((node, node.handler) for node in self.nodes if node.handler is not None and node.owner is None)
 
-    def parts(self) -> Iterable[tuple[Node, str, Any]]:
+    def parts(self) -> Iterable[_Claim]:
         """What the objects' states cover: the owner, the key and the value."""
         return self._parts.values()
 
@@ -168,16 +176,22 @@ class Scan:
                     self.dead.append(slots.join(node.path, key))
                     continue
             if key not in node.slots:
-                self._add_slot(node, key, value)
+                self._add_slots(node, {key: value})
 
-    def _add_slot(self, node: Node, key: Key, value: Any) -> None:
-        value = self._or_stand_in(value)
-        is_plain = type(value) in IMMUTABLE
-        if not is_plain and _is_dead_proxy(value):
-            value = slots.DEAD_PROXY
-        if is_plain and not self.ignore:
-            node.slots[key] = value
-        elif self._admits(path := slots.join(node.path, key), value, key[0] == "cell"):
+    def _add_slots(self, node: Node, found: dict[Key, Any]) -> None:
+        may_be_ignored = self.ignore.may_match if self.ignore else None
+        for key, value in found.items():
+            if type(cls := type(value)) is not type or cls is type:  # only these can be odd
+                cls = type(value := self._or_stand_in(value))
+            is_plain = cls in IMMUTABLE
+            if is_plain and may_be_ignored is None:
+                node.slots[key] = value
+                continue
+            if cls in _PROXIES and slots.proxied(value) is None:
+                value = slots.DEAD_PROXY
+            path = slots.join(node.path, key)
+            if may_be_ignored and may_be_ignored(path) and not self._admits(path, value, key[0] == "cell"):
+                continue
             node.slots[key] = value
             if not is_plain:
                 self._waiting.append((path, value, node, key))
@@ -205,44 +219,50 @@ class Scan:
             self._visit(*self._waiting.popleft())
 
     def _visit(self, path: str, value: Any, parent: Node | None, place: Key | None, depth: int = 0) -> None:
-        value = self._or_stand_in(value)
-        if is_atom(value) or _is_dead_proxy(value):
-            return
-        node = self._by_id.get(id(value))
-        if node is None and depth < MAX_DEPTH and reading.is_inline(value):
-            for position, item in enumerate(slots.items(value)):
-                self._visit(f"{path}[{position}]", item, parent, place, depth + 1)
-            return
+        identity = id(value)
+        node = self._by_id.get(identity)
+        if node is None:
+            if not is_orderly(value):
+                self._visit(path, self._or_stand_in(value), parent, place, depth)
+                return
+            if is_atom(value) or _is_dead_proxy(value):
+                return
+            if depth < MAX_DEPTH and reading.is_inline(value):
+                for position, item in enumerate(slots.items(value)):
+                    self._visit(f"{path}[{position}]", item, parent, place, depth + 1)
+                return
         if len(path) > LONGEST_PATH and len(hidden := hide(path)) > LONGEST_PATH:
             path = f"{hidden[:60]}...{xxhash.xxh3_64_hexdigest(to_hash(path))}"
         if node is None:
-            node = self._add(Node(path, value, parent=parent, place=place))
+            node = self._add(Node(path, value, parent=parent, place=place), identity)
         else:
             node.holders += 1
         self.paths.setdefault(path, node)
-        is_inside_owner = parent is not None and parent.handler is not None and id(node.value) in self._parts
-        if node.handler is not None and not is_inside_owner:
+        if node.handler is None:
+            return
+        is_inside_owner = parent is not None and parent.handler is not None and node.identity in self._parts
+        if not is_inside_owner:
             if not node.aliases:
                 node.owner = None
                 self._claim_parts(node, node.handler)
             node.aliases.append(path)
 
-    def _add(self, node: Node) -> Node:
+    def _add(self, node: Node, identity: int) -> Node:
         value, parent = node.value, node.parent
         if parent is not None:
             node.is_given = parent.is_given and parent.kind is not Kind.OBJECT and node.place is not None
             node.is_unnamed = parent.is_unnamed or (is_a(parent.value, _SETS) and not callable(value))
-        node.is_large = id(value) in self._earlier.large
+        node.is_large, claim = identity in self._earlier.large, self._parts.get(identity)
         try:
-            if id(value) in self._parts and (array := live_array(value)) is not None:
-                self._make_part(node, array)  # as are thousands, so no adapter is asked for a handler
-                self._enter(node)
+            if claim is not None and (array := live_array(value)) is not None:
+                self._make_part(node, claim, array)  # as are thousands, so no adapter is asked for a handler
+                self._enter(node, identity)
                 return node
             handler = None if type(value) in _NEVER_HANDLED else ask(Adapter.handler, value)
             if handler is not None:
                 return self._add_object(node, handler)
-            if id(value) in self._parts:
-                self._make_part(node, None)
+            if claim is not None:
+                self._make_part(node, claim, None)
             elif self._is_read_again(value):
                 node.reason = "which a resume reads again"
             else:
@@ -250,7 +270,7 @@ class Scan:
                 reading.read(node, self._defers)
         except Exception as error:
             node.give_up_after(error)
-        self._enter(node)
+        self._enter(node, identity)
         return node
 
     def _is_read_again(self, value: Any) -> bool:
@@ -264,23 +284,23 @@ class Scan:
         return not any(name.startswith(f"{node.path}[") for name in self.ignore.names)
 
     def _add_object(self, node: Node, handler: Handler) -> Node:
-        value = node.value
-        if (seen := self._by_id.get(id(handler.target))) is not None:
+        value, identity = node.value, id(handler.target)
+        if (seen := self._by_id.get(identity)) is not None:
             node = seen
         else:
             node.slots = {("attr", name): item for name, item in handler.attributes().items()}
             node.value, node.kind, node.handler = handler.target, Kind.OBJECT, handler
-            if (claim := self._parts.get(id(node.value))) is not None:
+            if (claim := self._parts.get(identity)) is not None:
                 node.owner = claim[:2]
-            self._enter(node)
+            self._enter(node, identity)
         if value is not handler.target:
             node.wrapper, node.handler, self._by_id[id(value)] = value, handler, node
         return node
 
-    def _enter(self, node: Node) -> None:
+    def _enter(self, node: Node, identity: int) -> None:
         """Go on to what the node holds."""
         self.nodes.append(node)
-        self._by_id[id(node.value)] = node
+        node.identity, self._by_id[identity] = identity, node
         try:
             self._follow(node)
         except Exception as error:
@@ -296,17 +316,21 @@ class Scan:
             self._take(self.reach.open(value))
 
     def _follow(self, node: Node) -> None:
-        value, found, node.slots = node.value, node.slots, {}
-        for key, item in found.items():
-            self._add_slot(node, key, item)
+        value, found = node.value, node.slots
+        if found:
+            node.slots = {}
+            self._add_slots(node, found)
         if node.keys or node.links:
             self._follow_links(node)
         if node.kind is Kind.TABLE:
             self._tables.append(node)
-        self._follow_code(node)
-        if type(value) not in reading.CONTAINERS:
-            for cls in value.__bases__ if is_a(value, type) and node.kind is Kind.SLOTS else [type(value)]:
-                self._link_class(node, cls)
+        if node.kind in _MAY_BE_CODE:
+            self._follow_code(node)
+        if node.kind is Kind.SLOTS and is_a(value, type):
+            for base in value.__bases__:
+                self._link_class(node, base)
+        elif type(value) not in _CONTAINERS:
+            self._link_class(node, type(value))
 
     def _follow_links(self, node: Node) -> None:
         node.links |= {f"{node.path}.keys()[{position}]": key for position, key in node.keys.items()}
@@ -315,21 +339,22 @@ class Scan:
         queue.extend((path, item, node, None) for path, item in node.links.items())
 
     def _link_class(self, node: Node, cls: type) -> None:
-        if self.reach.scopes and is_user_module(cls.__module__) and self._admits(cls.__qualname__, cls):
+        if self.reach.scopes and self._is_users(cls.__module__) and self._admits(cls.__qualname__, cls):
             node.links[cls.__qualname__] = cls
             self._waiting.append((cls.__qualname__, cls, node, None))
 
     def _claim_parts(self, owner: Node, handler: Handler) -> None:
-        for key, part in handler.parts().items():
-            self._parts.setdefault(id(part), (owner, key, part))
-            if (node := self._by_id.get(id(part))) is not None and node.handler is None:
-                self._make_part(node, live_array(part))
+        parts = handler.parts()
+        for identity, (key, part) in zip(identities(list(parts.values())).tolist(), parts.items()):
+            claim = self._parts.setdefault(identity, (owner, key, part))
+            if identity in self._by_id and (node := self._by_id[identity]).handler is None:
+                self._make_part(node, claim, live_array(part))
 
-    def _make_part(self, node: Node, array: LiveArray | None) -> None:
-        node.kind, node.owner, node.array = Kind.PART, self._parts[id(node.value)][:2], array
+    def _make_part(self, node: Node, claim: _Claim, array: LiveArray | None) -> None:
+        node.kind, node.owner, node.array = Kind.PART, claim[:2], array
         structure = array.structure() if array else {}
         if structure or node.slots:
-            is_new = id(node.value) not in self._by_id
+            is_new = not node.identity
             places = ((("attr", name), it) for name, it in structure.items())
             node.slots = {key: it for key, it in places if is_new or key in node.slots}
         node.keys, node.is_large, node.is_deferred = {}, False, False
@@ -360,7 +385,7 @@ class Scan:
         for holder, key in places:
             holder.slots[key] = copy
         node.value, node.array, node.is_deferred = copy, live_array(copy), False
-        self._by_id[id(copy)] = self._by_id.pop(id(array))
+        node.identity, self._by_id[id(copy)] = id(copy), self._by_id.pop(id(array))
         if is_shared:
             node.give_up("which the code resizes in place, though a view or a tuple holds it too")
 
@@ -385,7 +410,7 @@ def _is_open_file(value: Any) -> bool:
 
 
 def _is_dead_proxy(value: Any) -> bool:
-    return type(value) in weakref.ProxyTypes and slots.proxied(value) is None
+    return type(value) in _PROXIES and slots.proxied(value) is None
 
 
 def _overlap(one: Node, other: Node) -> bool:

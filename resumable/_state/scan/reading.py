@@ -31,6 +31,7 @@ from resumable._state.iterators import live
 from resumable._state.iterators.reentry import NoWayIn
 
 CONTAINERS = (dict, list, deque, set, frozenset, tuple, bytearray)
+_INLINE = (tuple, frozenset)
 #: What lives outside the process, or runs beside it. No attribute can bring such a thing back.
 _OUTSIDE = {
     "threading": "Thread",
@@ -51,7 +52,7 @@ class ValueWithAnOddMetaclass:
 def is_inline(value: Any) -> bool:
     """Whether `value` is a short tuple or frozenset without attributes. It gets no node; only its items do."""
     cls = type(value)
-    if not issubclass(cls, tuple | frozenset):
+    if not issubclass(cls, _INLINE):
         return False
     return slots.length(value) <= LARGE_ITEMS and not (cls.__dictoffset__ and slots.attributes(value))
 

@@ -101,4 +101,4 @@ def _under(group: list[_Placed]) -> _Placed:
             return it
     memory = first.array.memory(span)
     array = array_of(memory)
-    return _Placed(span, Node(f"{first.node.path}.<memory>", memory, Kind.ARRAY, first.node, array=array), array)
+    return _Placed(span, Node(f"{first.node.path}.<memory>", memory, Kind.ARRAY, parent=first.node, array=array), array)

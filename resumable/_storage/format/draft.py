@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from resumable._arrays import Array
 from resumable._errors import Abandoned
@@ -21,16 +20,15 @@ WORTH_SHARING = 1 << 16
 _OWN = "state_dict."
 
 
-@dataclass(eq=False, slots=True)
-class Entry:
+class Entry(Struct, eq=False, gc=False):
     """One array, and the file that it belongs in."""
 
     #: The file, and the key there.
     place: tuple[str, str]
     array: Array
-    #: The path of the object or the variable that holds the array, if any; and the array's own path.
+    #: The path of the object or the variable that holds the array, if any; and the array's own path from there.
     owner: str = ""
-    name: str = ""
+    path_inside: str | None = None
     identity: Hashable = None  # of the live array
     #: It was proved to be stored already, so it was not copied, and training has gone on.
     is_live: bool = False
@@ -43,6 +41,10 @@ class Entry:
     @property
     def key(self) -> str:
         return self.place[1]
+
+    @property
+    def name(self) -> str:
+        return self.owner if self.path_inside is None else f"{self.owner}.{self.path_inside}"
 
     @property
     def hash(self) -> str:
@@ -60,14 +62,26 @@ class Entry:
         return copy
 
 
+class Reference(Struct, gc=False):
+    """What the record refers to: the entry that has the bytes, and how to make a tensor of them."""
+
+    entry: int
+    kind: str
+    dtype: str
+    shape: tuple[int, ...]
+    meta: dict[str, Any]
+
+    def description(self) -> list[Any]:
+        return [self.kind, self.dtype, list(self.shape), self.meta]
+
+
 class Draft:
     def __init__(self, record: RankRecord) -> None:
         self.entries: list[Entry] = []
-        #: What the record refers to: the entry that has the bytes, and how to make a tensor of them.
-        self.arrays: list[tuple[int, list[Any]]] = []
+        self.arrays: list[Reference] = []
         self._entry_of: dict[Hashable, int] = {}
         #: By entry, the ways in which it is referred to. Tied arrays may differ in their `meta`.
-        self._ways: dict[int, list[tuple[dict[str, Any], int]]] = {}
+        self._ways: dict[int, tuple[int, ...]] = {}
         self._keys: set[tuple[str, str]] = set()
         for node in record.now.nodes:
             if isinstance(node, ObjectRecord):
@@ -76,28 +90,27 @@ class Draft:
         self._paths = {_memory(node.whole): node.path for node in wholes if isinstance(node.whole, Array)}
         self.is_exact = not record.lost
         self.text = json.dumps(record, default=self._refer, separators=(",", ":"), check_circular=False)
+        del self._entry_of, self._ways, self._keys  # or the garbage collector would walk them
 
     def _claim(self, name: str, state: Any) -> None:
         """Assigns the arrays of an object's `state_dict` to its file. Large tied arrays go in only once."""
         file, first = escape(name), len(self.entries)
         found: list[Any] = []
-        json.dumps(state, default=found.append, check_circular=False)  # the quickest walk of a tree
+        to_builtins(state, enc_hook=found.append)  # the quickest walk of a tree
         for array in found:
             if isinstance(array, Array) and array.key.startswith(_OWN):
-                known = self._entry_of.get(_memory(array))
-                if known is None or (known >= first and array.nbytes < WORTH_SHARING):
+                number = len(self.entries)
+                known = self._entry_of.setdefault(_memory(array), number)
+                if known == number or (known >= first and array.nbytes < WORTH_SHARING):
                     key = array.key.removeprefix(_OWN)
-                    self._add(file, key, array, name, f"{name}.{key}")
+                    self._add(file, key, array, name, key)
 
-    def _add(self, file: str, key: str, array: Array, owner: str, name: str) -> int:
-        """Returns the number of the first entry that has these bytes."""
-        number = len(self.entries)
+    def _add(self, file: str, key: str, array: Array, owner: str, path_inside: str | None = None) -> None:
         place = file, key if key.isascii() else key.encode(errors="replace").decode()
         if place in self._keys or key == "__metadata__":
-            place = file, f"{place[1]}#{number}"
+            place = file, f"{place[1]}#{len(self.entries)}"
         self._keys.add(place)
-        self.entries.append(Entry(place, array, owner, name, array.identity))
-        return self._entry_of.setdefault(_memory(array), number)
+        self.entries.append(Entry(place, array, owner, path_inside, array.identity))
 
     def _refer(self, value: Array | Struct) -> Any:
         if not isinstance(value, Array):
@@ -105,15 +118,16 @@ class Draft:
         memory = _memory(value)
         entry = self._entry_of.get(memory)
         if entry is None:
-            path = self._paths.get(memory, "")
-            entry = self._add(REST, str(len(self.entries)), value, path, path)
-        ways = self._ways.setdefault(entry, [])
-        for meta, place in ways:
-            if meta == value.meta:
+            entry = self._entry_of[memory] = len(self.entries)
+            self._add(REST, str(entry), value, self._paths.get(memory, ""))
+        ways = self._ways.get(entry, ())
+        for place in ways:
+            if self.arrays[place].meta == value.meta:
                 return {"$": place}
-        ways.append((value.meta, len(self.arrays)))
-        self.arrays.append((entry, [value.kind, value.dtype, list(value.shape), value.meta]))
-        return {"$": len(self.arrays) - 1}
+        place = len(self.arrays)
+        self._ways[entry] = (*ways, place)
+        self.arrays.append(Reference(entry, value.kind, value.dtype, value.shape, value.meta))
+        return {"$": place}
 
 
 def _memory(array: Array) -> Hashable:

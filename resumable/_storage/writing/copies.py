@@ -36,26 +36,21 @@ class Copies:
         If it `may_ask` rank 0, it leaves out what that may have too, and returns it for `take_what_is_own`.
         """
         later = list(later)
-        for place in self._spares.keys() - {entry.place for entry in (*entries, *later)}:
-            del self._spares[place]
+        fresh = [entry for entry in entries if entry.place not in self._spares]
+        if len(entries) - len(fresh) < len(self._spares):
+            for place in self._spares.keys() - {entry.place for entry in (*entries, *later)}:
+                del self._spares[place]
         # An array that changed last time is copied unhashed. Others are hashed in place, which is faster than copying.
-        quiet = [it for it in entries if it.place not in self._spares and _is_large(it) and it.array.mutable]
+        quiet = [entry for entry in fresh if _is_large(entry) and entry.array.mutable]
         for entry in self._holdings.reusable([entry for entry in quiet if self._is_cheap_to_hash(entry)]):
             entry.is_live = True
-        wanted = [entry for entry in entries if not entry.is_live]
-        undecided = self._worth_asking_about(wanted)
+        fresh = [entry for entry in fresh if not entry.is_live]
+        undecided = _worth_asking_about(fresh)  # one that has a spare was this rank's own at the last save
         if undecided and not may_ask():
             undecided = set()
-        wanted = [entry for entry in wanted if entry not in undecided]
-        self._require_room([*wanted, *later])
-        self.copy(wanted)
-        return [entry for entry in entries if entry in undecided]
-
-    def _worth_asking_about(self, entries: list[Entry]) -> set[Entry]:
-        """One that has a spare was this rank's own at the last save."""
-        fresh = (it for it in entries if it.place not in self._spares and "shard" not in it.array.meta)
-        costly = {entry for entry in fresh if _is_large(entry) and _needs_memory(entry.array)}
-        return costly if sum(entry.array.nbytes for entry in costly) > WORTH_WAITING_FOR else set()
+        self._require_room([*(entry for entry in fresh if entry not in undecided), *later])
+        self.copy([entry for entry in entries if not entry.is_live and entry not in undecided])
+        return [entry for entry in fresh if entry in undecided]
 
     def take_what_is_own(self, entries: list[Entry], shared: Container[str]) -> None:
         """`shared` has the hashes of what rank 0 writes. Training has waited for them, so the entries are as saved."""
@@ -98,6 +93,12 @@ class Copies:
 
     def release(self) -> None:
         self._made, self._marks = [], {}
+
+
+def _worth_asking_about(entries: list[Entry]) -> set[Entry]:
+    whole = (entry for entry in entries if "shard" not in entry.array.meta)
+    costly = {entry for entry in whole if _is_large(entry) and _needs_memory(entry.array)}
+    return costly if sum(entry.array.nbytes for entry in costly) > WORTH_WAITING_FOR else set()
 
 
 def _needs_memory(array: Array) -> bool:

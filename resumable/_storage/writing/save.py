@@ -114,7 +114,7 @@ class Part:
             "elsewhere": self._elsewhere,
             "non_finite": self._non_finite,
             "is_exact": save.draft.is_exact,
-            "arrays": [places[entries[entry]] + description for entry, description in save.draft.arrays],
+            "arrays": [places[entries[it.entry]] + it.description() for it in save.draft.arrays],
             "record": save.draft.text,
             "next_item": save.next_item,
         }

@@ -66,8 +66,8 @@ class Writer:
     def _start(self, save: Save, background: bool) -> None:
         self._save, deferred = save, []
         if background:
-            deferred = [e for e in save.draft.entries if any(guard.covers(e.array) for guard in save.guards)]
-            later = set(deferred)
+            later = {entry for guard in save.guards for entry in save.draft.entries if guard.covers(entry.array)}
+            deferred = [entry for entry in save.draft.entries if entry in later]
             try:
                 now = [entry for entry in save.draft.entries if entry not in later]
                 save.undecided = self._copies.take(now, later, save.may_ask)

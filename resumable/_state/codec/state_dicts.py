@@ -1,0 +1,49 @@
+"""Encodes the values of a large `state_dict` all at once. The tree is the one that `Encoder` gives one by one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import accumulate, chain, pairwise, repeat
+from operator import attrgetter
+from typing import Any
+
+from resumable._arrays import MAX_DIMENSIONS, Array, LiveArray
+from resumable._cpython.looking import text_of
+from resumable._plugins import ask
+from resumable._protocols import Adapter
+from resumable._state.base import slots
+from resumable._state.base.thresholds import MOST_NAMED_PAIRS
+
+#: Fewer entries are as quick one by one.
+MANY = 16
+
+
+def child_path(path: str, key: Any) -> str:
+    if type(key) is not str:
+        key = text_of(key, str) if type(key) is int else type(key).__name__
+    return f"{path}.{key}" if path else str(key)
+
+
+def encode_values(
+    pairs: list[tuple[Any, Any]], path: str, keep: Callable[[LiveArray], Array], reference: Callable[[Any], Any]
+) -> list[Any] | None:
+    """None unless all are tensors, as in a model; or all are dictionaries of tensors by name, as in an optimizer."""
+    values = [value for _, value in pairs]
+    is_nested = all(type(value) is dict for value in values)
+    lengths, names, tensors = slots.flatten(values) if is_nested else ([], [], values)
+    if len(tensors) > MOST_NAMED_PAIRS or not all(type(name) is str for name in names):
+        return None
+    arrays = ask(Adapter.arrays, tensors)
+    if not arrays or max(map(len, map(attrgetter("shape"), arrays))) >= MAX_DIMENSIONS:
+        return None
+    if any(map(reference, chain(values, tensors) if is_nested else values)):
+        return None
+    paths = [child_path(path, key) for key, _ in pairs]
+    if is_nested:
+        paths = list(map(child_path, chain.from_iterable(map(repeat, paths, lengths)), names))
+    kept = list(map(keep, arrays))
+    for array, key in zip(kept, paths):
+        array.key = key
+    if not is_nested:
+        return kept
+    return [{"dict": [names[start:end], kept[start:end]]} for start, end in pairwise(accumulate(lengths, initial=0))]
