@@ -28,8 +28,10 @@ class _OneOfMany(TorchArray):
 
 def arrays_of(values: list[Any]) -> list[LiveArray] | None:
     """None unless all are ordinary tensors."""
-    is_on_host = _are_usual(values) and all(_each("is_cpu", values))
-    if not is_on_host and not (_are_usual(values) and all(map(tensors.is_dense, values))):
+    if not _are_usual(values):
+        return None
+    is_on_host = all(_each("is_cpu", values))
+    if not is_on_host and not all(map(tensors.is_dense, values)):
         return None
     names, spaces, turns = (repeat(None), repeat("cpu"), repeat(None)) if is_on_host else _whereabouts(values)
     contiguous = list(map(Tensor.is_contiguous, values))

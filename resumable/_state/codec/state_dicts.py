@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from itertools import accumulate, chain, pairwise, repeat
 from operator import attrgetter
 from typing import Any
@@ -12,6 +13,7 @@ from resumable._cpython.looking import text_of
 from resumable._plugins import ask
 from resumable._protocols import Adapter
 from resumable._state.base import slots
+from resumable._state.base.batches import identities
 from resumable._state.base.thresholds import MOST_NAMED_PAIRS
 
 #: Fewer entries are as quick one by one.
@@ -22,6 +24,18 @@ def child_path(path: str, key: Any) -> str:
     if type(key) is not str:
         key = text_of(key, str) if type(key) is int else type(key).__name__
     return f"{path}.{key}" if path else str(key)
+
+
+def arrays_among(values: Iterable[Any]) -> dict[int, LiveArray]:
+    """By identity, the views of those values that an adapter takes all at once."""
+    by_class: dict[type, list[Any]] = defaultdict(list)
+    for value in values:
+        by_class[type(value)].append(value)
+    found: dict[int, LiveArray] = {}
+    for alike in by_class.values():
+        if len(alike) >= MANY and (arrays := ask(Adapter.arrays, alike)):
+            found.update(zip(identities(alike).tolist(), arrays))
+    return found
 
 
 def encode_values(

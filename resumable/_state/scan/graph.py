@@ -17,7 +17,7 @@ from resumable._cpython.looking import is_a, is_orderly
 from resumable._cpython.user_code import is_user_module
 from resumable._credentials.known import hide, to_hash
 from resumable._plugins import ask, live_array
-from resumable._protocols import Adapter, Handler
+from resumable._protocols import Adapter, Handler, Role
 from resumable._state.base import maps, slots
 from resumable._state.base.batches import identities
 from resumable._state.base.ignoring import Ignored, ends_in
@@ -25,6 +25,7 @@ from resumable._state.base.nodes import Kind, Node
 from resumable._state.base.scopes import GIVEN, LoopIterators, Reach, Scope, Variable
 from resumable._state.base.slots import Key
 from resumable._state.base.thresholds import LONGEST_PATH, MAX_DEPTH
+from resumable._state.codec import state_dicts
 from resumable._state.codec.tree import IMMUTABLE, is_atom
 from resumable._state.iterators import bars, live
 from resumable._state.scan import reading
@@ -94,6 +95,8 @@ class Scan:
         self._by_id: dict[int, Node] = {}
         self._scopes: dict[Scope, Node] = {}
         self._parts: dict[int, _Claim] = {}
+        #: By identity, the tensors of large models. Nearly all will be visited, and are quicker to look at together.
+        self._arrays: dict[int, LiveArray] = {}
         self._waiting: deque[_Visit] = deque()
         self._in_sets: list[_Visit] = []
         self._tables: list[Node] = []
@@ -133,8 +136,8 @@ class Scan:
         return self._by_id.get(id(value))
 
     def array(self, value: Any) -> LiveArray | None:
-        node = self._by_id.get(id(value))
-        return live_array(value) if node is None else node.array
+        node = self._by_id.get(identity := id(value))
+        return (self._arrays.get(identity) or live_array(value)) if node is None else node.array
 
     def scopes(self) -> dict[str, Scope]:
         return {node.value.name: node.value for node in self.nodes if node.kind is Kind.SCOPE}
@@ -221,7 +224,7 @@ class Scan:
     def _visit(self, path: str, value: Any, parent: Node | None, place: Key | None, depth: int = 0) -> None:
         identity = id(value)
         node = self._by_id.get(identity)
-        if node is None:
+        if node is None and identity not in self._arrays:
             if not is_orderly(value):
                 self._visit(path, self._or_stand_in(value), parent, place, depth)
                 return
@@ -254,15 +257,12 @@ class Scan:
             node.is_unnamed = parent.is_unnamed or (is_a(parent.value, _SETS) and not callable(value))
         node.is_large, claim = identity in self._earlier.large, self._parts.get(identity)
         try:
-            if claim is not None and (array := live_array(value)) is not None:
-                self._make_part(node, claim, array)  # as are thousands, so no adapter is asked for a handler
-                self._enter(node, identity)
-                return node
-            handler = None if type(value) in _NEVER_HANDLED else ask(Adapter.handler, value)
+            array = self._arrays.get(identity)
+            handler = None if array or type(value) in _NEVER_HANDLED else ask(Adapter.handler, value)
             if handler is not None:
                 return self._add_object(node, handler)
             if claim is not None:
-                self._make_part(node, claim, None)
+                self._make_part(node, claim, array or live_array(value))
             elif self._is_read_again(value):
                 node.reason = "which a resume reads again"
             else:
@@ -339,12 +339,14 @@ class Scan:
         queue.extend((path, item, node, None) for path, item in node.links.items())
 
     def _link_class(self, node: Node, cls: type) -> None:
-        if self.reach.scopes and self._is_users(cls.__module__) and self._admits(cls.__qualname__, cls):
+        if self.reach.scopes and self._is_users(str(cls.__module__)) and self._admits(cls.__qualname__, cls):
             node.links[cls.__qualname__] = cls
             self._waiting.append((cls.__qualname__, cls, node, None))
 
     def _claim_parts(self, owner: Node, handler: Handler) -> None:
         parts = handler.parts()
+        if handler.role is Role.WEIGHTS:
+            self._arrays |= state_dicts.arrays_among(parts.values())
         for identity, (key, part) in zip(identities(list(parts.values())).tolist(), parts.items()):
             claim = self._parts.setdefault(identity, (owner, key, part))
             if identity in self._by_id and (node := self._by_id[identity]).handler is None:
