@@ -76,6 +76,11 @@ class Array:
         """An array that later training cannot touch. It may reuse the memory of `spare`, an older copy."""
         return self
 
+    @classmethod
+    def copy_all(cls, arrays: Sequence[Any], spares: Sequence[Array | None]) -> Iterable[Array]:
+        """The `copy` of each of these arrays, which are of this class. Override it if that is quicker all at once."""
+        return map(cls.copy, arrays, spares)
+
     def digest(self) -> str:
         hasher = xxhash.xxh3_64(f"{self.dtype}{self.shape}".encode())
         for chunk in self.chunks():

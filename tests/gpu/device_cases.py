@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 import resumable
+from resumable._plugins import ask, live_array
 from resumable._program.earlier_runs import forget_earlier_runs
+from resumable._protocols import Adapter
 
 IGNORED = [f"simulated:{name}" for name in ("_generators", "elsewhere", "_overwritten", "to_host")]
 
@@ -55,6 +57,22 @@ def copies_in_pieces():
     for steps in range(1, 6):
         assert resumable.load(f"run/ckpt-{steps:08}").variables["weights"].equal(steps * torch.arange(1_000_003.0))
     assert simulated.to_host[-5:].count(1 << 21) == 1, simulated.to_host
+
+
+def many_tensors_on_several_devices():
+    places = ["sim:0", "sim:1", "cpu"] * 6
+    model = nn.ModuleList(nn.Linear(2, 2).to(place) for place in places)
+    values = list(model.state_dict().values())
+    for together, alone in zip(ask(Adapter.arrays, values), map(live_array, values), strict=True):
+        assert (together.meta, together.identity, together.span()) == (alone.meta, alone.identity, alone.span())
+        assert (together._turn and together._turn._device) == (alone._turn and alone._turn._device)
+    del values, together, alone
+    first = model[1].bias.detach().cpu()
+    with run(background=True, keep=9):
+        for _ in resumable.loop(range(4), save_every=1):
+            model[1].bias.data.mul_(2)
+    for steps in range(1, 5):
+        assert resumable.load(f"run/ckpt-{steps:08}").state["model"]["1.bias"].equal(first * 2**steps)
 
 
 class OwnLoad(torch.optim.Adam):

@@ -120,6 +120,17 @@ def test_state_on_cuda(tmp_path, case):
 
 
 @needs_gpus(1)
+def test_a_model_of_many_tensors_on_cuda():
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(20))).cuda()
+    first = model[1].bias.detach().cpu()
+    with resumable.Run("run", keep=9):
+        for _ in resumable.loop(range(4), save_every=1):
+            model[1].bias.data.mul_(2)
+    for steps in range(1, 5):
+        assert resumable.load(f"run/ckpt-{steps:08}").state["model"]["1.bias"].equal(first * 2**steps)
+
+
+@needs_gpus(1)
 def test_later_saves_go_through_pinned_memory_on_cuda(monkeypatch):
     pinned, take = [], host_copies._Pieces.take
 
@@ -185,7 +196,7 @@ def test_a_restore_needs_no_room_on_cuda():
 @pytest.mark.parametrize(
     "case",
     """in_the_background while_training_waits copies_in_pieces an_optimizer_with_its_own_load handles_for_addresses
-    overwritten_gradients paged_state""".split(),
+    overwritten_gradients paged_state many_tensors_on_several_devices""".split(),
 )
 def test_what_is_particular_to_a_device(tmp_path, case):
     child = Child([HERE / "device_cases.py", case], tmp_path, "devices").wait()

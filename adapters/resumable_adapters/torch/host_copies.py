@@ -1,6 +1,7 @@
 """A tensor's copy in host memory, which the next save may fill again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,6 +52,16 @@ class HostCopy(Array):
 
     def chunks(self) -> Iterator[NDArray[np.uint8]]:
         return tensors.chunks_of(self._tensor)
+
+
+def fill_again(spares: Sequence[Any], arrays: Sequence[Array], live: list[torch.Tensor]) -> bool:
+    """Copies host tensors into their `spares` in one call. False, with nothing done, unless each one fits."""
+    if set(map(type, spares)) != {HostCopy}:
+        return False
+    if [it.form for it in spares] != [(it.dtype, it.shape, it.meta, False) for it in arrays]:
+        return False
+    torch._foreach_copy_([it._tensor for it in spares], live)
+    return True
 
 
 class _Pieces(HostCopy):

@@ -1,6 +1,6 @@
 """Views of all the tensors of a `state_dict` at once. Each question is put to all of them in one call, in C."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from resumable.adapter import LiveArray, windowed
-from resumable_adapters.torch import devices, tensors
+from resumable.adapter import Array, LiveArray, windowed
+from resumable_adapters.torch import devices, host_copies, tensors
 from resumable_adapters.torch.arrays import TorchArray
 from resumable_adapters.torch.forms import Form, address_space, form_of, kind_of_gradient
 
@@ -24,6 +24,13 @@ class _OneOfMany(TorchArray):
         self.value, self.tensor = value, value.detach() if needs_a_view else value
         self._space, self._turn = space, turn
         self.identity = (space, value.data_ptr(), layout, None) if self._reach else None
+
+    @classmethod
+    def copy_all(cls, arrays: Sequence[Any], spares: Sequence[Any]) -> Iterable[Array]:
+        is_on_host = all(it._turn is None for it in arrays)
+        if is_on_host and host_copies.fill_again(spares, arrays, [it.tensor for it in arrays]):
+            return spares
+        return super().copy_all(arrays, spares)
 
 
 def arrays_of(values: list[Any]) -> list[LiveArray] | None:

@@ -17,6 +17,7 @@ from resumable._storage.directory.load import load_with
 from resumable._storage.directory.store import Store, snapshot_series
 from resumable._storage.format.format import MANIFEST
 from resumable._storage.reading.checkpoint import Checkpoint
+from resumable._system.collector import collector_paused
 from resumable._system.retry import retrying
 
 
@@ -55,6 +56,7 @@ class Directory:
         """The checkpoint that this run goes on from as a whole, while it has none of its own."""
         return None if self._context.options.only else self._context.options.start_from
 
+    @collector_paused()
     def find_replay(self) -> Replay | None:
         """Reads the checkpoint to resume from, if any, and returns its `Replay`. It is called at the first loop."""
         checkpoint, start_from = self._agreed_checkpoint(), self._fork_source()

@@ -10,7 +10,7 @@ import numpy as np
 
 from resumable._arrays import Array, Bytes, LiveArray
 from resumable._errors import Unstorable
-from resumable._plugins import ask
+from resumable._plugins import ask, live_array
 from resumable._protocols import Adapter
 from resumable._records import Tree
 from resumable._state.base.windows import WINDOWS, as_seen
@@ -38,6 +38,9 @@ class _LiveItems(NamedTuple):
 class _OneLevel(Encoder):
     def __init__(self, catalog: Catalog) -> None:
         super().__init__(reference=_Live, catalog=catalog)
+
+    def _at_once(self, pairs: list[tuple[Any, Any]], path: str, depth: int) -> list[Any] | None:
+        return None
 
     def content(self, value: Any, path: str = "", depth: int = 0) -> Any:
         if not iterators.is_live(value) or ask(Adapter.reduce, value) is not None:
@@ -71,6 +74,8 @@ class Matcher:
         self.is_in_a_library_value = False
 
     def same(self, tree: Tree, value: Any) -> bool:
+        if isinstance(tree, Array) and (array := live_array(value)) is not None:
+            return self.same_array(tree, array)
         if type(tree) is dict and "ref" in tree:
             return self._refers(tree["ref"], value)
         if type(tree) is dict and "clock" in tree:  # it has moved on with the clock
@@ -162,6 +167,8 @@ class Matcher:
         """Sorts a mapping's keys and values, if the keys are plain."""
         keys, values = pairs
         if len(keys) != len(values) or not all(type(key) in (str, int) for key in (*keys, *other[0])):
+            return pairs
+        if keys == other[0]:  # as nearly always
             return pairs
         compared = set(other[0] if self._is_older else keys)
         order = sorted(

@@ -230,11 +230,14 @@ class Encoder:
         if len(pairs) > MOST_NAMED_PAIRS:
             keys, values = [key for key, _ in pairs], [item for _, item in pairs]
             return [self._items(keys, path, depth), self._items(values, path, depth)]
-        may_be_many = len(pairs) >= state_dicts.MANY and depth <= MAX_DEPTH - 2
-        encoded = state_dicts.encode_values(pairs, path, self.keep, self.reference) if may_be_many else None
+        encoded = self._at_once(pairs, path, depth) if len(pairs) >= state_dicts.MANY else None
         if encoded is None:
             encoded = [self.encode(item, child_path(path, key), depth) for key, item in pairs]
         return [[key if type(key) is str else self.encode(key, path, depth) for key, _ in pairs], encoded]
+
+    def _at_once(self, pairs: list[tuple[Any, Any]], path: str, depth: int) -> list[Any] | None:
+        has_room = depth + 1 <= MAX_DEPTH  # for dictionaries of tensors
+        return state_dicts.encode_values(pairs, path, self.keep, self.reference) if has_room else None
 
 
 def _base_content(value: Any, base: Any, filled: bool) -> Any:

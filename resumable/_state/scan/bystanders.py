@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from resumable._cpython.bytecode import accumulated, all_names
 from resumable._cpython.looking import is_orderly
+from resumable._cpython.pictures import Picture
 from resumable._cpython.user_code import has_adapter, is_user_module
 from resumable._plugins import adapters, ask, live_array
 from resumable._protocols import Adapter, Role
@@ -47,6 +48,8 @@ class _Look:
         self.has_arrays = self.has_objects = self.is_ignored = False
         #: It holds something that the loops' code leads to as well.
         self.is_shared = False
+        #: The containers and plain objects in it. None if it holds anything else but plain values and classes.
+        self.holders: list[Any] | None = []
         waiting, seen = [value], set[int]()
         for item in waiting:
             if is_atom(item):
@@ -57,9 +60,9 @@ class _Look:
                 try:
                     waiting += self._inside(item)
                 except Exception:  # like any other value that cannot be saved
-                    self.is_plain = False
+                    self.is_plain, self.holders = False, None
             if len(waiting) > MOST_OBJECTS:
-                self.is_plain = False
+                self.is_plain, self.holders = False, None
                 del waiting[MOST_OBJECTS:]
 
     def _add_atom(self, item: Any) -> None:
@@ -70,6 +73,10 @@ class _Look:
         else:
             self.others.append(item)
 
+    def _note_holder(self, item: Any) -> None:
+        if self.holders is not None:
+            self.holders.append(item)
+
     def _inside(self, item: Any) -> list[Any]:
         cls = type(item)
         self.others.append(cls)
@@ -77,10 +84,13 @@ class _Look:
             self.is_ignored = True
             return []
         if cls is dict:
+            self._note_holder(item)
             return [part for pair in slots.first_pairs(item, MOST_OBJECTS) for part in pair]
         if cls in _CONTAINERS and len(item) <= MOST_OBJECTS:
+            self._note_holder(item)
             return slots.items(item)
         if (array := live_array(item)) is not None:
+            self.holders = None
             is_small = array.nbytes <= LARGE_BYTES
             self.results.append(array.digest() if is_small else array.sample())
             self.has_arrays, self.is_plain = True, self.is_plain and (is_small or self._is_in_reach(item))
@@ -93,14 +103,16 @@ class _Look:
             return []
         if handler is not None and handler.role is Role.GENERATOR:
             self.results.append(tree_digest(freeze(handler.state())))
-            self.has_arrays = True
+            self.has_arrays, self.holders = True, None
         elif handler is not None or issubclass(cls, type | FunctionType | ModuleType) or is_harmless(item):
             self.is_plain &= self._is_in_reach(item) or is_plumbing(item) or (cls is type and address(item) is not None)
+            self.holders = self.holders if handler is None else None
         elif slots.plain_base(cls) is not None and not issubclass(cls, _CONTAINERS):
             self.has_objects |= is_user_module(cls.__module__)
+            self._note_holder(item)
             return list(slots.read(item)[0].values())
         else:
-            self.is_plain &= self._is_in_reach(item)
+            self.is_plain, self.holders = self.is_plain and self._is_in_reach(item), None
         return []
 
     def _is_in_reach(self, item: Any) -> bool:
@@ -124,28 +136,42 @@ class Bystanders(Scope):
         self._watched: dict[str, _Watched] = {}
         self._changed: set[str] = set()
         self._shown: list[str] = []
+        #: By path, the libraries' values that are as they first were, and are not looked through while they stay so.
+        self._pictures: dict[str, tuple[Any, Picture]] = {}
 
     def choose(self, scan: Scan) -> Scope:
         """For the baseline: picks what to watch, and shows all of it."""
-        self._watched, self._changed = {}, set()
+        self._watched, self._changed, self._pictures = {}, set(), {}
         scopes = [*((it, False) for it in scan.reach.callers()), *((it, True) for it in _library_scopes(scan))]
         for scope, is_librarys in scopes:
             for name, value in scope.read().items():
                 if _may_be_state(name, value, is_librarys) and not scan.ignore.matches(f"{scope.label}:{name}"):
-                    self._consider(_Watched(scope, name, _Look(value, scan), is_librarys))
+                    self._consider(_Watched(scope, name, _Look(value, scan), is_librarys), value)
         self._shown = list(self._watched)
         return self
 
-    def _consider(self, watched: _Watched) -> None:
-        look = watched.first
-        del look._scan  # which would keep all that it has found alive
-        if not look.is_ignored and (look.is_plain or (watched.is_librarys and look.has_arrays)):
-            self._watched.setdefault(f"{watched.scope.label}:{watched.name}", watched)
+    def _consider(self, watched: _Watched, value: Any) -> None:
+        look, holders, path = watched.first, watched.first.holders, f"{watched.scope.label}:{watched.name}"
+        del look._scan, look.holders  # which would keep all that they have found alive
+        if path in self._watched or look.is_ignored or not (look.is_plain or (watched.is_librarys and look.has_arrays)):
+            return
+        self._watched[path] = watched
+        if watched.is_librarys and holders is not None:
+            self._pictures[path] = value, Picture(holders)
+
+    def _is_as_pictured(self, path: str, value: Any) -> bool:
+        first, picture = self._pictures.get(path, (None, None))
+        if picture is not None and value is first and picture.is_current():
+            return True
+        self._pictures.pop(path, None)
+        return False
 
     def changed(self, scan: Scan) -> Scope:
         """For any later scan: shows those that have changed. Only a save looks for more of them."""
         for path, value in self._values(self._watched if scan.is_full else ()):
-            if path not in self._changed and _has_changed(self._watched[path], value, _Look(value, scan)):
+            if path in self._changed or self._is_as_pictured(path, value):
+                continue
+            if _has_changed(self._watched[path], value, _Look(value, scan)):
                 self._changed.add(path)
         if scan.is_full:
             self._watched = {path: it for path, it in self._watched.items() if path in self._changed or _may_change(it)}

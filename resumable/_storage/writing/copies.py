@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Hashable, Iterable
+from itertools import groupby
 
 from resumable._arrays import Array, Lent, LiveArray
 from resumable._storage.format.draft import WORTH_SHARING, Entry
@@ -78,11 +79,14 @@ class Copies:
             raise MemoryError(f"it would take {needed >> 20} MiB, and this process may fill {int(room) >> 20} MiB")
 
     def copy(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            entry.known_hash = None  # another thread may have changed the array since
-            if (copy := entry.array.copy(self._spares.pop(entry.place, None))) is not entry.array:
-                entry.array = copy
-                self._made.append(entry)
+        for cls, group in groupby(entries, lambda entry: type(entry.array)):
+            alike = list(group)
+            spares = [self._spares.pop(entry.place, None) for entry in alike]
+            for entry, copy in zip(alike, cls.copy_all([entry.array for entry in alike], spares), strict=True):
+                entry.known_hash = None  # another thread may have changed the array since
+                if copy is not entry.array:
+                    entry.array = copy
+                    self._made.append(entry)
 
     def keep_changed(self) -> None:
         """Keeps the copies of changed arrays as buffers for the next save. A first save cannot tell, and keeps none."""

@@ -486,6 +486,16 @@ _seeds = [7]
 def draw(handle):
     _seeds[handle] = last = (_seeds[handle] * 48271 + 1) % 2**31
     return last
+
+_rates, _scale = Store(), 1.0
+_rates.values["layers"] = [{"rate": 1.0}]
+
+def decay(step):
+    global _scale
+    if step == 2:
+        _rates.values["layers"][0]["rate"] /= 2
+        _scale /= 4
+    return _rates.values["layers"][0]["rate"] * _scale
 """
 TRAINER = """
 class Trainer:
@@ -527,6 +537,15 @@ SCRIPTS = {
                 library.parameter("mean")[0][:] += step + library.draw(0)
                 step_done(step)
         print("result:", library.parameter("mean"))
+        """,
+    "a library's globals that change only after a save": """
+        import library
+        seen = []
+        with resumable.Run("run", background=False):
+            for step in resumable.loop(range(6), save_every=2):
+                seen.append(library.decay(step))
+                step_done(step)
+        print("result:", seen)
         """,
     "what only a caller still holds": """
         def train(waiting):
