@@ -78,7 +78,10 @@ class Array:
 
     @classmethod
     def copy_all(cls, arrays: Sequence[Any], spares: Sequence[Array | None]) -> Iterable[Array]:
-        """The `copy` of each of these arrays, which are of this class. Override it if that is quicker all at once."""
+        """The `copy` of each of these arrays, which are of this class. Override it if that is quicker all at once.
+
+        Copies that take new memory are made one at a time, as they are asked for.
+        """
         return map(cls.copy, arrays, spares)
 
     def digest(self) -> str:

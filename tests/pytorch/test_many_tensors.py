@@ -16,6 +16,7 @@ from resumable._plugins import ask, live_array
 from resumable._protocols import Adapter
 from resumable._state.codec import state_dicts
 from resumable._state.codec.tree import Encoder
+from resumable_adapters.torch import host_copies
 
 
 class Subclass(torch.Tensor):
@@ -148,3 +149,27 @@ def test_nothing_of_a_deep_model_is_held_from_one_save_to_the_next():
             del memory
             learn(model, optimizer)
     assert count == 2
+
+
+def test_tensors_that_have_escaped_from_a_transform_are_left_to_one_by_one():
+    escaped = []
+    torch.func.grad(lambda x: escaped.extend(x.detach() + place for place in range(20)) or x.sum())(torch.ones(2))
+    assert ask(Adapter.arrays, escaped) is None
+    assert len(Encoder().encode(dict(enumerate(escaped)))["dict"][1]) == 20
+
+
+def test_buffers_that_no_longer_fit_are_freed_as_the_new_ones_are_made(monkeypatch):
+    alive, most, allocate = weakref.WeakSet(), [], host_copies.HostCopy._allocate
+
+    def counting(copy, *arguments):
+        alive.add(copy)
+        most.append(len(alive))
+        allocate(copy, *arguments)
+
+    monkeypatch.setattr(host_copies.HostCopy, "_allocate", counting)
+    model, _ = deep_model()
+    with Run("run", bar="none", ignore=["alive", "most"]):
+        for step in loop(range(4), save_every=1):
+            for parameter in model.parameters():
+                parameter.data = torch.ones(step + 1)
+    assert len(most) >= 4 * 40 and max(most) < 45

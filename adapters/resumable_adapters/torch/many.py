@@ -35,8 +35,13 @@ class _OneOfMany(TorchArray):
 
 def arrays_of(values: list[Any]) -> list[LiveArray] | None:
     """None unless all are ordinary tensors."""
-    if not _are_usual(values):
+    try:
+        return _arrays_of(values) if _are_usual(values) else None
+    except RuntimeError:  # as for one that has escaped from `torch.func`. Each is then looked at, and blamed, by itself
         return None
+
+
+def _arrays_of(values: list[Tensor]) -> list[LiveArray] | None:
     is_on_host = all(_each("is_cpu", values))
     if not is_on_host and not all(map(tensors.is_dense, values)):
         return None

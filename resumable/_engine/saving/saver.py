@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -90,8 +90,13 @@ class Saver:
         a resume from here would not be exact, and one from a later save point may be.
         """
         began = time.perf_counter()
+        if not manner.is_required and not self.writer.has_ended():
+            yield None  # a rank is silent. If it has died, the program's next collective says so
+            return
+        self.writer.wait()
         with ExitStack() as stack:
-            with collector_paused():  # until the copies are made, by when little is left for it to look at
+            # Once the copies are made, little is left for the collector to look at.
+            with collector_paused() if manner.in_background else nullcontext():
                 if (save := self._prepare(chain, place, manner)) is not None:
                     stack.enter_context(self.writer.saving(save, manner.in_background, manner.is_awaited))
                     self.last_pause = time.perf_counter() - began
@@ -99,9 +104,6 @@ class Saver:
 
     def _prepare(self, chain: list[Level], place: Place, manner: Manner) -> Save | None:
         setbacks = self._context.setbacks
-        if not manner.is_required and not self.writer.has_ended():
-            return None  # a rank is silent. If it has died, the program's next collective says so
-        self.writer.wait()
         self._announce()
         setbacks.note_attempt()
         is_required = manner.is_required or setbacks.is_patience_over
@@ -133,6 +135,7 @@ class Saver:
         self._note_failure(SaveError(text_of(error)))
         self._context.wake_up()
 
+    @collector_paused()
     def _draft(self, chain: list[Level]) -> Save:
         self._check_pasts(chain)
         problem, last = chain[-1].source_problem(), chain[-1].record()

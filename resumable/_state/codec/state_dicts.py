@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from itertools import accumulate, chain, pairwise, repeat
 from operator import attrgetter
 from typing import Any
@@ -38,25 +39,32 @@ def arrays_among(values: Iterable[Any]) -> dict[int, LiveArray]:
     return found
 
 
+@lru_cache(maxsize=16)
+def _paths(path: str, keys: tuple[str | int, ...], lengths: tuple[int, ...], names: tuple[str, ...]) -> list[str]:
+    """The path of each tensor. They are the same from save to save."""
+    paths = [child_path(path, key) for key in keys]
+    return list(map(child_path, chain.from_iterable(map(repeat, paths, lengths)), names)) if lengths else paths
+
+
 def encode_values(
     pairs: list[tuple[Any, Any]], path: str, keep: Callable[[LiveArray], Array], reference: Callable[[Any], Any]
 ) -> list[Any] | None:
     """None unless all are tensors, as in a model; or all are dictionaries of tensors by name, as in an optimizer."""
     values = [value for _, value in pairs]
-    is_nested = all(type(value) is dict for value in values)
+    is_nested = set(map(type, values)) == {dict}
     lengths, names, tensors = slots.flatten(values) if is_nested else ([], [], values)
-    if len(tensors) > MOST_NAMED_PAIRS or not all(type(name) is str for name in names):
+    keys = tuple(key for key, _ in pairs)
+    if len(tensors) > MOST_NAMED_PAIRS or not {str, int}.issuperset(map(type, keys)):
+        return None
+    if not {str}.issuperset(map(type, names)):
         return None
     arrays = ask(Adapter.arrays, tensors)
     if not arrays or max(map(len, map(attrgetter("shape"), arrays))) >= MAX_DIMENSIONS:
         return None
     if any(map(reference, chain(values, tensors) if is_nested else values)):
         return None
-    paths = [child_path(path, key) for key, _ in pairs]
-    if is_nested:
-        paths = list(map(child_path, chain.from_iterable(map(repeat, paths, lengths)), names))
     kept = list(map(keep, arrays))
-    for array, key in zip(kept, paths):
+    for array, key in zip(kept, _paths(path, keys, tuple(lengths), tuple(names))):
         array.key = key
     if not is_nested:
         return kept

@@ -192,6 +192,7 @@ class Bystanders(Scope):
 
     def write(self, name: str, value: Any) -> None:
         self._changed.add(name)
+        self._pictures.pop(name, None)
         self._watched[name].scope.write(self._watched[name].name, value)
 
     def has(self, name: str) -> bool:

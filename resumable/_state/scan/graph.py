@@ -93,6 +93,7 @@ class Scan:
         self.dead: list[str] = []
         self.ignore, self._earlier, self._defers = ignore or Ignored(), earlier or EarlierScans(), defers
         self._by_id: dict[int, Node] = {}
+        self._objects: list[Node] = []
         self._scopes: dict[Scope, Node] = {}
         self._parts: dict[int, _Claim] = {}
         #: By identity, the tensors of large models. Nearly all will be visited, and are quicker to look at together.
@@ -144,7 +145,7 @@ class Scan:
 
     def objects(self) -> Iterator[tuple[Node, Handler]]:
         """The nodes that have a handler, except those that another object's state covers."""
-        return ((node, node.handler) for node in self.nodes if node.handler is not None and node.owner is None)
+        return ((node, node.handler) for node in self._objects if node.owner is None and node.handler is not None)
 
     def parts(self) -> Iterable[_Claim]:
         """What the objects' states cover: the owner, the key and the value."""
@@ -292,6 +293,7 @@ class Scan:
             node.value, node.kind, node.handler = handler.target, Kind.OBJECT, handler
             if (claim := self._parts.get(identity)) is not None:
                 node.owner = claim[:2]
+            self._objects.append(node)
             self._enter(node, identity)
         if value is not handler.target:
             node.wrapper, node.handler, self._by_id[id(value)] = value, handler, node
@@ -301,6 +303,8 @@ class Scan:
         """Go on to what the node holds."""
         self.nodes.append(node)
         node.identity, self._by_id[identity] = identity, node
+        if identity in self._arrays and not node.slots:
+            return
         try:
             self._follow(node)
         except Exception as error:

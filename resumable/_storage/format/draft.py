@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Hashable
+from functools import lru_cache
+from itertools import count, repeat
+from operator import itemgetter
 from typing import Any
 
 from msgspec import Struct, to_builtins
@@ -83,6 +86,7 @@ class Draft:
         #: By entry, the ways in which it is referred to. Tied arrays may differ in their `meta`.
         self._ways: dict[int, tuple[int, ...]] = {}
         self._keys: set[tuple[str, str]] = set()
+        self._numbers: dict[Array, int] = {}  # of the references that were made all at once
         for node in record.now.nodes:
             if isinstance(node, ObjectRecord):
                 self._claim(node.path, node.state)
@@ -90,20 +94,41 @@ class Draft:
         self._paths = {_memory(node.whole): node.path for node in wholes if isinstance(node.whole, Array)}
         self.is_exact = not record.lost
         self.text = json.dumps(record, default=self._refer, separators=(",", ":"), check_circular=False)
-        del self._entry_of, self._ways, self._keys  # or the garbage collector would walk them
+        del self._entry_of, self._ways, self._keys, self._numbers  # or the garbage collector would walk them
 
     def _claim(self, name: str, state: Any) -> None:
         """Assigns the arrays of an object's `state_dict` to its file. Large tied arrays go in only once."""
         file, first = escape(name), len(self.entries)
         found: list[Any] = []
         to_builtins(state, enc_hook=found.append)  # the quickest walk of a tree
-        for array in found:
-            if isinstance(array, Array) and array.key.startswith(_OWN):
-                number = len(self.entries)
-                known = self._entry_of.setdefault(_memory(array), number)
-                if known == number or (known >= first and array.nbytes < WORTH_SHARING):
-                    key = array.key.removeprefix(_OWN)
-                    self._add(file, key, array, name, key)
+        own = [array for array in found if isinstance(array, Array) and array.key.startswith(_OWN)]
+        if self._add_all(file, own, name):
+            return
+        for array in own:
+            number = len(self.entries)
+            known = self._entry_of.setdefault(_memory(array), number)
+            if known == number or (known >= first and array.nbytes < WORTH_SHARING):
+                key = array.key.removeprefix(_OWN)
+                self._add(file, key, array, name, key)
+
+    def _add_all(self, file: str, arrays: list[Array], owner: str) -> bool:
+        """Gives each array an entry and a reference. False, with nothing done, if any is tied or needs another key."""
+        entries, references = len(self.entries), len(self.arrays)
+        identities = [array.identity for array in arrays]
+        entry_of = dict(zip(identities, count(entries)))
+        if len(entry_of) < len(arrays) or None in entry_of or not entry_of.keys().isdisjoint(self._entry_of):
+            return False
+        places = _places(file, tuple(array.key for array in arrays))
+        if places is None or not self._keys.isdisjoint(places):
+            return False
+        self.entries += map(Entry, places, arrays, repeat(owner), map(itemgetter(1), places), identities)
+        for entry, array in enumerate(arrays, entries):
+            self.arrays.append(Reference(entry, array.kind, array.dtype, array.shape, array.meta))
+        self._entry_of |= entry_of
+        self._keys.update(places)
+        self._ways.update(zip(entry_of.values(), zip(count(references))))
+        self._numbers.update(zip(arrays, count(references)))
+        return True
 
     def _add(self, file: str, key: str, array: Array, owner: str, path_inside: str | None = None) -> None:
         place = file, key if key.isascii() else key.encode(errors="replace").decode()
@@ -115,6 +140,8 @@ class Draft:
     def _refer(self, value: Array | Struct) -> Any:
         if not isinstance(value, Array):
             return as_written(value)
+        if value in self._numbers:
+            return {"$": self._numbers[value]}
         memory = _memory(value)
         entry = self._entry_of.get(memory)
         if entry is None:
@@ -128,6 +155,14 @@ class Draft:
         self._ways[entry] = (*ways, place)
         self.arrays.append(Reference(entry, value.kind, value.dtype, value.shape, value.meta))
         return {"$": place}
+
+
+@lru_cache(maxsize=16)
+def _places(file: str, paths: tuple[str, ...]) -> list[tuple[str, str]] | None:
+    """They are the same from save to save. None unless each array can have its own path as its key."""
+    keys = [path.removeprefix(_OWN) for path in paths]
+    are_usable = len(set(keys)) == len(keys) and all(map(str.isascii, keys)) and "__metadata__" not in keys
+    return [(file, key) for key in keys] if are_usable else None
 
 
 def _memory(array: Array) -> Hashable:

@@ -82,7 +82,9 @@ class Copies:
         for cls, group in groupby(entries, lambda entry: type(entry.array)):
             alike = list(group)
             spares = [self._spares.pop(entry.place, None) for entry in alike]
-            for entry, copy in zip(alike, cls.copy_all([entry.array for entry in alike], spares), strict=True):
+            copies = cls.copy_all([entry.array for entry in alike], spares)
+            for place, (entry, copy) in enumerate(zip(alike, copies, strict=True)):
+                spares[place] = None  # one that did not fit is freed before the next copy is made
                 entry.known_hash = None  # another thread may have changed the array since
                 if copy is not entry.array:
                     entry.array = copy

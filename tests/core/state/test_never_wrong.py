@@ -496,6 +496,12 @@ def decay(step):
         _rates.values["layers"][0]["rate"] /= 2
         _scale /= 4
     return _rates.values["layers"][0]["rate"] * _scale
+
+_work = {"to do": [1.0, 2.0, 3.0, 4.0, 5.0, 6.0], "done": []}
+
+def take():
+    _work["done"].append(_work["to do"].pop(0))
+    return _work["done"][-1]
 """
 TRAINER = """
 class Trainer:
@@ -543,7 +549,7 @@ SCRIPTS = {
         seen = []
         with resumable.Run("run", background=False):
             for step in resumable.loop(range(6), save_every=2):
-                seen.append(library.decay(step))
+                seen.append((library.decay(step), library.take()))
                 step_done(step)
         print("result:", seen)
         """,
