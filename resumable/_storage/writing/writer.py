@@ -19,6 +19,9 @@ from resumable._storage.writing.holdings import Holdings
 from resumable._storage.writing.save import Part, Save
 from resumable._system.retry import PAUSES, is_out_of_room
 
+#: For so many seconds the training thread may finish its save point without having to share the interpreter.
+_HEAD_START = 0.005
+
 
 class Writer:
     def __init__(
@@ -128,6 +131,8 @@ class Writer:
             raise error
 
     def _run(self, save: Save, deferred: list[Entry]) -> None:
+        if save.is_copied and not save.undecided:
+            save.complete.wait(_HEAD_START)
         try:
             try:
                 self._copies.copy(deferred)
