@@ -112,6 +112,8 @@ class _Verdicts:
 
     #: The keys of `state` that may rightly differ after `load`, so that a resume does not compare them.
     unchecked: frozenset[str] = frozenset()
+    #: Its `concerns` include those of its `parts` with a handler of the same class, so that these are not asked.
+    answers_for_parts = False
 
     def check(self, state: dict[str, Any]) -> None:
         """Raise `Mismatch` if `state` does not fit. Changes nothing."""

@@ -35,6 +35,7 @@ class ModuleHandler(Handler):
     role = Role.WEIGHTS
     unchecked = frozenset({"syncs", "buckets"})  # the model may be wrapped otherwise than at the save
     borrows = True
+    answers_for_parts = True
 
     def __init__(self, module: Module) -> None:
         self._outermost = module

@@ -172,8 +172,9 @@ class Account:
 
 
 def _is_spoken_for(node: Node, owner: Node) -> bool:
-    """A model's handler has looked at all its layers."""
-    return type(node.handler) is type(owner.handler)
+    """As a layer is by its model."""
+    handler = owner.handler
+    return handler is not None and handler.answers_for_parts and type(node.handler) is type(handler)
 
 
 def _common_path(paths: list[str]) -> str:
