@@ -33,16 +33,25 @@ CORE_TESTS = [
     "test_bars.py",
 ]
 FRAMEWORK_TESTS = [
-    *(f"pytorch/test_{it}.py" for it in "exactness torch torch_replay torch_storage worker_signals".split()),
+    *(f"pytorch/test_{it}.py" for it in "exactness many_tensors torch torch_replay torch_storage".split()),
+    "pytorch/test_worker_signals.py",
     *("distributed", "gpu", "tf", "test_fixtures.py"),
 ]
 LEFT_OUT = [
     # These need further libraries, whose own bounds would decide the versions.
     "sources_with_their_own_state_dict",
     "format-2-jax",
+    "format-3-jax",
+    "test_jax_processes",
+    "rounding[accelerate",
+    "rounding[trainer",
+    "a_trainer_goes_on",
+    # PyTorch 2.6 cannot run FSDP2 on a CPU.
+    "rounding[fsdp",
     # These hold the draws of one build's dropout, which other builds do not repeat.
     "format-1-torch",
     "format-2-torch]",
+    "format-3-torch]",
     # Keras itself cannot save a model under NumPy 1.
     "keras_can_save_a_model",
 ]

@@ -183,14 +183,15 @@ class _Follower:
         finally:
             self._now = outer
 
-    def _on_graph(self, stock: Callable[..., Any], output: Any, module: Any, inputs: Any) -> Any:
+    def _on_graph(self, stock: Callable[..., Any], output: Any, module: Any, *inputs: Any) -> Any:
+        """PyTorch 2.6 passes no `inputs`."""
         now, symbols = self._now, output.shape_env
         if not can_follow():
             if _sizes_in(module):
                 warn_of_loss(_UNSEEN.format("this version of PyTorch hides them"), page="compiled-function")
-            return stock(output, module, inputs)
+            return stock(output, module, *inputs)
         if now is None:
-            return stock(output, module, inputs)
+            return stock(output, module, *inputs)
         if now.graph is None:  # else the back end has asked for a second tracing
             now.graph = Graph(_digest(module, symbols), _read_shapes(now.record), _sizes_in(module))
             if now.wanted is not None and not _serves(now.wanted, now.graph, symbols):
@@ -199,7 +200,7 @@ class _Follower:
             self._tune(symbols, now.wanted.sizes)
         if now.graph.sizes and getattr(torch._dynamo.config, "automatic_dynamic_exclusion_guard", False):
             warn_of_loss(_UNSEEN.format("automatic_dynamic_exclusion_guard is set"), page="compiled-function")
-        compiled = stock(output, module, inputs)
+        compiled = stock(output, module, *inputs)
         now.graph.conditions = [conditions.written(guard.expr) for guard in symbols.guards]
         return compiled
 
