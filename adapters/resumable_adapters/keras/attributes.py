@@ -85,10 +85,17 @@ def _is_derived(holder: Any, value: Any) -> bool:
     return str(module).startswith("keras.") and not f"{module}.".startswith(NAMEABLE)
 
 
+def _is_a_wrapped_method(value: Any) -> bool:
+    """Keras 3.13 gives each new layer a wrapper of `quantize`. By its code, since a program may use that name too."""
+    if not inspect.isfunction(value) or value.__globals__.get("__name__") != "keras.src.layers.layer":
+        return False
+    return value.__code__.co_qualname.startswith("Layer.__new__.")
+
+
 def read(holder: Any, is_holder: outlines.IsHolder) -> dict[str, Any]:
     found = {}
     for name, value in attributes_of(holder).items():
-        if not is_state(holder, name) or _is_derived(holder, value):
+        if not is_state(holder, name) or _is_derived(holder, value) or _is_a_wrapped_method(value):
             continue
         if name == "_dtype_policy":
             found[name] = getattr(value, "name", None)
