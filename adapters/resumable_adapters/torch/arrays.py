@@ -99,11 +99,9 @@ class TorchArray(LiveArray):
         return frozenset() if is_finite else super().non_finite()
 
     def copy(self, spare: Array | None = None) -> Array:
-        is_pinned = False
-        if self._turn is not None:
-            self._turn.wait()
-            # Pinning is slow, and PyTorch never gives such memory back. So it waits until a copy is made again.
-            is_pinned = spare is not None
+        self._wait()
+        # Pinning is slow, and PyTorch never gives such memory back. So it waits until a copy is made again.
+        is_pinned = spare is not None and not self.tensor.is_cpu
         if not isinstance(spare, HostCopy) or spare.form != (self.dtype, self.shape, self.meta, is_pinned):
             spare = host_copy(self, self.tensor, is_pinned)
         spare.take(self.tensor)

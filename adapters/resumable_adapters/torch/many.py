@@ -74,5 +74,4 @@ def _whereabouts(values: list[Tensor]) -> tuple[Iterable[Any], Iterable[str], It
     places = list(_each("device", values))
     names = {device: devices.saved_name(device) for device in set(places) if device.type != "cpu"}
     turns = {device: devices.Turn(device) for device in names}
-    spaces = ("cpu" if it.is_cpu else address_space(it) for it in values)
-    return map(names.get, places), spaces, map(turns.get, places)
+    return map(names.get, places), map(address_space, values), map(turns.get, places)

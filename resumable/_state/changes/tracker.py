@@ -130,10 +130,6 @@ class Tracker(EarlierScans):
         known = self.named.get(id(value))
         return known is not None and known.depth == 0 and (known.value() is value or known.wrapper() is value)
 
-    def _is_from_set_up(self, node: Node) -> bool:
-        known = self.known(node)
-        return known is not None and known.depth == 0
-
     def knows_wrapper(self, wrapper: Any) -> bool:
         return id(wrapper) in self.named and self.named[id(wrapper)].wrapper() is wrapper
 
@@ -339,7 +335,7 @@ class Tracker(EarlierScans):
 
         Each is filled in place, so a resume would share memory as set-up code did.
         """
-        old = [node for node in scan.nodes if node.array is not None and self._is_from_set_up(node)]
+        old = [node for node in scan.nodes if node.array is not None and self.is_old(node.value)]
         found = clusters(old)
         joined = (it[-1] for it in found if len({self._clusters.get(id(node.value), node) for node in it}) > 1)
         # Compare storages, not overlap: neighbouring arrays may have been grouped only through one that is now gone.

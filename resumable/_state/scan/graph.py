@@ -41,7 +41,6 @@ _Visit = tuple[str, Any, Node | None, Key | None]
 _Claim = tuple[Node, str, Any]
 _SETS = (set, frozenset)
 _CONTAINERS = frozenset(reading.CONTAINERS)
-_MAY_BE_CODE = (Kind.SLOTS, Kind.CODE)
 _PROXIES = frozenset(weakref.ProxyTypes)
 _NEVER_HANDLED = _CONTAINERS | _PROXIES
 
@@ -185,13 +184,12 @@ class Scan:
     def _add_slots(self, node: Node, found: dict[Key, Any]) -> None:
         may_be_ignored = self.ignore.may_match if self.ignore else None
         for key, value in found.items():
-            if type(cls := type(value)) is not type or cls is type:  # only these can be odd
-                cls = type(value := self._or_stand_in(value))
-            is_plain = cls in IMMUTABLE
+            value = self._or_stand_in(value)
+            is_plain = type(value) in IMMUTABLE
             if is_plain and may_be_ignored is None:
                 node.slots[key] = value
                 continue
-            if cls in _PROXIES and slots.proxied(value) is None:
+            if not is_plain and _is_dead_proxy(value):
                 value = slots.DEAD_PROXY
             path = slots.join(node.path, key)
             if may_be_ignored and may_be_ignored(path) and not self._admits(path, value, key[0] == "cell"):
@@ -328,8 +326,7 @@ class Scan:
             self._follow_links(node)
         if node.kind is Kind.TABLE:
             self._tables.append(node)
-        if node.kind in _MAY_BE_CODE:
-            self._follow_code(node)
+        self._follow_code(node)
         if node.kind is Kind.SLOTS and is_a(value, type):
             for base in value.__bases__:
                 self._link_class(node, base)
