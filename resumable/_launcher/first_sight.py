@@ -27,6 +27,7 @@ from resumable._launcher.own_folders import Made, still_ours
 from resumable._launcher.sight import Sight
 from resumable._launcher.stamps import Stamps
 from resumable._options import DRILL_VARIABLE
+from resumable._plugins import is_left_alone
 from resumable._services import program_digest
 from resumable._storage.directory.ownership import PREFIX
 from resumable._storage.directory.status import read_status
@@ -108,7 +109,10 @@ class FirstSight:
             is_by_name = isinstance(path, str | bytes | os.PathLike) and options.get("dir_fd") is None
             if self._process != os.getpid() or not is_by_name or not _is_the_programs_own():
                 return call()
-            return way(call, os.path.abspath(os.fsencode(path)))
+            whole = os.path.abspath(os.fsencode(path))
+            if is_left_alone(os.fsdecode(whole)):  # its library must see what is there, to keep it right
+                return call()
+            return way(call, whole)
 
         ours = staticmethod(update_wrapper(look, stock))  # like one in C, it is no method of a class that holds it
         abilities = [it for it in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks) if stock in it]

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drilling import forked_drill
-from harness import EXAMPLES, TRAINERS, Child, free_port, results, wait_until
+from harness import EXAMPLES, LAUNCH, TRAINERS, Child, free_port, results, wait_until
 from resumable._tools.cli import main
 
 pytestmark = pytest.mark.slow
@@ -196,6 +196,7 @@ def test_wandb_that_reads_tensorboard_is_warned_of_and_reads_each_event_once(tmp
 UNCHANGED = """
 import os, signal, sys, wandb
 signal.signal(signal.SIGTERM, lambda *arguments: print("the script's own handler"))
+wandb.Settings.timespec = "20240101_" + os.environ["SECOND"]
 wandb.init(mode="offline")
 total = 0
 for step in range(6):
@@ -207,13 +208,41 @@ wandb.finish()
 """
 
 
-def test_an_unchanged_script_goes_on_in_the_same_wandb_run(tmp_path):
+@pytest.mark.parametrize("begins_at", ["120000", "120001"], ids=["in the same second", "later"])
+def test_an_unchanged_script_goes_on_in_the_same_wandb_run(tmp_path, begins_at):
+    """W&B names a launch's folder by the second, and takes another name only if it sees that one."""
     (script := tmp_path / "train.py").write_text(UNCHANGED)
-    for stop, code in ("2", 143), ("9", 0):
-        child = Child(["-m", "resumable", "run", script], tmp_path, env={"STOP": stop}).wait()
+    for stop, second, code in ("2", "120000", 143), ("9", begins_at, 0):
+        child = Child(["-m", "resumable", "run", script], tmp_path, "trackers", {"STOP": stop, "SECOND": second}).wait()
         assert child.code == code, child.output
+    assert len(list(tmp_path.glob("wandb/offline-run-20240101_12000*"))) == 2
     (rows,) = offline_rows(tmp_path).values()
     assert [row["total"] for _, row in rows] == ["0", "1", "3", "6", "10", "15"]
+
+
+UNCHANGED_WITH_A_FILE_STORE = """
+import os, mlflow
+mlflow.set_tracking_uri("file:mlruns")
+mlflow.set_experiment("it")
+tracked, total = mlflow.start_run().info.run_id, 0
+mlflow.log_text("settings", "settings.txt")
+for step in range(6):
+    total += step
+    mlflow.log_metric("total", total, step=step)
+    if step == int(os.environ["STOP"]):
+        os.kill(os.getpid(), 9)
+print("result:", [it.value for it in mlflow.MlflowClient().get_metric_history(tracked, "total")])
+"""
+
+
+def test_an_unchanged_script_finds_the_mlflow_store_that_its_first_launch_made(tmp_path):
+    (script := tmp_path / "train.py").write_text(UNCHANGED_WITH_A_FILE_STORE)
+    for stop, code in ("3", -9), ("9", 0):
+        child = Child([*LAUNCH, script], tmp_path, "trackers", {"STOP": stop, "MLFLOW_ALLOW_FILE_STORE": "true"}).wait()
+        assert child.code == code, child.output
+    assert "resuming at step 3/6" in child.output
+    assert results(child.output) == ["result: [0.0, 1.0, 3.0, 6.0, 10.0, 15.0]"]
+    assert len(list(tmp_path.glob("mlruns/*/*/artifacts/settings.txt"))) == 1
 
 
 def test_a_tracker_may_be_imported_inside_the_run(tmp_path):
