@@ -42,16 +42,19 @@ LEFT_OUT = [
     "sources_with_their_own_state_dict",
     "format-2-jax",
     "format-3-jax",
-    "test_jax_processes",
+    "jax_processes",
     "rounding[accelerate",
     "rounding[trainer",
     "a_trainer_goes_on",
     # PyTorch 2.6 cannot run FSDP2 on a CPU.
     "rounding[fsdp",
+    "shards_of_fsdp2",
     # These hold the draws of one build's dropout, which other builds do not repeat.
     "format-1-torch",
     "format-2-torch]",
     "format-3-torch]",
+    # This holds the variables of one release's `fit`.
+    "torch-keras-fit",
     # Keras itself cannot save a model under NumPy 1.
     "keras_can_save_a_model",
 ]

@@ -18,6 +18,8 @@ FIXTURES = sorted((ROOT / "tests/fixtures").glob("format-*/*/"))
 FORMAT_1, FORMAT_2, FORMAT_3 = (ROOT / f"tests/fixtures/format-{version}" for version in (1, 2, 3))
 #: How many steps a rerun skips. The others were saved after seven, in the third epoch.
 STEPS_SAVED = {"python-log-origins": 0, "python-finished": 12, "python-first-epoch": 1}
+#: Where the loops have other names than in the rest.
+PLACES = {"python-unchanged": "resuming at", "torch-keras-fit": "resuming at epoch 2/4, step 1"}
 
 
 def run_script(fixture, cwd, **options):
@@ -43,7 +45,7 @@ def test_a_released_checkpoint_resumes_exactly(tmp_path, fixture):
     expected = run_script(fixture, tmp_path / "plain", unwrapped=True)
     resumed = resume(fixture, tmp_path / "resumed")
     assert steps(resumed) == steps(expected)[STEPS_SAVED.get(fixture.name, 7) :]
-    place = "resuming at" if fixture.name == "python-unchanged" else "resuming at epoch 2/4, train 1/3"
+    place = PLACES.get(fixture.name, "resuming at epoch 2/4, train 1/3")
     assert fixture.name in STEPS_SAVED or place in resumed
     # Not bit for bit: the first half was computed on another machine, perhaps with other kernels.
     found, wanted = (json.loads(results(output)[0].removeprefix("result:")) for output in (resumed, expected))
