@@ -16,6 +16,7 @@ from resumable._plugins import ask, live_array
 from resumable._protocols import Adapter
 from resumable._state.codec import state_dicts
 from resumable._state.codec.tree import Encoder
+from resumable._storage.format.draft import WORTH_SHARING
 from resumable_adapters.torch import host_copies
 
 
@@ -173,3 +174,12 @@ def test_buffers_that_no_longer_fit_are_freed_as_the_new_ones_are_made(monkeypat
             for parameter in model.parameters():
                 parameter.data = torch.ones(step + 1)
     assert len(most) >= 4 * 40 and max(most) < 45
+
+
+def test_a_tensor_that_a_save_may_read_later_is_safe_from_a_swap_of_its_data():
+    """The adapter cannot import the size from which the core leaves a tensor uncopied."""
+    tensors = [torch.ones(WORTH_SHARING, dtype=torch.uint8) for _ in range(state_dicts.MANY)]
+    array = ask(Adapter.arrays, tensors)[0]
+    before = array.digest()
+    tensors[0].data = torch.zeros_like(tensors[0])
+    assert array.digest() == before != live_array(tensors[0]).digest()
