@@ -136,6 +136,10 @@ class LightningAdapter(Adapter):
         is_known = size > 1 and os.environ["NODE_RANK"] == "0"
         return find_team() or (TorchTeam(rank, size) if is_known else None)
 
+    def allows(self, module: str, name: str) -> bool | None:
+        """`self.log` keeps its values in metrics of torchmetrics', which the script need not have imported."""
+        return module.partition(".")[0] == "torchmetrics" or None
+
     def is_harmless(self, value: Any) -> bool | None:
         return type(value).__module__.startswith(_HARMLESS) or None
 

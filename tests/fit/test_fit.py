@@ -11,6 +11,7 @@ TRAINERS = {
     "transformers": ("transformers", "with_transformers.py"),
     "trl": ("trl", "with_transformers.py", "trl"),
     "lightning": ("lightning", "with_lightning.py"),
+    "bare-lightning": ("lightning", "with_bare_lightning.py"),
     **{f"keras-{name}": (f"keras on {name}", "with_keras.py") for name in ("tensorflow", "jax", "torch")},
     **{name: ("stable-baselines", "with_stable_baselines.py", name) for name in ("PPO", "DQN", "SAC")},
 }
@@ -33,7 +34,7 @@ def test_is_exact_at_every_step(tmp_path, words):
     "words",
     [
         *["transformers with seq2seq", "transformers decorated workers persistent", "trl"],
-        *["lightning with tensorboard", "lightning decorated workers persistent"],
+        *["lightning with tensorboard", "lightning decorated workers persistent", "bare-lightning"],
         *["keras-tensorflow with tf.data", "keras-jax decorated pydataset", "keras-torch"],
         *["keras-tensorflow tf.data repeated", "keras-jax endless", "keras-jax twice"],
         *["SAC with", "PPO decorated"],
