@@ -1,6 +1,7 @@
 """The folders that the first launch's set-up code made for its output. A resume makes the same ones.
 
 Each looks missing until it does so, and then it is simply there. So the script finds the same free name as at first.
+A look that guards other work is told the truth: see `guards.py`.
 """
 
 from __future__ import annotations
@@ -29,6 +30,13 @@ def still_ours(made: list[Made], loops_began: float, last_alive: float) -> list[
     """Of those that are there, the ones that hold this run's output."""
     paths = ((os.path.abspath(it.path), it.is_unique) for it in made if os.path.isdir(it.path))
     return [path for path, is_unique in paths if is_unique or _is_our_output(path, loops_began, last_alive)]
+
+
+def inside(made: list[Made], folders: set[bytes]) -> Iterator[bytes]:
+    """The others that lie below one of these."""
+    prefixes = tuple(os.path.join(folder, b"") for folder in folders)
+    paths = (os.path.abspath(it.path) for it in made)
+    return (path for path in paths if path.startswith(prefixes) and path not in folders)
 
 
 def _is_our_output(folder: bytes, loops_began: float, last_alive: float) -> bool:

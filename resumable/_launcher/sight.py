@@ -18,8 +18,9 @@ class Sight(msgspec.Struct):
     before_ours: dict[bytes, set[bytes]] = {}
     #: What was in a folder that set-up wrote in first, and listed then.
     listed: dict[bytes, set[bytes]] = {}
-    #: The numbered files that set-up made, each with what was in its folder before; and a hash of the program.
+    #: The numbered files that set-up made, each with what was in its folder before.
     numbered: dict[bytes, set[bytes]] = {}
+    #: A hash of the script and its arguments.
     program: str = ""
     stamps: dict[str, list[Any]] = {}
     loops_began: float = 0
@@ -42,6 +43,17 @@ class Sight(msgspec.Struct):
             for places in (self.folders, self.before_ours, self.listed, self.numbered)
         )
         self.home, self.run = home, run
+
+    def admit_what_came_after(self, time: float) -> None:
+        """From now on that counts as having been there at first."""
+
+        def is_later(path: bytes) -> bool:
+            return os.path.lexists(path) and os.lstat(path).st_ctime > time
+
+        self.missing = {path for path in self.missing if not is_later(path)}
+        for folder, names in [*self.folders.items(), *self.listed.items()]:
+            now = os.listdir(folder) if os.path.isdir(folder) else []
+            names.update(name for name in now if is_later(os.path.join(folder, name)))
 
     def lacks(self, path: bytes) -> bool:
         folder, name = os.path.split(path)

@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 
 from resumable._errors import BadOption, Stopped, notify
-from resumable._launcher.first_sight import FirstSight
+from resumable._launcher.first_sight import RUNS, FirstSight
 from resumable._launcher.near_runs import tell_of_a_near_run
 from resumable._launcher.script import Target, run_script
 from resumable._launcher.seeds import Seed
@@ -24,7 +24,6 @@ from resumable._storage.directory.store import Store
 from resumable._storage.format.format import escape
 from resumable._system.process import launched_rank, launched_with
 
-FOLDER = "resumable-runs"
 #: The flags that are options of `Run` under the same names.
 _OPTIONS = "every keep bar max_time start_from only ignore signals allow_inexact background resume anew".split()
 
@@ -47,7 +46,7 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     def flag(*names: str, **details: Any) -> None:
         command.add_argument(*names, default=argparse.SUPPRESS, **details)
 
-    flag("--dir", metavar="PATH", help=f"a path or a URL (default: in ./{FOLDER}, named after the command)")
+    flag("--dir", metavar="PATH", help=f"a path or a URL (default: in ./{RUNS}, named after the command)")
     flag("--every", metavar="TIME", help="the time between saves (default: 10min)")
     flag("--keep", type=int, metavar="N", help="how many checkpoints to keep (default: 3)")
     flag("--bar", help="tqdm, progress, rich, log or none. Loops that had no bar then get one too")
@@ -72,7 +71,7 @@ def default_directory(target: Target, arguments: list[str]) -> str:
     own = [word for word in arguments if not word.startswith(("--local-rank=", "--local_rank="))]
     command = [target.module or os.path.relpath(target.file), *own]
     name = target.module.removesuffix(".__main__") if target.module else Path(target.file).stem
-    return os.path.join(FOLDER, f"{escape(name)}-{xxhash.xxh3_64_hexdigest(ascii(command).encode())[:8]}")
+    return os.path.join(RUNS, f"{escape(name)}-{xxhash.xxh3_64_hexdigest(ascii(command).encode())[:8]}")
 
 
 def run(arguments: argparse.Namespace) -> int:

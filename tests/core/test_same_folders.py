@@ -1,6 +1,7 @@
 """Under `resumable run`, a resume names its output as the first launch did."""
 
 import ast
+import os
 import shutil
 import time
 from pathlib import Path
@@ -59,6 +60,32 @@ def test_all_launches_write_to_one_folder(naming):
     assert last.stdout.count("step\n") == 2 and "ended at" in last.stdout, last.stderr
     assert "Warning" not in first.stderr + second.stderr + last.stderr
     assert list(logs().values()) == [WHOLE] and len(list(Path("out").iterdir())) == 1
+
+
+@pytest.mark.parametrize("naming", ["the first free number", "a uuid"])
+def test_so_do_those_that_are_killed_before_the_first_checkpoint(naming):
+    write("train.py", SCRIPT.format(naming=NAMING[naming]))
+    assert [launch("train.py", KILL_AT=kill_at).returncode for kill_at in "340"] == [-9, -9, 0]
+    assert list(logs().values()) == [WHOLE]
+
+
+def test_without_a_checkpoint_an_edited_script_gets_a_folder_of_its_own():
+    script = SCRIPT.format(naming=NAMING["a uuid"])
+    write("train.py", script)
+    assert launch("train.py", KILL_AT="3").returncode == -9
+    write("train.py", script + "print('edited')")
+    assert launch("train.py").returncode == 0 and len(list(Path("out").iterdir())) == 2
+
+
+def test_a_link_to_the_newest_folder_and_a_copy_of_the_project_come_out_as_at_first():
+    script = SCRIPT.format(naming="import shutil; folder = 'out/%d' % len(os.listdir('out'))").replace(
+        "logs, total",
+        "shutil.copytree('.', f'{folder}/code', ignore=shutil.ignore_patterns('out', '__pycache__'))\n"
+        "Path('out/latest').unlink(missing_ok=True); os.symlink('0', 'out/latest')\nlogs, total",
+    )
+    write("train.py", script)
+    assert [launch(*QUICKLY, "train.py", KILL_AT=kill_at).returncode for kill_at in "330"] == [-9, -9, 0]
+    assert logs() == {"out/0": WHOLE} and sorted(os.listdir("out/0/code")) == ["steps.py", "train.py"]
 
 
 @pytest.mark.parametrize("naming", NUMBERING)

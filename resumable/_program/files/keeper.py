@@ -19,7 +19,7 @@ from resumable._files.journal import logs
 from resumable._files.journal.entries import look
 from resumable._files.journal.journal import discard
 from resumable._loops.passes import Pass
-from resumable._program.files import outline, own_logs
+from resumable._program.files import early_reads, outline, own_logs
 from resumable._program.files.desk import Desk
 from resumable._program.files.maps import MappedFiles
 from resumable._program.files.rescue import rescue
@@ -130,6 +130,7 @@ class Files(Observer):
         if self.checkpoint is None:
             self._way_back.start_again()
             self.on_accepted()
+            early_reads.refuse_if_read(self._way_back.undone_files(), desk.shown)
 
     def begin_again(self, scan: Scan) -> None:
         """Another top-level loop is beginning. The code before it is replayed, as that above an inner loop is."""

@@ -444,10 +444,12 @@ class WayBack:
         self._checkpoint = self._saved = None  # which keep its files mapped
         self._history = History()
 
+    def undone_files(self) -> list[str]:
+        return [step.path for step in self._undoing.done if "file" in (step.present.kind, step.target.kind)]
+
     def _tell(self) -> None:
         aside, shown = self.displaced.aside, self._desk.shown
-        changed = [step.path for step in self._undoing.done if "file" in (step.present.kind, step.target.kind)]
-        names = [shown(path) for path in dict.fromkeys([*changed, *self._undoing.refilled, *aside.paths])]
+        names = [shown(path) for path in dict.fromkeys([*self.undone_files(), *self._undoing.refilled, *aside.paths])]
         where = f"; what that displaced is in {shown(aside.folder)}" if aside.folder else ""
         if names:
             notify(f"back to {'the save' if self._checkpoint else 'the start'}: {listed(names)}{where}")
