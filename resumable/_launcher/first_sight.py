@@ -12,8 +12,9 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, update_wrapper
+from types import FrameType
 from typing import Any, Self
 
 import msgspec
@@ -21,8 +22,8 @@ import msgspec
 from resumable._cpython.frames import module_of, outward
 from resumable._cpython.user_code import is_user_module
 from resumable._errors import Damaged, ResumeError, listed, notify
-from resumable._files.hearing.bounds import Bounds, is_within
-from resumable._launcher.guards import is_a_guard
+from resumable._files.hearing.bounds import Bounds
+from resumable._launcher.guards import Guards, keeping_older_files
 from resumable._launcher.numbered_logs import NumberedLogs, are_ours, made_after
 from resumable._launcher.own_folders import Made, inside, still_ours
 from resumable._launcher.sight import Sight
@@ -32,7 +33,7 @@ from resumable._plugins import is_left_alone
 from resumable._program.files.early_reads import noting_reads
 from resumable._services import program_digest
 from resumable._storage.directory.ownership import PREFIX
-from resumable._storage.directory.status import INTERVAL, read_status
+from resumable._storage.directory.status import read_status
 from resumable._storage.directory.store import Store
 from resumable._system.patching import in_os
 from resumable._system.process import START_ROUNDING, launched_rank, started_at
@@ -40,8 +41,6 @@ from resumable._system.process import START_ROUNDING, launched_rank, started_at
 #: Past these, a folder or a path is not noted, and a rerun sees it as it is.
 MOST_ENTRIES, MOST_PLACES = 1000, 1000
 _MOST_BYTES = 1 << 28
-#: A file's time lags the clock by up to so many seconds.
-_TICK = 0.012
 #: The folder of the runs that are named after their commands. No listing has it, as none would under `python`.
 RUNS = "resumable-runs"
 
@@ -50,10 +49,10 @@ class FirstSight:
     def __init__(self, store: Store, is_fresh: bool, script: str) -> None:
         self._store, self._file = store, f"{PREFIX}first-sight-{launched_rank()}.json"
         self._is_drilled = bool(os.environ.get(DRILL_VARIABLE))  # whose runs are in other directories
+        self._is_resume = not is_fresh and not self._is_drilled and bool(store.names())
         self._home, self._run = os.getcwdb(), os.fsencode(str(store))
-        self._program = program_digest(script)
-        earlier = None if is_fresh or self._is_drilled else self._to_repeat()
-        self._is_resume, self._sight = earlier is not None, earlier or Sight()
+        self._sight = self._stored() if self._is_resume else Sight()
+        self._sight.follow_the_project(self._home, self._run)
         #: What a first launch has looked at: each path with its entries, which are None if it was missing.
         self._looks: dict[bytes, set[bytes] | None] = {}
         self._listed: dict[bytes, set[bytes] | None] = {}
@@ -66,20 +65,10 @@ class FirstSight:
         self._to_make = set(self._own_folders())
         #: Those inside them, which are not hidden, as they may hold data. But `mkdir` may make them once more.
         self._inside_ours = set(inside(self._sight.made, self._to_make))
+        self._guards = Guards()
+        self._program = program_digest(script)
+        self._is_fresh = is_fresh or self._is_drilled
         self._numbered = NumberedLogs(self._sight.numbered if self._may_number_again() else {})
-
-    def _to_repeat(self) -> Sight | None:
-        """Without a checkpoint, only the very same program begins as its last launch did, if that was cut short."""
-        sight = self._stored()
-        sight.follow_the_project(self._home, self._run)
-        if self._store.names():
-            return sight
-        status = read_status(self._store) if sight.program == self._program else None
-        if status is None or status.state == "finished":
-            return None
-        ended = status.updated + (INTERVAL if status.state == "running" else 0)
-        sight.admit_what_came_after(ended)  # as a file may have, for want of which it failed
-        return sight
 
     def _last_alive(self) -> float:
         status = read_status(self._store)
@@ -98,7 +87,8 @@ class FirstSight:
         others = {os.path.abspath(it.path) for it in self._sight.made if os.path.isdir(it.path)}.difference(ours)
         for path in others:
             self._sight.before_ours.pop(os.path.dirname(path), None)
-        return ours
+        guarded = set(map(os.path.abspath, self._sight.guarded))
+        return [path for path in ours if path not in guarded]
 
     def _stored(self) -> Sight:
         if self._file not in self._store.listing(""):
@@ -116,11 +106,21 @@ class FirstSight:
                 patches.enter_context(self._in_place_of(name, way))
             if not self._is_drilled:
                 patches.enter_context(self._stamps.during_set_up())
-            if self._is_resume and not self._store.names():
-                patches.enter_context(noting_reads(self._sight.loops_began - _TICK, started_at(), _is_the_programs_own))
+            for watch in self._watches():
+                patches.enter_context(watch)
             self._process = os.getpid()
             patches.callback(setattr, self, "_process", None)
             yield
+
+    def _watches(self) -> Iterator[AbstractContextManager[None]]:
+        if self._is_resume:
+            if self._sight.program == self._program:
+                bounds = Bounds([os.fsdecode(self._home)], spares=is_left_alone)
+                yield keeping_older_files(self._sight.began, bounds.covers)
+            return
+        yield self._guards.watching()
+        if not self._is_fresh and (killed := self._stored()).program == self._program:
+            yield noting_reads(killed.began, self._began, _is_the_programs_own)
 
     @contextmanager
     def _in_place_of(self, name: str, way: Callable[..., Any]) -> Iterator[None]:
@@ -129,7 +129,7 @@ class FirstSight:
         def look(path: Any = ".", *more: Any, **options: Any) -> Any:
             call = partial(stock, path, *more, **options)
             is_by_name = isinstance(path, str | bytes | os.PathLike) and options.get("dir_fd") is None
-            if self._process != os.getpid() or not is_by_name or not _is_the_programs_own():
+            if self._process != os.getpid() or not is_by_name or not _is_the_programs_own(sys._getframe(1)):
                 return call()
             whole = os.path.abspath(os.fsencode(path))
             if is_left_alone(os.fsdecode(whole)):  # its library must see what is there, to keep it right
@@ -149,11 +149,12 @@ class FirstSight:
             found = call()
         except FileNotFoundError:
             self._note(path, is_missing=True)
+            if not self._is_resume and path in self._looks:
+                self._guards.note_missing(path)
             raise
-        is_yet_to_make = self._is_yet_to_make(path)
-        if is_yet_to_make and path in self._sight.folders:  # it may be looking for its own checkpoint
+        if path in self._to_make and path in self._sight.folders:  # it may be looking for its own checkpoint
             self._hidden[path] = None
-        if is_yet_to_make or self._numbered.hides(path) or self._hides(path):
+        if path in self._to_make or self._numbered.hides(path) or self._hides(path):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fsdecode(path))
         return found
 
@@ -167,24 +168,12 @@ class FirstSight:
                     "perhaps by another job. Undo the change to how it is named, or pass --fresh.",
                     page="own-resume",
                 ) from None
-            is_made_again = path in self._inside_ours and not is_a_guard(sys._getframe())
-            if not is_made_again and not self._is_yet_to_make(path):
+            if path not in self._to_make and path not in self._inside_ours:
                 raise
-        self._note_made(path)
-
-    def _note_made(self, path: bytes) -> None:
         self._to_make.discard(path)
         self._inside_ours.discard(path)
         if len(self._made) < MOST_PLACES:
             self._made[path] = None
-
-    def _is_yet_to_make(self, path: bytes) -> bool:
-        """Not once a guard has asked. The first launch has done what that guards, and made all that is inside."""
-        if path in self._to_make and is_a_guard(sys._getframe()):
-            for folder in sorted(self._to_make | self._inside_ours):
-                if is_within(os.fsdecode(folder), os.fsdecode(path)):
-                    self._note_made(folder)
-        return path in self._to_make
 
     def _is_later_than_ours(self, path: bytes) -> bool:
         """Whether it has come beside a folder that set-up is about to name."""
@@ -193,17 +182,15 @@ class FirstSight:
         return is_new and any(os.path.dirname(ours) == folder for ours in self._to_make)
 
     def _lists(self, folder: bytes, name: str | bytes) -> bool:
-        if os.fsdecode(name) == RUNS:
-            return False
         path = os.path.join(folder, os.fsencode(name))
+        if path == os.path.join(self._home, os.fsencode(RUNS)):
+            return False
         is_new = os.fsencode(name) not in self._sight.listed.get(folder, {os.fsencode(name)})
         if self._is_resume and is_new and not self._is_this_launchs(path):
             self._hidden[path] = None
             return False
-        if self._is_yet_to_make(path):
-            return False
         is_named_by_number = self._is_later_than_ours(path) or self._numbered.hides(path)
-        return not (is_named_by_number or self._hides(path))
+        return not (path in self._to_make or is_named_by_number or self._hides(path))
 
     def _listdir(self, call: Callable[[], Any], folder: bytes) -> list[Any]:
         self._note_listing(folder)
@@ -241,7 +228,7 @@ class FirstSight:
             notify(f"set-up was not shown what has come since the run began: {listed(names, 3)}", page="own-resume")
         if not self._is_resume and not self._is_drilled:
             self._sight = self._first_sight()
-        elif not self._sight.made and not self._made and not self._sight.numbered and self._store.names():
+        elif not self._sight.made and not self._made and not self._sight.numbered:
             return
         else:
             self._sight.numbered = self._numbered.before
@@ -261,7 +248,9 @@ class FirstSight:
         """It leaves out a folder in which set-up has looked and then made a file. That may be to find a free name,
         and a resume must not take one that another job has since."""
         bounds, sight = Bounds([os.getcwd()]), Sight(stamps=self._sight.stamps, loops_began=time.time())
-        sight.home, sight.run = self._home, self._run
+        sight.home, sight.run, sight.program = self._home, self._run, self._program
+        sight.began = self._began
+        sight.guarded = {os.path.relpath(path, self._home) for path in self._guards.paths if path in self._made}
         made = {path for path, entries in self._looks.items() if entries is None and os.path.lexists(path)}
         written_in = set(map(os.path.dirname, made))
         for path, before in self._looks.items():
@@ -278,7 +267,6 @@ class FirstSight:
                 sight.before_ours[path] = before or set()
         listings = ((folder, before, _entries(folder)) for folder, before in self._listed.items())
         sight.numbered = {file: it for file, it in made_after(listings) if bounds.covers(os.fsdecode(file))}
-        sight.program = self._program
         return sight
 
     def _has_gained_only_our_folders(self, folder: bytes, before: set[bytes], now: set[bytes]) -> bool:
@@ -295,9 +283,9 @@ def _entries(folder: bytes) -> set[bytes] | None:
         return None
 
 
-def _is_the_programs_own() -> bool:
+def _is_the_programs_own(asker: FrameType) -> bool:
     """Whether the user's code has asked, through whatever library. Not one that is being imported, nor this one."""
-    for frame in outward(sys._getframe(2)):
+    for frame in outward(asker):
         module = module_of(frame)
         if module.startswith(("resumable.", "importlib.", "_frozen_importlib", "linecache")):
             return False

@@ -1,7 +1,6 @@
 """The folders that the first launch's set-up code made for its output. A resume makes the same ones.
 
 Each looks missing until it does so, and then it is simply there. So the script finds the same free name as at first.
-A look that guards other work is told the truth: see `guards.py`.
 """
 
 from __future__ import annotations

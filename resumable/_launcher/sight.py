@@ -14,6 +14,8 @@ class Sight(msgspec.Struct):
     missing: set[bytes] = msgspec.field(default_factory=set)
     folders: dict[bytes, set[bytes]] = msgspec.field(default_factory=dict)
     made: list[Made] = []
+    #: The paths, like those in `made`, in whose absence it did what cannot be done twice. See `guards.py`.
+    guarded: set[bytes] = msgspec.field(default_factory=set)
     #: What was in a folder before set-up made its own there, whose name may follow from that.
     before_ours: dict[bytes, set[bytes]] = {}
     #: What was in a folder that set-up wrote in first, and listed then.
@@ -23,6 +25,7 @@ class Sight(msgspec.Struct):
     #: A hash of the script and its arguments.
     program: str = ""
     stamps: dict[str, list[Any]] = {}
+    began: float = 0
     loops_began: float = 0
     #: The working directory, and the run's.
     home: bytes = b""
@@ -43,17 +46,6 @@ class Sight(msgspec.Struct):
             for places in (self.folders, self.before_ours, self.listed, self.numbered)
         )
         self.home, self.run = home, run
-
-    def admit_what_came_after(self, time: float) -> None:
-        """From now on that counts as having been there at first."""
-
-        def is_later(path: bytes) -> bool:
-            return os.path.lexists(path) and os.lstat(path).st_ctime > time
-
-        self.missing = {path for path in self.missing if not is_later(path)}
-        for folder, names in [*self.folders.items(), *self.listed.items()]:
-            now = os.listdir(folder) if os.path.isdir(folder) else []
-            names.update(name for name in now if is_later(os.path.join(folder, name)))
 
     def lacks(self, path: bytes) -> bool:
         folder, name = os.path.split(path)

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import pytest
@@ -357,35 +356,24 @@ WARM_START = """
 import os
 from pathlib import Path
 from steps import step_done
-{loading}
+weight = {loading}
 for step in range(4):
     weight += 1
     Path("last").write_text(str(weight))
     step_done()
-    assert not os.environ.get("FAIL")
 print("result:", weight)
 """
-IF_THERE = "weight = float(Path('{0}').read_text()) if os.path.exists('{0}') else 0.0"
 
 
-def test_before_the_first_checkpoint_too():
-    write("train.py", WARM_START.format(loading=IF_THERE.format("last")))
-    *_, last = (launch("train.py", KILL_AT=kill_at) for kill_at in "230")
-    assert results(last.stdout) == ["result: 4.0"], last.stderr
-
-
-def test_but_it_is_shown_a_file_that_was_supplied_after_a_failure_without_a_checkpoint():
-    write("train.py", WARM_START.format(loading=IF_THERE.format("pretrained")))
-    assert "AssertionError" in launch("train.py", FAIL="1").stderr
-    time.sleep(0.05)  # a file's time lags the clock
-    Path("pretrained").write_text("10")
-    assert launch("train.py", KILL_AT="2").returncode == -9
-    assert results(launch("train.py").stdout) == ["result: 14.0"]
-
-
-def test_a_launch_that_has_read_what_then_goes_back_to_the_start_is_refused_once():
-    write("train.py", WARM_START.format(loading="weight = float(Path('last').read_text())"))
-    Path("last").write_text("10")
+@pytest.mark.parametrize(
+    "loading",
+    ["float(Path('last').read_text()) if os.path.exists('last') else 10.0", "float(open('last').read())"],
+    ids=["a checkpoint of its own", "a file that the loops write over"],
+)
+def test_without_a_checkpoint_a_launch_that_has_read_what_goes_back_is_refused_once(loading):
+    write("train.py", WARM_START.format(loading=loading))
+    if "exists" not in loading:
+        Path("last").write_text("10")
     _, refused, last = (launch("train.py", KILL_AT=kill_at) for kill_at in "200")
     assert "set-up code has read last as" in refused.stderr and "step" not in refused.stdout, refused.stderr
     assert results(last.stdout) == ["result: 14.0"], last.stderr

@@ -62,21 +62,6 @@ def test_all_launches_write_to_one_folder(naming):
     assert list(logs().values()) == [WHOLE] and len(list(Path("out").iterdir())) == 1
 
 
-@pytest.mark.parametrize("naming", ["the first free number", "a uuid"])
-def test_so_do_those_that_are_killed_before_the_first_checkpoint(naming):
-    write("train.py", SCRIPT.format(naming=NAMING[naming]))
-    assert [launch("train.py", KILL_AT=kill_at).returncode for kill_at in "340"] == [-9, -9, 0]
-    assert list(logs().values()) == [WHOLE]
-
-
-def test_without_a_checkpoint_an_edited_script_gets_a_folder_of_its_own():
-    script = SCRIPT.format(naming=NAMING["a uuid"])
-    write("train.py", script)
-    assert launch("train.py", KILL_AT="3").returncode == -9
-    write("train.py", script + "print('edited')")
-    assert launch("train.py").returncode == 0 and len(list(Path("out").iterdir())) == 2
-
-
 def test_a_link_to_the_newest_folder_and_a_copy_of_the_project_come_out_as_at_first():
     script = SCRIPT.format(naming="import shutil; folder = 'out/%d' % len(os.listdir('out'))").replace(
         "logs, total",

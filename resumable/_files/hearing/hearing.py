@@ -1,7 +1,7 @@
 """Hears what the process is about to do to a file, whoever asks for it, and tells the listeners.
 
 Python's audit events name every path that is opened, made, removed or renamed. They leave out the writes, which
-`taps.py` adds. An audit hook cannot be taken out again, but it returns at once while nobody listens.
+`taps.py` adds.
 """
 
 from __future__ import annotations
@@ -12,13 +12,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from typing import Any, Literal, Protocol
 
 from resumable._cpython.frames import module_of, outward
 from resumable._files.hearing import taps
 from resumable._files.hearing.taps import Tap
 from resumable._files.journal.entries import FOLDER, NOTHING, Found, look
+from resumable._system.audit import auditing
 from resumable._system.patching import in_os
 from resumable._system.process import files_being_written, path_of
 
@@ -95,8 +96,8 @@ def unheard() -> Iterator[None]:
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    _install_hook()
     if not _listeners:
+        _patches.enter_context(auditing(_EVENTS, _hear))
         _patches.enter_context(_hearing_os_write())
         _patches.callback(taps.remove_all)
     _listeners.append(listener)
@@ -183,18 +184,9 @@ def _hearing_os_write() -> Iterator[None]:
 # The audit events
 
 
-@cache
-def _install_hook() -> None:
-    listeners, events = _listeners, _EVENTS
-
-    def hear(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in events and listeners and not _thread.is_deaf:
-            _hear(event, arguments)
-
-    sys.addaudithook(hear)
-
-
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+    if _thread.is_deaf:
+        return
     hears_reads = any(listener.hears_reads for listener in _listeners)
     if event == "open" and not arguments[2] & _WRITING and not hears_reads:
         return

@@ -7,35 +7,32 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
+from types import FrameType
 from typing import Any
 
 from resumable._errors import ResumeError, listed
+from resumable._system.audit import auditing
 
 _read: set[str] = set()
 
 
-@contextmanager
-def noting_reads(changed_after: float, changed_before: float, is_the_programs: Callable[[], bool]) -> Iterator[None]:
-    """Of the files that were last changed between those times."""
-    is_listening = True
+def noting_reads(
+    after: float, before: float, is_the_programs: Callable[[FrameType], bool]
+) -> AbstractContextManager[None]:
+    """Of the files that were last changed `after` the killed launch began, and `before` this one."""
 
     def hear(event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open" or not is_listening:
-            return
         path, _, flags = arguments
         if isinstance(path, int) or flags & (os.O_WRONLY | os.O_RDWR):
             return
         with suppress(OSError, ValueError):  # which the opening itself will raise
-            if changed_after <= os.stat(path).st_ctime < changed_before and is_the_programs():
+            opener = sys._getframe(2)  # past the audit hook
+            if after <= os.stat(path).st_ctime < before and is_the_programs(opener):
                 _read.add(os.path.realpath(os.fsdecode(path)))
 
-    sys.addaudithook(hear)  # which cannot be taken out again
-    try:
-        yield
-    finally:
-        is_listening = False
+    return auditing(["open"], hear)
 
 
 def refuse_if_read(undone: Iterable[str], shown: Callable[[str], str]) -> None:
