@@ -12,6 +12,7 @@ from resumable import ResumeError
 
 __all__ = [
     "test_a_change_that_cannot_be_made_again_is_refused",
+    "test_compiled_metric_objects_come_back",
     "test_keras_switches_that_the_loops_change_come_back",
     "test_kerass_own_bookkeeping_is_no_loss",
     "test_the_attributes_of_kerass_own_objects_come_back",
@@ -165,6 +166,24 @@ def test_keras_switches_that_the_loops_change_come_back():
         finally:
             keras.config.set_floatx("float32")
             keras.config.set_dtype_policy("float32")
+        return seen
+
+    assert_exact_through_crashes(trainer)
+
+
+@pytest.mark.parametrize("others", [[], ["accuracy"]], ids=["alone", "beside a name"])
+def test_compiled_metric_objects_come_back(others):
+    def trainer(run, loop):
+        keras.utils.set_random_seed(0)
+        model, seen = keras.Sequential([keras.Input([3]), keras.layers.Dense(1, "sigmoid")]), []
+        metrics = [*others, keras.metrics.RootMeanSquaredError()]
+        model.compile("sgd", "mse", metrics=metrics, run_eagerly=True)
+        with run:
+            for step in loop(range(5)):
+                tick()
+                if step == 3:  # so that one resume resets them before Keras has built its lists
+                    model.reset_metrics()
+                seen.append(model.train_on_batch(X + step, np.eye(2, 1), return_dict=True))
         return seen
 
     assert_exact_through_crashes(trainer)

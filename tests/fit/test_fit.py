@@ -1,9 +1,12 @@
 """The loop is inside a library, and no line of the trainer is ours."""
 
+import time
+
 import pytest
 
 from fitting import Fitting
-from harness import LAUNCH, Child, results
+from harness import LAUNCH, Child, results, scalars
+from harness import TRAINERS as TRAINERS_FOLDER
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +38,7 @@ def test_is_exact_at_every_step(tmp_path, words):
     [
         *["transformers with seq2seq", "transformers decorated workers persistent", "trl"],
         *["lightning with tensorboard", "lightning decorated workers persistent", "bare-lightning"],
-        *["keras-tensorflow with tf.data", "keras-jax decorated pydataset", "keras-torch"],
+        *["keras-tensorflow with tf.data tensorboard", "keras-jax decorated pydataset", "keras-torch"],
         *["keras-tensorflow tf.data repeated", "keras-jax endless", "keras-jax twice"],
         *["SAC with", "PPO decorated"],
     ],
@@ -49,6 +52,16 @@ def test_our_checkpoint_and_our_signals_win_over_the_librarys(tmp_path, name):
     trainer = fitting(tmp_path, f"{name} with own-resume")
     output = trainer.assert_exact([f"SIGTERM {trainer.steps[4]}", f"SIGINT {trainer.steps[6]}"])
     assert "is not used, since this run goes on from its own checkpoint" in output
+
+
+def test_a_trainers_events_stay_in_one_folder(tmp_path):
+    script = TRAINERS_FOLDER / "fitting/with_transformers.py"
+    for stop in "SIGKILL 5", "":
+        child = Child([*LAUNCH, script, "tensorboard"], tmp_path, "transformers", {"STOP": stop}).wait()
+        time.sleep(1)  # the folder is named by the second
+    (folder,) = tmp_path.glob("out/runs/*")
+    assert child.code == 0 and "<step 4>" not in child.output, child.output
+    assert [step for _, tag, step, _ in scalars(folder) if tag == "train/loss"] == [2, 4, 6, 8]
 
 
 @pytest.mark.parametrize(("words", "epoch"), [("pydataset", [4, 5, 6]), ("in-pairs", [3, 4])])

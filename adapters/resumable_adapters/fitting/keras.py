@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
+from inspect import signature
 from itertools import chain, islice
 from typing import Any
 
@@ -28,7 +30,14 @@ class Keras(Library):
     def train(self, entry: Callable[..., Any], launch: Launch, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         epochs = sys.modules["keras.src.trainers.epoch_iterator"].EpochIterator
         batches = sys.modules["keras.src.trainers.data_adapters.py_dataset_adapter"].PyDatasetAdapter
-        with around(epochs, "__iter__", _begin_epoch), around(batches, "get_tf_dataset", _mark_pipeline):
+        board = sys.modules["keras.src.callbacks.tensorboard"].TensorBoard
+        given = signature(entry).bind(trainer, *args, **kwargs).arguments
+        is_validated = given.get("validation_data") is not None or given.get("validation_split")
+        with (
+            around(epochs, "__iter__", _begin_epoch),
+            around(batches, "get_tf_dataset", _mark_pipeline),
+            around(board, "on_train_begin", _open_both_writers) if is_validated else nullcontext(),
+        ):
             return entry(trainer, *args, **kwargs)
 
     def before_a_look(self, variables: dict[str, Any]) -> None:
@@ -38,6 +47,12 @@ class Keras(Library):
             model._jax_state = None
         if epochs.steps_per_epoch is None and not epochs._steps_seen:  # the next epoch makes another
             epochs._current_iterator = None
+
+
+def _open_both_writers(begin: Callable[..., None], board: Any, *args: Any, **kwargs: Any) -> None:
+    """Keras opens that for validation at its first use, and a checkpoint could not make one."""
+    begin(board, *args, **kwargs)
+    board._val_writer  # noqa: B018  # a property that makes it
 
 
 def _mark_pipeline(make: Callable[..., Any], batches: Any) -> Any:

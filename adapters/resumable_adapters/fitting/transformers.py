@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from inspect import signature
 from typing import Any
 
 from resumable.adapter import Launch, Library, TrainingLoop, skip_items
 from resumable_adapters.fitting.own_checkpoints import as_at_first
-from resumable_adapters.patch import replaced
+from resumable_adapters.patch import around, replaced
 
 #: The variables of an epoch that follow from the batch size, the accumulation and the ranks.
 _SIZED = ("epoch_iterator", "remainder", "steps_in_epoch", "num_update_steps_per_epoch", "total_updates")
@@ -50,8 +50,16 @@ class Transformers(Library):
             path = sys.modules["transformers.trainer_utils"].get_last_checkpoint(trainer.args.output_dir) or True
         if path is not True:  # else there is none, which the library is about to say
             given.arguments["resume_from_checkpoint"] = as_at_first(launch, "resume_from_checkpoint", path)
-        with _evaluation_set_up(trainer):
+        with _evaluation_set_up(trainer), _same_log_folder(launch):
             return entry(*given.args, **given.kwargs)
+
+
+def _same_log_folder(launch: Launch) -> AbstractContextManager[None]:
+    """It is named after the time and the host. Before release 5 that is done with the arguments, in set-up code."""
+    loggers = sys.modules.get("transformers.integrations.integration_utils")
+    if not hasattr(loggers, "default_logdir"):
+        return nullcontext()
+    return around(loggers, "default_logdir", lambda name: launch.as_at_first("logging_dir", name()))
 
 
 @contextmanager

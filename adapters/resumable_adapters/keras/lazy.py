@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from resumable import ResumeError
 from resumable.adapter import calling_objects, is_looping, refuse_inexact, warn
 from resumable_adapters.keras import attributes, optimizers
-from resumable_adapters.keras.structure import Structure, keras_is
+from resumable_adapters.keras.structure import Structure, given_metrics, keras_is
 from resumable_adapters.patch import around
 
 _BUILD_IT = "Update it once before the loops, and reset it."
@@ -109,6 +109,16 @@ def expect(owner: Owner, waiting: dict[str, Waiting], replace: bool) -> None:
     _counts["created"] = max([_counts["created"], *(it.order for it in waiting.values())])
     if waiting:
         _guard_waiting_metrics(owner, waiting)
+    for holder in owner.structure().holders.values():
+        if keras_is(holder, "CompileMetrics") and not holder.built and (given := given_metrics(holder)):
+            _patches.enter_context(around(holder, "reset_state", partial(_reset_given, given)))
+
+
+def _reset_given(metrics: list[Any], reset: Callable[[], Any]) -> Any:
+    """Until it is built, Keras takes them to be at zero. But they have been restored."""
+    for metric in metrics:
+        metric.reset_state()
+    return reset()
 
 
 def _guard_waiting_metrics(owner: Owner, waiting: dict[str, Waiting]) -> None:

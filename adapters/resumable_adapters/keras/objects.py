@@ -11,8 +11,8 @@ from resumable_adapters.keras import attributes, lazy, optimizers, outlines, wei
 from resumable_adapters.keras.structure import Structure, keras_is
 
 _NOT_SETTINGS = frozenset({"built", "name"})
-#: Steps of the paths that release 1.0 did not follow. Its checkpoints lack the variables below them.
-_NOT_IN_FORMAT_1 = frozenset({"compile_loss", "keras_2_layers"})
+#: Steps of the paths that earlier releases did not follow. Their checkpoints lack the variables below them.
+_FOLLOWED_SINCE = frozenset({"compile_loss", "keras_2_layers", "given_metrics"})
 
 
 def describe(shape: Any, dtype: Any) -> str:
@@ -95,7 +95,7 @@ class VariablesHandler(Handler):
             ):
                 raise Mismatch(path, was, describe(live[path].shape, live[path].dtype))
         for path in live.keys() - state["state_dict"].keys() if state["is_whole"] else ():
-            if _NOT_IN_FORMAT_1.isdisjoint(path.split(".")):
+            if _FOLLOWED_SINCE.isdisjoint(path.split(".")):
                 raise Mismatch(path, "nothing", describe(live[path].shape, live[path].dtype))
 
     def _assign(self, state: dict[str, Any]) -> None:

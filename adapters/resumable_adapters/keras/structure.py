@@ -62,6 +62,8 @@ class Structure:
             yield "inner_optimizer", getattr(holder, "inner_optimizer", None)
             yield "variables", list(holder._variables)
             return
+        if keras_is(holder, "CompileMetrics"):
+            yield "given_metrics", given_metrics(holder)
         is_graph = keras_is(holder, "Sequential", "Function")  # its other containers are keyed by name
         module = type(holder).__module__
         for name, value in attributes_of(holder).items():
@@ -93,6 +95,16 @@ class Structure:
             items = value.items() if isinstance(value, Mapping) else enumerate(value)
             for place, (key, item) in enumerate(list(items) if len(value) < _MOST_ITEMS else []):
                 self._add(f"{path}.{key if isinstance(key, str | int) else place}", item, depth + 1)
+
+
+def given_metrics(compiled: Any) -> list[Any]:
+    """The objects that `compile` was given, if they had variables before Keras had put them in its lists.
+
+    That is settled at the first look. For any other, the path through those lists holds in every launch.
+    """
+    given = sys.modules["keras"].tree.flatten([compiled._user_metrics, compiled._user_weighted_metrics])
+    early = [place for place, it in enumerate(given) if not compiled.built and keras_is(it, "Metric") and it.variables]
+    return [given[place] for place in vars(compiled).setdefault("_resumable_given", tuple(early))]
 
 
 def attributes_of(holder: Any) -> dict[str, Any]:

@@ -49,7 +49,8 @@ x = np.random.rand(12, 3).astype("float32")
 y = x.sum(1, keepdims=True)
 model = keras.Sequential([keras.Input([3]), keras.layers.Dense(8), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
 optimizer = keras.optimizers.Adam(0.3, gradient_accumulation_steps=2)
-model.compile(optimizer, "mse", metrics=["mae"], steps_per_execution=1 + ("in-pairs" in WORDS))
+metrics = ["mae", keras.metrics.RootMeanSquaredError()]
+model.compile(optimizer, "mse", metrics=metrics, steps_per_execution=1 + ("in-pairs" in WORDS))
 os.makedirs("out", exist_ok=True)
 callbacks = [
     keras.callbacks.ReduceLROnPlateau(factor=0.5, patience=0),
@@ -57,6 +58,7 @@ callbacks = [
     keras.callbacks.CSVLogger("out/log.csv"),
     keras.callbacks.ModelCheckpoint("out/best.weights.h5", save_best_only=True, save_weights_only=True),
     *[keras.callbacks.BackupAndRestore("backup")] * ("own-resume" in WORDS),
+    *([keras.callbacks.TensorBoard("out/events", write_graph=False)] if "tensorboard" in WORDS else []),
     Steps(),
 ]
 

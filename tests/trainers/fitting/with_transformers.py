@@ -43,7 +43,7 @@ options = {
     "load_best_model_at_end": True,
     "dataloader_num_workers": "workers" in WORDS,
     "dataloader_persistent_workers": "persistent" in WORDS,
-    "report_to": [],
+    "report_to": ["tensorboard"] if "tensorboard" in WORDS else [],
     "use_cpu": True,
 }
 callbacks = [Steps(), transformers.EarlyStoppingCallback(5)]
