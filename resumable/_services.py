@@ -19,6 +19,7 @@ from resumable._engine.shared.context import Context, Phase
 from resumable._engine.shared.observers import Observer
 from resumable._errors import MALFORMED, ResumeError
 from resumable._protocols import Launch, Service
+from resumable._state.base import clock
 from resumable._storage.directory.history import MEMO
 from resumable._storage.directory.identity import Notes, new_id
 from resumable._storage.format.tensor_files import checksum
@@ -65,7 +66,10 @@ class _Launch:
 
     def as_at_first(self, kind: str, value: Any) -> Any:
         key, text = self._place(kind), json.dumps(value)
-        return json.loads(self.note(key, text) if self._may_write else self._notes.earlier.get(key, text))
+        first = json.loads(self.note(key, text) if self._may_write else self._notes.earlier.get(key, text))
+        if isinstance(first, str):
+            clock.repeated_names.add(first)
+        return first
 
     def name_here(self, kind: str) -> str:
         return checksum(f"{self.note('seed of names', new_id())} {self._place(kind)}".encode())

@@ -58,6 +58,7 @@ def test_a_trainers_events_stay_in_one_folder(tmp_path):
     script = TRAINERS_FOLDER / "fitting/with_transformers.py"
     for stop in "SIGKILL 5", "":
         child = Child([*LAUNCH, script, "tensorboard"], tmp_path, "transformers", {"STOP": stop}).wait()
+        assert "will write to another" not in child.output
         time.sleep(1)  # the folder is named by the second
     (folder,) = tmp_path.glob("out/runs/*")
     assert child.code == 0 and "<step 4>" not in child.output, child.output

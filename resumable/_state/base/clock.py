@@ -15,6 +15,8 @@ from resumable._system.process import started_at
 _DAY = 86_400
 #: The places where set-up code has taken a stamp that `resumable run` will give to every later launch too.
 repeated_stamps: set[str] = set()
+#: The names that an adapter gives to every launch, such as that of a library's folder of logs.
+repeated_names: set[str] = set()
 
 
 def is_clock_reading(value: Any) -> bool:
@@ -57,7 +59,8 @@ def is_stamped_output(value: Any) -> bool:
 
 def has_launch_stamp(location: str) -> bool:
     """Whether a folder in the path is named after the time, so that the next launch's will be another."""
-    return not repeated_stamps and is_named_after_this_launch(location)
+    is_repeated = repeated_stamps or any(name in location and _has_time_stamp(name) for name in repeated_names)
+    return not is_repeated and is_named_after_this_launch(location)
 
 
 def is_named_after_this_launch(location: str) -> bool:
