@@ -12,7 +12,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, update_wrapper
 from types import FrameType
 from typing import Any, Self
@@ -23,8 +23,8 @@ from resumable._cpython.frames import module_of, outward
 from resumable._cpython.user_code import is_user_module
 from resumable._errors import Damaged, ResumeError, listed, notify
 from resumable._files.hearing.bounds import Bounds
-from resumable._launcher.guards import Guards, keeping_older_files
 from resumable._launcher.numbered_logs import NumberedLogs, are_ours, made_after
+from resumable._launcher.once_only import keeping_older_files, may_be_caught
 from resumable._launcher.own_folders import Made, inside, still_ours
 from resumable._launcher.sight import Sight
 from resumable._launcher.stamps import Stamps
@@ -63,9 +63,9 @@ class FirstSight:
         #: The folders that set-up has made in this launch, and those that a resume's has yet to make again.
         self._made: dict[bytes, None] = {}
         self._to_make = set(self._own_folders())
-        #: Those inside them, which are not hidden, as they may hold data. But `mkdir` may make them once more.
+        #: Those inside them may hold data, and are not hidden. But a `mkdir` that would end the script passes.
         self._inside_ours = set(inside(self._sight.made, self._to_make))
-        self._guards = Guards()
+        self._shown_as_missing: dict[bytes, None] = {}
         self._program = program_digest(script)
         self._is_fresh = is_fresh or self._is_drilled
         self._numbered = NumberedLogs(self._sight.numbered if self._may_number_again() else {})
@@ -87,8 +87,7 @@ class FirstSight:
         others = {os.path.abspath(it.path) for it in self._sight.made if os.path.isdir(it.path)}.difference(ours)
         for path in others:
             self._sight.before_ours.pop(os.path.dirname(path), None)
-        guarded = set(map(os.path.abspath, self._sight.guarded))
-        return [path for path in ours if path not in guarded]
+        return ours
 
     def _stored(self) -> Sight:
         if self._file not in self._store.listing(""):
@@ -106,21 +105,19 @@ class FirstSight:
                 patches.enter_context(self._in_place_of(name, way))
             if not self._is_drilled:
                 patches.enter_context(self._stamps.during_set_up())
-            for watch in self._watches():
-                patches.enter_context(watch)
+            patches.enter_context(self._watching_files())
             self._process = os.getpid()
             patches.callback(setattr, self, "_process", None)
             yield
 
-    def _watches(self) -> Iterator[AbstractContextManager[None]]:
+    def _watching_files(self) -> AbstractContextManager[None]:
+        """For the very same program. An edit may be the reason why another does otherwise."""
+        earlier = self._sight if self._is_resume or self._is_fresh else self._stored()
+        if earlier.program != self._program:
+            return nullcontext()
         if self._is_resume:
-            if self._sight.program == self._program:
-                bounds = Bounds([os.fsdecode(self._home)], spares=is_left_alone)
-                yield keeping_older_files(self._sight.began, bounds.covers)
-            return
-        yield self._guards.watching()
-        if not self._is_fresh and (killed := self._stored()).program == self._program:
-            yield noting_reads(killed.began, self._began, _is_the_programs_own)
+            return keeping_older_files(earlier.began, self._shown_as_missing.keys)
+        return noting_reads(earlier.began, self._began, _is_the_programs_own)
 
     @contextmanager
     def _in_place_of(self, name: str, way: Callable[..., Any]) -> Iterator[None]:
@@ -149,9 +146,9 @@ class FirstSight:
             found = call()
         except FileNotFoundError:
             self._note(path, is_missing=True)
-            if not self._is_resume and path in self._looks:
-                self._guards.note_missing(path)
             raise
+        if path in self._to_make:
+            self._shown_as_missing[path] = None
         if path in self._to_make and path in self._sight.folders:  # it may be looking for its own checkpoint
             self._hidden[path] = None
         if path in self._to_make or self._numbered.hides(path) or self._hides(path):
@@ -168,7 +165,7 @@ class FirstSight:
                     "perhaps by another job. Undo the change to how it is named, or pass --fresh.",
                     page="own-resume",
                 ) from None
-            if path not in self._to_make and path not in self._inside_ours:
+            if path not in self._to_make and (path not in self._inside_ours or may_be_caught()):
                 raise
         self._to_make.discard(path)
         self._inside_ours.discard(path)
@@ -183,7 +180,7 @@ class FirstSight:
 
     def _lists(self, folder: bytes, name: str | bytes) -> bool:
         path = os.path.join(folder, os.fsencode(name))
-        if path == os.path.join(self._home, os.fsencode(RUNS)):
+        if os.fsdecode(name) == RUNS:
             return False
         is_new = os.fsencode(name) not in self._sight.listed.get(folder, {os.fsencode(name)})
         if self._is_resume and is_new and not self._is_this_launchs(path):
@@ -198,6 +195,8 @@ class FirstSight:
 
     def _scandir(self, call: Callable[[], Any], folder: bytes) -> Any:
         self._note_listing(folder)
+        if not self._is_resume and folder != self._home:
+            return call()
         return _Entries(call(), lambda entry: self._lists(folder, entry.name))
 
     def _note_listing(self, folder: bytes) -> None:
@@ -250,7 +249,6 @@ class FirstSight:
         bounds, sight = Bounds([os.getcwd()]), Sight(stamps=self._sight.stamps, loops_began=time.time())
         sight.home, sight.run, sight.program = self._home, self._run, self._program
         sight.began = self._began
-        sight.guarded = {os.path.relpath(path, self._home) for path in self._guards.paths if path in self._made}
         made = {path for path, entries in self._looks.items() if entries is None and os.path.lexists(path)}
         written_in = set(map(os.path.dirname, made))
         for path, before in self._looks.items():

@@ -14,8 +14,6 @@ class Sight(msgspec.Struct):
     missing: set[bytes] = msgspec.field(default_factory=set)
     folders: dict[bytes, set[bytes]] = msgspec.field(default_factory=dict)
     made: list[Made] = []
-    #: The paths, like those in `made`, in whose absence it did what cannot be done twice. See `guards.py`.
-    guarded: set[bytes] = msgspec.field(default_factory=set)
     #: What was in a folder before set-up made its own there, whose name may follow from that.
     before_ours: dict[bytes, set[bytes]] = {}
     #: What was in a folder that set-up wrote in first, and listed then.

@@ -1,0 +1,47 @@
+"""An output folder looks missing to a resume, so the block of `if not os.path.exists(out):` runs again.
+
+It must, since it may bind names and draw numbers, and no reading of the source tells it from a search for a free name.
+But if it moves data away, it would move more. That is refused before it happens.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from typing import Any
+
+from resumable._cpython.frames import is_in_a_try, module_of, outward
+from resumable._cpython.user_code import is_user_module
+from resumable._errors import ResumeError, listed
+from resumable._files.hearing.bounds import Bounds
+from resumable._plugins import is_left_alone
+from resumable._system.audit import auditing
+
+
+def keeping_older_files(first_launch: float, hidden: Callable[[], Collection[bytes]]) -> AbstractContextManager[None]:
+    """`first_launch` is when that began, and `hidden` gives the folders that have looked missing so far."""
+
+    def refuse(event: str, arguments: tuple[Any, ...]) -> None:
+        is_by_name = arguments[1 if event == "os.remove" else 2] in (None, -1)
+        if not hidden() or not is_by_name:
+            return
+        path = os.path.abspath(os.fsdecode(arguments[0]))
+        if not os.path.lexists(path) or os.lstat(path).st_ctime >= first_launch:
+            return
+        if Bounds([os.getcwd()], spares=is_left_alone).covers(path):
+            folders = listed([os.path.relpath(os.fsdecode(it)) for it in hidden()], 3)
+            raise ResumeError(
+                f"set-up code is about to move or remove {os.path.relpath(path)}, which it left alone in the first "
+                f"launch. If it does that whenever {folders} is missing, have it test for a file that only this work "
+                "makes. If that file is no longer needed, remove it yourself.",
+                page="own-resume",
+            )
+
+    return auditing(["os.rename", "os.remove"], refuse)
+
+
+def may_be_caught() -> bool:
+    """Whether the user's code may handle an error that is raised now, as it does to skip what is done."""
+    return any(is_user_module(module_of(it)) and is_in_a_try(it) for it in outward(sys._getframe()))
