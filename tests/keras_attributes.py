@@ -12,6 +12,7 @@ from resumable import ResumeError
 
 __all__ = [
     "test_a_change_that_cannot_be_made_again_is_refused",
+    "test_a_dictionary_of_loss_objects_is_no_loss",
     "test_compiled_metric_objects_come_back",
     "test_keras_switches_that_the_loops_change_come_back",
     "test_kerass_own_bookkeeping_is_no_loss",
@@ -184,6 +185,21 @@ def test_compiled_metric_objects_come_back(others):
                 if step == 3:  # so that one resume resets them before Keras has built its lists
                     model.reset_metrics()
                 seen.append(model.train_on_batch(X + step, np.eye(2, 1), return_dict=True))
+        return seen
+
+    assert_exact_through_crashes(trainer)
+
+
+def test_a_dictionary_of_loss_objects_is_no_loss():
+    def trainer(run, loop):
+        keras.utils.set_random_seed(0)
+        rows = keras.Input([3])
+        model, seen = keras.Model(rows, [keras.layers.Dense(3, name=name)(rows) for name in "ab"]), []
+        model.compile("sgd", {"a": "mse", "b": keras.losses.MeanAbsoluteError()}, run_eagerly=True)
+        with run:
+            for _ in loop(range(2)):
+                tick()
+                seen.append(model.train_on_batch(X, [X, X], return_dict=True))
         return seen
 
     assert_exact_through_crashes(trainer)

@@ -24,7 +24,7 @@ from resumable._cpython.user_code import is_user_module
 from resumable._errors import Damaged, ResumeError, listed, notify
 from resumable._files.hearing.bounds import Bounds
 from resumable._launcher.numbered_logs import NumberedLogs, are_ours, made_after
-from resumable._launcher.once_only import keeping_older_files, may_be_caught
+from resumable._launcher.once_only import explain, keeping_older_files, may_be_caught
 from resumable._launcher.own_folders import Made, inside, still_ours
 from resumable._launcher.sight import Sight
 from resumable._launcher.stamps import Stamps
@@ -108,7 +108,11 @@ class FirstSight:
             patches.enter_context(self._watching_files())
             self._process = os.getpid()
             patches.callback(setattr, self, "_process", None)
-            yield
+            try:
+                yield
+            except Exception as error:
+                explain(error, self._shown_as_missing)
+                raise
 
     def _watching_files(self) -> AbstractContextManager[None]:
         """For the very same program. An edit may be the reason why another does otherwise."""

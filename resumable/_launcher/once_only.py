@@ -31,15 +31,22 @@ def keeping_older_files(first_launch: float, hidden: Callable[[], Collection[byt
         if not os.path.lexists(path) or os.lstat(path).st_ctime >= first_launch:
             return
         if Bounds([os.getcwd()], spares=is_left_alone).covers(path):
-            folders = listed([os.path.relpath(os.fsdecode(it)) for it in hidden()], 3)
             raise ResumeError(
                 f"set-up code is about to move or remove {os.path.relpath(path)}, which it left alone in the first "
-                f"launch. If it does that whenever {folders} is missing, have it test for a file that only this work "
-                "makes. If that file is no longer needed, remove it yourself.",
+                "launch. If that file is no longer needed, remove it yourself.",
                 page="own-resume",
             )
 
     return auditing(["os.rename", "os.remove"], refuse)
+
+
+def explain(error: Exception, hidden: Collection[bytes]) -> None:
+    """For an error in set-up code, which may come of work that cannot be done twice."""
+    if folders := [os.path.relpath(os.fsdecode(it)) for it in hidden]:
+        error.add_note(
+            f"resumable: set-up code found {listed(folders, 3)} missing, as in the first launch. If it then does what "
+            "can be done only once, have it test for a file that this work makes. (See: resumable help own-resume)"
+        )
 
 
 def may_be_caught() -> bool:

@@ -40,9 +40,15 @@ def launches(set_up):
 def test_the_resume_is_refused_before_it_takes_more_data_and_the_remedy_is_exact(work):
     _, refused = launches(f"if not os.path.exists(out):\n    {work}")
     assert "about to move or remove data/2" in refused.stderr and sorted(os.listdir("data")) == ["2", "3", "4"]
+    assert "have it test for a file that this work makes" in refused.stderr
     write("train.py", f"{HEAD}if os.path.exists('data/1'):\n    {work}{TRAINING}")
     rerun = launch(*QUICKLY, "train.py")
     assert results(rerun.stdout) == ["result: 54 out"] and rerun.stdout.count("step\n") == 3, rerun.stderr
+
+
+def test_an_error_from_work_that_cannot_be_done_twice_says_why_it_was_tried():
+    _, failed = launches("if not os.path.exists(out):\n    os.mkdir(out)\n    os.symlink('../data', 'out/data')")
+    assert "FileExistsError" in failed.stderr and "set-up code found out missing" in failed.stderr
 
 
 def test_folders_inside_it_are_made_again_unless_the_script_goes_by_the_error():
