@@ -57,6 +57,10 @@ class Flow:
     def place(self, offset: int) -> int:
         return bisect_right(self._offsets, offset) - 1
 
+    def is_in_a_try(self, offset: int) -> bool:
+        """Or in a `with`, which may swallow an error too."""
+        return self.place(offset) in self._handlers
+
     def start(self, offset: int) -> int:
         """Returns the offset at which an instruction begins. While it runs, `f_lasti` may point into its cache."""
         return self._offsets[self.place(offset)]

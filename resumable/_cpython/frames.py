@@ -1,7 +1,6 @@
 """Reads and writes the variables of running functions."""
 
 import ctypes
-import dis
 import inspect
 import sys
 from collections.abc import Iterator
@@ -21,12 +20,6 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
 
 def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
-
-
-def is_in_a_try(frame: FrameType) -> bool:
-    """Or in a `with`, which may swallow an error too."""
-    handled = vars(dis.Bytecode(frame.f_code))["exception_entries"]
-    return any(it.start <= frame.f_lasti < it.end for it in handled)
 
 
 def calling_module() -> str:

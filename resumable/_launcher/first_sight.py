@@ -120,7 +120,7 @@ class FirstSight:
         if earlier.program != self._program:
             return nullcontext()
         if self._is_resume:
-            return keeping_older_files(earlier.began, self._shown_as_missing.keys)
+            return keeping_older_files(earlier.began, self._shown_as_missing)
         return noting_reads(earlier.began, self._began, _is_the_programs_own)
 
     @contextmanager
@@ -153,8 +153,8 @@ class FirstSight:
             raise
         if path in self._to_make:
             self._shown_as_missing[path] = None
-        if path in self._to_make and path in self._sight.folders:  # it may be looking for its own checkpoint
-            self._hidden[path] = None
+            if path in self._sight.folders:  # it may be looking for its own checkpoint
+                self._hidden[path] = None
         if path in self._to_make or self._numbered.hides(path) or self._hides(path):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fsdecode(path))
         return found
@@ -255,6 +255,7 @@ class FirstSight:
         sight.began = self._began
         made = {path for path, entries in self._looks.items() if entries is None and os.path.lexists(path)}
         written_in = set(map(os.path.dirname, made))
+        ours = set(map(os.path.realpath, self._made))
         for path, before in self._looks.items():
             if not bounds.covers(os.fsdecode(path)):
                 continue
@@ -265,17 +266,17 @@ class FirstSight:
                 sight.folders[path] = now
             elif now is not None and len(now) <= MOST_ENTRIES and now == self._listed.get(path):
                 sight.listed[path] = now
-            elif self._has_gained_only_our_folders(path, before or set(), now or set()):
+            elif _has_gained_only(ours, path, before or set(), now or set()):
                 sight.before_ours[path] = before or set()
         listings = ((folder, before, _entries(folder)) for folder, before in self._listed.items())
         sight.numbered = {file: it for file, it in made_after(listings) if bounds.covers(os.fsdecode(file))}
         return sight
 
-    def _has_gained_only_our_folders(self, folder: bytes, before: set[bytes], now: set[bytes]) -> bool:
-        """A link to one counts too, such as `latest`."""
-        gained = [os.path.join(folder, name) for name in now - before]
-        ours = set(map(os.path.realpath, self._made))
-        return len(now) <= MOST_ENTRIES and bool(gained) and ours.issuperset(map(os.path.realpath, gained))
+
+def _has_gained_only(ours: set[bytes], folder: bytes, before: set[bytes], now: set[bytes]) -> bool:
+    """`ours` are the real paths of the folders that set-up made. A link to one counts too, such as `latest`."""
+    gained = [os.path.join(folder, name) for name in now - before]
+    return len(now) <= MOST_ENTRIES and bool(gained) and ours.issuperset(map(os.path.realpath, gained))
 
 
 def _entries(folder: bytes) -> set[bytes] | None:

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from typing import Any
 
-from resumable._cpython.frames import is_in_a_try, module_of, outward
+from resumable._cpython.bytecode import flow
+from resumable._cpython.frames import module_of, outward
 from resumable._cpython.user_code import is_user_module
 from resumable._errors import ResumeError, listed
 from resumable._files.hearing.bounds import Bounds
@@ -20,12 +21,12 @@ from resumable._plugins import is_left_alone
 from resumable._system.audit import auditing
 
 
-def keeping_older_files(first_launch: float, hidden: Callable[[], Collection[bytes]]) -> AbstractContextManager[None]:
-    """`first_launch` is when that began, and `hidden` gives the folders that have looked missing so far."""
+def keeping_older_files(first_launch: float, hidden: Collection[bytes]) -> AbstractContextManager[None]:
+    """`first_launch` is when that began, and `hidden` has the folders that have looked missing, and grows."""
 
     def refuse(event: str, arguments: tuple[Any, ...]) -> None:
         is_by_name = arguments[1 if event == "os.remove" else 2] in (None, -1)
-        if not hidden() or not is_by_name:
+        if not hidden or not is_by_name:
             return
         path = os.path.abspath(os.fsdecode(arguments[0]))
         if not os.path.lexists(path) or os.lstat(path).st_ctime >= first_launch:
@@ -51,4 +52,5 @@ def explain(error: Exception, hidden: Collection[bytes]) -> None:
 
 def may_be_caught() -> bool:
     """Whether the user's code may handle an error that is raised now, as it does to skip what is done."""
-    return any(is_user_module(module_of(it)) and is_in_a_try(it) for it in outward(sys._getframe()))
+    users = (frame for frame in outward(sys._getframe()) if is_user_module(module_of(frame)))
+    return any(flow(frame.f_code).is_in_a_try(frame.f_lasti) for frame in users)

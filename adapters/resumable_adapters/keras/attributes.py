@@ -99,10 +99,9 @@ def read(holder: Any, is_holder: outlines.IsHolder) -> dict[str, Any]:
             continue
         if name == "_dtype_policy":
             found[name] = getattr(value, "name", None)
-        elif name == "loss" and isinstance(value, dict) and not outlines.holds_any(value, is_holder):
-            found[name] = getattr(value, "__wrapped__", value)  # TensorFlow puts a proxy in C around it
         elif not outlines.holds_any(value, is_holder):
-            found[name] = value
+            may_be_a_proxy = name == "loss" and isinstance(value, dict)  # TensorFlow puts one in C around it
+            found[name] = getattr(value, "__wrapped__", value) if may_be_a_proxy else value
         elif not _is_frameworks(type(holder)) or name == "optimizer":  # Keras makes the others again as it builds
             found[name] = outlines.read(value, is_holder)
     return found

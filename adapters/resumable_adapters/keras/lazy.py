@@ -103,13 +103,14 @@ def expect(owner: Owner, waiting: dict[str, Waiting], replace: bool) -> None:
     if replace:
         _held_for_layers.pop(id(owner.target), None)
         _caught_up.clear()
-    inside = owner.structure().paths if replace and _held_back else {}
+    structure = owner.structure()
+    inside = structure.paths if replace and _held_back else {}
     _held_back[:] = [held for held in _held_back if id(held[0]) not in inside]
     _restored[id(owner.target)] = _Restored(owner, waiting if replace else waiting_in(owner.target) | waiting)
     _counts["created"] = max([_counts["created"], *(it.order for it in waiting.values())])
     if waiting:
-        _guard_waiting_metrics(owner, waiting)
-    for holder in owner.structure().holders.values():
+        _guard_waiting_metrics(owner, structure.holders, waiting)
+    for holder in structure.holders.values():
         if keras_is(holder, "CompileMetrics") and not holder.built and (given := given_metrics(holder)):
             _patches.enter_context(around(holder, "reset_state", partial(_reset_given, given)))
 
@@ -121,9 +122,8 @@ def _reset_given(metrics: list[Any], reset: Callable[[], Any]) -> Any:
     return reset()
 
 
-def _guard_waiting_metrics(owner: Owner, waiting: dict[str, Waiting]) -> None:
+def _guard_waiting_metrics(owner: Owner, holders: dict[str, Any], waiting: dict[str, Waiting]) -> None:
     """A metric that is not built yet may be reset, or read, before its saved values have a place."""
-    holders = owner.structure().holders
     for path, holder in holders.items():
         if keras_is(holder, "Metric", "CompileLoss") and any(is_below(it, path) for it in waiting):
             model = holders[path.rpartition(".")[0]] if keras_is(holder, "CompileLoss") else None
