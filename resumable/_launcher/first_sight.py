@@ -171,6 +171,8 @@ class FirstSight:
                 ) from None
             if path not in self._to_make and (path not in self._inside_ours or may_be_caught()):
                 raise
+            if may_be_caught():
+                self._shown_as_missing[path] = None
         self._to_make.discard(path)
         self._inside_ours.discard(path)
         if len(self._made) < MOST_PLACES:
@@ -186,6 +188,8 @@ class FirstSight:
         path = os.path.join(folder, os.fsencode(name))
         if os.fsdecode(name) == RUNS:
             return False
+        if path in self._to_make:
+            self._shown_as_missing[path] = None
         is_new = os.fsencode(name) not in self._sight.listed.get(folder, {os.fsencode(name)})
         if self._is_resume and is_new and not self._is_this_launchs(path):
             self._hidden[path] = None

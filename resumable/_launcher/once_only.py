@@ -25,7 +25,7 @@ def keeping_older_files(first_launch: float, hidden: Collection[bytes]) -> Abstr
     """`first_launch` is when that began, and `hidden` has the folders that have looked missing, and grows."""
 
     def refuse(event: str, arguments: tuple[Any, ...]) -> None:
-        is_by_name = arguments[1 if event == "os.remove" else 2] in (None, -1)
+        is_by_name = arguments[2 if event == "os.rename" else 1] in (None, -1)
         if not hidden or not is_by_name:
             return
         path = os.path.abspath(os.fsdecode(arguments[0]))
@@ -38,7 +38,7 @@ def keeping_older_files(first_launch: float, hidden: Collection[bytes]) -> Abstr
                 page="own-resume",
             )
 
-    return auditing(["os.rename", "os.remove"], refuse)
+    return auditing(["os.rename", "os.remove", "shutil.rmtree"], refuse)
 
 
 def explain(error: Exception, hidden: Collection[bytes]) -> None:

@@ -46,6 +46,23 @@ def test_the_resume_is_refused_before_it_takes_more_data_and_the_remedy_is_exact
     assert results(rerun.stdout) == ["result: 54 out"] and rerun.stdout.count("step\n") == 3, rerun.stderr
 
 
+@pytest.mark.parametrize(
+    "set_up",
+    [
+        "if out not in os.listdir():\n    os.mkdir(out)\n    min(Path('data').iterdir()).unlink()",
+        "try:\n    os.mkdir(out)\n    min(Path('data').iterdir()).unlink()\nexcept FileExistsError:\n    pass",
+        "if not os.path.exists(out):\n    os.mkdir(out)\n    shutil.rmtree(min(Path('classes').iterdir()))",
+    ],
+    ids=["by a listing", "by an error", "a whole folder"],
+)
+def test_so_it_is_however_the_script_looks_and_takes(set_up):
+    for name in "abc":
+        os.makedirs(f"classes/{name}")
+    _, refused = launches(set_up)
+    assert "about to move or remove" in refused.stderr, refused.stderr
+    assert len(os.listdir("data")) + len(os.listdir("classes")) == 6
+
+
 def test_an_error_from_work_that_cannot_be_done_twice_says_why_it_was_tried():
     _, failed = launches("if not os.path.exists(out):\n    os.mkdir(out)\n    os.symlink('../data', 'out/data')")
     assert "FileExistsError" in failed.stderr and "set-up code found out missing" in failed.stderr
